@@ -1,0 +1,33 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "base/error.h"
+#include "base/readings.h"
+#include "base/units.h"
+#include "bindings.h"
+
+void vramgov::bindings::bind_base(nb::module_& module) {
+  const nb::exception<Error> error(module, "Error");
+  const nb::exception<InvalidInput> invalid(module, "InvalidInput",
+                                            nb::make_tuple(error, nb::handle(PyExc_ValueError)));
+  const nb::exception<DoesNotFit> does_not_fit(module, "DoesNotFit", error);
+
+  module.attr("UNLIMITED") = kUnlimited;
+  module.def("parse_size", parse_size);
+  module.def("parse_seconds", parse_seconds);
+  module.def("format_size", format_size);
+
+  nb::class_<Usage>(module, "Usage")
+      .def(nb::init<>())
+      .def_rw("allocated_bytes", &Usage::allocated_bytes)
+      .def_rw("reserved_bytes", &Usage::reserved_bytes)
+      .def_rw("peak_bytes", &Usage::peak_bytes)
+      .def_rw("refused_bytes", &Usage::refused_bytes)
+      .def_rw("releases", &Usage::releases);
+  nb::class_<Supply>(module, "Supply")
+      .def_ro("now_bytes", &Supply::now_bytes)
+      .def_ro("low_bytes", &Supply::low_bytes)
+      .def_ro("alone_bytes", &Supply::alone_bytes)
+      .def_ro("overhead_bytes", &Supply::overhead_bytes)
+      .def_ro("keep_free_bytes", &Supply::keep_free_bytes);
+}

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace vramgov::bindings {
+
+namespace nb = nanobind;
+
+void bind_base(nb::module_& module);
+void bind_memory(nb::module_& module);
+void bind_control(nb::module_& module);
+void bind_split(nb::module_& module);
+
+}  // namespace vramgov::bindings

@@ -1,0 +1,3 @@
+#include "bindings.h"
+
+void vramgov::bindings::bind_split(nb::module_&) {}
