@@ -1,0 +1,80 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "dryrun/books/card.h"
+#include "dryrun/books/device_memory.h"
+#include "dryrun/books/ledger.h"
+#include "dryrun/books/pinned_memory.h"
+
+namespace vramgov::dryrun {
+
+// A device's primary context, the only kind there is. A CUcontext points to one.
+struct Context {
+  int ordinal = 0;
+  int index = 0;
+  int retains = 0;
+  bool retained_by_runtime = false;
+};
+
+// All that the libraries know about this process. Hold `mutex` to use it, and never call the
+// dynamic loader meanwhile: a library's constructor calls us with the loader's lock held.
+// Methods throw Failure.
+class Process {
+ public:
+  // Never destroyed, since torch frees memory from its own destructors at exit.
+  static Process& get();
+
+  const Card& card();
+  Ledger& ledger();
+  DeviceMemory& memory();
+
+  // cuInit. As with the real driver, a child that was forked after it cannot use CUDA.
+  void initialise();
+  bool initialised() const { return !contexts_.empty() && !forked_; }
+  int device_count() const { return static_cast<int>(contexts_.size()); }
+  Context& context(int ordinal);
+  Context& context(const void* handle);
+
+  // The first retain charges the context to the card; the last release frees its allocations.
+  void retain(Context& context);
+  void release(Context& context);
+
+  // The calling thread's stack of contexts; the last is the current one.
+  static std::vector<Context*>& stack();
+  static void make_current(Context* context);
+  // The driver demands a current context.
+  static Context& current();
+  // The runtime makes one when it first needs it.
+  Context& activate(int ordinal);
+  Context& activate() { return activate(current_ordinal()); }
+  static int current_ordinal() { return stack().empty() ? 0 : stack().back()->ordinal; }
+
+  // A value for a stream, event or descriptor that differs from all before it.
+  void* new_handle() { return reinterpret_cast<void*>(last_handle_ += 16); }
+
+  std::mutex mutex;
+  PinnedMemory pinned;
+  std::map<const void*, int> stream_priorities;
+  std::uint64_t synchronisations = 0;
+  int nvml_users = 0;
+
+ private:
+  Process();
+  void after_fork_in_child();
+
+  std::optional<Card> card_;
+  std::optional<Ledger> ledger_;
+  std::optional<DeviceMemory> memory_;
+  std::vector<Context> contexts_;
+  bool forked_ = false;
+  // Smaller values name CUDA's default streams.
+  std::uintptr_t last_handle_ = 4096;
+};
+
+}  // namespace vramgov::dryrun

@@ -1,0 +1,112 @@
+// The CUDA runtime: allocating and copying.
+#include "dryrun/api/call.h"
+
+namespace vramgov::dryrun {
+namespace {
+
+// The part of cudaPointerAttributes that CUDA 12 and 13 share.
+struct PointerAttributes {
+  enum Type : int { kUnregistered, kHost, kDevice } type;
+  int ordinal;
+  const void* on_device;
+  const void* on_host;
+};
+
+int ordinal_of(Process& process, int index) {
+  int ordinal = 0;
+  while (process.context(ordinal).index != index) ++ordinal;
+  return ordinal;
+}
+
+}  // namespace
+
+VRAMGOV_EXPORT int cudaMalloc(Address* start, std::size_t bytes) {
+  return context_call([&](Process& process) {
+    put(start, 0);
+    if (bytes > 0) *start = process.memory().allocate(Process::current().index, bytes);
+  });
+}
+
+VRAMGOV_EXPORT int cudaFree(Address start) {
+  if (start == 0) return context_call([](Process&) {});
+  return runtime_call([&](Process& process) { process.memory().free(start); });
+}
+
+VRAMGOV_EXPORT int cudaMemGetInfo(std::size_t* free_bytes, std::size_t* total_bytes) {
+  return context_call([&](Process& process) { put_memory_info(process, free_bytes, total_bytes); });
+}
+
+VRAMGOV_EXPORT int cudaHostAlloc(void** start, std::size_t bytes, unsigned) {
+  return context_call([&](Process& process) {
+    put(start, nullptr);
+    if (bytes > 0) *start = process.pinned.allocate(bytes);
+  });
+}
+
+VRAMGOV_EXPORT int cudaMallocHost(void** start, std::size_t bytes) {
+  return cudaHostAlloc(start, bytes, 0);
+}
+
+VRAMGOV_EXPORT int cudaFreeHost(void* start) {
+  return runtime_call([&](Process& process) {
+    if (start != nullptr) process.pinned.free(start);
+  });
+}
+
+VRAMGOV_EXPORT int cudaHostRegister(Address start, std::size_t bytes, unsigned) {
+  return context_call([&](Process& process) { process.pinned.pin(start, bytes); });
+}
+
+VRAMGOV_EXPORT int cudaHostUnregister(Address start) {
+  return runtime_call([&](Process& process) { process.pinned.unpin(start); });
+}
+
+VRAMGOV_EXPORT int cudaPointerGetAttributes(PointerAttributes* out, const void* pointer) {
+  return runtime_call([&](Process& process) {
+    PointerAttributes found{PointerAttributes::kUnregistered, -2, nullptr, pointer};
+    if (const auto extent = process.memory().find(address(pointer))) {
+      found = {PointerAttributes::kDevice, ordinal_of(process, extent->index), pointer, nullptr};
+    } else if (process.pinned.contains(address(pointer))) {
+      found = {PointerAttributes::kHost, Process::current_ordinal(), pointer, pointer};
+    }
+    put(out, found);
+  });
+}
+
+// Addresses tell which side is the device, so the copies ignore their direction and stream.
+VRAMGOV_EXPORT int cudaMemcpy(Address to, Address from, std::size_t bytes) {
+  return context_call([&](Process& process) {
+    ++process.synchronisations;
+    process.memory().copy(to, from, bytes);
+  });
+}
+
+VRAMGOV_EXPORT int cudaMemcpyAsync(Address to, Address from, std::size_t bytes) {
+  return context_call([&](Process& process) { process.memory().copy(to, from, bytes); });
+}
+
+VRAMGOV_EXPORT int cudaMemcpyPeerAsync(Address to, int, Address from, int, std::size_t bytes) {
+  return cudaMemcpyAsync(to, from, bytes);
+}
+
+VRAMGOV_EXPORT int cudaMemcpy2DAsync(Address to, std::size_t to_pitch, Address from,
+                                     std::size_t from_pitch, std::size_t width, std::size_t rows) {
+  return context_call([&](Process& process) {
+    require(width <= to_pitch && width <= from_pitch);
+    for (std::size_t row = 0; row < rows; ++row) {
+      process.memory().copy(to + row * to_pitch, from + row * from_pitch, width);
+    }
+  });
+}
+
+VRAMGOV_EXPORT int cudaMemset(Address start, int value, std::size_t bytes) {
+  return context_call([&](Process& process) {
+    process.memory().fill(start, static_cast<std::byte>(value), bytes);
+  });
+}
+
+VRAMGOV_EXPORT int cudaMemsetAsync(Address start, int value, std::size_t bytes) {
+  return cudaMemset(start, value, bytes);
+}
+
+}  // namespace vramgov::dryrun

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "dryrun/books/card.h"
+
+namespace vramgov::dryrun {
+
+// One process's view of the file in which all users of a card record what they hold.
+//
+// A row counts only while its owner holds a lock on it, and a further lock guards the whole file.
+// The kernel drops both when a process dies, so nobody has to clean up after one. The locks belong
+// to the open file: a forked child must destroy its copy of the object, which leaves the parent's
+// row alone. Not thread-safe; separate objects are.
+class Ledger {
+ public:
+  struct Holder {
+    int pid;
+    Bytes bytes;
+  };
+
+  // Throws Failure if the file cannot be opened.
+  Ledger(const std::string& path, Bytes capacity_bytes);
+  ~Ledger();
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+
+  // False, with nothing taken, if the device has too little left.
+  bool take(int index, Bytes bytes);
+  void give(int index, Bytes bytes) noexcept;
+  // A process with a context is a holder even when it holds no bytes.
+  void set_context(int index, bool present);
+
+  Bytes used_bytes(int index) const;
+  std::vector<Holder> holders(int index) const;
+
+ private:
+  struct Row {
+    std::int32_t pid = 0;
+    std::uint32_t context_mask = 0;
+    std::array<Bytes, kMaxDevices> bytes{};
+  };
+
+  std::vector<Row> live_rows() const;
+  bool store(const Row& row) noexcept;
+
+  int file_;
+  Bytes capacity_bytes_;
+  int slot_ = -1;
+  Row own_;
+};
+
+}  // namespace vramgov::dryrun

@@ -1,0 +1,181 @@
+"""The dry-run GPU: a stand-in card for child processes, which keeps books and computes nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import _core
+from ._core import Error, InvalidInput, format_size, parse_size
+
+__all__ = ["Card", "active", "synchronisations"]
+
+_MAX_DEVICES = 16
+# Beside the extension, since an editable install keeps binaries apart from the sources.
+_LIBRARY_FOLDER = Path(_core.__file__).resolve().parent / "dryrun_libs"
+_LIBRARIES = ("libvramgov_dryrun.so", "libcuda.so.1", "libnvidia-ml.so.1")
+# A real run would take the stand-in's empty kernels, and its timings, for real ones.
+_CACHE_VARIABLES = (
+    "CUDA_CACHE_PATH",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "TORCH_EXTENSIONS_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TRITON_HOME",
+)
+_CACHES_OFF = {
+    "CUDA_CACHE_DISABLE": "1",
+    "USE_PYTORCH_KERNEL_CACHE": "0",
+    "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
+    "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",
+    "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
+}
+
+
+class Card:
+    """`count` devices of `memory` each, shared by all processes started with `environ()`.
+
+    A process is charged `context` on each device that it uses. With `foreign_pids`, NVML lists
+    processes under PIDs that do not exist here, as in a container. With `nvml_denied`, it answers
+    questions on memory and processes with NO_PERMISSION, as under MIG.
+    """
+
+    def __init__(
+        self,
+        memory: int | str = "8GiB",
+        *,
+        capability: tuple[int, int] = (8, 6),
+        count: int = 1,
+        context: int | str = "300MiB",
+        foreign_pids: bool = False,
+        nvml_denied: bool = False,
+    ) -> None:
+        self.memory_bytes = _size(memory, "memory")
+        self.context_bytes = _size(context, "context")
+        if self.context_bytes >= self.memory_bytes:
+            raise InvalidInput(
+                f"a card of {format_size(self.memory_bytes)} has no room beside a context of "
+                f"{format_size(self.context_bytes)}. Raise memory or lower context."
+            )
+        if not _is_int_in(count, 1, _MAX_DEVICES):
+            raise InvalidInput(f"count must be 1 to {_MAX_DEVICES} devices, not {count!r}.")
+        if not _is_capability(capability):
+            raise InvalidInput(f"capability must be a pair such as (8, 6), not {capability!r}.")
+        self.count = count
+        self.capability = (capability[0], capability[1])
+        self._libraries = _library_variables()
+        self._description = (
+            f"memory_bytes={self.memory_bytes} context_bytes={self.context_bytes} count={count} "
+            f"major={capability[0]} minor={capability[1]} "
+            f"foreign_pids={bool(foreign_pids):d} nvml_denied={bool(nvml_denied):d}"
+        )
+        self._folder = Path(tempfile.mkdtemp(prefix="vramgov-dryrun-")).resolve()
+        self._remove = weakref.finalize(self, _remove_folder, self._folder, os.getpid())
+        (self._folder / "ledger").touch()
+
+    def environ(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
+        """The whole environment for a process that is to see this card and no other.
+
+        It extends `base`, or else this process's environment less CUDA_VISIBLE_DEVICES, which
+        there speaks of other devices.
+        """
+        if not self._remove.alive:
+            raise Error("this dry-run card is closed. Make a new Card.")
+        env = dict(os.environ if base is None else base)
+        if base is None:
+            env.pop("CUDA_VISIBLE_DEVICES", None)
+        for name, ours in self._libraries.items():
+            theirs = env.get(name, "")
+            if ours not in theirs:
+                # What is preloaded already stays first, as sanitizers demand.
+                parts = (theirs, ours) if name == "LD_PRELOAD" else (ours, theirs)
+                env[name] = ":".join(filter(None, parts))
+        env.update({name: str(self._folder / name.lower()) for name in _CACHE_VARIABLES})
+        env.update(_CACHES_OFF)
+        env["VRAMGOV_DRYRUN_CARD"] = self._description
+        env["VRAMGOV_DRYRUN_LEDGER"] = str(self._folder / "ledger")
+        return env
+
+    def run(
+        self, args: str | Sequence[str | os.PathLike[str]], **options: Any
+    ) -> subprocess.CompletedProcess[Any]:
+        """`subprocess.run` on this card. An `env` option is the base for `environ`."""
+        env = self.environ(options.pop("env", None))
+        return subprocess.run(args, env=env, **options)
+
+    def close(self) -> None:
+        """Removes the card's files. Processes that use it go on, but no further one can join."""
+        self._remove()
+
+    def __enter__(self) -> Card:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def active() -> bool:
+    """Whether this process runs on the dry-run GPU, where values on the device mean nothing."""
+    return _counter() is not None
+
+
+def synchronisations() -> int:
+    """How often this process has waited for the dry-run GPU: synchronises and blocking copies."""
+    counter = _counter()
+    if counter is None:
+        raise Error("synchronisations() counts only on the dry-run GPU. Use Card.run to start one.")
+    return counter()
+
+
+@functools.cache
+def _counter() -> Callable[[], int] | None:
+    function = getattr(ctypes.CDLL(None), "vramgov_dryrun_synchronisations", None)
+    if function is not None:
+        function.restype = ctypes.c_uint64
+    return function
+
+
+def _size(value: object, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise InvalidInput(f'{what} must be bytes or a size such as "8GiB", not {value!r}.')
+    return parse_size(value if isinstance(value, str) else f"{value} B", what)
+
+
+def _is_int_in(value: object, least: int, most: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and least <= value <= most
+
+
+def _is_capability(value: object) -> bool:
+    return (
+        isinstance(value, tuple | list)
+        and len(value) == 2
+        and _is_int_in(value[0], 5, 99)
+        and _is_int_in(value[1], 0, 9)
+    )
+
+
+def _library_variables() -> dict[str, str]:
+    folder = str(_LIBRARY_FOLDER)
+    # The loader only warns of a library it cannot preload, and the child would use a real GPU.
+    for name in _LIBRARIES:
+        if not (_LIBRARY_FOLDER / name).is_file():
+            raise Error(f"the dry-run GPU needs {name} in {folder}. Install vramgov again.")
+    if ":" in folder or ";" in folder:
+        raise Error(f"the loader cannot search {folder}. Install vramgov where no : or ; occurs.")
+    # LD_PRELOAD is split at spaces too, but a bare name is searched for in LD_LIBRARY_PATH.
+    prefix = "" if " " in folder else f"{folder}/"
+    return {"LD_PRELOAD": ":".join(prefix + name for name in _LIBRARIES), "LD_LIBRARY_PATH": folder}
+
+
+def _remove_folder(folder: Path, owner_pid: int) -> None:
+    # A forked child inherits the finalizer, but not the card.
+    if os.getpid() == owner_pid:
+        shutil.rmtree(folder, ignore_errors=True)
