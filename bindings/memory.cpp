@@ -1,3 +1,30 @@
-#include "bindings.h"
+#include <nanobind/stl/optional.h>
 
-void vramgov::bindings::bind_memory(nb::module_&) {}
+#include "bindings.h"
+#include "memory/cpu_memory.h"
+
+void vramgov::bindings::bind_memory(nb::module_& module) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+  nb::class_<Sampler>(module, "Sampler")
+      .def("open", &Sampler::open)
+      .def("close", &Sampler::close)
+      .def("stop", &Sampler::stop)
+      .def("supply", &Sampler::supply);
+
+  nb::class_<HostHeap>(module, "HostHeap")
+      .def("usage", &HostHeap::usage)
+      .def("restart_peak", &HostHeap::restart_peak)
+      .def("set_limit", &HostHeap::set_limit)
+      .def("release_cache", &HostHeap::release_cache, WithoutGil())
+      .def("adopt", &HostHeap::adopt)
+      .def("disown", &HostHeap::disown)
+      .def("counts", &HostHeap::counts);
+
+  nb::class_<CpuMemory>(module, "CpuMemory")
+      .def_static("attach", &CpuMemory::attach, nb::rv_policy::reference)
+      .def_prop_ro("heap", &CpuMemory::heap)
+      .def_prop_ro("sampler", &CpuMemory::sampler)
+      .def("open", &CpuMemory::open, nb::arg("keep_free_bytes").none())
+      .def("close", &CpuMemory::close);
+}

@@ -1,0 +1,55 @@
+#include "memory/cpu_memory.h"
+
+#include <algorithm>
+
+#include "platform/page_range.h"
+#include "platform/torch_hooks.h"
+
+namespace vramgov {
+
+CpuMemory& CpuMemory::attach() {
+  // Never destroyed: torch frees tensors until the process is gone.
+  static auto* const memory =
+      new CpuMemory(4 * physical_ram_bytes() / kHugePageBytes * kHugePageBytes, "");
+  hook_torch_cpu(memory->heap_);
+  return *memory;
+}
+
+CpuMemory::CpuMemory(Bytes arena_bytes, const std::string& root)
+    : heap_(arena_bytes),
+      sensor_(root),
+      sampler_([this](bool background) { return read(background); }) {}
+
+void CpuMemory::open(std::optional<Bytes> keep_free_bytes) {
+  keep_free_bytes_ = keep_free_bytes.value_or(-1);
+  sampler_.open();
+  heap_.open();
+}
+
+void CpuMemory::close() {
+  heap_.close();
+  sampler_.close();
+}
+
+Supply CpuMemory::read(bool background) {
+  // With the larger of two looks, pages that we take or return meanwhile are not a neighbour's.
+  const Bytes before_bytes = heap_.resident_bytes();
+  const HostReading host = sensor_.read();
+  Bytes ours_bytes = std::max(before_bytes, heap_.resident_bytes());
+  // Tensors mapped from a file are page cache, which counts as available already.
+  ours_bytes = std::min(ours_bytes, host.own_bytes.value_or(kUnlimited));
+
+  if (background) {
+    const Bytes chosen_bytes = keep_free_bytes_;
+    const Bytes short_bytes =
+        (chosen_bytes < 0 ? host.keep_free_bytes : chosen_bytes) - host.available_bytes;
+    // A heap that is filled to its limit is short by its slack, which is no reason to trim.
+    heap_.release_if_idle(short_bytes > 2 * HostHeap::kSlackBytes ? short_bytes : 0);
+  }
+  const Bytes now_bytes = host.available_bytes + ours_bytes;
+  return {.now_bytes = std::max<Bytes>(now_bytes, 0),
+          .alone_bytes = std::max<Bytes>(now_bytes + host.neighbour_bytes, 0),
+          .keep_free_bytes = host.keep_free_bytes};
+}
+
+}  // namespace vramgov

@@ -1,0 +1,40 @@
+// The CPU as a device: its heap, and what the host can supply to it.
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <string>
+
+#include "base/readings.h"
+#include "memory/host_heap.h"
+#include "memory/sampler.h"
+#include "platform/host_sensor.h"
+
+namespace vramgov {
+
+// Thread-safe.
+class CpuMemory {
+ public:
+  // The one that serves torch's tensors. Throws Error, with the cause, if it cannot attach.
+  static CpuMemory& attach();
+
+  // `root` is put before every path that the sensor reads.
+  CpuMemory(Bytes arena_bytes, const std::string& root);
+
+  HostHeap& heap() { return heap_; }
+  Sampler& sampler() { return sampler_; }
+
+  // Counted. While it is open and idle, the cache gives way to the latest `keep_free_bytes`.
+  void open(std::optional<Bytes> keep_free_bytes);
+  void close();
+
+ private:
+  Supply read(bool background);
+
+  HostHeap heap_;
+  HostSensor sensor_;
+  std::atomic<Bytes> keep_free_bytes_ = -1;  // negative for the sensor's default
+  Sampler sampler_;
+};
+
+}  // namespace vramgov

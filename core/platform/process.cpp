@@ -1,0 +1,90 @@
+#include "platform/process.h"
+
+#include <pthread.h>
+
+#include <csignal>
+#include <ctime>
+#include <utility>
+#include <vector>
+
+#include "platform/live_file.h"
+
+namespace vramgov {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::vector<ForkSafeMutex*> members;
+};
+
+// Never destroyed: a program may fork while it exits.
+Registry& registry() {
+  static auto* const all = new Registry;
+  return *all;
+}
+
+}  // namespace
+
+ForkSafeMutex::ForkSafeMutex(Handlers handlers) : handlers_(std::move(handlers)) {
+  Registry& all = registry();
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); });
+  const std::lock_guard guard(all.mutex);
+  all.members.push_back(this);
+}
+
+ForkSafeMutex::~ForkSafeMutex() {
+  const std::lock_guard guard(registry().mutex);
+  std::erase(registry().members, this);
+}
+
+void ForkSafeMutex::before_fork() {
+  Registry& all = registry();
+  all.mutex.lock();
+  for (auto member = all.members.rbegin(); member != all.members.rend(); ++member) {
+    (*member)->lock();
+    if ((*member)->handlers_.before) (*member)->handlers_.before();
+  }
+}
+
+void ForkSafeMutex::after_fork(bool in_child) {
+  Registry& all = registry();
+  for (ForkSafeMutex* member : all.members) {
+    const auto& handler = in_child ? member->handlers_.in_child : member->handlers_.in_parent;
+    if (handler) handler();
+    member->unlock();
+  }
+  all.mutex.unlock();
+}
+
+std::thread start_background_thread(std::function<void()> body) {
+  // A new thread inherits its creator's mask.
+  struct BlockSignals {
+    sigset_t previous{};
+    BlockSignals() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &previous);
+    }
+    ~BlockSignals() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
+  };
+  const BlockSignals blocked;
+  std::thread thread(std::move(body));
+  pthread_setname_np(thread.native_handle(), "vramgov");
+  return thread;
+}
+
+double thread_cpu_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
+bool is_wsl(const std::string& root) {
+  LiveFile file(root + "/proc/sys/kernel/osrelease");
+  const std::string_view release = file.read();
+  return release.find("microsoft") != std::string_view::npos ||
+         release.find("WSL") != std::string_view::npos;
+}
+
+}  // namespace vramgov

@@ -1,0 +1,42 @@
+// Forks, signals and background threads.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <string>
+#include <thread>
+
+namespace vramgov {
+
+// A mutex that is held across fork(), so that the child finds it free and its data whole.
+// A thread that holds one may take only those that were constructed before it.
+class ForkSafeMutex : public std::mutex {
+ public:
+  // Each runs with the mutex held, and must not throw.
+  struct Handlers {
+    std::function<void()> before = {};
+    std::function<void()> in_parent = {};
+    std::function<void()> in_child = {};
+  };
+
+  ForkSafeMutex() : ForkSafeMutex(Handlers{{}, {}, {}}) {}
+  explicit ForkSafeMutex(Handlers handlers);
+  ~ForkSafeMutex();
+
+ private:
+  static void before_fork();
+  static void after_fork(bool in_child);
+
+  Handlers handlers_;
+};
+
+// The thread takes no signals, so that they still interrupt the program's own threads.
+std::thread start_background_thread(std::function<void()> body);
+
+// The processor time that the calling thread has used.
+double thread_cpu_seconds();
+
+// Whether this is Windows' Linux subsystem. `root` is put before every path.
+bool is_wsl(const std::string& root = "");
+
+}  // namespace vramgov
