@@ -7,6 +7,7 @@
 
 #include "dryrun/api/process.h"
 #include "dryrun/books/status.h"
+#include "dryrun/linking/imports.h"
 
 #define VRAMGOV_EXPORT extern "C" [[gnu::visibility("default")]]
 
@@ -57,6 +58,8 @@ Status driver_call(const Body& body) noexcept {
 
 template <class Body>
 Status runtime_call(const Body& body) noexcept {
+  // torch asks for the current device before it uses any library, also one it has just loaded.
+  refuse_new_imports();
   const Status status = locked([&](Process& process) {
     process.initialise();
     body(process);

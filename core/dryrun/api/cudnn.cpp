@@ -10,6 +10,7 @@ namespace {
 constexpr int kInt64 = 3;
 constexpr int kNumericalNote = 11;
 constexpr int kBehaviourNote = 19;
+constexpr int kInt32 = 23;
 
 int put_no_bytes(std::size_t* bytes) {
   return locked([&](Process&) { put(bytes, 0); });
@@ -37,11 +38,13 @@ VRAMGOV_SUCCEEDS(cudnnBackendFinalize)
 VRAMGOV_SUCCEEDS(cudnnBackendExecute)
 VRAMGOV_SUCCEEDS(cudnnBackendDestroyDescriptor)
 
-// Every graph has one engine, with no notes that could make torch pass over it.
+// Every graph has one engine, with no notes or needs that could make torch pass over it.
 VRAMGOV_EXPORT int cudnnBackendGetAttribute(void*, int, int type, std::int64_t room,
                                             std::int64_t* count, void* elements) {
   if (count != nullptr) *count = type == kNumericalNote || type == kBehaviourNote ? 0 : 1;
-  if (type == kInt64 && room > 0 && elements != nullptr) *static_cast<std::int64_t*>(elements) = 0;
+  if (room <= 0 || elements == nullptr) return 0;
+  if (type == kInt64) *static_cast<std::int64_t*>(elements) = 0;
+  if (type == kInt32) *static_cast<std::int32_t*>(elements) = 0;
   return 0;
 }
 

@@ -1,5 +1,6 @@
-// The names and texts of the runtime's and the driver's errors.
+// The names and texts of the libraries' errors.
 #include <array>
+#include <cstdio>
 
 #include "dryrun/api/call.h"
 #include "dryrun/linking/refusal.h"
@@ -56,6 +57,15 @@ VRAMGOV_EXPORT int cuGetErrorName(int status, const char** name) {
 
 VRAMGOV_EXPORT int cuGetErrorString(int status, const char** text) {
   return locked([&](Process&) { put(text, describe(status).text); });
+}
+
+// These two cannot be refused: their callers read the text without looking at a status.
+VRAMGOV_EXPORT int cuptiGetResultString(int, const char** text) {
+  return locked([&](Process&) { put(text, last_refusal()); });
+}
+
+VRAMGOV_EXPORT void cudnnGetLastErrorString(char* text, std::size_t length) {
+  if (text != nullptr) std::snprintf(text, length, "%s", last_refusal());
 }
 
 }  // namespace vramgov::dryrun

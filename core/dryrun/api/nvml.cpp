@@ -40,7 +40,7 @@ struct ProcessV3 {
   unsigned gpu_instance = ~0U;
   unsigned compute_instance = ~0U;
 };
-// The start of every version of nvmlGpuFabricInfoV_t. A state of 0 means that there is no fabric.
+// The start of nvmlGpuFabricInfoV_t, versions 2 and 3. A state of 0 means that there is no fabric.
 struct FabricInfo {
   unsigned version;
   Uuid cluster{};

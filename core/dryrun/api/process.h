@@ -22,8 +22,8 @@ struct Context {
   bool retained_by_runtime = false;
 };
 
-// All that the libraries know about this process. Hold `mutex` to use it, and never call the
-// dynamic loader meanwhile: a library's constructor calls us with the loader's lock held.
+// All that the libraries know about this process. Hold `mutex` to use it, and call neither
+// dlopen nor dlsym meanwhile: a library's constructor calls us with the loader's lock held.
 // Methods throw Failure.
 class Process {
  public:

@@ -4,7 +4,6 @@
 
 #include "dryrun/api/call.h"
 #include "dryrun/api/properties.h"
-#include "dryrun/linking/imports.h"
 #include "dryrun/linking/symbols.h"
 
 namespace vramgov::dryrun {
@@ -25,8 +24,6 @@ VRAMGOV_EXPORT int cudaGetDeviceCount(int* count) {
 }
 
 VRAMGOV_EXPORT int cudaGetDevice(int* ordinal) {
-  // torch asks this before it uses any library, also one that it has only just loaded.
-  refuse_new_imports();
   return runtime_call([&](Process&) { put(ordinal, Process::current_ordinal()); });
 }
 

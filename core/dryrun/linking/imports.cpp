@@ -31,27 +31,14 @@ struct Counts {
   unsigned long long unloads = 0;
 };
 
-Counts loader_counts() {
-  Counts counts;
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, std::size_t, void* out) {
-        *static_cast<Counts*>(out) = {info->dlpi_adds, info->dlpi_subs};
-        return 1;
-      },
-      &counts);
-  return counts;
-}
-
-std::vector<Library> loaded_libraries() {
-  std::vector<Library> libraries;
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, std::size_t, void* out) {
-        static_cast<std::vector<Library>*>(out)->push_back(
-            {info->dlpi_name, info->dlpi_addr, {info->dlpi_phdr, info->dlpi_phnum}});
-        return 0;
-      },
-      &libraries);
-  return libraries;
+// Visits the libraries until `visit` returns false. Our lock holds off a fork meanwhile, whose
+// child would find the loader's list locked for good.
+template <class Visit>
+bool walk_libraries(Visit visit) {
+  const auto step = [](dl_phdr_info* info, std::size_t, void* data) {
+    return (*static_cast<Visit*>(data))(*info) ? 0 : 1;
+  };
+  return locked([&](Process&) { dl_iterate_phdr(step, &visit); }) == kSuccess;
 }
 
 // 0 if the dynamic section has no such entry.
@@ -99,7 +86,7 @@ void refuse_imports(const Library& library, const link_map& map) {
   for (const auto& [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}}) {
     const std::span relocations(dynamic_table<Elf64_Rela>(map, table),
                                 dynamic_value(map, size) / sizeof(Elf64_Rela));
-    // The relative ones come first and name no symbol. torch has a million of them.
+    // The relative ones come first and name no symbol.
     const Address relative = table == DT_RELA ? dynamic_value(map, DT_RELACOUNT) : 0;
     for (const Elf64_Rela& relocation : relocations.subspan(relative)) {
       const Elf64_Sym& symbol = symbols[ELF64_R_SYM(relocation.r_info)];
@@ -121,9 +108,10 @@ struct Done {
 };
 
 void refuse_imports_once(const Library& library, const Counts& counts) {
-  static auto* const done = new Done;
+  static Done* done = nullptr;
   bool needed = true;
   locked([&](Process&) {
+    if (done == nullptr) done = new Done;
     if (std::exchange(done->unloads, counts.unloads) != counts.unloads) done->bases.clear();
     needed = !done->bases.contains(library.base);
   });
@@ -148,14 +136,19 @@ void refuse_imports_once(const Library& library, const Counts& counts) {
 
 void refuse_new_imports() noexcept {
   static constinit std::atomic<unsigned long long> loads_seen = 0;
-  const Counts counts = loader_counts();
+  Counts counts;
+  walk_libraries([&](const dl_phdr_info& info) {
+    counts = {info.dlpi_adds, info.dlpi_subs};
+    return false;
+  });
   if (counts.loads == loads_seen) return;
-  try {
-    for (const Library& library : loaded_libraries()) refuse_imports_once(library, counts);
-    loads_seen = counts.loads;
-  } catch (const std::bad_alloc&) {
-    std::fputs("vramgov: no memory left to guard the CUDA calls of a new library\n", stderr);
-  }
+  std::vector<Library> libraries;
+  const bool complete = walk_libraries([&](const dl_phdr_info& info) {
+    libraries.push_back({info.dlpi_name, info.dlpi_addr, {info.dlpi_phdr, info.dlpi_phnum}});
+    return true;
+  });
+  for (const Library& library : libraries) refuse_imports_once(library, counts);
+  if (complete) loads_seen = counts.loads;
 }
 
 }  // namespace vramgov::dryrun

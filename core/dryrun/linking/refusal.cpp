@@ -55,9 +55,7 @@ const Family* family_of(std::string_view name) {
 bool describes_an_error(std::string_view name) {
   constexpr std::array<std::string_view, 5> kEndings = {"ErrorString", "ErrorName", "StatusString",
                                                         "StatusName", "ncclGetLastError"};
-  // cuDNN's writes to a buffer instead.
-  return name != "cudnnGetLastErrorString" &&
-         std::any_of(kEndings.begin(), kEndings.end(),
+  return std::any_of(kEndings.begin(), kEndings.end(),
                      [&](std::string_view ending) { return name.ends_with(ending); });
 }
 

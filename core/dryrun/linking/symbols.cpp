@@ -46,9 +46,9 @@ void* own_handle() {
   // Python looks up a module's entry right after it has loaded the module and all that it needs.
   if (handle != RTLD_DEFAULT) refuse_new_imports();
   if (!is_intercepted(name)) return nullptr;
-  // Our driver and NVML answer to every name. Other libraries keep saying what they lack.
-  const bool ours = real_dlsym()(handle, "vramgov_dryrun_stand_in") != nullptr &&
-                    real_dlsym()(handle, "vramgov_dryrun_synchronisations") == nullptr;
+  // Our driver and NVML answer to every name, and so does the global scope that they are part of.
+  // Other libraries keep saying what they lack.
+  const bool ours = real_dlsym()(handle, "vramgov_dryrun_stand_in") != nullptr;
   if (!ours && real_dlsym()(handle, name) == nullptr) return nullptr;
   void* function = imitation_of(name);
   return function != nullptr ? function : refusal_for(name);
