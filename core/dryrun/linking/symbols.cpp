@@ -14,7 +14,8 @@
 namespace vramgov::dryrun {
 namespace {
 
-using Dlsym = void* (*)(void*, const char*);
+// Without noexcept, a call through it could not be a tail call.
+using Dlsym = void* (*)(void*, const char*) noexcept;
 
 // These take no handle and use no device, and torch compares their answers with its own build.
 constexpr std::array<std::string_view, 7> kVersionQueries = {
