@@ -8,3 +8,6 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE vramgov_core check_main)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+target_link_libraries(dryrun_ledger_test PRIVATE vramgov_dryrun_books)
+target_link_libraries(dryrun_memory_test PRIVATE vramgov_dryrun_books)

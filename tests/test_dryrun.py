@@ -1,0 +1,449 @@
+"""The dry-run GPU. Functions marked `@child` run in a process on the card, by way of this file."""
+
+import ctypes
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from importlib.metadata import distributions
+from pathlib import Path
+
+import pytest
+
+import vramgov
+from vramgov import dryrun
+
+MIB = 2**20
+GIB = 2**30
+OUT_OF_MEMORY = 2
+NOT_SUPPORTED = 801
+CHILDREN = {}
+
+needs_cuda_torch = pytest.mark.skipif(
+    not any(d.name.replace("_", "-").startswith("nvidia-cublas") for d in distributions()),
+    reason="needs PyPI's CUDA build of torch",
+)
+
+
+def child(function):
+    CHILDREN[function.__name__] = function
+    return function
+
+
+def command(function, *args):
+    return [sys.executable, "-X", "faulthandler", __file__, function.__name__, *map(str, args)]
+
+
+def run(card, function, *args, **variables):
+    env = card.environ() | variables
+    done = card.run(command(function, *args), env=env, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+class Gpu:
+    """The driver and NVML, as a program without torch uses them."""
+
+    class Memory(ctypes.Structure):
+        _fields_ = (("version", c_uint), *((n, c_uint64) for n in ("total", "_", "free", "used")))
+
+    class Process(ctypes.Structure):
+        _fields_ = (("pid", c_uint), ("used", c_uint64), ("instances", c_uint * 2))
+
+    def __init__(self, ordinal=0):
+        self.cuda = ctypes.CDLL("libcuda.so.1")
+        self.nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        self.ordinal = ordinal
+        assert self.cuda.cuInit(0) == self.nvml.nvmlInit_v2() == 0
+        raw = ctypes.create_string_buffer(16)
+        assert self.cuda.cuDeviceGetUuid_v2(raw, ordinal) == 0
+        text = raw.raw.hex()
+        self.uuid = f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
+        self.handle = c_void_p()
+        assert self.nvml.nvmlDeviceGetHandleByUUID(self.uuid.encode(), byref(self.handle)) == 0
+
+    def open(self):
+        context = c_void_p()
+        status = self.cuda.cuDevicePrimaryCtxRetain(byref(context), self.ordinal)
+        return status or self.cuda.cuCtxPushCurrent_v2(context)
+
+    def allocate(self, size):
+        self.pointer = c_uint64()
+        return self.cuda.cuMemAlloc_v2(byref(self.pointer), c_size_t(size))
+
+    def free_bytes(self):
+        free, total = c_size_t(), c_size_t()
+        assert self.cuda.cuMemGetInfo_v2(byref(free), byref(total)) == 0
+        return free.value
+
+    def used_bytes(self):
+        old, new = (c_uint64 * 3)(), self.Memory(version=ctypes.sizeof(self.Memory) | 2 << 24)
+        assert self.nvml.nvmlDeviceGetMemoryInfo(self.handle, old) == 0
+        assert self.nvml.nvmlDeviceGetMemoryInfo_v2(self.handle, byref(new)) == 0
+        assert list(old) == [new.total, new.free, new.used]
+        return new.used
+
+    def holders(self):
+        query, count = self.nvml.nvmlDeviceGetComputeRunningProcesses_v3, c_uint(0)
+        assert query(self.handle, byref(count), None) == (7 if count.value else 0)
+        found = (self.Process * count.value)()
+        assert query(self.handle, byref(count), found) == 0
+        return {process.pid: process.used for process in found}
+
+
+@child
+def hold(size):
+    gpu = Gpu()
+    assert gpu.open() == gpu.allocate(int(size)) == 0
+    # Like a data loader's worker, this one outlives a killed parent.
+    if os.fork() == 0:
+        print(gpu.cuda.cuInit(0), flush=True)
+    sys.stdin.read()
+
+
+@contextmanager
+def neighbour(size):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command(hold, size), **pipes) as process:
+        assert process.stdout.readline() == b"3\n", "CUDA must not work after a fork"
+        yield process
+
+
+@child
+def share():
+    gpu = Gpu()
+    assert gpu.used_bytes() == 0 and gpu.holders() == {}
+    assert gpu.allocate(MIB) == 201, "there is no context yet"
+    with neighbour(850 * MIB):
+        assert gpu.open() == OUT_OF_MEMORY
+    assert gpu.open() == 0
+    with neighbour(500 * MIB) as other:
+        assert gpu.holders() == {os.getpid(): 100 * MIB, other.pid: 600 * MIB}
+        assert (gpu.used_bytes(), gpu.free_bytes()) == (700 * MIB, 300 * MIB)
+        assert gpu.allocate(300 * MIB + 1) == OUT_OF_MEMORY
+        other.send_signal(signal.SIGKILL)
+        other.wait()
+        assert gpu.allocate(900 * MIB) == 0
+    assert gpu.cuda.cuMemFree_v2(gpu.pointer) == 0
+    assert gpu.cuda.cuMemFree_v2(gpu.pointer) == 1
+    assert gpu.allocate(MIB) == gpu.cuda.cuDevicePrimaryCtxRelease_v2(0) == 0
+    assert gpu.used_bytes() == 0 and gpu.holders() == {}
+
+
+def test_processes_share_the_card_and_a_killed_one_gives_its_memory_back():
+    with dryrun.Card("1000MiB", context="100MiB") as card:
+        run(card, share)
+
+
+@child
+def list_devices():
+    cuda, count = ctypes.CDLL("libcuda.so.1"), c_int()
+    if cuda.cuInit(0) == 100:
+        return
+    assert cuda.cuDeviceGetCount(byref(count)) == 0
+    gpus = [Gpu(ordinal) for ordinal in range(count.value)]
+    assert gpus[0].open() == 0
+    assert [gpu.used_bytes() for gpu in gpus] == [300 * MIB] + [0] * (len(gpus) - 1)
+    assert gpus[0].nvml.nvmlDeviceGetCount_v2(byref(count)) == 0 and count.value == 3
+    print(*(gpu.uuid for gpu in gpus))
+
+
+def test_visible_devices_reorder_cuda_but_not_nvml(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    with dryrun.Card(count=3) as card:
+        uuids = run(card, list_devices).stdout.split()
+        assert len(set(uuids)) == 3
+        for setting, shown in [("2,0", [2, 0]), (f"{uuids[1]},{uuids[0]}", [1, 0]), ("", [])]:
+            seen = run(card, list_devices, CUDA_VISIBLE_DEVICES=setting).stdout.split()
+            assert seen == [uuids[index] for index in shown]
+
+
+@child
+def see_foreign_pids():
+    gpu = Gpu()
+    assert gpu.open() == 0
+    [(pid, used)] = gpu.holders().items()
+    assert used == 300 * MIB and not Path(f"/proc/{pid}").exists()
+
+
+@child
+def be_denied():
+    gpu, count = Gpu(), c_uint(0)
+    assert gpu.nvml.nvmlDeviceGetMemoryInfo(gpu.handle, (c_uint64 * 3)()) == 4
+    assert gpu.nvml.nvmlDeviceGetComputeRunningProcesses_v3(gpu.handle, byref(count), None) == 4
+    assert gpu.nvml.nvmlDeviceGetGraphicsRunningProcesses_v3(gpu.handle, byref(count), None) == 4
+    assert gpu.open() == 0 and gpu.free_bytes() == 8 * GIB - 300 * MIB
+
+
+def test_nvml_imitates_containers_and_mig():
+    with dryrun.Card(foreign_pids=True) as card:
+        run(card, see_foreign_pids)
+    with dryrun.Card(nvml_denied=True) as card:
+        run(card, be_denied)
+
+
+@child
+def fill_a_large_card():
+    gpu = Gpu()
+    assert gpu.open() == gpu.allocate(900 * GIB) == 0
+    before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    sent, back = os.urandom(MIB), ctypes.create_string_buffer(MIB)
+    assert gpu.cuda.cuMemsetD8_v2(gpu.pointer, 1, c_size_t(900 * GIB)) == 0
+    for place in range(500):
+        at = c_uint64(gpu.pointer.value + place * GIB + 3)
+        assert gpu.cuda.cuMemcpyHtoD_v2(at, sent, c_size_t(MIB)) == 0
+        assert gpu.cuda.cuMemcpyDtoH_v2(back, at, c_size_t(MIB)) == 0
+        assert back.raw == sent
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kib < 80 * 1024
+    assert dryrun.active() and dryrun.synchronisations() == 1000
+
+
+def test_a_large_card_costs_little_ram():
+    with dryrun.Card("1024GiB") as card:
+        run(card, fill_a_large_card)
+
+
+def build_library(path, source, *flags):
+    compiler = os.environ.get("CXX", "c++")
+    arguments = [compiler, "-shared", "-fPIC", "-o", path, "-xc++", "-", "-xnone", *flags]
+    subprocess.run(arguments, input=f'extern "C" {{ {source} }}', text=True, check=True)
+
+
+@child
+def use_real_libraries(folder):
+    real = ctypes.CDLL(f"{folder}/libcuda.so.1")
+    assert real.cuInit(0) == 0 and real.cuFromTheFuture() == NOT_SUPPORTED
+    assert not hasattr(real, "cuNotInIt")
+    for name in ("lazy", "now"):
+        user = ctypes.CDLL(f"{folder}/{name}.so", os.RTLD_LAZY)
+        assert user.call() == 16 and user.finds_the_next_library() == 1
+    assert Gpu().nvml.nvmlFromTheFuture() == 3
+    function, text = ctypes.CFUNCTYPE(c_int)(), ctypes.c_char_p()
+    cuda = ctypes.CDLL("libcuda.so.1")
+    assert cuda.cuGetProcAddress_v2(b"cuLookedUp", byref(function), 13000, 0, None) == 0
+    assert cuda.cuGetErrorString(function(), byref(text)) == 0
+    assert text.value == b"cuLookedUp is not supported on the dry-run GPU"
+
+
+def test_real_libraries_never_run_even_for_names_nobody_knows(tmp_path):
+    traps = [f"void {name}() {{ __builtin_trap(); }}" for name in ("cuInit", "cuFromTheFuture")]
+    build_library(tmp_path / "libcuda.so.1", "".join(traps), "-Wl,-soname,libcuda.so.1")
+    fft = tmp_path / "libfft.so"
+    build_library(fft, "void cufftFromTheFuture() { __builtin_trap(); } void marker() {}")
+    user = """
+        int cufftFromTheFuture(); void* dlsym(void*, const char*);
+        int call() { return cufftFromTheFuture(); }
+        int finds_the_next_library() { return dlsym((void*)-1, "marker") != nullptr; }"""
+    for name in ("lazy", "now"):
+        build_library(tmp_path / f"{name}.so", user, fft, f"-Wl,-z,relro,-z,{name}")
+    with dryrun.Card() as card:
+        env = card.environ({**os.environ, "LD_LIBRARY_PATH": str(tmp_path)})
+        stderr = run(card, use_real_libraries, tmp_path, **env).stderr
+    for name in ("cuFromTheFuture", "cufftFromTheFuture", "nvmlFromTheFuture", "cuLookedUp"):
+        assert stderr.count(f"vramgov: {name} is not supported") == 1
+
+
+def test_the_environment_extends_the_users_and_paths_may_hold_spaces(tmp_path, monkeypatch):
+    folder = tmp_path / "a b"
+    shutil.copytree(dryrun._LIBRARY_FOLDER, folder / "libs")
+    monkeypatch.setattr(dryrun, "_LIBRARY_FOLDER", folder / "libs")
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    monkeypatch.setenv("LD_PRELOAD", "libm.so.6")
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/theirs", prepend=":")
+    with dryrun.Card(count=3) as card:
+        env = card.environ()
+        assert env["LD_PRELOAD"].startswith("libm.so.6:") and ":/theirs" in env["LD_LIBRARY_PATH"]
+        assert card.environ(env) == env
+        assert run(card, list_devices).stdout.count("GPU-") == 3
+    assert os.listdir(folder) == ["libs"]
+    with pytest.raises(vramgov.Error, match="closed"):
+        card.environ()
+    late = subprocess.run(command(list_devices), env=env, capture_output=True, text=True)
+    assert late.stdout == "" and "closed" in late.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"memory": bad} for bad in ("8 GiBs", "", -1, 0, 1.5, None, True, "100MiB", 2**70)),
+        *({"count": bad} for bad in (0, 17, "2", True)),
+        *({"capability": bad} for bad in (86, "8.6", (8,), (8, 10), (8.0, 6))),
+        {"context": "-1MiB"},
+    ],
+    ids=str,
+)
+def test_bad_input_is_named_and_leaves_nothing(options, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(vramgov.InvalidInput, match=next(iter(options))):
+        dryrun.Card(**options)
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_parent_is_not_on_the_card_and_imports_no_torch():
+    script = """
+import sys, vramgov.dryrun as dryrun
+with dryrun.Card(2**30, context=0):
+    assert not dryrun.active() and "torch" not in sys.modules
+    dryrun.synchronisations()"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "Error: synchronisations() counts only on the dry-run GPU" in done.stderr
+
+
+def check_allocator(torch, expandable):
+    gpu = Gpu(1)
+    assert torch.cuda.device_count() == 2 and gpu.holders() == {}
+    properties = torch.cuda.get_device_properties(1)
+    assert (properties.total_memory, f"GPU-{properties.uuid}") == (4 * GIB, gpu.uuid)
+    assert properties.max_threads_per_multi_processor in (1536, 2048)
+    kept = torch.empty(GIB, dtype=torch.uint8, device="cuda:1")
+    assert torch.cuda.memory_snapshot()[0]["is_expandable"] == expandable
+    assert gpu.used_bytes() == torch.cuda.memory_reserved(1) + 300 * MIB
+    assert torch.cuda.mem_get_info(1) == (4 * GIB - gpu.used_bytes(), 4 * GIB)
+    del kept
+    torch.cuda.empty_cache()
+    assert gpu.used_bytes() == 300 * MIB
+    with neighbour(2 * GIB), pytest.raises(torch.OutOfMemoryError, match=r"capacity of 4\.00 GiB"):
+        torch.empty(2 * GIB, dtype=torch.uint8, device="cuda")
+    torch.empty(3 * GIB, dtype=torch.uint8, device="cuda")
+
+
+def check_copies_and_waits(torch):
+    sent = torch.arange(1000).pin_memory()
+    assert sent.is_pinned() and not torch.ones(1).is_pinned()
+    before = dryrun.synchronisations()
+    torch.cuda.set_sync_debug_mode("error")
+    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        there = sent.to("cuda", non_blocking=True)
+        event = torch.cuda.current_stream().record_event()
+    torch.cuda.current_stream().wait_event(event)
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        there[3].item()
+    torch.cuda.set_sync_debug_mode("default")
+    assert event.query() and dryrun.synchronisations() == before
+    assert there[3].item() == 3
+    event.synchronize()
+    torch.cuda.synchronize()
+    assert dryrun.synchronisations() == before + 3
+    assert torch.equal(there.clone().to("cuda:1").cpu(), sent)
+    assert not there.zero_().cpu().any()
+    state = torch.cuda.get_rng_state()
+    torch.nn.functional.dropout(torch.ones(8, device="cuda"))
+    assert not torch.equal(torch.cuda.get_rng_state(), state)
+    torch.cuda.set_rng_state(state)
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def check_training(torch, make_model, loss_of):
+    for dtype, options in [
+        (torch.float32, {"foreach": True}),
+        (torch.float64, {"foreach": False}),
+        (torch.bfloat16, {"fused": True}),
+        (torch.float16, {"fused": True}),
+    ]:
+        mixed = dtype.itemsize == 2
+        model = make_model().to("cuda", torch.float32 if mixed else dtype).train()
+        optimizer = torch.optim.AdamW(model.parameters(), **options)
+        scaler = torch.amp.GradScaler(enabled=dtype == torch.float16)
+        allocated = []
+        for _ in range(3):
+            with torch.autocast("cuda", dtype, enabled=mixed):
+                scaler.scale(loss_of(model)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            allocated.append(torch.cuda.memory_allocated())
+        assert len(optimizer.state) == len(list(model.parameters()))
+        assert allocated[1] == allocated[2]
+
+
+@child
+def train(expandable):
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    check_allocator(torch, expandable == "True")
+    check_copies_and_waits(torch)
+
+    import transformers as hf
+
+    tokens = torch.randint(100, (2, 32)).cuda()
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 100}
+    for make_model in (
+        lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=128, **sizes)),
+        lambda: hf.BertForMaskedLM(hf.BertConfig(hidden_size=128, **sizes)),
+    ):
+        check_training(torch, make_model, lambda model: model(tokens, labels=tokens).loss)
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    images = torch.randn(2, 3, 32, 32, device="cuda")
+    check_training(
+        torch,
+        lambda: hf.ResNetForImageClassification(config),
+        lambda model: model(images.to(model.dtype)).logits.sum(),
+    )
+    for backend in ("FLASH", "EFFICIENT", "CUDNN"):
+        query = torch.randn(2, 4, 128, 64, device="cuda", dtype=torch.half, requires_grad=True)
+        with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
+            result = torch.nn.functional.scaled_dot_product_attention(query, query, query)
+        assert backend in result.grad_fn.name().upper()
+        result.sum().backward()
+
+
+@needs_cuda_torch
+@pytest.mark.parametrize(("expandable", "capability"), [(False, (8, 6)), (True, (9, 0))])
+def test_torch_trains(expandable, capability):
+    with dryrun.Card("4GiB", capability=capability, count=2) as card:
+        done = run(card, train, expandable, PYTORCH_ALLOC_CONF=f"expandable_segments:{expandable}")
+    assert "vramgov:" not in done.stderr
+
+
+@child
+def try_the_unsupported():
+    import torch
+    import torch.distributed as dist
+
+    def all_reduce():
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            dist.all_reduce(matrix)
+        finally:
+            dist.destroy_process_group()
+
+    def capture():
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            matrix.sin()
+
+    matrix = torch.eye(8).cuda()
+    # torch compiles this operator now, and would keep it in its kernel cache.
+    matrix.lgamma()
+    for named, operation in [
+        ("CUFFT_NOT_SUPPORTED", lambda: torch.fft.fft(matrix)),
+        (r"cusolverDn\w+", lambda: torch.linalg.svd(matrix)),
+        (r"cusparse\w+ is not", lambda: torch.eye(8).to_sparse_csr().cuda() @ matrix),
+        (r"cudnn\w+ is not", lambda: torch.nn.LSTM(8, 8).cuda()(matrix)),
+        (r"cudaIpc\w+ is not", lambda: torch.cuda.Event(interprocess=True).ipc_handle()),
+        (r"nccl\w+ is not", all_reduce),
+        (r"\bcu[A-Z]\w+", lambda: torch.compile(lambda x: x.sin() + 1)(matrix)),
+        ("cudaStreamBeginCapture is not", capture),
+    ]:
+        with pytest.raises(RuntimeError, match=named):
+            operation()
+        assert (matrix @ matrix).sin().shape == (8, 8)
+
+
+@needs_cuda_torch
+def test_unsupported_calls_fail_by_name_and_leave_the_users_caches_alone(tmp_path):
+    folders = ("HOME", "TMPDIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+    with dryrun.Card() as card:
+        env = card.environ(card.environ() | dict.fromkeys(folders, str(tmp_path)))
+        stderr = run(card, try_the_unsupported, **env, TORCHINDUCTOR_COMPILE_THREADS="1").stderr
+    for prefix in ("cufft", "cusolver", "cusparse", "cudnn", "cudaIpc", "nccl", "cudaStreamBegin"):
+        assert f"vramgov: {prefix}" in stderr
+    assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
+
+
+if __name__ == "__main__":
+    CHILDREN[sys.argv[1]](*sys.argv[2:])
