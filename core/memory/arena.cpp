@@ -45,9 +45,9 @@ Bytes Arena::deallocate(void* block) noexcept {
   return size_bytes;
 }
 
-bool Arena::contains(std::uintptr_t address) const noexcept {
-  return address - reinterpret_cast<std::uintptr_t>(range_.base()) <
-         static_cast<std::uintptr_t>(range_.size_bytes());
+bool Arena::contains(Address address) const noexcept {
+  return address - reinterpret_cast<Address>(range_.base()) <
+         static_cast<Address>(range_.size_bytes());
 }
 
 // From the top down, since best fit comes back to the highest pages last.

@@ -7,6 +7,7 @@
 
 #include "base/units.h"
 #include "memory/best_fit.h"
+#include "platform/address.h"
 #include "platform/page_range.h"
 
 namespace vramgov {
@@ -21,7 +22,7 @@ class Arena {
   void* allocate(Bytes size_bytes, Bytes alignment_bytes);
   // Returns the block's size.
   Bytes deallocate(void* block) noexcept;
-  bool contains(std::uintptr_t address) const noexcept;
+  bool contains(Address address) const noexcept;
 
   // Returns cached pages to the system, at least `wanted_bytes` if there are as many. Gives the
   // bytes that it returned.

@@ -5,10 +5,9 @@
 #include <map>
 
 #include "base/units.h"
+#include "platform/address.h"
 
 namespace vramgov {
-
-using Address = std::uintptr_t;
 
 // Disjoint address ranges, each with the tag of whoever added it. Not thread-safe.
 class RangeMap {

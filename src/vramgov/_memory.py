@@ -4,6 +4,7 @@ import abc
 import atexit
 import gc
 import threading
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -14,6 +15,9 @@ from . import _core
 
 class Memory(abc.ABC):
     """This process's memory on one device. `attach` gives the only instance."""
+
+    #: If false, `peak_bytes` may be too low, and spikes between two `supply` calls go unseen.
+    exact = True
 
     def __init__(self, sampler: _core.Sampler) -> None:
         self._sampler = sampler
@@ -128,24 +132,192 @@ def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return (tensor,)
 
 
-_attached: dict[torch.device, Memory] = {}
+class _CudaMemory(Memory):
+    # cudaStreamPerThread. torch caches blocks by stream and does not use this one.
+    _UNUSED_STREAM = 2
+
+    def __init__(self, native: _core.CudaMemory, index: int) -> None:
+        self._ledger = native.ledger
+        self._index = index
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            raise _core.Error(f"its backend is {backend}")
+        native.hook()
+        # Another thread that allocates meanwhile spoils a try.
+        if not any(self._seed_and_test() for _ in range(5)):
+            raise _core.Error("the ledger does not follow torch's own figures")
+        self._ledger.restart_peak()
+        super().__init__(native.sampler)
+
+    def _seed_and_test(self) -> bool:
+        segments = [
+            _core.Segment(each["address"], each["total_size"], each["is_expandable"])
+            for each in torch.cuda.memory_snapshot()
+            if each["device"] == self._index
+        ]
+        self._ledger.seed(segments, torch.cuda.memory_allocated(self._index))
+        try:
+            probe = torch.cuda.caching_allocator_alloc(1, self._index, self._UNUSED_STREAM)
+        except torch.OutOfMemoryError:
+            return self._agrees_with_torch()
+        try:
+            return self._agrees_with_torch()
+        finally:
+            torch.cuda.caching_allocator_delete(probe)
+
+    def _agrees_with_torch(self) -> bool:
+        usage = self._ledger.usage()
+        return (usage.allocated_bytes, usage.reserved_bytes) == (
+            torch.cuda.memory_allocated(self._index),
+            torch.cuda.memory_reserved(self._index),
+        )
+
+    def usage(self) -> _core.Usage:
+        return self._ledger.usage()
+
+    def restart_peak(self) -> None:
+        self._ledger.restart_peak()
+
+    def set_limit(self, reserved_bytes: int) -> None:
+        if self._ledger.set_limit(reserved_bytes):
+            self.release_cache()
+
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()
+        self._ledger.note_cache_emptied()
+
+    def open(self, keep_free_bytes: int | None) -> None:
+        self._sampler.open()
+
+    def close(self) -> None:
+        self._sampler.close()
+
+    def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+        pass
+
+
+class _CudaFallback(Memory):
+    """torch's own cap and statistics, for an allocator that the hooks cannot follow."""
+
+    exact = False
+
+    def __init__(self, native: _core.CudaMemory, index: int) -> None:
+        native.unhook()
+        super().__init__(native.sampler)
+        self._ledger = native.ledger
+        self._index = index
+        self._total_bytes: int = torch.cuda.get_device_properties(index).total_memory
+        self._users_fraction = 1.0
+        self._limit_bytes = _core.UNLIMITED
+        self._releases = 0
+        self._reserved_bytes = 0
+        self.restart_peak()
+
+    def usage(self) -> _core.Usage:
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
+        allocated = stats["allocated_bytes"]["all"]
+        usage = _core.Usage()
+        usage.allocated_bytes = allocated["current"]
+        usage.reserved_bytes = stats["reserved_bytes"]["all"]["current"]
+        # torch's peak is not ours to reset, so it tells only of a new record.
+        seen_bytes = allocated["peak" if allocated["peak"] != self._record_bytes else "current"]
+        usage.peak_bytes = self._peak_bytes = max(self._peak_bytes, seen_bytes)
+        if stats["num_ooms"] > self._ooms and self._limit_bytes < _core.UNLIMITED:
+            usage.refused_bytes = self._limit_bytes + 1
+        self._releases += usage.reserved_bytes < self._reserved_bytes
+        self._reserved_bytes = usage.reserved_bytes
+        usage.releases = self._releases
+        return usage
+
+    def restart_peak(self) -> None:
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
+        self._record_bytes: int = stats["allocated_bytes"]["all"]["peak"]
+        self._peak_bytes: int = stats["allocated_bytes"]["all"]["current"]
+        self._ooms: int = stats["num_ooms"]
+
+    def _update_ledger(self) -> None:
+        usage = self.usage()
+        self._ledger.seed([_core.Segment(0, usage.reserved_bytes, False)], usage.allocated_bytes)
+
+    def supply(self) -> _core.Supply:
+        self._update_ledger()
+        return super().supply()
+
+    def set_limit(self, reserved_bytes: int) -> None:
+        if reserved_bytes != self._limit_bytes:
+            if self._limit_bytes >= _core.UNLIMITED:
+                self._users_fraction = torch.cuda.get_per_process_memory_fraction(self._index)
+            fraction = min(max(reserved_bytes, 0) / self._total_bytes, self._users_fraction)
+            torch.cuda.set_per_process_memory_fraction(fraction, self._index)
+            self._limit_bytes = reserved_bytes
+        self._update_ledger()
+        if self._ledger.set_limit(reserved_bytes):
+            self.release_cache()
+
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()
+        self._update_ledger()
+        self._ledger.note_cache_emptied()
+
+    def open(self, keep_free_bytes: int | None) -> None:
+        """A sampler without the ledger would take our own allocations for a neighbour's."""
+
+    def close(self) -> None:
+        pass
+
+    def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+        pass
+
+
+def _attach_cpu() -> Memory:
+    try:
+        return _CpuMemory()
+    except _core.Error as error:
+        raise _core.Error(
+            f"Cannot attach to torch's CPU allocator: {error}. "
+            "Use a build of torch that allocates with malloc, as PyPI's for x86-64 do."
+        ) from None
+
+
+def _attach_cuda(index: int) -> Memory:
+    torch.cuda.init()
+    native = _core.CudaMemory.create(index)
+    try:
+        return _CudaMemory(native, index)
+    except _core.Error as error:
+        cause = str(error)
+    memory = _CudaFallback(native, index)
+    warnings.warn(
+        f"vramgov cannot attach to torch's CUDA allocator: {cause}. It uses "
+        "set_per_process_memory_fraction instead, and will see peaks and spikes less well.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return memory
+
+
+def _cuda_index(device: torch.device) -> int:
+    count = torch.cuda.device_count()
+    index: int | None = device.index
+    if count <= (index or 0):
+        raise _core.InvalidInput(
+            f"Cannot govern memory on '{device}': torch sees {count} CUDA device(s). "
+            "Check the index and CUDA_VISIBLE_DEVICES."
+        )
+    return torch.cuda.current_device() if index is None else index
+
+
+_attached: dict[int | None, Memory] = {}  # by CUDA index; None is the CPU
 _attaching = threading.Lock()
 
 
 def attach(device: torch.device) -> Memory:
     """The memory of `device`. The first call attaches to torch and tests that it worked."""
-    if device.type != "cpu":
+    if device.type not in ("cpu", "cuda"):
         raise _core.InvalidInput(
             f"Cannot govern memory on '{device}'. Put the model on the CPU or a CUDA device."
         )
-    device = torch.device("cpu")
+    index = _cuda_index(device) if device.type == "cuda" else None
     with _attaching:
-        if device not in _attached:
-            try:
-                _attached[device] = _CpuMemory()
-            except _core.Error as error:
-                raise _core.Error(
-                    f"Cannot attach to torch's CPU allocator: {error}. "
-                    "Use an x86-64 build of torch from PyPI or pytorch.org."
-                ) from None
-        return _attached[device]
+        if index not in _attached:
+            _attached[index] = _attach_cpu() if index is None else _attach_cuda(index)
+        return _attached[index]

@@ -1,0 +1,102 @@
+#include "memory/card_ledger.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+namespace vramgov {
+namespace {
+
+// torch maps and unmaps expandable segments in multiples of this.
+constexpr Bytes kPageBytes = 2 * kMiB;
+
+}  // namespace
+
+void CardLedger::seed(const std::vector<Segment>& segments, Bytes allocated_bytes) {
+  RangeMap placed;
+  for (const Segment& segment : segments) {
+    const Bytes step_bytes = segment.expandable ? kPageBytes : segment.size_bytes;
+    for (Bytes done = 0; done < segment.size_bytes; done += step_bytes) {
+      placed.replace(segment.start + done, std::min(step_bytes, segment.size_bytes - done));
+    }
+  }
+  const std::lock_guard guard(mutex_);
+  placed_ = std::move(placed);
+  allocated_bytes_ = peak_bytes_ = allocated_bytes;
+}
+
+bool CardLedger::charge(Bytes size_bytes) noexcept {
+  const std::lock_guard guard(mutex_);
+  last_charge_refused_ = limit_bytes_ < kUnlimited && reserved_bytes() + size_bytes > limit_bytes_;
+  if (last_charge_refused_) {
+    refused_bytes_ = allocated_bytes_ + unplaced_bytes_ + size_bytes;
+    return false;
+  }
+  unplaced_bytes_ += size_bytes;
+  return true;
+}
+
+void CardLedger::place(Address start, Bytes size_bytes) noexcept {
+  const std::lock_guard guard(mutex_);
+  try {
+    placed_.replace(start, size_bytes);
+  } catch (const std::bad_alloc&) {
+    return;  // it stays charged for good, which keeps the limit
+  }
+  unplaced_bytes_ -= size_bytes;
+}
+
+void CardLedger::cancel(Bytes size_bytes) noexcept {
+  const std::lock_guard guard(mutex_);
+  unplaced_bytes_ -= size_bytes;
+}
+
+bool CardLedger::holds(Address address) noexcept {
+  const std::lock_guard guard(mutex_);
+  return placed_.contains(address);
+}
+
+void CardLedger::credit(Address start, Bytes size_bytes) noexcept {
+  const std::lock_guard guard(mutex_);
+  if (placed_.remove_tagged(start, size_bytes, 0) > 0) ++releases_;
+}
+
+void CardLedger::note_allocated(Bytes allocated_bytes) noexcept {
+  const std::lock_guard guard(mutex_);
+  allocated_bytes_ = allocated_bytes;
+  peak_bytes_ = std::max(peak_bytes_, allocated_bytes);
+}
+
+// An expandable segment grows page by page, so only now is the whole request known.
+void CardLedger::note_out_of_memory(Bytes size_bytes) noexcept {
+  const std::lock_guard guard(mutex_);
+  if (last_charge_refused_) refused_bytes_ = allocated_bytes_ + std::min(size_bytes, kUnlimited);
+}
+
+Usage CardLedger::usage() {
+  const std::lock_guard guard(mutex_);
+  return {allocated_bytes_, reserved_bytes(), peak_bytes_, refused_bytes_, releases_};
+}
+
+void CardLedger::restart_peak() {
+  const std::lock_guard guard(mutex_);
+  peak_bytes_ = allocated_bytes_;
+  refused_bytes_ = 0;
+  last_charge_refused_ = false;
+}
+
+bool CardLedger::set_limit(Bytes limit_bytes) {
+  const std::lock_guard guard(mutex_);
+  limit_bytes_ = std::clamp<Bytes>(limit_bytes, 0, kUnlimited);
+  // Emptying waits for the device, so it is not repeated until it can achieve something new.
+  const bool unchanged =
+      reserved_bytes() == emptied_.reserved_bytes && allocated_bytes_ == emptied_.allocated_bytes;
+  return reserved_bytes() > limit_bytes_ && !unchanged;
+}
+
+void CardLedger::note_cache_emptied() {
+  const std::lock_guard guard(mutex_);
+  emptied_ = {.allocated_bytes = allocated_bytes_, .reserved_bytes = reserved_bytes()};
+}
+
+}  // namespace vramgov

@@ -1,0 +1,70 @@
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pytest
+
+from vramgov.dryrun import Card
+
+REAL_GPU = os.environ.get("VRAMGOV_TEST_GPU") == "real"
+
+
+class Gpu:
+    """Where CUDA tests start their children: a dry-run card, or with VRAMGOV_TEST_GPU=real the
+    machine's own. Options go to `Card`; they imitate something, so a real GPU skips the test."""
+
+    def __init__(self, **card_options: object) -> None:
+        self.real = REAL_GPU
+        if self.real and card_options:
+            pytest.skip(f"needs a dry-run card with {card_options}")
+        self._card = None if self.real else Card(**card_options)
+
+    def environ(self, env: Mapping[str, str] | None = None) -> dict[str, str]:
+        """A child's whole environment: ours, the card's, then `env`. It can import from tests/."""
+        whole = dict(os.environ) if self._card is None else self._card.environ()
+        paths = [str(Path(__file__).parent), whole.get("PYTHONPATH", "")]
+        return {**whole, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **(env or {})}
+
+    def run_python(
+        self,
+        code_or_path: str | os.PathLike[str],
+        env: Mapping[str, str] | None = None,
+        *,
+        args: Sequence[str] = (),
+        check: bool = True,
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs a `str` as code or a `Path` as a script. With `check`, it must exit with 0."""
+        program = ["-c", code_or_path] if isinstance(code_or_path, str) else [code_or_path]
+        done = subprocess.run(
+            [sys.executable, *program, *args], env=self.environ(env), capture_output=True, text=True
+        )
+        if check and done.returncode != 0:
+            pytest.fail(f"exit {done.returncode}\n{done.stdout}\n{done.stderr}", pytrace=False)
+        return done
+
+    def close(self) -> None:
+        if self._card is not None:
+            self._card.close()
+
+
+@pytest.fixture
+def make_gpu() -> Iterator[type[Gpu]]:
+    """`Gpu(...)`, for a test that needs a particular card. It is closed afterwards."""
+    made: list[Gpu] = []
+
+    class Tracked(Gpu):
+        def __init__(self, **card_options: object) -> None:
+            super().__init__(**card_options)
+            made.append(self)
+
+    yield Tracked
+    for each in made:
+        each.close()
+
+
+@pytest.fixture
+def gpu(make_gpu: type[Gpu]) -> Gpu:
+    """A card of at least 8 GiB."""
+    return make_gpu()
