@@ -200,6 +200,9 @@ def fill_a_large_card():
         assert back.raw == sent
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kib < 80 * 1024
     assert dryrun.active() and dryrun.synchronisations() == 1000
+    assert gpu.cuda.cuMemsetD8_v2(at, 7, c_size_t(5)) == 0
+    assert gpu.cuda.cuMemcpyDtoH_v2(back, at, c_size_t(MIB)) == 0
+    assert back.raw == b"\7" * 5 + sent[5:]
 
 
 def test_a_large_card_costs_little_ram():
@@ -329,7 +332,6 @@ def check_copies_and_waits(torch):
     torch.cuda.synchronize()
     assert dryrun.synchronisations() == before + 3
     assert torch.equal(there.clone().to("cuda:1").cpu(), sent)
-    assert not there.zero_().cpu().any()
     state = torch.cuda.get_rng_state()
     torch.nn.functional.dropout(torch.ones(8, device="cuda"))
     assert not torch.equal(torch.cuda.get_rng_state(), state)

@@ -86,7 +86,8 @@ TEST(racing_users_never_hold_more_than_the_card) {
           const Bytes bytes = 300 + random() % 400;
           if (!ledger.take(0, bytes)) continue;
           ++granted;
-          if ((held += bytes) > kCapacityBytes || ledger.used_bytes(0) > kCapacityBytes) {
+          held += bytes;
+          if (held > kCapacityBytes || ledger.used_bytes(0) > kCapacityBytes) {
             ++overdrawn;
           }
           held -= bytes;
@@ -102,7 +103,7 @@ TEST(racing_users_never_hold_more_than_the_card) {
 TEST(a_user_killed_at_any_moment_leaves_neither_bytes_nor_locks) {
   const File file;
   Ledger survivor(file.path, kCapacityBytes);
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   for (int round = 0; round < 50; ++round) {
     const pid_t victim = fork();
     CHECK(victim >= 0);

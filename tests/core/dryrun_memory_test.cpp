@@ -46,7 +46,7 @@ TEST(copies_and_fills_agree_with_real_memory) {
   const Address start = memory.allocate(0, kBytes);
   std::vector<std::byte> model(kBytes);
   std::vector<std::byte> host(kBytes);
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   for (int step = 0; step < 1000; ++step) {
     const std::size_t bytes = random() % 13'000;
     const std::size_t to = random() % (kBytes - bytes + 1);

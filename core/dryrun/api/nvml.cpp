@@ -50,7 +50,7 @@ struct FabricInfo {
 };
 
 // Linux gives out no PID above 2^22, so a shifted one never names a local process.
-constexpr unsigned kForeignPidShift = 1U << 22;
+constexpr unsigned kForeignPidShift = 1U << 22U;
 
 // A device's handle is its index plus one.
 using Device = std::uintptr_t;
@@ -195,7 +195,7 @@ VRAMGOV_EXPORT int nvmlDeviceGetMemoryInfo(Device device, Memory* memory) {
 
 VRAMGOV_EXPORT int nvmlDeviceGetMemoryInfo_v2(Device device, MemoryV2* memory) {
   if (memory == nullptr) return kInvalidArgument;
-  if (memory->version != (sizeof(MemoryV2) | 2U << 24)) return kVersionMismatch;
+  if (memory->version != (sizeof(MemoryV2) | 2U << 24U)) return kVersionMismatch;
   Memory plain{};
   const int result = nvmlDeviceGetMemoryInfo(device, &plain);
   if (result == kOk) *memory = {memory->version, plain.total, 0, plain.free, plain.used};

@@ -56,8 +56,8 @@ auto properties_of(const Card& card, int index) {
       {5, std::numeric_limits<int>::max(), 336, 336},         // maxGridSize
       {6, 65535, 340, 340},                                   //
       {7, 65535, 344, 344},                                   //
-      {8, 48 << 10, 296, 296, true},                          // sharedMemPerBlock
-      {9, 64 << 10, 352, 352, true},                          // totalConstMem
+      {8, 48 * 1024, 296, 296, true},                         // sharedMemPerBlock
+      {9, 64 * 1024, 352, 352, true},                         // totalConstMem
       {10, 32, 308, 308},                                     // warpSize
       {12, 65536, 304, 304},                                  // regsPerBlock
       {13, 1'500'000},                                        // clock in kHz
@@ -67,18 +67,18 @@ auto properties_of(const Card& card, int index) {
       {33, Card::pci_bus(index), 584, 568},                   // pciBusID
       {36, 9'000'000},                                        // memory clock in kHz
       {37, 384, 612, 592},                                    // memoryBusWidth
-      {38, 6 << 20, 616, 596},                                // l2CacheSize
+      {38, 6 * kMiB, 616, 596},                               // l2CacheSize
       {39, generation.threads_per_multiprocessor, 624, 604},  // maxThreadsPerMultiProcessor
       {41, 1, 604, 588},                                      // unifiedAddressing
       {75, card.major, 360, 360},                             // major
       {76, card.minor, 364, 364},                             // minor
       {78, 1, 628, 608},                                      // streamPrioritiesSupported
-      {81, generation.shared_kib_per_multiprocessor << 10, 640, 624, true},  // sharedMemPerM...
-      {82, 65536, 648, 632},                                        // regsPerMultiprocessor
-      {97, generation.shared_kib_per_block << 10, 696, 672, true},  // sharedMemPerBlockOptin
-      {99, 1},                                                      // host registration
-      {102, 1},                                                     // virtual memory
-      {106, generation.blocks_per_multiprocessor, 712, 688},        // maxBlocksPerMultiProcessor
+      {81, generation.shared_kib_per_multiprocessor * 1024, 640, 624, true},  // sharedMemPerM...
+      {82, 65536, 648, 632},                                         // regsPerMultiprocessor
+      {97, generation.shared_kib_per_block * 1024, 696, 672, true},  // sharedMemPerBlockOptin
+      {99, 1},                                                       // host registration
+      {102, 1},                                                      // virtual memory
+      {106, generation.blocks_per_multiprocessor, 712, 688},         // maxBlocksPerMultiProcessor
   });
 }
 

@@ -65,8 +65,8 @@ std::string Card::uuid_text(int index) {
   std::string text = "GPU";
   for (std::size_t at = 0; at < id.size(); ++at) {
     if (at == 0 || at == 4 || at == 6 || at == 8 || at == 10) text += '-';
-    text += kDigits[id[at] >> 4];
-    text += kDigits[id[at] & 15];
+    text += kDigits[id[at] / 16];
+    text += kDigits[id[at] % 16];
   }
   return text;
 }

@@ -85,7 +85,7 @@ void Ledger::give(int index, Bytes bytes) noexcept {
 void Ledger::set_context(int index, bool present) {
   const FileLock lock(file_, F_WRLCK);
   Row row = own_;
-  row.context_mask = (row.context_mask & ~(1U << index)) | (present ? 1U << index : 0);
+  row.has_context[index] = present;
   require(lock.held() && store(row), kOperatingSystem);
 }
 
@@ -100,7 +100,7 @@ std::vector<Ledger::Holder> Ledger::holders(int index) const {
   require(lock.held(), kOperatingSystem);
   std::vector<Holder> found;
   for (const Row& row : live_rows()) {
-    if (row.bytes[index] > 0 || (row.context_mask >> index & 1) != 0) {
+    if (row.bytes[index] > 0 || row.has_context[index]) {
       found.push_back({row.pid, row.bytes[index]});
     }
   }

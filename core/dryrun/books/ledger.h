@@ -40,7 +40,7 @@ class Ledger {
  private:
   struct Row {
     std::int32_t pid = 0;
-    std::uint32_t context_mask = 0;
+    std::array<bool, kMaxDevices> has_context{};
     std::array<Bytes, kMaxDevices> bytes{};
   };
 

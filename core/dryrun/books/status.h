@@ -1,5 +1,7 @@
 #pragma once
 
+#include <exception>
+
 namespace vramgov::dryrun {
 
 // CUresult and cudaError_t give these the same numbers.
@@ -19,7 +21,8 @@ enum Status : int {
 };
 
 // Ends a call. The entry point catches it and returns the status.
-struct Failure {
+struct Failure : std::exception {
+  explicit Failure(Status reason) : status(reason) {}
   Status status;
 };
 
