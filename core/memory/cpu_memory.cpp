@@ -41,10 +41,8 @@ Supply CpuMemory::read(bool background) {
 
   if (background) {
     const Bytes chosen_bytes = keep_free_bytes_;
-    const Bytes short_bytes =
-        (chosen_bytes < 0 ? host.keep_free_bytes : chosen_bytes) - host.available_bytes;
-    // A heap that is filled to its limit is short by its slack, which is no reason to trim.
-    heap_.release_if_idle(short_bytes > 2 * HostHeap::kSlackBytes ? short_bytes : 0);
+    const Bytes keep_free_bytes = chosen_bytes < 0 ? host.keep_free_bytes : chosen_bytes;
+    heap_.release_if_idle(keep_free_bytes - host.available_bytes);
   }
   const Bytes now_bytes = host.available_bytes + ours_bytes;
   return {.now_bytes = std::max<Bytes>(now_bytes, 0),

@@ -118,15 +118,23 @@ void HostHeap::release_cache() {
   trim(kUnlimited);
 }
 
-void HostHeap::release_if_idle(Bytes wanted_bytes) {
+void HostHeap::release_if_idle(Bytes short_bytes) {
   const std::lock_guard guard(mutex_);
-  if (std::exchange(idle_, true)) trim(wanted_bytes);
+  // A heap that is filled to its limit leaves the host short by its slack, and would fault those
+  // pages in again after every pause.
+  if (std::exchange(idle_, true) && short_bytes > 2 * slack_bytes()) trim(short_bytes);
+}
+
+// How far cached pages may take the reserved bytes over the limit. Holes and partly used pages
+// would otherwise make a step that just fits fault pages in again each time.
+Bytes HostHeap::slack_bytes() const {
+  return std::max(16 * kMiB, std::min(reserved_bytes(), limit_bytes_) / 64);
 }
 
 // Brings the peak and the cache in line with any change.
 void HostHeap::settle() noexcept {
   peak_bytes_ = std::max(peak_bytes_, allocated_bytes());
-  trim(opens_ > 0 ? reserved_bytes() - limit_bytes_ - kSlackBytes : kUnlimited);
+  trim(opens_ > 0 ? reserved_bytes() - limit_bytes_ - slack_bytes() : kUnlimited);
 }
 
 void HostHeap::trim(Bytes wanted_bytes) noexcept {

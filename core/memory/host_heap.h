@@ -18,9 +18,6 @@ namespace vramgov {
 class HostHeap final : public HostAllocator {
  public:
   static constexpr Bytes kSmallestArenaBlockBytes = 64 * kKiB;
-  // How far cached pages may take the reserved bytes over the limit: partly used pages would
-  // otherwise make a step that just fits fault its pages in again each time.
-  static constexpr Bytes kSlackBytes = 16 * kMiB;
 
   explicit HostHeap(Bytes arena_bytes);
 
@@ -42,13 +39,15 @@ class HostHeap final : public HostAllocator {
   void restart_peak();
   void set_limit(Bytes limit_bytes);
   void release_cache();
-  // Gives back cached pages, unless the arena has served a request since the previous call.
-  void release_if_idle(Bytes wanted_bytes);
+  // Gives back cached pages to make up for a shortage of RAM, unless the arena has served a request
+  // since the previous call.
+  void release_if_idle(Bytes short_bytes);
 
  private:
   void* take_block(Bytes size_bytes, Bytes alignment_bytes);
   Bytes allocated_bytes() const { return arena_block_bytes_ + outside_.total_bytes(); }
   Bytes reserved_bytes() const { return arena_.reserved_bytes() + outside_.total_bytes(); }
+  Bytes slack_bytes() const;
   void settle() noexcept;
   void trim(Bytes wanted_bytes) noexcept;
   void restart_in_child() noexcept;

@@ -1,0 +1,145 @@
+#include "platform/card_sensor.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "check.h"
+#include "fake_root.h"
+#include "memory/card_ledger.h"
+
+using namespace vramgov;
+
+namespace {
+
+constexpr Bytes kContext = 400 * kMiB;
+
+struct Machine {
+  Bytes total = 8 * kGiB;
+  Bytes reserved = kGiB;
+  Bytes foreign = kContext;
+  bool integrated = false;
+  std::optional<Bytes> dedicated_free;
+  std::vector<CardProcess> processes{{true, kGiB + kContext}};
+  std::function<void()> after_reading = [] {};
+  int surveys = 0;
+  FakeRoot root;
+};
+
+struct FakeCard : Card {
+  explicit FakeCard(Machine& state) : machine(state) {}
+  bool is_integrated() const override { return machine.integrated; }
+  CardMemory memory() override {
+    const CardMemory memory{machine.total - machine.reserved - machine.foreign, machine.total};
+    machine.after_reading();
+    return memory;
+  }
+  std::optional<Bytes> dedicated_free_bytes() override { return machine.dedicated_free; }
+  std::vector<CardProcess> processes() override {
+    ++machine.surveys;
+    return machine.processes;
+  }
+  Machine& machine;
+};
+
+CardSensor sensor_of(Machine& machine) {
+  return {std::make_unique<FakeCard>(machine), [&] { return machine.reserved; },
+          machine.root.path()};
+}
+
+}  // namespace
+
+TEST(a_steady_card_is_surveyed_once) {
+  Machine machine;
+  machine.foreign += 10 * kMiB;  // the driver's own
+  CardSensor sensor = sensor_of(machine);
+  for (int step = 0; step < 5; ++step, machine.reserved += kGiB) {
+    const Supply supply = sensor.read(false);
+    CHECK(supply.now_bytes == 8 * kGiB - machine.foreign && supply.alone_bytes == supply.now_bytes);
+    CHECK(supply.overhead_bytes == kContext);
+  }
+  CHECK(machine.surveys == 1);
+}
+
+TEST(a_neighbour_that_no_list_shows_still_counts) {
+  Machine machine;
+  machine.foreign += kGiB;
+  CHECK(sensor_of(machine).read(false).alone_bytes == 8 * kGiB - kContext);
+}
+
+TEST(alone_in_a_container_with_more_overhead_than_the_allowance) {
+  Machine machine;
+  machine.foreign = 2 * kGiB;
+  machine.processes = {{false, 3 * kGiB}};
+  const Supply supply = sensor_of(machine).read(false);
+  CHECK(supply.alone_bytes == supply.now_bytes);
+  CHECK(supply.overhead_bytes == CardSensor::kAllowanceBytes);
+}
+
+TEST(an_unknown_or_a_strangers_figure_is_not_our_overhead) {
+  for (const std::optional<Bytes> used : {std::optional<Bytes>(), std::optional(100 * kMiB)}) {
+    Machine machine;
+    machine.processes = {{true, used}};
+    CHECK(sensor_of(machine).read(false).overhead_bytes == CardSensor::kAllowanceBytes);
+  }
+}
+
+TEST(our_own_release_during_a_reading_is_no_dip) {
+  Machine machine;
+  machine.after_reading = [&] { machine.reserved = 0; };
+  CHECK(sensor_of(machine).read(true).now_bytes == 8 * kGiB - kContext);
+}
+
+TEST(wsl_stays_below_dedicated_memory) {
+  Machine machine;
+  machine.dedicated_free = 4 * kGiB;
+  machine.root.write("/proc/sys/kernel/osrelease", "5.15.167.4-microsoft-standard-WSL2\n");
+  const Supply supply = sensor_of(machine).read(false);
+  CHECK(supply.now_bytes == 5 * kGiB && supply.keep_free_bytes == 512 * kMiB);
+}
+
+TEST(unified_memory_is_the_hosts) {
+  Machine machine;
+  machine.integrated = true;
+  machine.root.write_meminfo(64 * kGiB, 50 * kGiB, 0);
+  const Supply supply = sensor_of(machine).read(false);
+  CHECK(supply.now_bytes == 51 * kGiB && supply.keep_free_bytes == kGiB);
+}
+
+TEST(a_tiny_card_keeps_less_free) {
+  Machine machine;
+  machine.total = 2 * kGiB;
+  CHECK(sensor_of(machine).read(false).keep_free_bytes == 64 * kMiB);
+}
+
+TEST(a_cache_that_cannot_shrink_is_emptied_once) {
+  CardLedger ledger;
+  ledger.seed({{kGiB, 100 * kMiB, true}}, 90 * kMiB);
+  CHECK(!ledger.set_limit(100 * kMiB));
+  CHECK(ledger.set_limit(50 * kMiB));
+  ledger.credit(kGiB + 20 * kMiB, 4 * kMiB);
+  ledger.note_cache_emptied();
+  CHECK(ledger.usage().reserved_bytes == 96 * kMiB && !ledger.set_limit(50 * kMiB));
+  ledger.note_allocated(kMiB);
+  CHECK(ledger.set_limit(50 * kMiB));
+}
+
+TEST(eight_threads_share_a_cards_limit) {
+  CardLedger ledger;
+  ledger.set_limit(10 * kMiB);
+  std::vector<Bytes> most(8);
+  std::vector<std::jthread> threads(most.size());
+  for (Address index = 0; index < threads.size(); ++index) {
+    threads[index] = std::jthread([&, index] {
+      for (int round = 0; round < 5000; ++round) {
+        const Bytes size = (1 + round % 7) * kMiB;
+        if (!ledger.charge(size)) continue;
+        ledger.place(index * kGiB, size);
+        most[index] = std::max(most[index], ledger.usage().reserved_bytes);
+        ledger.credit(index * kGiB, 1);
+      }
+    });
+  }
+  threads.clear();
+  CHECK(*std::max_element(most.begin(), most.end()) <= 10 * kMiB);
+  CHECK(ledger.usage().reserved_bytes == 0 && ledger.usage().releases > 0);
+}
