@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from memory_helpers import MIB, eventually, run_checks
 
 import vramgov
-from memory_helpers import MIB, eventually, run_checks
 from vramgov import _core, _memory
 
 CPU = torch.device("cpu")

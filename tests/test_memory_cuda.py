@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from memory_helpers import MIB, eventually, neighbour, run_checks
+
 from vramgov import _core, _memory, dryrun
 
 CUDA = torch.device("cuda")

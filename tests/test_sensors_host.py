@@ -5,8 +5,8 @@ import sys
 import time
 
 import torch
-
 from memory_helpers import MIB, eventually, neighbour, run_checks
+
 from vramgov import _memory
 
 SIZE = 512 * MIB

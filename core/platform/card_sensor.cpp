@@ -26,7 +26,7 @@ CardSensor::CardSensor(std::unique_ptr<Card> card, std::function<Bytes()> reserv
 }
 
 Supply CardSensor::read(bool background) {
-  if (host_) return read_integrated();
+  if (host_) return read_integrated(*host_);
 
   const Bytes before_bytes = reserved_bytes_();
   auto [free_bytes, total_bytes] = card_->memory();
@@ -42,10 +42,10 @@ Supply CardSensor::read(bool background) {
 
   supply.overhead_bytes = measured_overhead_bytes_.value_or(allowance_bytes(total_bytes));
   const Bytes others_bytes = std::max<Bytes>(foreign_bytes - supply.overhead_bytes, 0);
+  const bool all_ours =
+      sole_user_ && foreign_bytes <= surveyed_foreign_bytes_.value_or(0) + kUnattributedBytes;
   // A neighbour in another container may be in no list, but what it holds is not free.
-  const bool unlisted_others =
-      others_bytes > kUnattributedBytes &&
-      !(sole_user_ && foreign_bytes <= surveyed_foreign_bytes_.value_or(0) + kUnattributedBytes);
+  const bool unlisted_others = others_bytes > kUnattributedBytes && !all_ours;
   supply.alone_bytes = supply.now_bytes + (others_listed_ || unlisted_others ? others_bytes : 0);
   supply.keep_free_bytes =
       wsl_ ? std::min(512 * kMiB, total_bytes / 8) : std::min(128 * kMiB, total_bytes / 32);
@@ -53,9 +53,9 @@ Supply CardSensor::read(bool background) {
 }
 
 // The driver's free figure leaves out the page cache here, which would read as pressure.
-Supply CardSensor::read_integrated() {
+Supply CardSensor::read_integrated(HostSensor& sensor) {
   const Bytes before_bytes = reserved_bytes_();
-  const HostReading host = host_->read();
+  const HostReading host = sensor.read();
   const Bytes now_bytes = host.available_bytes + std::max(before_bytes, reserved_bytes_());
   return {.now_bytes = std::max<Bytes>(now_bytes, 0),
           .alone_bytes = std::max<Bytes>(now_bytes + host.neighbour_bytes, 0),

@@ -31,7 +31,7 @@ class CardSensor {
  private:
   using Clock = std::chrono::steady_clock;
 
-  Supply read_integrated();
+  Supply read_integrated(HostSensor& sensor);
   void survey(Bytes reserved_bytes, Bytes foreign_bytes);
 
   std::unique_ptr<Card> card_;

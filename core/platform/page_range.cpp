@@ -48,7 +48,7 @@ bool PageRange::discard(Bytes offset_bytes, Bytes size_bytes) noexcept {
 bool PageRange::is_resident(Bytes offset_bytes) const noexcept {
   std::array<unsigned char, kHugePageBytes / 4096> pages{};
   if (mincore(base_ + offset_bytes, kHugePageBytes, pages.data()) != 0) return true;
-  return std::any_of(pages.begin(), pages.end(), [](unsigned char page) { return page & 1; });
+  return std::any_of(pages.begin(), pages.end(), [](unsigned char page) { return page % 2 == 1; });
 }
 
 void PageRange::hide_from_children(Bytes offset_bytes, Bytes size_bytes) noexcept {

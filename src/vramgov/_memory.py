@@ -210,6 +210,7 @@ class _CudaFallback(Memory):
         self._limit_bytes = _core.UNLIMITED
         self._releases = 0
         self._reserved_bytes = 0
+        self._peak_bytes = 0
         self.restart_peak()
 
     def usage(self) -> _core.Usage:
@@ -231,7 +232,7 @@ class _CudaFallback(Memory):
     def restart_peak(self) -> None:
         stats = torch.cuda.memory_stats_as_nested_dict(self._index)
         self._record_bytes: int = stats["allocated_bytes"]["all"]["peak"]
-        self._peak_bytes: int = stats["allocated_bytes"]["all"]["current"]
+        self._peak_bytes = stats["allocated_bytes"]["all"]["current"]
         self._ooms: int = stats["num_ooms"]
 
     def _update_ledger(self) -> None:
@@ -246,7 +247,7 @@ class _CudaFallback(Memory):
         if reserved_bytes != self._limit_bytes:
             if self._limit_bytes >= _core.UNLIMITED:
                 self._users_fraction = torch.cuda.get_per_process_memory_fraction(self._index)
-            fraction = min(max(reserved_bytes, 0) / self._total_bytes, self._users_fraction)
+            fraction = min(max(reserved_bytes, 0) / self._total_bytes, self._users_fraction, 1.0)
             torch.cuda.set_per_process_memory_fraction(fraction, self._index)
             self._limit_bytes = reserved_bytes
         self._update_ledger()

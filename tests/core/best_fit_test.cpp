@@ -33,7 +33,7 @@ Bytes grains_of(Bytes size) { return (size + kGrain - 1) / kGrain; }
 }  // namespace
 
 TEST(places_blocks_as_a_full_scan_does) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector<bool> used(500);
   BestFit fit(std::ssize(used) * kGrain);
   std::map<Bytes, Bytes> live;
@@ -66,7 +66,7 @@ TEST(padding_before_an_aligned_block_is_not_lost) {
 }
 
 TEST(a_range_map_counts_each_byte_once) {
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   RangeMap ranges;
   std::vector<RangeMap::Tag> owner(300);
   std::map<RangeMap::Tag, std::pair<Address, Bytes>> added;

@@ -39,12 +39,12 @@ struct Block {
 
 Block take(HostHeap& heap, Bytes size, unsigned mark = 1) {
   const Block block{static_cast<unsigned char*>(heap.allocate(size, 64)), size,
-                    static_cast<unsigned char>(mark | 1)};
+                    static_cast<unsigned char>(mark | 1U)};
   if (block.data != nullptr) block.write();
   return block;
 }
 
-Bytes random_size(std::mt19937& random) { return 1 + random() % (Bytes{16} << random() % 20); }
+Bytes random_size(std::mt19937& random) { return 1 + random() % (16U << random() % 20); }
 
 template <class Body>
 bool holds_in_a_child(const Body& body) {
@@ -60,7 +60,7 @@ bool holds_in_a_child(const Body& body) {
 }  // namespace
 
 TEST(the_ledger_follows_a_simple_model) {
-  std::mt19937 random(3);
+  std::mt19937 random(3);    // NOLINT(bugprone-random-generator-seed)
   HostHeap heap(48 * kMiB);  // small enough to overflow into malloc
   heap.open();
   std::vector<Block> live;
