@@ -1,3 +1,85 @@
-#include "bindings.h"
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
-void vramgov::bindings::bind_control(nb::module_&) {}
+#include "bindings.h"
+#include "control/controller.h"
+#include "control/padding.h"
+
+namespace vramgov::bindings {
+namespace {
+
+using namespace nb::literals;
+using HostGrid = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+
+std::pair<std::vector<std::uint64_t>, std::vector<int>> padding_of(
+    const std::vector<HostGrid>& arrays) {
+  std::vector<Grid> grids;
+  for (const HostGrid& array : arrays) {
+    const int bytes = array.itemsize();
+    grids.push_back({static_cast<const std::byte*>(array.data()), array.stride(0) * bytes,
+                     array.stride(1) * bytes, bytes});
+  }
+  Padding padding = find_padding(grids, arrays.at(0).shape(0), arrays.at(0).shape(1));
+  return {std::move(padding.fills), std::move(padding.lengths)};
+}
+
+void bind_work(nb::module_& module) {
+  module.attr("PIECES_PER_WIDE_SUM") = kPiecesPerWideSum;
+  module.def("find_padding", padding_of);
+  nb::class_<PaddedAxis>(module, "PaddedAxis").def(nb::init<int, std::int64_t, std::vector<int>>());
+  nb::class_<Work>(module, "Work")
+      .def(nb::init<>())
+      .def_rw("samples", &Work::samples)
+      .def_rw("elements_per_sample", &Work::elements_per_sample)
+      .def_rw("axes", &Work::axes)
+      .def_rw("may_split", &Work::may_split)
+      .def_rw("fewest_samples", &Work::fewest_samples)
+      .def_rw("even_pieces", &Work::even_pieces)
+      .def_rw("on_gpu", &Work::on_gpu)
+      .def_rw("parameters", &Work::parameters)
+      .def_rw("parameter_tensors", &Work::parameter_tensors)
+      .def_rw("gradient_bytes", &Work::gradient_bytes)
+      .def_rw("wide_sum_bytes", &Work::wide_sum_bytes);
+  nb::class_<Shape>(module, "Shape").def(nb::init<int, std::int64_t, bool>());
+  nb::class_<Piece>(module, "Piece")
+      .def_ro("begin", &Piece::begin)
+      .def_ro("end", &Piece::end)
+      .def_ro("widths", &Piece::widths);
+  nb::class_<Plan>(module, "Plan")
+      .def_ro("order", &Plan::order)
+      .def_ro("pieces", &Plan::pieces)
+      .def_prop_ro("is_whole", &Plan::is_whole);
+}
+
+}  // namespace
+
+void bind_control(nb::module_& module) {
+  bind_work(module);
+  nb::class_<Policy>(module, "Policy")
+      .def(nb::init<int, std::optional<int>, std::optional<Bytes>, double>(), "min_micro_batch"_a,
+           "max_micro_batch"_a.none(), "keep_free_bytes"_a.none(), "max_wait_seconds"_a)
+      .def_ro("keep_free_bytes", &Policy::keep_free_bytes)
+      .def("validate", validate);
+  nb::class_<Room>(module, "Room")
+      .def_ro("now_bytes", &Room::now_bytes)
+      .def_ro("cap_bytes", &Room::cap_bytes);
+  nb::class_<RoomGauge>(module, "RoomGauge")
+      .def(nb::init<const Policy&>())
+      .def("read", &RoomGauge::read);
+  nb::class_<Decision>(module, "Decision")
+      .def_ro("plan", &Decision::plan)
+      .def_ro("wait_seconds", &Decision::wait_seconds)
+      .def_ro("reason", &Decision::reason);
+  nb::class_<Controller>(module, "Controller")
+      .def(nb::init<const Policy&>())
+      .def("begin_step", &Controller::begin_step)
+      .def("decide", &Controller::decide)
+      .def("succeeded", &Controller::succeeded)
+      .def("failed", &Controller::failed)
+      .def("lacks", &Controller::lacks);
+}
+
+}  // namespace vramgov::bindings

@@ -1,0 +1,155 @@
+#include "control/controller.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+#include "control/packing.h"
+
+namespace vramgov {
+namespace {
+
+constexpr int kUnexplainedTries = 3;
+constexpr Bytes kSegmentBytes = 20 * kMiB;  // torch's CUDA allocator rounds requests up to this
+
+}  // namespace
+
+void Controller::begin_step(bool smallest) {
+  step_ = {};
+  step_.smallest = smallest;
+  setbacks_.next_step();
+}
+
+void Controller::succeeded(const Shape& shape, Bytes peak_bytes) {
+  model_.observe(shape, std::max<Bytes>(peak_bytes - step_.held_bytes, 0));
+  setbacks_.succeeded(shape);
+}
+
+void Controller::failed(const Shape& shape, const Usage& usage, const std::string& phase) {
+  step_.failure = {shape, usage, phase};
+}
+
+void Controller::lacks(Bytes needed_bytes, const std::string& phase) {
+  step_.shortfall = {.phase = phase,
+                     .held_bytes = step_.held_bytes,
+                     .needed_bytes = std::max(needed_bytes, step_.limit_bytes + 1)};
+}
+
+// Runs at the next decision, since only a fresh reading shows whether a neighbour was the cause.
+void Controller::learn_from(const Failure& failure, const Room& room) {
+  const auto& [shape, usage, phase] = failure;
+  const Bytes held = step_.held_bytes;
+  const Bytes expected = held + model_.predict(shape);
+  const bool refused = usage.refused_bytes > 0;
+  const bool squeezed = room.low_bytes < step_.limit_bytes - step_.limit_bytes / 10 ||
+                        room.low_bytes < std::max(usage.reserved_bytes, expected);
+  const bool unexplained = !refused && !squeezed;
+  const Bytes limit = refused ? step_.limit_bytes : std::min(step_.limit_bytes, room.low_bytes);
+  const Bytes bound = std::max(usage.refused_bytes, limit + 1);
+
+  if (refused) {
+    slack_bytes_ = std::max(slack_bytes_, limit - std::max(usage.refused_bytes, expected));
+    setbacks_.add(shape, bound - 1 - held);
+  } else if (unexplained) {
+    setbacks_.add(shape, (limit - held) + (limit - held) / 10);
+  }
+
+  if (shape.samples > step_.floor_samples) {
+    // The model gets one more chance at a size near the failed one; after that, halve.
+    const bool trust_model = ++step_.failures == 1 && !unexplained;
+    step_.most_elements = shape.elements() * (trust_model ? 0.85 : 0.5);
+  } else if (!unexplained) {
+    const bool measured = model_.measured(shape) && expected >= bound;
+    step_.shortfall = {.phase = phase,
+                       .samples = shape.samples,
+                       .held_bytes = held,
+                       .needed_bytes = measured ? expected : bound,
+                       .lower_bound = !measured,
+                       .samples_that_fit = samples_that_fit(shape, limit - held)};
+  } else if (++step_.unexplained_at_floor >= kUnexplainedTries) {
+    step_.shortfall = {.phase = phase,
+                       .samples = shape.samples,
+                       .held_bytes = held,
+                       .needed_bytes = usage.peak_bytes,
+                       .unexplained = true};
+  }
+}
+
+int Controller::samples_that_fit(Shape shape, Bytes room_bytes) const {
+  if (model_.empty()) return 0;
+  shape.accumulating = false;
+  do {
+    --shape.samples;
+  } while (shape.samples > 0 && model_.predict(shape) > room_bytes);
+  return shape.samples;
+}
+
+bool Controller::fits(const Shape& shape, Bytes room_bytes) const {
+  return !step_.smallest && shape.elements() <= step_.most_elements &&
+         !setbacks_.forbid(shape, room_bytes) &&
+         model_.predict(shape) + std::min(slack_bytes_, room_bytes / 4) <= room_bytes;
+}
+
+Plan Controller::pack_into(const Work& work, Bytes limit_bytes) const {
+  const auto within = [&](Bytes room_bytes) {
+    return pack(work, policy_, [&](Shape shape) {
+      shape.accumulating = shape.accumulating && work.gradient_bytes > 0;
+      return fits(shape, room_bytes);
+    });
+  };
+  Plan plan = within(limit_bytes - step_.held_bytes);
+  if (work.wide_sum_bytes == 0 || plan.pieces.size() <= kPiecesPerWideSum) return plan;
+  return within(limit_bytes - step_.held_bytes - work.wide_sum_bytes);
+}
+
+Decision Controller::decide(const Work& work, const Room& room, Bytes held_bytes,
+                            double now_seconds, const std::string& obstacle) {
+  if (const std::optional<Failure> failure = std::exchange(step_.failure, std::nullopt)) {
+    learn_from(*failure, room);
+  }
+  if (step_.shortfall) {
+    Shortfall& shortfall = *step_.shortfall;
+    shortfall.needed_bytes += held_bytes - shortfall.held_bytes;  // tensors were freed or made
+    shortfall.held_bytes = held_bytes;
+    if (shortfall.unexplained || shortfall.needed_bytes > room.now_bytes) {
+      return wait_or_give_up(shortfall, room, now_seconds, obstacle);
+    }
+    step_.shortfall.reset();
+    step_.most_elements = Step{}.most_elements;
+  }
+
+  if (work.on_gpu) slack_bytes_ = std::max(slack_bytes_, kSegmentBytes);
+  model_.set_gradient_bytes(work.gradient_bytes);
+  step_.held_bytes = held_bytes;
+  step_.limit_bytes = room.now_bytes;
+  // A batch that the smallest size does not divide has pieces that are larger, yet cannot shrink.
+  const int smallest = smallest_piece(work, policy_);
+  const int most_pieces = work.samples / smallest;
+  Plan plan = pack_into(work, room.calm_bytes);
+  step_.floor_samples = std::ssize(plan.pieces) >= most_pieces ? work.samples : smallest;
+  return {.plan = std::move(plan), .wait_seconds = 0, .reason = {}};
+}
+
+Decision Controller::wait_or_give_up(const Shortfall& shortfall, const Room& room,
+                                     double now_seconds, const std::string& obstacle) {
+  const std::string facts = describe(shortfall, room);
+  const auto give_up = [&](const std::string& when) {
+    return DoesNotFit("This does not fit" + when + ": " + facts + ". " +
+                      advise(shortfall, room, policy_, obstacle));
+  };
+  if (shortfall.unexplained || shortfall.needed_bytes > room.ceiling_bytes) throw give_up("");
+
+  if (!step_.waiting_since) step_.waiting_since = now_seconds;
+  const double waited = now_seconds - *step_.waiting_since;
+  if (waited >= policy_.max_wait_seconds) {
+    throw give_up(" after waiting " + std::to_string(std::lround(waited)) +
+                  " s (the policy's max_wait) for other processes");
+  }
+  const double pause = std::clamp(waited / 10, 0.02, 0.5);
+  return {.plan = {},
+          .wait_seconds = std::min(pause, policy_.max_wait_seconds - waited),
+          .reason = facts};
+}
+
+}  // namespace vramgov

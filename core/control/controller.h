@@ -1,0 +1,79 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <string>
+
+#include "base/readings.h"
+#include "control/memory_model.h"
+#include "control/room.h"
+#include "control/setbacks.h"
+#include "control/shortfall.h"
+
+namespace vramgov {
+
+struct Decision {
+  Plan plan;                // no pieces: give memory back, wait, and ask again
+  double wait_seconds = 0;  // before asking again
+  std::string reason;       // for waiting
+};
+
+// Decides how one kind of work (one loss function, in training or in evaluation) is run.
+// Pure: readings and time are passed in. Not thread-safe.
+//
+// A step is `begin_step`, then `decide` and a try, until a try ends without a call to `failed` or
+// `lacks`. All byte counts given to it are totals for the process, not increments.
+class Controller {
+ public:
+  explicit Controller(const Policy& policy) : policy_(policy) {}
+
+  // `smallest` asks for the smallest pieces however much room there is.
+  void begin_step(bool smallest);
+
+  // `held_bytes` are allocated with no gradients in memory. `obstacle` says why the work may not be
+  // split, if it may not. Throws DoesNotFit when waiting cannot help, or has lasted too long.
+  Decision decide(const Work& work, const Room& room, Bytes held_bytes, double now_seconds,
+                  const std::string& obstacle);
+
+  void succeeded(const Shape& shape, Bytes peak_bytes);
+  // A piece ran out of memory.
+  void failed(const Shape& shape, const Usage& usage, const std::string& phase);
+  // Something that no split makes smaller needs `needed_bytes`, which are not there.
+  void lacks(Bytes needed_bytes, const std::string& phase);
+
+ private:
+  struct Failure {
+    Shape shape;
+    Usage usage;
+    std::string phase;
+  };
+
+  // What lasts for one step.
+  struct Step {
+    bool smallest = false;
+    Bytes held_bytes = 0;
+    Bytes limit_bytes = 0;  // of the last try
+    int floor_samples = 0;  // pieces of the last try that had no more could not have been smaller
+    int failures = 0;
+    int unexplained_at_floor = 0;
+    double most_elements = std::numeric_limits<double>::infinity();
+    std::optional<Failure> failure;
+    std::optional<Shortfall> shortfall;
+    std::optional<double> waiting_since;
+  };
+
+  void learn_from(const Failure& failure, const Room& room);
+  int samples_that_fit(Shape shape, Bytes room_bytes) const;
+  bool fits(const Shape& shape, Bytes room_bytes) const;
+  Plan pack_into(const Work& work, Bytes limit_bytes) const;
+  Decision wait_or_give_up(const Shortfall& shortfall, const Room& room, double now_seconds,
+                           const std::string& obstacle);
+
+  Policy policy_;
+  MemoryModel model_;
+  Setbacks setbacks_;
+  Bytes slack_bytes_ = 0;  // the most that torch's allocator was seen to lose to fragmentation
+  Step step_;
+};
+
+}  // namespace vramgov

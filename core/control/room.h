@@ -1,0 +1,43 @@
+// Turns the budget and the sensors' readings into limits.
+#pragma once
+
+#include <deque>
+
+#include "base/readings.h"
+#include "control/policy.h"
+
+namespace vramgov {
+
+// Limits on reserved bytes: calm <= low <= now <= ceiling <= cap.
+struct Room {
+  Bytes calm_bytes = kUnlimited;     // what has held for long enough to plan on
+  Bytes low_bytes = kUnlimited;      // the least since the previous reading
+  Bytes now_bytes = kUnlimited;      // at this moment
+  Bytes ceiling_bytes = kUnlimited;  // if every neighbour left
+  Bytes cap_bytes = kUnlimited;      // from the budget alone
+  Bytes overhead_bytes = 0;
+  Bytes keep_free_bytes = 0;
+};
+
+// Less room counts at once. More room counts when it has lasted a whole step, or up to
+// `kLongestPatience` steps after a neighbour has come back too soon. A budget counts at once.
+class RoomGauge {
+ public:
+  static constexpr int kLongestPatience = 8;
+
+  explicit RoomGauge(const Policy& policy) : keep_free_bytes_(policy.keep_free_bytes) {}
+
+  // `new_step` is false for further readings within a step.
+  Room read(const Supply& supply, Bytes budget_bytes, bool new_step);
+
+ private:
+  void adapt_patience(Bytes calm_bytes);
+
+  std::optional<Bytes> keep_free_bytes_;
+  std::deque<Bytes> lows_;  // one for each recent step, newest first
+  int patience_ = 1;
+  int steps_since_rise_ = 2 * kLongestPatience;
+  Bytes last_calm_bytes_ = 0;
+};
+
+}  // namespace vramgov
