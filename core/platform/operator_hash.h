@@ -1,0 +1,25 @@
+// Hashes the names of the operators that a thread calls, through torch's profiler callbacks.
+// It costs a small fraction of what a Python dispatch mode does.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace vramgov {
+
+class OperatorHash {
+ public:
+  // Throws Error unless `library` is a loaded libtorch_cpu.so with the callbacks' functions.
+  explicit OperatorHash(const std::string& library);
+
+  // Both act on the calling thread. They must alternate.
+  void start();
+  std::uint64_t stop();
+
+ private:
+  void* add_ = nullptr;
+  void* remove_ = nullptr;
+  std::uint64_t handle_ = 0;
+};
+
+}  // namespace vramgov

@@ -1,0 +1,15 @@
+// Judges the numerical comparison of a whole sub-batch with its pieces.
+#pragma once
+
+namespace vramgov {
+
+// The largest relative error that rounding explains, given the coarsest floating-point type in use
+// (its distance from 1 to the next number). Nothing in the operators proves that trimming padding
+// is exact, and refusing it only costs time, so it gets the tighter bound.
+double rounding_tolerance(double epsilon, bool trimmed);
+
+// Whether a difference of norm `error` is within `tolerance` of a quantity of norm `scale`.
+// A quantity that is not finite shows nothing, so it does not agree.
+bool agrees(double error, double scale, double tolerance);
+
+}  // namespace vramgov

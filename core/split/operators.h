@@ -1,0 +1,45 @@
+// What is known about torch's operators. One that is not listed, and that torch does not tag as
+// pointwise, is assumed to mix the samples.
+#pragma once
+
+#include "split/trace.h"
+
+namespace vramgov {
+
+enum class Family {
+  kUnknown,
+  kFactory,      // takes only a shape from its inputs, and fills it with like values
+  kLiteral,      // makes a tensor from numbers outside torch
+  kElementwise,  // copies and joins too
+  kAlongDims,    // mixes along the dimensions in its `dim` or `dims` option
+  kSum,
+  kMean,
+  kTrailing,  // mixes along its last few dimensions
+  kLeading,   // keeps only the first dimension apart
+  kMatmul,
+  kLoss,         // has a `reduction` option
+  kCountedLoss,  // likewise, and its mean is over the targets that count
+  kBatchNorm,
+  kRecurrent,
+  kEmbedding,
+  kGather,
+  kIndexSelect,
+  kIndex,
+  kMaskedSelect,
+};
+
+Family family_of(const Operator& op);
+
+// How many of its last dimensions an operator of Family::kTrailing mixes along.
+int trailing_dims(const Operator& op);
+
+// Whether the operator is linear in the inputs that `varies` marks, the others being constant.
+bool is_linear(const Operator& op, const std::vector<bool>& varies);
+
+// Whether it asks which of two numbers is larger.
+bool is_ordering(const Operator& op);
+
+// Whether its scalars may follow the number of samples because they only give a shape.
+bool is_range(const Operator& op);
+
+}  // namespace vramgov

@@ -1,0 +1,110 @@
+#include "split/separation.h"
+
+#include <algorithm>
+
+#include "split/flow.h"
+
+namespace vramgov {
+namespace {
+
+using Kind = Value::Kind;
+
+Separation refusal(const std::string& obstacle, int culprit) {
+  Separation separation;
+  separation.obstacle = obstacle;
+  separation.culprit = culprit;
+  return separation;
+}
+
+std::optional<Separation> find_misalignment(const Trace& large, const Trace& small) {
+  const auto [here, there] = std::ranges::mismatch(
+      large.operators, small.operators, [](const Operator& left, const Operator& right) {
+        return left.name == right.name && left.inputs.size() == right.inputs.size() &&
+               left.outputs.size() == right.outputs.size();
+      });
+  if (here != large.operators.end()) {
+    return refusal("runs only for some numbers of samples", here - large.operators.begin());
+  }
+  if (there != small.operators.end() || large.batch.size() != small.batch.size() ||
+      large.outputs.size() != small.outputs.size() || large.kept.size() != small.kept.size()) {
+    return refusal("what the function runs or returns depends on the number of samples", -1);
+  }
+  return std::nullopt;
+}
+
+// The outputs, and everything else by which the function's values are felt.
+std::vector<Value> find_results(const Flow& flow, const Trace& large, const Trace& small,
+                                std::vector<int>& output_axes) {
+  std::vector<Value> results;
+  const auto refuse = [&](const std::string& obstacle) {
+    results.back().kind = Kind::kCoupled;
+    results.back().obstacle = obstacle;
+    results.back().countable.clear();
+  };
+  for (std::size_t i = 0; i < large.outputs.size(); ++i) {
+    const auto [value, rows] = flow.read(large.outputs[i], small.outputs[i]);
+    results.push_back(value);
+    output_axes.push_back(rows ? rows->axis : -1);
+    if (!rows) continue;
+    const std::int64_t size = large.outputs[i].sizes[rows->axis];
+    if (value.kind == Kind::kIndices || rows->space.key != 0 ||
+        (rows->inner > 0 && size != rows->inner * large.samples)) {
+      refuse("output " + std::to_string(i) + " does not hold the samples one after another");
+    }
+  }
+  for (std::size_t i = 0; i < large.kept.size(); ++i) {
+    const auto [value, rows] = flow.read(large.kept[i], small.kept[i]);
+    results.push_back(value);
+    if (value.kind != Kind::kShared) refuse("a buffer of the model is set from the batch");
+  }
+  results.insert(results.end(), flow.side_effects().begin(), flow.side_effects().end());
+  return results;
+}
+
+}  // namespace
+
+Separation separate(const Trace& large, const Trace& small, const Question& question) {
+  if (const auto misaligned = find_misalignment(large, small)) return *misaligned;
+
+  // Counting beforehand can cost a pass over the batch, so only the counts that cure are added.
+  std::set<int> counted;
+  for (;;) {
+    const Flow flow(large, small, question, counted);
+    Separation separation;
+    const std::vector<Value> results = find_results(flow, large, small, separation.output_axes);
+    const std::size_t counted_before = counted.size();
+    const Value* coupled = nullptr;
+    std::set<int> reached;
+    for (const Value& result : results) {
+      reached.insert(result.sites.begin(), result.sites.end());
+      separation.count_depth = std::max(separation.count_depth, result.count_depth);
+      if (result.kind != Kind::kCoupled) continue;
+      counted.insert(result.countable.begin(), result.countable.end());
+      if (coupled == nullptr) coupled = &result;
+    }
+    if (counted.size() > counted_before) continue;
+    if (coupled != nullptr && !question.trusting) {
+      separation = refusal(coupled->obstacle, coupled->culprit);
+      separation.other_samples_may_do = coupled->other_samples_may_do;
+      return separation;
+    }
+
+    separation.python_reads_numbers = flow.python_reads_numbers();
+    for (const int op : reached) {
+      const auto site = flow.sites().find(op);
+      if (site == flow.sites().end()) {
+        separation.plain_means.push_back(op);
+        continue;
+      }
+      const bool hidden = question.training && !large.operators[op].grad_enabled &&
+                          results.front().sites.contains(op) && !counted.contains(op);
+      if (hidden && !question.trusting) {
+        return refusal("reduces the batch where autograd cannot see it", op);
+      }
+      if (!hidden) separation.sites.push_back(site->second);
+    }
+    return separation;
+  }
+}
+
+}  // namespace vramgov

@@ -1,0 +1,53 @@
+// Establishes from a function's operators that it can be run on pieces of a batch.
+//
+// A piece with share w of the samples is made to compute an estimate of the whole batch's result:
+// its sums over samples are divided by w, and its counts are replaced by the whole batch's. If the
+// result is linear in what is left, the estimates weighted by w add up to it exactly, and so do
+// their gradients. Terms that do not depend on the samples, such as penalties, count once.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "split/trace.h"
+
+namespace vramgov {
+
+enum class SiteKind {
+  kGrows,          // its result is proportional to the number of samples: divide it by w
+  kShrinks,        // inversely proportional: multiply it by w
+  kTotal,          // a sum that must be the whole batch's
+  kAverage,        // a mean that must be the whole batch's
+  kMeanOfTargets,  // reweigh it by the piece's share of the targets
+  kMeanOfRows,     // reweigh it by the piece's share of the rows that a mask picked
+};
+
+// An operator whose result a piece must correct.
+struct Site {
+  int op = 0;
+  SiteKind kind = SiteKind::kGrows;
+};
+
+struct Separation {
+  std::string obstacle;  // what `culprit` does to prevent splitting; empty if nothing does
+  int culprit = -1;      // an operator, or -1
+  bool other_samples_may_do = false;  // whether the obstacle may come from these samples' values
+
+  std::vector<Site> sites;
+  int count_depth = 0;  // the longest chain of whole-batch counts, each needing the one before
+  std::vector<int> plain_means;       // operators that average over the samples, and need no site
+  bool python_reads_numbers = false;  // from the batch, and may pass them to later operators
+  // For each output, the axis to join the pieces' along, or -1 to add them, weighted by w.
+  std::vector<int> output_axes;
+};
+
+struct Question {
+  bool training = true;
+  // Whether to go on where operators mix samples, and find only how the result is reduced.
+  bool trusting = false;
+};
+
+// `large` holds the samples of `small` and one more, which repeats the first.
+Separation separate(const Trace& large, const Trace& small, const Question& question);
+
+}  // namespace vramgov
