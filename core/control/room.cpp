@@ -4,12 +4,16 @@
 
 namespace vramgov {
 
+Bytes RoomGauge::cap(Bytes budget_bytes) const {
+  if (budget_bytes == kUnlimited) return kUnlimited;
+  return std::max<Bytes>(budget_bytes - overhead_bytes_, 0);
+}
+
 Room RoomGauge::read(const Supply& supply, Bytes budget_bytes, bool new_step) {
   const Bytes keep_free = keep_free_bytes_.value_or(supply.keep_free_bytes);
-  const Bytes cap = budget_bytes == kUnlimited
-                        ? kUnlimited
-                        : std::max<Bytes>(budget_bytes - supply.overhead_bytes, 0);
-  const auto limit = [&](Bytes bytes) { return std::clamp<Bytes>(bytes - keep_free, 0, cap); };
+  overhead_bytes_ = supply.overhead_bytes;
+  const Bytes cap_bytes = cap(budget_bytes);
+  const auto limit = [&](Bytes bytes) { return std::clamp<Bytes>(bytes - keep_free, 0, cap_bytes); };
 
   if (new_step || lows_.empty()) lows_.push_front(supply.low_bytes);
   lows_.front() = std::min(lows_.front(), supply.low_bytes);
@@ -22,7 +26,7 @@ Room RoomGauge::read(const Supply& supply, Bytes budget_bytes, bool new_step) {
           .low_bytes = limit(supply.low_bytes),
           .now_bytes = limit(supply.now_bytes),
           .ceiling_bytes = limit(std::max(supply.alone_bytes, supply.now_bytes)),
-          .cap_bytes = cap,
+          .cap_bytes = cap_bytes,
           .overhead_bytes = supply.overhead_bytes,
           .keep_free_bytes = keep_free};
 }

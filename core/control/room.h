@@ -30,11 +30,15 @@ class RoomGauge {
   // `new_step` is false for further readings within a step.
   Room read(const Supply& supply, Bytes budget_bytes, bool new_step);
 
+  // What a budget leaves for tensors, beside the overhead at the last reading.
+  Bytes cap(Bytes budget_bytes) const;
+
  private:
   void adapt_patience(Bytes calm_bytes);
 
   std::optional<Bytes> keep_free_bytes_;
   std::deque<Bytes> lows_;  // one for each recent step, newest first
+  Bytes overhead_bytes_ = 0;
   int patience_ = 1;
   int steps_since_rise_ = 2 * kLongestPatience;
   Bytes last_calm_bytes_ = 0;

@@ -1,0 +1,245 @@
+"""Tries a job as the controller says, until a try succeeds."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _core
+from ._batch import Batch
+from ._job import Habits, Job, Rig
+from ._oom import is_out_of_memory, release_frames
+from ._padding import Axis, find_axes
+from ._split.check import CheckDoesNotFit
+from ._split.pieces import Run, StaleCounts, Unchecked, run_whole
+from ._split.recipe import Refusal
+from ._split.splitter import Splitter, cuts_of
+from ._update import Lack
+
+log = logging.getLogger("vramgov")
+
+_WORKLOADS_KEPT = 64
+
+
+@dataclass
+class _Workload:
+    """What has been learned about one function on one kind of batch."""
+
+    controller: _core.Controller
+    splitter: Splitter
+    habits: Habits = field(default_factory=Habits)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Any
+    pieces: list[int]
+    retries: int
+    peak_bytes: int
+    note: str
+    finished: Any  # what `finish` returned
+
+
+class Engine:
+    def __init__(self, rig: Rig, policy: _core.Policy, split: str) -> None:
+        self.rig = rig
+        self.policy = policy
+        self.split = split
+        self.budget_bytes: int = _core.UNLIMITED
+        self.smallest = False
+        self._gauge = _core.RoomGauge(policy)
+        self._workloads: dict[Hashable, _Workload] = {}
+        rig.memory.supply()  # what others saw before is not our concern
+        self.read_room(new_step=False)
+
+    @property
+    def cap_bytes(self) -> int:
+        """What the budget leaves for tensors."""
+        return self._gauge.cap(self.budget_bytes)
+
+    def read_room(self, new_step: bool) -> _core.Room:
+        return self._gauge.read(self.rig.memory.supply(), self.budget_bytes, new_step)
+
+    def run(
+        self,
+        batch: Batch,
+        function: Callable[[Any], Any],
+        finish: Callable[[int], Any] | None,
+    ) -> Outcome:
+        """Trains if there is a `finish`, which gets the limit and may still make the try fail."""
+        inner = getattr(function, "func", function)  # a partial is made anew for each step
+        identity = getattr(inner, "__code__", type(inner))
+        key = identity, finish is None, self.rig.model.training, batch.tree.structure
+        workload = self._workloads.pop(key, None) or _Workload(
+            _core.Controller(self.policy), Splitter(approximate=self.split == "always")
+        )
+        self._workloads[key] = workload
+        if len(self._workloads) > _WORKLOADS_KEPT:
+            del self._workloads[next(iter(self._workloads))]
+        job = Job(self.rig, function, finish is not None, workload.controller, workload.habits)
+        return _Step(self, job, workload.splitter, batch, finish).run()
+
+
+class _Step:
+    def __init__(
+        self,
+        engine: Engine,
+        job: Job,
+        splitter: Splitter,
+        batch: Batch,
+        finish: Callable[[int], Any] | None,
+    ) -> None:
+        self._engine = engine
+        self._job = job
+        self._splitter = splitter
+        self._batch = batch
+        self._finish = finish
+        self._retries = 0
+        self._unchecked: Unchecked | None = None
+        self._padding: list[Axis] | None = None
+        self._waiting = False
+
+    def run(self) -> Outcome:
+        job, rig = self._job, self._engine.rig
+        job.controller.begin_step(self._engine.smallest)
+        self._splitter.begin_step()
+        rig.memory.set_limit(_core.UNLIMITED)  # if its copies do not fit, the controller says so
+        rig.state.save()
+        rig.memory.restart_peak()
+        new_step = True
+        while True:
+            room = self._engine.read_room(new_step)
+            new_step = False
+            axes = self._axes()
+            held_bytes = rig.memory.usage().allocated_bytes
+            decision = job.controller.decide(
+                self._work(axes), room, held_bytes, time.monotonic(), self._obstacle()
+            )
+            plan = decision.plan
+            if decision.reason:
+                self._wait(decision)
+                continue
+            self._waiting = False
+            rig.memory.set_limit(room.now_bytes)
+            outcome = self._try(plan, axes if plan.order else [], room.now_bytes)
+            if outcome is not None:
+                rig.state.learn()
+                return outcome
+            rig.memory.set_limit(_core.UNLIMITED)
+            job.undo()
+            job.check_batch_is_intact()
+            if rig.memory.usage().allocated_bytes > held_bytes:
+                gc.collect()  # something in the user's code holds activations in a cycle
+
+    def _obstacle(self) -> str:
+        if self._engine.split == "never":
+            return 'the governor has split="never".'
+        return self._batch.obstacle or self._splitter.obstacle
+
+    def _axes(self) -> list[Axis]:
+        if self._obstacle() or self._batch.custom or not self._splitter.may_trim:
+            return []
+        if self._padding is None:
+            self._padding = find_axes(self._batch)
+        return self._padding
+
+    def _work(self, axes: list[Axis]) -> _core.Work:
+        work, recipe = _core.Work(), self._splitter.recipe
+        work.samples = self._batch.samples
+        work.elements_per_sample = self._batch.elements_per_sample
+        work.axes = [_core.PaddedAxis(one.width, one.elements_per_position, one.lengths) for one in axes]
+        work.may_split = not self._obstacle()
+        work.fewest_samples = recipe.fewest_samples if recipe else 1
+        work.even_pieces = self._batch.custom
+        work.on_gpu = self._job.rig.device.type == "cuda"
+        self._job.rig.gradients.describe(work, self._job.training)
+        return work
+
+    def _wait(self, decision: _core.Decision) -> None:
+        if not self._waiting:
+            self._waiting = True
+            log.warning("Waiting for memory: %s.", decision.reason)
+            self._job.rig.memory.release_cache()
+        time.sleep(decision.wait_seconds)
+
+    def _try(self, plan: _core.Plan, axes: list[Axis], limit_bytes: int) -> Outcome | None:
+        """None if the try failed, or was spent on a check."""
+        job, splitter = self._job, self._splitter
+        try:
+            if plan.is_whole:
+                output = run_whole(job, self._batch, job.backward if job.training else None)
+                return self._conclude(output, [self._batch.samples], limit_bytes)
+            if self._unchecked is not None:
+                seen, self._unchecked = self._unchecked, None
+                splitter.reconsider(job, self._batch, seen)
+            elif splitter.recipe is None or not splitter.is_ready(axes):
+                splitter.prepare(job, self._batch, axes)
+            else:
+                cuts = cuts_of(plan, axes)
+                backward = job.backward if job.training else None
+                output = Run(job, splitter.recipe, self._batch, cuts, backward=backward)()
+                return self._conclude(output, [len(cut.rows) for cut in cuts], limit_bytes, bool(axes))
+        except Unchecked as seen:
+            release_frames(seen)
+            self._unchecked = seen
+        except StaleCounts:
+            pass
+        except Refusal as refusal:
+            splitter.refuse(refusal, self._batch, trimmed=bool(axes))
+        except CheckDoesNotFit:
+            if axes:
+                splitter.may_trim = False
+            else:
+                needed_bytes = job.rig.memory.usage().refused_bytes
+                job.controller.lacks(needed_bytes, "check that the batch may be split")
+        except Lack as lack:
+            self._retries += 1
+            job.controller.lacks(lack.needed_bytes, lack.phase)
+        except BaseException as error:
+            if not self._note_out_of_memory(error):
+                job.rig.memory.set_limit(_core.UNLIMITED)
+                with suppress(Exception):  # after a device fault, nothing works on that device
+                    job.undo()
+                raise
+            release_frames(error)
+        return None
+
+    def _note_out_of_memory(self, error: BaseException) -> bool:
+        job = self._job
+        usage = job.rig.memory.usage()
+        if not is_out_of_memory(error, refused=usage.refused_bytes > 0):
+            return False
+        log.info("Out of memory in the %s; trying again.", job.phase)
+        self._retries += 1
+        self._splitter.memory_ran_out()
+        if not job.training and job.rig.gradients.release():
+            return True
+        job.controller.failed(job.shape, usage, job.phase)
+        if job.rig.device.type == "cuda":
+            release_frames(error)
+            job.undo()
+            job.rig.memory.release_cache()  # blocks cut for other shapes would fragment the next try
+        return True
+
+    def _conclude(
+        self, output: Any, pieces: list[int], limit_bytes: int, trimmed: bool = False
+    ) -> Outcome:
+        job, finished = self._job, None
+        if self._finish is not None:
+            job.phase = "optimizer step"
+            job.restart_peak()
+            finished = self._finish(limit_bytes)
+        job.restart_peak()
+        return Outcome(output, pieces, self._retries, job.peak_bytes, self._note(pieces, trimmed), finished)
+
+    def _note(self, pieces: list[int], trimmed: bool) -> str:
+        recipe = self._splitter.recipe
+        if recipe is None or (len(pieces) == 1 and not trimmed):
+            return f"whole: {self._obstacle()}" if self._obstacle() else "whole"
+        how = "split and trimmed" if trimmed else "split"
+        if recipe.confirmed:
+            return f"{how}, confirmed numerically"
+        return f"{how}, approximately" if recipe.approximate else f"{how}, values unverified"

@@ -1,0 +1,103 @@
+"""The gradients that a step accumulates."""
+
+import torch
+from torch import Tensor, nn
+
+from . import _core
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+class Gradients:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+        self._model = model
+        self._optimizer = optimizer
+        self._counted = -1
+        self._flags: list[bool] = []
+        self._wide_sums: dict[Tensor, Tensor] = {}
+        # Leaves of the loss that belong to neither; their owners expect gradients to add up.
+        self._foreign: dict[Tensor, Tensor | None] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Notices parameters that were added, frozen or thawed."""
+        groups = self._optimizer.param_groups if self._optimizer else []
+        count = sum(len(group["params"]) for group in groups)
+        if count != self._counted:
+            self._counted, self._flags = count, []
+            self.optimized: list[Tensor] = [one for group in groups for one in group["params"]]
+            self.parameters = list(dict.fromkeys([*self._model.parameters(), *self.optimized]))
+            self.elements = sum(one.numel() for one in self.parameters)
+            self._foreign = {}
+        flags = [one.requires_grad for one in self.parameters]
+        if flags != self._flags or not flags:
+            self._flags = flags
+            self.trained = [one for one in self.parameters if one.requires_grad]
+            self.bytes = sum(one.nbytes for one in self.trained)
+            self._narrow = [one for one in self.trained if one.dtype in _NARROW]
+            self.wide_sum_bytes = sum(4 * one.numel() for one in self._narrow)
+
+    def describe(self, work: _core.Work, training: bool) -> None:
+        work.parameters = self.elements
+        work.parameter_tensors = len(self.parameters)
+        if training:
+            work.gradient_bytes = self.bytes
+            work.wide_sum_bytes = self.wide_sum_bytes
+
+    def find_foreign(self, loss: Tensor) -> None:
+        seen, stack = set(), [loss.grad_fn]
+        ours = set(self.parameters)
+        while stack:
+            node = stack.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            stack.extend(child for child, _ in node.next_functions)
+            leaf = getattr(node, "variable", None)
+            if isinstance(leaf, nn.Parameter) and leaf not in ours and leaf not in self._foreign:
+                self._foreign[leaf], leaf.grad = leaf.grad, None
+
+    def begin(self) -> None:
+        for leaf in self._foreign:
+            self._foreign[leaf] = leaf.grad
+        self.clear()
+
+    def clear(self) -> None:
+        self._wide_sums.clear()
+        for one in (*self.parameters, *self._foreign):
+            one.grad = None
+
+    def end(self) -> None:
+        """Gives foreign parameters back what they had, beside what the step has left them."""
+        for leaf, before in self._foreign.items():
+            if before is not None:
+                leaf.grad = before if leaf.grad is None else before.add_(leaf.grad)
+            self._foreign[leaf] = None
+
+    @property
+    def widened_bytes(self) -> int:
+        return sum(total.nbytes for total in self._wide_sums.values())
+
+    def widen(self) -> None:
+        """Moves 16-bit gradients into float32 sums."""
+        for one in self._narrow:
+            if one.grad is None or one.grad.is_sparse:
+                continue
+            if one in self._wide_sums:
+                self._wide_sums[one].add_(one.grad)
+            else:
+                self._wide_sums[one] = one.grad.float()
+            one.grad.zero_()
+
+    def narrow(self) -> None:
+        while self._wide_sums:
+            one, total = self._wide_sums.popitem()
+            if one.grad is not None:
+                one.grad.copy_(total.add_(one.grad))
+
+    def release(self) -> bool:
+        """Drops what the last step left behind, and says whether there was anything."""
+        found = any(one.grad is not None for one in self.parameters)
+        for one in self.parameters:
+            one.grad = None
+        return found

@@ -1,0 +1,134 @@
+"""One call of `step` or `map`, and the running of one piece of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _core, _torch
+from ._batch import to_device
+from ._core import Error, InvalidInput
+from ._gradients import Gradients
+from ._memory import Memory
+from ._state import ForwardState
+from ._tree import Tree
+
+
+@dataclass(frozen=True)
+class Rig:
+    """What a governor runs its jobs on."""
+
+    model: nn.Module
+    device: torch.device
+    memory: Memory
+    state: ForwardState
+    gradients: Gradients
+    scaler: torch.amp.GradScaler | None
+
+
+@dataclass
+class Habits:
+    """What has been seen of one function."""
+
+    writes_batch: bool | None = None  # unknown until it has run
+    leaves_known: bool = False
+
+
+@dataclass
+class Job:
+    rig: Rig
+    function: Callable[[Any], Any]
+    training: bool
+    controller: _core.Controller
+    habits: Habits
+    peak_bytes: int = 0
+    # Where the job is, in case it runs out of memory there.
+    phase: str = "forward pass"
+    shape: _core.Shape = field(default_factory=lambda: _core.Shape(1, 1, False))
+    spoiled_batch: bool = False
+
+    @contextmanager
+    def measuring(self, samples: int, elements: int, accumulating: bool) -> Iterator[None]:
+        """Teaches the controller what a piece of this shape needs."""
+        self.phase = "forward pass"
+        self.shape = _core.Shape(samples, elements, accumulating and self.training)
+        self.restart_peak()
+        yield
+        peak_bytes = self.rig.memory.usage().peak_bytes
+        self.controller.succeeded(self.shape, peak_bytes - self.rig.gradients.widened_bytes)
+
+    def restart_peak(self) -> None:
+        self.peak_bytes = max(self.peak_bytes, self.rig.memory.usage().peak_bytes)
+        self.rig.memory.restart_peak()
+
+    def forward(
+        self, tree: Tree, leaves: Sequence[Any], within: AbstractContextManager[Any] | None = None
+    ) -> Any:
+        """In training, returns the loss and the extra values."""
+        placed = to_device(leaves, self.rig.device, copy=self.habits.writes_batch is not False)
+        tensors = [(new, old) for new, old in zip(placed, leaves, strict=True) if isinstance(new, Tensor)]
+        versions = [_torch.version(new) for new, _ in tensors]
+        try:
+            with within or nullcontext():
+                output = self.function(tree.build(placed))
+        finally:
+            for (new, old), version in zip(tensors, versions, strict=True):
+                if _torch.version(new) != version:
+                    self.habits.writes_batch = True
+                    self.spoiled_batch |= new is old
+            torch.clear_autocast_cache()  # it holds casts of the weights, and their graph
+        self.habits.writes_batch = bool(self.habits.writes_batch)
+        return read_loss(output) if self.training else output
+
+    def backward(self, loss: Tensor, scaled: bool = True) -> None:
+        self.phase = "backward pass"
+        if not self.habits.leaves_known:
+            self.rig.gradients.find_foreign(loss)
+            self.habits.leaves_known = True
+        if scaled and self.rig.scaler is not None:
+            loss = self.rig.scaler.scale(loss)
+        with without_autocast(self.rig.device):
+            loss.backward()
+
+    def undo(self) -> None:
+        if self.training:
+            self.rig.gradients.clear()
+        self.rig.state.restore()
+
+    def check_batch_is_intact(self) -> None:
+        if self.spoiled_batch:
+            raise Error(
+                "The function changed the batch in place for the first time, in a try that must be "
+                "run again. Nothing was learned from the batch; later ones are copied first."
+            )
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
+
+
+def read_loss(output: Any) -> tuple[Tensor, Any]:
+    loss, extras = output, None
+    if isinstance(output, (tuple, list)) and len(output) > 1:
+        loss, extras = output[0], output[1] if len(output) == 2 else tuple(output[1:])
+    if not isinstance(loss, Tensor):
+        hint = " Did you leave out the labels?" if loss is None else ""
+        raise InvalidInput(
+            "The loss function must return a scalar tensor, or (loss, extras), but its loss is of "
+            f"type {type(loss).__name__}.{hint}"
+        )
+    if loss.numel() != 1:
+        raise InvalidInput(
+            f"The loss must be a scalar, but it has shape {tuple(loss.shape)}. Reduce it with "
+            ".mean() or .sum()."
+        )
+    if not loss.requires_grad:
+        raise InvalidInput(
+            "The loss does not depend on any trainable parameter: it was detached, was computed "
+            "under no_grad, or the model is frozen."
+        )
+    return loss, extras

@@ -1,0 +1,47 @@
+"""Tells running out of memory from other errors."""
+
+import re
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|ALLOC(ATION)?_FAILED|"
+    "cudaErrorMemoryAllocation|OUT_OF_MEMORY|std::bad_alloc",
+    re.IGNORECASE,
+)
+# cuDNN and oneDNN say this both for a workspace that they were refused and for other faults.
+_NO_ALGORITHM = re.compile("unable to find (an engine|a valid)|could not (create|execute)", re.I)
+_DEVICE_FAULT = re.compile("CUDA error|device-side assert|illegal memory access|CUBLAS_|CUDNN_")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def is_out_of_memory(error: BaseException, refused: bool) -> bool:
+    """`refused` says whether the limit has just refused a request."""
+    return any(
+        isinstance(cause, (torch.OutOfMemoryError, MemoryError))
+        or (
+            isinstance(cause, RuntimeError)
+            and (_OUT_OF_MEMORY.search(str(cause)) or (refused and _NO_ALGORITHM.search(str(cause))))
+        )
+        for cause in _causes(error)
+    )
+
+
+def is_device_fault(error: BaseException) -> bool:
+    return any(_DEVICE_FAULT.search(str(cause)) for cause in _causes(error))
+
+
+def release_frames(error: BaseException) -> None:
+    """Frees the activations that the traceback holds, without waiting for the collector."""
+    for cause in _causes(error):
+        traceback.clear_frames(cause.__traceback__)
+        cause.__traceback__ = None

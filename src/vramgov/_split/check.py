@@ -1,0 +1,198 @@
+"""The check that precedes splitting: first the operators, then the numbers, in what memory allows."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from .._batch import Batch, Cut
+from .._core import Error
+from .._job import Job
+from .._oom import is_device_fault, is_out_of_memory, release_frames
+from .._padding import Axis
+from .compare import Verdict, compare
+from .recipe import Recipe, Refusal
+from .structure import OtherSamplesMayDo, derive, derive_plain
+
+T = TypeVar("T")
+
+_ATTEMPTS = 6
+# What random operators return in a check. The low one makes `rand() < p` pick something.
+_LEVELS = (0.5, 0.02)
+
+
+class CheckDoesNotFit(Exception):
+    pass
+
+
+class _FailsOnPart(Refusal):
+    pass
+
+
+def _first_that_fits(job: Job, *tries: Callable[[], T]) -> T:
+    """Raises CheckDoesNotFit if none does, and Refusal if the function fails in another way."""
+    for one in tries:
+        job.restart_peak()
+        try:
+            return one()
+        except (Refusal, Error):
+            raise
+        except Exception as error:
+            fits = not is_out_of_memory(error, job.rig.memory.usage().refused_bytes > 0)
+            if fits and is_device_fault(error):
+                raise
+            text = f"{type(error).__name__}: {error}"
+            release_frames(error)
+        if fits:
+            raise _FailsOnPart(f"the function fails on a part of the batch ({text})")
+    raise CheckDoesNotFit
+
+
+def _pairs(samples: int) -> Iterator[tuple[list[int], float]]:
+    """Samples from all over the batch to try in turn, each with a level for random operators."""
+    for attempt in range(_ATTEMPTS):
+        first = attempt * samples // _ATTEMPTS
+        yield [first, (first + max(samples // 2, 1)) % samples], _LEVELS[attempt % len(_LEVELS)]
+
+
+def examine(job: Job, batch: Batch, approximate: bool, piece: Cut | None = None) -> Recipe:
+    """A recipe for `batch`; given a `piece`, for the operators that it runs."""
+    job.rig.state.rescan()
+    job.rig.state.save()
+    job.habits.leaves_known = False
+    if batch.custom or approximate:
+        return _examine_trusting(job, batch, approximate)
+
+    rows = list(piece.rows) if piece else []
+    widths = piece.widths if piece else {}
+    tries = [(rows * 2 if len(rows) == 1 else rows, level) for level in _LEVELS] if piece else _pairs(batch.samples)
+    recipe, refusal = None, Refusal()
+    for rows, level in tries:
+        try:
+            recipe = _derive(job, batch, Cut(rows, widths), level, trusting=False)
+        except OtherSamplesMayDo as reason:
+            refusal = Refusal(str(reason))
+            continue
+        verdict = _confirm(job, recipe, batch, Cut([rows[0], rows[-1]], widths), level)
+        if verdict is Verdict.DIFFERENT:
+            raise Refusal(
+                "its operators keep the samples apart, yet pieces gave another result than the "
+                "whole (a hook, a custom backward or code outside torch may mix them)"
+            )
+        if verdict is not Verdict.NOTHING_SHOWN:
+            break
+    if recipe is None:
+        raise refusal
+    return recipe
+
+
+def _derive(job: Job, batch: Batch, cut: Cut, level: float, trusting: bool) -> Recipe:
+    def run(shapes_only: bool) -> Recipe:
+        large = Cut([*cut.rows, cut.rows[0]], cut.widths)
+        return derive(job, batch.part(cut), batch.part(large), level, trusting, shapes_only)
+
+    try:
+        return _first_that_fits(job, partial(run, False))
+    except CheckDoesNotFit:
+        try:
+            return _first_that_fits(job, partial(run, True))
+        except _FailsOnPart:  # it needs values
+            raise CheckDoesNotFit from None
+
+
+def _confirm(job: Job, recipe: Recipe, batch: Batch, pair: Cut, level: float) -> Verdict | None:
+    """None if not even two samples fit without gradients."""
+
+    def run(sizes: tuple[int, int], gradients: bool) -> Verdict:
+        rows = [row for row, size in zip(pair.rows, sizes, strict=True) for _ in range(size)]
+        part = batch.part(Cut(rows[: batch.samples] if batch.custom else rows, pair.widths))
+        middle = min(sizes[0], part.samples - 1)
+        cuts = [Cut(range(middle), {}), Cut(range(middle, part.samples), {})]
+        return compare(job, recipe, part, cuts, level, gradients)
+
+    try:
+        try:
+            tries = ((2, 1), True), ((1, 1), True), ((1, 1), False)
+            verdict = _first_that_fits(job, *(partial(run, *one) for one in tries))
+        except _FailsOnPart:  # `squeeze()` and BatchNorm fail on a single sample
+            recipe.fewest_samples = 2
+            verdict = _first_that_fits(job, partial(run, (2, 2), True), partial(run, (2, 2), False))
+    except CheckDoesNotFit:
+        return None
+    recipe.confirmed = verdict is Verdict.SAME
+    return verdict
+
+
+def _examine_trusting(job: Job, batch: Batch, approximate: bool) -> Recipe:
+    """Where the operators cannot decide, finds the way of adding pieces up that the numbers bear out."""
+    pair, level = next(_pairs(batch.samples))
+    small = Cut(range(min(2, batch.samples - 1)) if batch.custom else pair, {})
+    candidates = []
+    try:
+        candidates.append(_derive(job, batch, small, level, trusting=True))
+    except Refusal:
+        pass  # the plain ways below remain
+    plain = _first_that_fits(job, partial(_plain_recipe, job, batch, small, level))
+    candidates += [plain, dataclasses.replace(plain, method=dataclasses.replace(plain.method, adds_up=True))]
+
+    for recipe in candidates:
+        recipe.approximate = approximate
+        try:
+            verdict = _confirm(job, recipe, batch, Cut(pair, {}), level)
+        except Refusal:
+            continue
+        if verdict is None and not approximate:
+            raise CheckDoesNotFit
+        if verdict in (Verdict.SAME, Verdict.NO_VALUES):
+            return recipe
+    if approximate:
+        return candidates[0]
+    raise Refusal("the pieces from split= did not add up to the result of the whole")
+
+
+def _plain_recipe(job: Job, batch: Batch, small: Cut, level: float) -> Recipe:
+    large = Cut([*small.rows, small.rows[0]], {})
+    return derive_plain(job, batch.part(small), batch.part(large), level)
+
+
+def confirm_together(job: Job, recipe: Recipe, batch: Batch, first: Cut, other: Cut) -> bool:
+    """Two pieces took different branches. Do they still add up to what they give together?"""
+
+    def run(rows: Sequence[int]) -> Verdict:
+        part = batch.part(Cut([*rows, *other.rows], {}))
+        cuts = [Cut(range(len(rows)), first.widths), Cut(range(len(rows), part.samples), other.widths)]
+        return compare(job, recipe, part, cuts, _LEVELS[0], gradients=False)
+
+    fewest = first.rows[: recipe.fewest_samples]
+    try:
+        verdict = _first_that_fits(job, partial(run, first.rows), partial(run, fewest))
+    except CheckDoesNotFit:
+        return True
+    return verdict is not Verdict.DIFFERENT
+
+
+def confirm_trimming(job: Job, recipe: Recipe, batch: Batch, axes: list[Axis]) -> bool:
+    """Tries the samples with the most padding, in which a dependence on it shows best."""
+    by_length = sorted(range(batch.samples), key=lambda i: sum(axis.lengths[i] for axis in axes))
+
+    def run(rows: Sequence[int], level: float) -> Verdict:
+        size = recipe.fewest_samples
+        part = batch.part(Cut([row for row in rows for _ in range(size)], {}))
+        cuts = [
+            Cut(
+                range(i * size, (i + 1) * size),
+                {leaf: max(axis.lengths[row], 2) for axis in axes for leaf in axis.leaves},
+            )
+            for i, row in enumerate(rows)
+        ]
+        return compare(job, recipe, part, cuts, level, gradients=True)
+
+    for ranks, level in _pairs(batch.samples):
+        rows = [by_length[rank] for rank in ranks]
+        try:
+            verdict = _first_that_fits(job, partial(run, rows, level), partial(run, rows[:1], level))
+        except (Refusal, CheckDoesNotFit):
+            return False
+        if verdict is not Verdict.NOTHING_SHOWN:
+            return verdict is not Verdict.DIFFERENT
+    return False

@@ -1,0 +1,104 @@
+"""Compares a few samples run whole with the same samples run in pieces."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _core, dryrun
+from .._batch import Batch, Cut
+from .._job import Job
+from .._tree import Tree
+from .neutral import forward_only, probing
+from .pieces import Run, StaleCounts, run_whole
+from .recipe import Recipe
+from .trace import returned_tensors
+
+_FLOAT16_LIFT = 256.0  # keeps small gradients from underflowing, as a GradScaler would
+
+
+class Verdict(Enum):
+    SAME = auto()
+    DIFFERENT = auto()
+    NOTHING_SHOWN = auto()  # the whole's result was not finite, or its gradient was zero
+    NO_VALUES = auto()  # the dry-run GPU computes none
+
+
+def compare(
+    job: Job, recipe: Recipe, batch: Batch, cuts: Sequence[Cut], level: float, gradients: bool
+) -> Verdict:
+    """Leaves the model, its gradients and the generators as it found them."""
+    try:
+        try:
+            return _compare(job, recipe, batch, cuts, level, gradients and job.training)
+        except StaleCounts:
+            job.undo()
+            return _compare(job, recipe, batch, cuts, level, gradients and job.training)
+    finally:
+        job.undo()
+
+
+def _compare(
+    job: Job, recipe: Recipe, batch: Batch, cuts: Sequence[Cut], level: float, gradients: bool
+) -> Verdict:
+    norms: list[float] = []
+
+    def backward(loss: Tensor) -> None:
+        job.backward(loss * (_FLOAT16_LIFT if job.rig.scaler else 1), scaled=False)
+        norms.append(math.hypot(*map(_norm, _gradients(job))))
+
+    with probing(level), nullcontext() if gradients else forward_only():
+        whole = run_whole(job, batch, backward if gradients else None)
+        job.rig.state.restore()
+        # The pieces' gradients are added to the whole's negative, so no second copy is needed.
+        for gradient in _gradients(job) if gradients else ():
+            gradient.neg_()
+        run = Run(job, recipe, batch, cuts, True, backward if gradients else None, gradients)
+        split = run()
+    if job.rig.device.type == "cuda" and dryrun.active():
+        return Verdict.NO_VALUES
+
+    trimmed = any(cut.widths for cut in cuts)
+    only_evidence = trimmed or (recipe.trusting and not gradients)
+    tolerance = _core.rounding_tolerance(recipe.epsilon, only_evidence)
+    if job.training and not (whole[0].isfinite().item() and math.isfinite(max(norms, default=0))):
+        if not whole[0].isfinite().item() or not math.isfinite(norms[0]):
+            return Verdict.NOTHING_SHOWN
+        return Verdict.DIFFERENT
+    if not _same_outputs(whole, split, recipe, tolerance, job.training, trimmed or recipe.trusting):
+        return Verdict.DIFFERENT
+    if not gradients:
+        return Verdict.SAME
+    if not _core.agrees(norms[-1], max(norms[:-1]), tolerance):
+        return Verdict.DIFFERENT
+    return Verdict.SAME if norms[0] > 0 else Verdict.NOTHING_SHOWN
+
+
+def _same_outputs(
+    whole: Any, split: Any, recipe: Recipe, tolerance: float, training: bool, all_values: bool
+) -> bool:
+    expected, actual = (returned_tensors(Tree(one, "output")) for one in (whole, split))
+    if [one.shape for one in expected] != [one.shape for one in actual]:
+        return False
+    for i, (left, right) in enumerate(zip(expected, actual, strict=True)):
+        # Rounding can flip a prediction, and with it a count. The operators vouch for those.
+        smooth = left.is_floating_point() and (recipe.method.output_axes[i] >= 0 or (training and i == 0))
+        if not (smooth or all_values):
+            continue
+        left, right = (one.double().nan_to_num(0, 0, 0) for one in (left, right))
+        # The floor allows for a loss whose terms cancel.
+        if not _core.agrees(_norm(left - right), _norm(left) + 0.01, tolerance):
+            return False
+    return True
+
+
+def _gradients(job: Job) -> list[Tensor]:
+    return [one.grad for one in job.rig.gradients.trained if one.grad is not None]
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.coalesce().values() if tensor.is_sparse else tensor))

@@ -1,0 +1,190 @@
+"""Runs a batch piece by piece, by a recipe."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .. import _core
+from .._batch import Batch, Cut
+from .._job import Job
+from .._oom import is_device_fault, is_out_of_memory
+from .._tree import Tree
+from .neutral import forward_only
+from .outputs import Outputs
+from .recipe import Compiled, Recipe, Refusal
+from .watch import Watch, same_numbers
+
+
+@dataclass
+class Unchecked(Exception):
+    """A piece ran operators that the recipe was not made for."""
+
+    signature: int
+    cut: Cut
+    complete: bool  # whether it met every site
+    first_signature: int
+    first_cut: Cut
+
+
+class StaleCounts(Exception):
+    """The function no longer counts as the recipe's programs do; they have been dropped."""
+
+
+@dataclass
+class Run:
+    job: Job
+    recipe: Recipe
+    batch: Batch
+    cuts: Sequence[Cut]
+    # In a check every piece is watched in full, and its operators are taken as they come.
+    checking: bool = False
+    backward: Callable[[Tensor], None] | None = None
+    accumulating: bool = False  # whether gradients are in memory from the start
+
+    def __call__(self) -> Any:
+        job = self.job
+        self._first_signature: int | None = None
+        self._numbers: dict[int, list[float]] = {}
+        self._outputs = Outputs(self.recipe.method, self.batch.samples)
+        job.phase = "count of the targets"
+        job.shape = _core.Shape(len(self.cuts[0].rows), self.batch.elements_per_sample, False)
+        self._totals = self._count()
+        measured = self.backward is not None or not job.training
+        widen = self.backward is not None and len(self.cuts) > _core.PIECES_PER_WIDE_SUM
+
+        pieces = self.batch.pieces(self.cuts)
+        for index, cut in enumerate(self.cuts):
+            shape = len(cut.rows), self._elements(cut), index > 0 or self.accumulating
+            with job.measuring(*shape) if measured else nullcontext():
+                self._run_piece(index, cut, *next(pieces))
+            if widen and (index + 1) % _core.PIECES_PER_WIDE_SUM == 0:
+                job.rig.gradients.widen()
+        if widen:
+            job.rig.gradients.narrow()
+        return self._outputs.result()
+
+    def _elements(self, cut: Cut) -> int:
+        leaves = self.batch.tree.leaves
+        trimmed: int = sum(
+            leaves[i].numel() // leaves[i].shape[1] * (leaves[i].shape[1] - width)
+            for i, width in cut.widths.items()
+        )
+        return self.batch.elements_per_sample - trimmed // self.batch.samples
+
+    def _share(self, cut: Cut) -> float:
+        return len(cut.rows) / self.batch.samples
+
+    def _count(self) -> dict[int, Tensor]:
+        recipe = self.recipe
+        if recipe.programs is not None:
+            try:
+                return {i: one.run(self.batch.tree.leaves) for i, one in recipe.programs.items()}
+            except (RuntimeError, IndexError) as error:
+                if is_device_fault(error) and not is_out_of_memory(error, refused=False):
+                    raise
+                recipe.programs = None
+                raise StaleCounts from None
+
+        totals: dict[int, Tensor] = {}
+        random_state = self.job.rig.state.random_state()
+        for _ in range(recipe.method.count_depth):
+            sums: dict[int, Tensor] = {}
+            for cut, piece in zip(self.cuts, self.batch.pieces(self.cuts), strict=True):
+                self.job.shape = _core.Shape(len(cut.rows), self._elements(cut), False)
+                watch = Watch(recipe, self._share(cut), totals, quick=not self.checking)
+                with forward_only():
+                    self.job.forward(*piece, watch)
+                sums |= {i: sums.get(i, 0) + count for i, count in watch.counts.items()}
+                self.job.rig.state.restore_tensors()
+            totals = sums
+            random_state.restore()
+        return totals
+
+    def _run_piece(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> None:
+        recipe = self.recipe
+        if index > 0 and not recipe.approximate:
+            self.job.rig.state.restore_tensors()  # so that a step changes its buffers once
+        output = self._forward(index, cut, tree, leaves)
+
+        weight: float | Tensor = 1.0 if recipe.method.adds_up else self._share(cut)
+        if recipe.method.compiled is Compiled.BY_TARGETS and recipe.programs:
+            weight = recipe.programs[0].run(leaves) / self._totals[0]
+        self._outputs.add(output, cut.rows, weight)
+        if self.backward is not None:
+            loss = output[0]
+            del output
+            self.backward(loss * weight)
+
+    def _forward(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> Any:
+        job, recipe = self.job, self.recipe
+        first = self._first_signature
+        quick = first is not None and not self.checking
+        random_state = job.rig.state.random_state() if quick and not recipe.trusting else None
+        watch = Watch(recipe, self._share(cut), self._totals, quick, all_numbers=self.checking)
+        output = job.forward(tree, leaves, watch)
+
+        quick_hash, signature = watch.quick_hash, None
+        if first is not None and recipe.trusting:
+            signature = first
+        elif first is not None and quick_hash is not None:
+            signature = recipe.by_quick_hash.get((first, quick_hash))
+            if signature is None and random_state is not None:
+                del output
+                job.check_batch_is_intact()
+                random_state.restore()
+                job.rig.state.restore_tensors()
+                watch = Watch(recipe, self._share(cut), self._totals)
+                output = job.forward(tree, leaves, watch)
+                recipe.by_quick_hash[first, quick_hash] = watch.signature
+        self._admit(index, watch, watch.signature if signature is None else signature)
+        return output
+
+    def _admit(self, index: int, watch: Watch, signature: int) -> None:
+        recipe = self.recipe
+        first = self._first_signature = self._first_signature or signature
+        complete = watch.met_all_sites or recipe.approximate
+        if self.checking:
+            if not complete:
+                raise Refusal("the function reduces some pieces in other ways than others")
+        elif (
+            not complete
+            or signature not in recipe.signatures
+            or (signature != first and frozenset((signature, first)) not in recipe.compatible)
+        ):
+            raise Unchecked(signature, self.cuts[index], complete, first, self.cuts[0])
+        if index == 0 and watch.unmet_guards:
+            recipe.programs = None
+            raise StaleCounts
+        known = self._numbers.setdefault(signature, watch.numbers)
+        if not recipe.approximate and not same_numbers(known, watch.numbers):
+            raise Refusal("the function computes with Python numbers that depend on the batch")
+
+
+def run_whole(job: Job, batch: Batch, backward: Callable[[Tensor], None] | None) -> Any:
+    measured = backward is not None or not job.training
+    with job.measuring(batch.samples, batch.elements_per_sample, False) if measured else nullcontext():
+        output = job.forward(batch.tree, batch.tree.leaves)
+        if not job.training:
+            return output
+        loss, extras = output
+        del output
+        if extras is not None:
+            tree = Tree(extras, "extras")
+            _require_tensors(tree)
+            extras = tree.build([one.detach() if isinstance(one, Tensor) else one for one in tree.leaves])
+        if backward is not None:
+            backward(loss)
+        return loss.detach(), extras
+
+
+def _require_tensors(extras: Tree) -> None:
+    """Better now than at the first split, which may come hours into the run."""
+    for i, leaf in enumerate(extras.leaves):
+        if isinstance(leaf, (int, float, list, tuple)):
+            raise _core.InvalidInput(
+                f"The loss function's {extras.name(i)} is a {type(leaf).__name__}. Return the tensor "
+                "itself, without .item() or .tolist(), so that pieces can be combined."
+            )

@@ -1,0 +1,54 @@
+"""Tells whether a function still runs the operators that were checked."""
+
+import functools
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _core, _torch
+
+# These come and go with a piece's size.
+_INCIDENTAL = frozenset(
+    "view _unsafe_view _reshape_alias clone expand alias detach squeeze unsqueeze slice".split()
+)
+_TELLING = frozenset(
+    "dim dims dim0 dim1 keepdim reduction ignore_index train training rounding_mode "
+    "scale_grad_by_freq".split()
+)
+
+
+class Signature:
+    def __init__(self) -> None:
+        self._calls: list[Hashable] = []
+
+    def add(self, schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if schema.name in _INCIDENTAL:
+            return
+        self._calls.append(id(schema.op))
+        if not _TELLING.isdisjoint(schema.options):
+            given = schema.bind(args, kwargs)
+            self._calls.append(str([given[name] for name in schema.options if name in _TELLING]))
+
+    def value(self, ordered: bool) -> int:
+        """Without order, loops over samples or experts look the same however often they turn."""
+        return hash(tuple(self._calls) if ordered else frozenset(self._calls))
+
+
+@functools.cache
+def quick_hash() -> _core.OperatorHash | None:
+    """A cheap hash of the operators' names, unless this torch's callbacks are not as expected."""
+    try:
+        hasher = _core.OperatorHash(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    except _core.Error:
+        return None
+    empty = torch.empty(0, device="cpu")
+    hashes = []
+    for op in (torch.sin, torch.sin, torch.cos):
+        hasher.start()
+        try:
+            op(empty)
+        finally:
+            hashes.append(hasher.stop())
+    return hasher if hashes[0] == hashes[1] != hashes[2] else None

@@ -1,0 +1,98 @@
+"""Makes a recipe from the operators that a function runs."""
+
+from .. import _core
+from .._batch import Batch
+from .._core import SiteKind
+from .._job import Job
+from . import replay
+from .recipe import Compiled, Method, Recipe, Refusal
+from .trace import Trace
+
+
+class OtherSamplesMayDo(Refusal):
+    """The samples that were tried show nothing either way."""
+
+
+def derive(
+    job: Job, small: Batch, large: Batch, level: float, trusting: bool, shapes_only: bool = False
+) -> Recipe:
+    first = Trace(job, small, level, shapes_only)
+    trace = Trace(job, large, level, shapes_only)
+    verdict = _core.separate(trace.plain, first.plain, _core.Question(job.training, trusting))
+    if verdict.obstacle:
+        reason = verdict.obstacle
+        if verdict.culprit >= 0:
+            origin = trace.origins[verdict.culprit]
+            reason = f"`{trace.calls[origin.call].schema.name}`{origin.source} {reason}"
+        raise (OtherSamplesMayDo if verdict.other_samples_may_do else Refusal)(reason)
+    if trace.written:
+        job.rig.state.include(trace.written, ())
+        job.rig.state.save()
+
+    sites = verdict.sites
+    start, marker = 0, None
+    for after, module, nth in trace.returns:
+        if sites and after <= sites[0].op:
+            start, marker = after, (module, nth)
+    locations = [origin.location for origin in trace.origins]
+    programs = _count_programs(trace, first, sites)
+    method = Method(
+        sites=tuple(
+            ((locations[site.op], locations[start : site.op].count(locations[site.op])), site.kind)
+            for site in sites
+        ),
+        marker=marker,
+        count_depth=verdict.count_depth,
+        output_axes=tuple(verdict.output_axes),
+        output_dtypes=trace.output_dtypes,
+        compiled=_compiled(trace, verdict, programs),
+        reads_numbers=verdict.python_reads_numbers and not trusting,
+    )
+    signatures = {one.signature.value(ordered=not trusting) for one in (first, trace)}
+    return Recipe(method, programs, trusting, epsilon=trace.epsilon, traced_values=not shapes_only, signatures=signatures)
+
+
+def _count_programs(
+    trace: Trace, other: Trace, sites: list[_core.Site]
+) -> dict[int, replay.Program] | None:
+    programs = {}
+    for i, site in enumerate(sites):
+        if site.kind in (SiteKind.GROWS, SiteKind.SHRINKS):
+            continue
+        program, twin = (
+            replay.extract(one.calls, one.origins[site.op].call, site.kind, one.leaves)
+            for one in (trace, other)
+        )
+        if program is None or twin is None or program.guards != twin.guards:
+            return None  # or else it would hold only for this number of samples
+        programs[i] = program
+    return programs
+
+
+def _compiled(
+    trace: Trace, verdict: _core.Separation, programs: dict[int, replay.Program] | None
+) -> Compiled:
+    sites = verdict.sites
+    if not trace.has_compiled_code:
+        return Compiled.NO
+    if not any(trace.origins[site.op].compiled for site in sites):
+        return Compiled.OUTSIDE
+    one_mean = [site.kind for site in sites] == [SiteKind.MEAN_OF_TARGETS] and not verdict.plain_means
+    if one_mean and programs and not programs[0].constants:
+        return Compiled.BY_TARGETS
+    return Compiled.EAGER
+
+
+def derive_plain(job: Job, small: Batch, large: Batch, level: float) -> Recipe:
+    """A recipe that takes every reduction for a mean over the samples."""
+    first, trace = (Trace(job, one, level, shapes_only=False) for one in (small, large))
+    if len(first.output_shapes) != len(trace.output_shapes):
+        raise Refusal("what the function returns depends on the number of samples")
+    axes = tuple(
+        next((axis for axis, (a, b) in enumerate(zip(*shapes, strict=False)) if a != b), -1)
+        for shapes in zip(first.output_shapes, trace.output_shapes, strict=True)
+    )
+    compiled = Compiled.OUTSIDE if trace.has_compiled_code else Compiled.NO
+    method = Method(output_axes=axes, output_dtypes=trace.output_dtypes, compiled=compiled)
+    signatures = {one.signature.value(ordered=False) for one in (first, trace)}
+    return Recipe(method, {}, trusting=True, epsilon=trace.epsilon, signatures=signatures)

@@ -1,0 +1,181 @@
+"""Watches one piece's forward pass, and corrects its reductions."""
+
+import math
+from collections import Counter
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._core import SiteKind
+from .calls import numbers
+from .recipe import Compiled, Location, Recipe, caller
+from .signature import Signature, quick_hash
+
+
+class Watch:
+    """A context for one forward pass. See core/split/separation.h for the arithmetic.
+
+    Python sees each operator at about the cost of a small one, so a `quick` watch starts only at
+    the recipe's marker, and knows the operators before it by a hash of their names.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        share: float,
+        totals: dict[int, Tensor],
+        quick: bool = False,
+        all_numbers: bool = False,
+    ) -> None:
+        method = recipe.method
+        sites = () if method.compiled is Compiled.BY_TARGETS else method.sites
+        self._recipe = recipe
+        self._share = share
+        self._totals = totals
+        self._hasher = quick_hash() if quick and not method.reads_numbers else None
+        self._all_numbers = all_numbers or method.reads_numbers
+        self._sites = {key: (i, kind) for i, (key, kind) in enumerate(sites)}
+        self._site_ops = {location[0] for location, _ in self._sites}
+        self._calls_from: Counter[Location] = Counter()
+        self._returns = 0
+        self._past_marker = method.marker is None
+        self._signature = Signature()
+        self._unscaled: list[tuple[Tensor, float | Tensor]] = []
+        self._exits = ExitStack()
+
+        programs = (recipe.programs or {}).values() if sites and not self._hasher else ()
+        self.unmet_guards = [guard for program in programs for guard in program.guards]
+        self.counts: dict[int, Tensor] = {}
+        self.numbers: list[float] = []
+        self.quick_hash: int | None = None
+
+    @property
+    def met_all_sites(self) -> bool:
+        return not self._sites
+
+    @property
+    def signature(self) -> int:
+        value = self._signature.value(ordered=not self._recipe.trusting)
+        hides_operators = self._recipe.method.compiled in (Compiled.OUTSIDE, Compiled.BY_TARGETS)
+        return hash((value, _torch.compiled_graphs())) if hides_operators else value
+
+    def __enter__(self) -> None:
+        method = self._recipe.method
+        if method.compiled is Compiled.EAGER:
+            self._exits.enter_context(torch.compiler.set_stance("force_eager"))
+        if method.marker:
+            hook = method.marker[0].register_forward_hook(self._module_returned, prepend=True)
+            self._exits.callback(hook.remove)
+        if not self._hasher or (self._past_marker and self._sites):
+            self._exits.enter_context(_Mode(self))
+        if self._hasher:
+            self._hasher.start()
+
+    def __exit__(self, *_: object) -> None:
+        if self._hasher:
+            self.quick_hash = self._hasher.stop()
+        self._exits.close()
+        self._scale_gradients()
+
+    def _module_returned(self, *_: object) -> None:
+        marker = self._recipe.method.marker
+        if marker and self._returns == marker[1]:
+            self._past_marker = True
+            if self._hasher:
+                self._exits.enter_context(_Mode(self))
+        self._returns += 1
+
+    def dispatch(self, op: _torch.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._unscaled:
+            self._scale_gradients()
+        schema = _torch.schema(op)
+        self._signature.add(schema, args, kwargs)
+        if any(guard.op == id(op) for guard in self.unmet_guards):
+            given = schema.bind(args, kwargs)
+            self.unmet_guards = [
+                one for one in self.unmet_guards if one.op != id(op) or not one.admits(schema, given)
+            ]
+        result = op(*args, **kwargs)
+        correcting = self._past_marker and bool(self._site_ops)
+        if schema.is_view or not (correcting or self._all_numbers):
+            return result
+
+        site = None
+        if correcting and id(op) in self._site_ops:
+            location = caller(op)
+            site = self._sites.pop((location, self._calls_from[location]), None)
+            self._calls_from[location] += 1
+        if isinstance(result, Tensor) and result.is_floating_point() and schema.name != "arange":
+            factor = 1.0
+            if site and schema.name in ("mul", "div"):  # its number follows the piece's size
+                follows = (site[1] is SiteKind.GROWS) == (schema.name == "mul")
+                factor = 1 / self._share if follows else self._share
+            self.numbers += [factor * one for one in numbers(schema, schema.bind(args, kwargs))]
+        return self._correct(*site, args[0], result) if site else result
+
+    def _correct(self, site: int, kind: SiteKind, first_input: Tensor, result: Any) -> Any:
+        if kind is SiteKind.GROWS or kind is SiteKind.SHRINKS:
+            return self._scale(result, 1 / self._share if kind is SiteKind.GROWS else self._share)
+
+        if kind is SiteKind.MEAN_OF_TARGETS:
+            count = result[1].double()
+        elif kind is SiteKind.MEAN_OF_ROWS:
+            count = result.new_full((), first_input.numel(), dtype=torch.float64)
+        else:
+            count = result.double() * (self._share if kind is SiteKind.AVERAGE else 1)
+        self.counts[site] = count
+        total = self._totals.get(site)
+        if total is None:
+            return result
+        total = total.to(count.device, non_blocking=True)
+
+        if kind is SiteKind.MEAN_OF_TARGETS:
+            # Autograd divides by the second result, so the gradient needs no other correction.
+            mean, targets = result
+            targets.copy_(total * self._share)
+            return mean.copy_(mean.where(count != 0, 0) * (count / total / self._share)), targets
+        if kind is SiteKind.MEAN_OF_ROWS:
+            mean = result if first_input.numel() else result.zero_()
+            return self._scale(mean, count / total / self._share)
+        return result.copy_(total)
+
+    def _scale(self, result: Tensor, factor: float | Tensor) -> Tensor:
+        if not result.is_floating_point():
+            return result.double() * factor
+        self._unscaled.append((result, factor))
+        return result.mul_(factor)
+
+    def _scale_gradients(self) -> None:
+        """Autograd gives a result its node only after the operator has returned it."""
+        for result, factor in self._unscaled:
+            if result.grad_fn is not None:
+                result.grad_fn.register_prehook(
+                    lambda grads, by=factor: tuple(
+                        grad if grad is None else (grad * by).to(grad.dtype) for grad in grads
+                    )
+                )
+        self._unscaled.clear()
+
+
+class _Mode(_torch.DispatchMode):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._watch.dispatch(func, args, kwargs or {})
+
+
+def same_numbers(left: list[float], right: list[float]) -> bool:
+    """Lists of different lengths come from different operators, which are judged elsewhere."""
+    return len(left) != len(right) or all(
+        math.isclose(one, other, rel_tol=1e-12) or (math.isnan(one) and math.isnan(other))
+        for one, other in zip(left, right, strict=True)
+    )

@@ -1,0 +1,125 @@
+"""Remembers what a forward pass changes, so that a try can be undone."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import _torch
+from ._core import Error, format_size
+
+# Smaller buffers are always copied, since BatchNorm changes its own without saying so.
+_ALWAYS_COPIED_BYTES = 64 << 10
+# Up to this size, a buffer is copied until a step has left it unchanged.
+_COPIED_AT_FIRST_BYTES = 64 << 20
+
+
+class RandomState:
+    def __init__(self, generators: Iterable[torch.Generator]) -> None:
+        self._torch = [(generator, generator.get_state()) for generator in generators]
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        for generator, state in self._torch:
+            generator.set_state(state)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+
+class ForwardState:
+    """The model's buffers, other tensors that the loss was seen to write, and the generators."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model = model
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
+        self._others: dict[int, Tensor] = {}
+        self._changes: dict[int, bool] = {}  # by the id of a large tensor, once known
+        self._bound: list[Tensor | None] | None = None
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []  # tensors and their copies
+        self._large: list[tuple[Tensor, int, bool]] = []  # with the version, and whether copied
+        self.rescan()
+
+    def rescan(self) -> None:
+        modules = list(self._model.modules())
+        self._tables = [table for table in map(_torch.buffer_table, modules) if table]
+        self._slots = [(table, name) for table in self._tables for name in table]
+        self.include([], (value for module in modules for value in vars(module).values()))
+        self._bound = None
+
+    def include(self, tensors: Iterable[Tensor], generators: Iterable[object]) -> None:
+        """Takes effect at the next `save`."""
+        for tensor in tensors:
+            if not self._changes.get(id(tensor)):
+                self._others[id(tensor)] = tensor
+                self._changes[id(tensor)] = True
+                self._bound = None
+        for generator in generators:
+            if isinstance(generator, torch.Generator) and generator not in self._generators:
+                self._generators.append(generator)
+
+    def random_state(self) -> RandomState:
+        return RandomState(self._generators)
+
+    def buffers(self) -> list[Tensor | None]:
+        return [table.get(name) for table, name in self._slots]
+
+    def save(self) -> None:
+        self._random = self.random_state()
+        bound = self.buffers()
+        if self._bound is None or list(map(id, bound)) != list(map(id, self._bound)):
+            self._make_copies(bound)
+        with torch.no_grad():
+            for tensors, copies in self._groups:
+                _torch.copy_each(copies, tensors)
+        self._large = [(tensor, _torch.version(tensor), copied) for tensor, _, copied in self._large]
+
+    def restore(self) -> None:
+        self._random.restore()
+        self.restore_tensors()
+
+    def restore_tensors(self) -> None:
+        for (table, name), tensor in zip(self._slots, self._bound or (), strict=False):
+            table[name] = tensor
+        with torch.no_grad():
+            for tensors, copies in self._groups:
+                _torch.copy_each(tensors, copies)
+        for tensor, version, copied in self._large:
+            if not copied and _torch.version(tensor) != version:
+                self.include([tensor], ())
+                raise Error(
+                    f"A try changed a buffer of {format_size(tensor.nbytes)} for the first time, "
+                    "and cannot be undone. The weights are as they were; from now on that buffer "
+                    "is copied before each step."
+                )
+
+    def learn(self) -> None:
+        """After a step: notes which of the large buffers it changed."""
+        for tensor, version, copied in self._large:
+            changes = self._changes.get(id(tensor)) or _torch.version(tensor) != version
+            self._changes[id(tensor)] = changes
+            if changes != copied:
+                self._bound = None
+
+    def _make_copies(self, bound: list[Tensor | None]) -> None:
+        tensors = {id(one): one for one in bound if one is not None} | self._others
+        self._changes = {key: value for key, value in self._changes.items() if key in tensors}
+        self._bound, self._groups, self._large = None, [], []
+        alike = defaultdict(list)  # torch copies a list at once only if its tensors are alike
+        for key, tensor in tensors.items():
+            if tensor.layout != torch.strided or tensor.is_inference() or 0 in tensor.stride():
+                continue
+            copied = tensor.nbytes <= _ALWAYS_COPIED_BYTES
+            if not copied:
+                copied = self._changes.get(key, tensor.nbytes <= _COPIED_AT_FIRST_BYTES)
+                self._large.append((tensor, 0, copied))
+            if copied:
+                alike[tensor.dtype, tensor.device].append(tensor)
+        self._groups = [(group, list(map(torch.empty_like, group))) for group in alike.values()]
+        self._bound = bound

@@ -1,0 +1,132 @@
+"""Every use of torch's private interface."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Op = Callable[..., Any]
+DispatchMode = TorchDispatchMode
+
+_NUMBER_TYPES = {"Tensor", "number", "float", "Optional[Tensor]", "Optional[number]"}
+_OPTION_TYPES = {
+    form.format(kind) for kind in ("int", "bool", "str", "List[int]") for form in ("{}", "Optional[{}]")
+}
+_VIEWS_WITHOUT_ANNOTATION = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What an operator's declaration says."""
+
+    op: Op
+    name: str  # "add" for aten::add and aten::add_, "mylib::op" for others
+    arguments: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: frozenset[str]
+    numbers: tuple[str, ...]  # arguments that may be Python numbers to compute with
+    options: tuple[str, ...]  # dimensions, flags and modes
+    is_view: bool
+    pointwise: bool
+    random: bool
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return self.defaults | dict(zip(self.arguments, args, strict=False)) | kwargs
+
+
+_schemas: dict[int, Schema] = {}
+
+
+def schema(op: Any) -> Schema:
+    known = _schemas.get(id(op))
+    if known is None:
+        known = _schemas[id(op)] = _read_schema(op)
+    return known
+
+
+def _read_schema(op: Any) -> Schema:
+    arguments = op._schema.arguments
+    name = op._schema.name.removeprefix("aten::")
+    if not name.endswith("__"):
+        name = name.removesuffix("_")
+    out_of_place = getattr(torch.ops.aten, name, None)
+    overloads = getattr(out_of_place, "overloads", list)()
+    tags = {*op.tags, *(tag for one in overloads for tag in getattr(out_of_place, one).tags)}
+    return Schema(
+        op=op,
+        name=name,
+        arguments=tuple(one.name for one in arguments),
+        defaults={one.name: one.default_value for one in arguments},
+        written=frozenset(
+            one.name for one in arguments if one.alias_info and one.alias_info.is_write
+        ),
+        numbers=tuple(one.name for one in arguments if str(one.type) in _NUMBER_TYPES),
+        options=tuple(one.name for one in arguments if str(one.type) in _OPTION_TYPES),
+        is_view=name != "lift_fresh"
+        and (op.is_view or torch.Tag.inplace_view in op.tags or name in _VIEWS_WITHOUT_ANNOTATION),
+        pointwise=torch.Tag.pointwise in tags,
+        random=torch.Tag.nondeterministic_seeded in op.tags,
+    )
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+
+
+def version(tensor: Tensor) -> int:
+    """Rises with every write in place that autograd is told of."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def forget_unscaling(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.pop(id(optimizer), None)
+
+
+def dispatch_depth() -> int:
+    return int(torch._C._len_torch_dispatch_stack())
+
+
+def shapes_only() -> AbstractContextManager[Any]:
+    """Operators take no memory and compute nothing; reading a value raises."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def compiled_graphs() -> int:
+    from torch._dynamo.utils import counters
+
+    return int(counters["stats"]["unique_graphs"])
+
+
+def frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def enters_compiled_code(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper"
+
+
+def is_dispatch_plumbing(frame: FrameType) -> bool:
+    code = frame.f_code
+    return code.co_name == "__torch_dispatch__" or code.co_filename.endswith(
+        ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
+    )

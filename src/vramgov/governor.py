@@ -1,0 +1,233 @@
+"""Training steps that fit the memory that is there."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from . import _arguments, _core, _memory
+from ._batch import Batch, CustomBatch, SplitFunction
+from ._core import Error, InvalidInput
+from ._engine import Engine, Outcome
+from ._gradients import Gradients
+from ._job import Rig, without_autocast
+from ._oom import is_out_of_memory
+from ._state import ForwardState
+from ._update import Update
+from .policy import Always, Policy, Size, read_size
+
+T = TypeVar("T")
+
+
+class HalfUpdated(Error):
+    """The optimizer failed during its step, so some weights may be updated and others not."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: Tensor  # of the whole batch; reading its value waits for the GPU
+    pieces: list[int]  # the samples in each
+    retries: int  # tries that ran out of memory
+    peak_bytes: int  # the most that tensors took on the device
+    extras: Any  # what the loss function returned beside the loss, for the whole batch
+    grad_norm: Tensor | None  # before clipping, if `max_grad_norm` is set
+    note: str  # how the batch was run, and why it was not split if it could not be
+
+
+# Each device has one limit. The governor that last set it lifts it when it closes.
+_limit_holders: dict[_memory.Memory, object] = {}
+
+
+def _let_go(memory: _memory.Memory, token: object) -> None:
+    if _limit_holders.get(memory) is token:
+        memory.set_limit(_core.UNLIMITED)
+    memory.close()
+
+
+class Governor:
+    """Runs each batch as one optimizer update, in as many pieces as memory requires.
+
+    See docs/governor.md for the arguments. It serves one thread at a time, though any thread may
+    set `budget`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        *,
+        budget: Size | None = None,
+        scheduler: LRScheduler | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+        max_grad_norm: float | None = None,
+        policy: Policy | None = None,
+        split: str | bool | SplitFunction | Always = "auto",
+        device: torch.device | str | None = None,
+    ) -> None:
+        _arguments.check_training(model, optimizer, scheduler, scaler, max_grad_norm)
+        mode, self._split_function = _arguments.read_split(split)
+        core_policy = _arguments.read_policy(policy)
+        self._budget = _read_budget(budget)
+        device = _arguments.place(model, optimizer, device)
+
+        memory = _memory.attach(device)
+        gradients = Gradients(model, optimizer)
+        state = optimizer.state.values() if optimizer else ()
+        stored = (one for entry in state if isinstance(entry, dict) for one in entry.values())
+        memory.adopt([*gradients.parameters, *model.buffers()])
+        memory.adopt(one for one in stored if isinstance(one, Tensor))
+        self._rig = Rig(model, device, memory, ForwardState(model, device), gradients, scaler)
+        self._engine = Engine(self._rig, core_policy, mode)
+        self._update = Update(self._rig, optimizer, max_grad_norm) if optimizer else None
+        if self._update and self._update.needs_closure and scaler and scaler.is_enabled():
+            raise InvalidInput("A GradScaler cannot drive an optimizer that needs a closure.")
+        self._scheduler = scheduler
+        self._steps = 0
+        self._busy = False
+        self._half_updated = False
+
+        self._token = object()
+        memory.open(core_policy.keep_free_bytes)
+        self._close = weakref.finalize(self, _let_go, memory, self._token)
+        self._close.atexit = False
+        self.budget = budget
+
+    @property
+    def steps(self) -> int:
+        """The number of updates so far."""
+        return self._steps
+
+    @property
+    def budget(self) -> int | str | None:
+        """Bytes, "min" for the smallest pieces, or None to follow what is free."""
+        return self._budget
+
+    @budget.setter
+    def budget(self, value: Size | None) -> None:
+        self._budget = budget = _read_budget(value)
+        self._engine.smallest = budget == "min"
+        self._engine.budget_bytes = budget if isinstance(budget, int) else _core.UNLIMITED
+        if not self._busy and self._close.alive:
+            _limit_holders[self._rig.memory] = self._token
+            self._hold_budget(self._engine.cap_bytes)
+
+    def step(self, batch: Any, loss_function: Callable[[Any], Any]) -> StepResult:
+        """One update from the whole of `batch`.
+
+        `loss_function` gets a piece of the batch on the model's device, and returns its loss or
+        `(loss, extras)`. It may be called several times, so it should have no side effects.
+        """
+        update, rig = self._update, self._rig
+        if update is None:
+            raise InvalidInput("This governor has no optimizer, so it can only map().")
+        with self._running(batch, loss_function) as cuttable:
+            outcomes: list[Outcome] = []
+
+            def evaluate() -> Tensor:
+                rig.gradients.begin()
+                try:
+                    with torch.enable_grad():
+                        outcomes.append(self._engine.run(cuttable, loss_function, update.prepare))
+                finally:
+                    rig.gradients.end()
+                # A neighbour that comes now must not make us refuse memory to the optimizer.
+                rig.memory.set_limit(self._engine.cap_bytes)
+                loss: Tensor = outcomes[-1].output[0]
+                return loss
+
+            if not update.needs_closure:
+                evaluate()
+            self._apply(update, evaluate if update.needs_closure else None, outcomes)
+            self._steps += 1
+            if self._scheduler is not None:
+                self._scheduler.step()
+            first = outcomes[0]
+            return StepResult(
+                loss=first.output[0],
+                pieces=first.pieces,
+                retries=sum(one.retries for one in outcomes),
+                peak_bytes=max(rig.memory.usage().peak_bytes, *(one.peak_bytes for one in outcomes)),
+                extras=first.output[1],
+                grad_norm=first.finished,
+                note=first.note,
+            )
+
+    def map(self, batch: Any, function: Callable[[Any], T]) -> T:
+        """What `function(batch)` returns under `no_grad`, computed in pieces if need be."""
+        with self._running(batch, function) as cuttable, torch.no_grad():
+            output: T = self._engine.run(cuttable, function, None).output
+            return output
+
+    def close(self) -> None:
+        """Lifts the budget and stops the sensors. Closing twice is harmless."""
+        self._close()
+
+    def __enter__(self) -> "Governor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _apply(
+        self, update: Update, closure: Callable[[], Tensor] | None, outcomes: list[Outcome]
+    ) -> None:
+        try:
+            with without_autocast(self._rig.device):
+                update.apply(closure)
+        except BaseException as error:
+            self._half_updated = bool(outcomes)
+            if outcomes and is_out_of_memory(error, refused=False):
+                raise self._refusal() from error
+            raise
+
+    def _refusal(self) -> HalfUpdated:
+        return HalfUpdated(
+            f"The optimizer failed in the middle of step {self._steps + 1}, so some weights may be "
+            "updated and others not. Do not save this state: load your last checkpoint, and make a "
+            "new Governor."
+        )
+
+    @contextmanager
+    def _running(self, batch: Any, function: object) -> Iterator[Batch]:
+        if self._half_updated:
+            raise self._refusal()
+        if not self._close.alive:
+            raise Error("This governor is closed.")
+        if self._busy:
+            raise Error("A governor runs one step() or map() at a time, and one is running.")
+        if not callable(function):
+            raise InvalidInput(
+                f"The second argument must be a function of the batch, not a {type(function).__name__}."
+            )
+        memory, split = self._rig.memory, self._split_function
+        self._busy, fits = True, True
+        _limit_holders[memory] = self._token
+        try:
+            memory.set_limit(_core.UNLIMITED)
+            self._rig.gradients.refresh()
+            yield CustomBatch(batch, split) if split else Batch(batch)
+        except (_core.DoesNotFit, HalfUpdated):
+            fits = False
+            raise
+        finally:
+            self._busy = False
+            self._hold_budget(self._engine.cap_bytes if fits else _core.UNLIMITED)
+
+    def _hold_budget(self, cap_bytes: int) -> None:
+        """A budget that cannot be met is not enforced between steps, so that users can still save."""
+        memory = self._rig.memory
+        if memory.usage().allocated_bytes > cap_bytes:
+            self._rig.gradients.release()
+        memory.set_limit(cap_bytes if memory.usage().allocated_bytes <= cap_bytes else _core.UNLIMITED)
+
+
+def _read_budget(value: Size | None) -> int | str | None:
+    if isinstance(value, str) and value.strip().lower() == "min":
+        return "min"
+    return None if value is None else read_size(value, "budget")

@@ -1,0 +1,74 @@
+"""What users tell a governor: sizes, clamps and how to split."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from . import _core
+from ._core import InvalidInput
+
+if TYPE_CHECKING:
+    from ._batch import SplitFunction
+
+Size = int | float | str
+_LARGEST_COUNT = 2**31 - 1
+
+
+def _text(value: object, what: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
+        raise InvalidInput(f"{what} must be a number or text, not {value!r}.")
+    return str(value)
+
+
+def read_size(value: Size, what: str, zero_allowed: bool = False) -> int:
+    """Bytes, from a number of them or from text such as "8 GiB"."""
+    text = _text(value, what)
+    size = _core.parse_size(text, what)
+    if size == 0 and zero_allowed and not text.strip().strip("0.")[:1].isdigit():
+        return 0
+    if size < 1024:
+        raise InvalidInput(
+            f'{what} {text.strip()} is only {size} bytes. Give a size with its unit, like "8GiB".'
+        )
+    return size
+
+
+def _read_count(value: object, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InvalidInput(f"{what} must be a whole number, not {value!r}.")
+    return max(min(int(value), _LARGEST_COUNT), -_LARGEST_COUNT)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Clamps on what a governor may do.
+
+    `keep_free` is memory that is left to others when following what is free; None is the device's
+    default. `max_wait` is how long a step may wait for a neighbour to leave, in seconds or as text
+    such as "10min"; None waits for ever.
+    """
+
+    min_micro_batch: int = 1
+    max_micro_batch: int | None = None
+    keep_free: Size | None = None
+    max_wait: float | str | None = "1h"
+
+    def __post_init__(self) -> None:
+        self.to_core().validate()
+
+    def to_core(self) -> _core.Policy:
+        largest, keep_free, wait = self.max_micro_batch, self.keep_free, self.max_wait
+        return _core.Policy(
+            _read_count(self.min_micro_batch, "min_micro_batch"),
+            None if largest is None else _read_count(largest, "max_micro_batch"),
+            None if keep_free is None else read_size(keep_free, "keep_free", zero_allowed=True),
+            math.inf if wait is None else _core.parse_seconds(_text(wait, "max_wait"), "max_wait"),
+        )
+
+
+@dataclass(frozen=True)
+class Always:
+    """As `split=`: cut batches with `function`, even where pieces do not add up to the whole."""
+
+    function: "SplitFunction"
