@@ -63,12 +63,11 @@ void bind_control(nb::module_& module) {
            "max_micro_batch"_a.none(), "keep_free_bytes"_a.none(), "max_wait_seconds"_a)
       .def_ro("keep_free_bytes", &Policy::keep_free_bytes)
       .def("validate", validate);
-  nb::class_<Room>(module, "Room")
-      .def_ro("now_bytes", &Room::now_bytes);
+  nb::class_<Room>(module, "Room").def_ro("now_bytes", &Room::now_bytes);
   nb::class_<RoomGauge>(module, "RoomGauge")
       .def(nb::init<const Policy&>())
       .def("read", &RoomGauge::read)
-.def("cap", &RoomGauge::cap);
+      .def("cap", &RoomGauge::cap);
   nb::class_<Decision>(module, "Decision")
       .def_ro("plan", &Decision::plan)
       .def_ro("wait_seconds", &Decision::wait_seconds)

@@ -8,6 +8,8 @@ import pytest
 
 from vramgov.dryrun import Card
 
+pytest.register_assert_rewrite("training")
+
 REAL_GPU = os.environ.get("VRAMGOV_TEST_GPU") == "real"
 
 
@@ -68,3 +70,9 @@ def make_gpu() -> Iterator[type[Gpu]]:
 def gpu(make_gpu: type[Gpu]) -> Gpu:
     """A card of at least 8 GiB."""
     return make_gpu()
+
+
+@pytest.fixture(autouse=True)
+def _seeded() -> None:
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)

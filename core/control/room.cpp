@@ -13,7 +13,9 @@ Room RoomGauge::read(const Supply& supply, Bytes budget_bytes, bool new_step) {
   const Bytes keep_free = keep_free_bytes_.value_or(supply.keep_free_bytes);
   overhead_bytes_ = supply.overhead_bytes;
   const Bytes cap_bytes = cap(budget_bytes);
-  const auto limit = [&](Bytes bytes) { return std::clamp<Bytes>(bytes - keep_free, 0, cap_bytes); };
+  const auto limit = [&](Bytes bytes) {
+    return std::clamp<Bytes>(bytes - keep_free, 0, cap_bytes);
+  };
 
   if (new_step || lows_.empty()) lows_.push_front(supply.low_bytes);
   lows_.front() = std::min(lows_.front(), supply.low_bytes);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <functional>
 
 #include "split/operators.h"
@@ -40,17 +39,6 @@ std::uint64_t number_of(const Operator& op) {
     for (const std::int64_t value : values) mix(hash, value);
   }
   return hash;
-}
-
-bool near(double left, double right, double tolerance) {
-  return std::abs(left - right) <= tolerance * std::abs(right);
-}
-
-bool same_numbers(const Operator& op, const Operator& small) {
-  return op.options == small.options &&
-         std::ranges::equal(op.scalars, small.scalars, [](double left, double right) {
-           return left == right || (std::isnan(left) && std::isnan(right));
-         });
 }
 
 void inherit(Value& result, const Value& input) {
@@ -109,7 +97,6 @@ void Flow::run(const Operator& op, const Operator& small) {
                                             view.number == Number::kFloating);
   }
   if (op.name == "_local_scalar_dense") return escape(op, small, inputs.at(0).value);
-  python_reads_numbers_ = python_reads_numbers_ || (number_escaped_ && !op.scalars.empty());
 
   const auto has = [&](Kind kind) {
     return std::ranges::any_of(inputs, [&](const Reading& in) { return in.value.kind == kind; });
@@ -134,7 +121,8 @@ void Flow::run(const Operator& op, const Operator& small) {
   } else if (grows && family == Family::kLiteral && !is_range(op)) {
     couple(result, "makes values for each sample outside torch, where they cannot be followed");
   }
-  if (!same_numbers(op, small) && !(is_range(op) && grows)) account_for_numbers(op, small, result);
+  if (!(is_range(op) && grows)) account_for_numbers(op, small, result);
+  if (has_open_shape(op)) escape_size(op, small, result);
 
   for (std::size_t i = 0; i < op.inputs.size(); ++i) {
     if (!op.inputs[i].written) continue;
@@ -157,48 +145,6 @@ void Flow::run(const Operator& op, const Operator& small) {
     if (i > 0 && value.kind == Kind::kEstimate) couple(value, "counts the batch's targets");
     store(op.outputs[i], small.outputs[i], std::move(value), rows);
   }
-}
-
-void Flow::escape(const Operator& op, const Operator& small, const Value& input) {
-  const bool is_truth = op.inputs.at(0).tensor.number == Number::kBool;
-  number_escaped_ = number_escaped_ || (!is_truth && input.kind != Kind::kShared);
-  if (is_truth && input.kind == Kind::kCoupled && input.threshold) {
-    side_effects_.push_back(input);
-    side_effects_.back().culprit = index_;
-    side_effects_.back().obstacle = "lets Python branch on a value of the whole batch";
-  } else if (!is_truth && !input.learned && !input.sites.empty() && !op.scalars.empty() &&
-             !small.scalars.empty()) {
-    escapes_.push_back({op.scalars.front(), small.scalars.front(), input});
-  }
-}
-
-// Python passed the operator other numbers in the two traces.
-void Flow::account_for_numbers(const Operator& op, const Operator& small, Value& result) {
-  const bool scales = (op.name == "mul" || op.name == "div") && op.scalars.size() == 1 &&
-                      small.scalars.size() == 1 && op.options == small.options;
-  if (scales) {
-    const double number = op.scalars.front();
-    const double small_number = small.scalars.front();
-    for (const Escape& count : escapes_) {
-      if ((near(number, count.number, 1e-4) && near(small_number, count.small_number, 1e-4)) ||
-          (near(1 / number, count.number, 1e-4) &&
-           near(1 / small_number, count.small_number, 1e-4))) {
-        if (count.value.kind == Kind::kShared) return inherit(result, count.value);
-        if (result.kind == Kind::kCoupled && result.countable.empty()) return;
-        couple(result, "uses a count of the batch that went through Python");
-        result.countable = count.value.countable;
-        return;
-      }
-    }
-    const double growth = 1.0 * spaces_.front().rows / spaces_.front().small_rows;
-    const double ratio = op.name == "mul" ? number / small_number : small_number / number;
-    if (near(ratio, growth, 1e-12) || near(1 / ratio, growth, 1e-12)) {
-      sites_[index_] = {index_, ratio > 1 ? SiteKind::kGrows : SiteKind::kShrinks};
-      result.sites.insert(index_);
-      return;
-    }
-  }
-  couple(result, "takes a Python number that depends on the batch");
 }
 
 void Flow::combine_estimates(const Operator& op, const std::vector<Reading>& inputs,

@@ -26,11 +26,11 @@ class Flow {
 
   const std::map<int, Site>& sites() const { return sites_; }
   bool python_reads_numbers() const { return python_reads_numbers_; }
-  // Coupled values that changed the model's state or steered the function.
+  // Values that changed the model's state or steered the function.
   const std::vector<Value>& side_effects() const { return side_effects_; }
 
  private:
-  // A count that Python read, and may pass back as a number.
+  // A number that Python read, and may pass back.
   struct Escape {
     double number;
     double small_number;
@@ -39,6 +39,7 @@ class Flow {
 
   void run(const Operator& op, const Operator& small);
   void escape(const Operator& op, const Operator& small, const Value& input);
+  void escape_size(const Operator& op, const Operator& small, const Value& result);
   void account_for_numbers(const Operator& op, const Operator& small, Value& result);
   void combine_estimates(const Operator& op, const std::vector<Reading>& inputs, Value& result);
   std::optional<Placement> combine_rows(const Operator& op, const Operator& small,
@@ -56,7 +57,7 @@ class Flow {
   std::unordered_map<std::uint64_t, Value> storages_;
   std::map<int, Site> sites_;
   std::vector<Escape> escapes_;
-  bool number_escaped_ = false;
+  std::vector<Value> unused_counts_;  // read by Python since the last operator that took a number
   bool python_reads_numbers_ = false;
   std::vector<Value> side_effects_;
 };

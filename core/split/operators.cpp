@@ -105,6 +105,14 @@ bool is_linear(const Operator& op, const std::vector<bool>& varies) {
 
 bool is_ordering(const Operator& op) { return is_among(op.name, "gt ge lt le"); }
 
+bool has_open_shape(const Operator& op) {
+  const bool takes_mask = std::ranges::any_of(op.inputs, [](const Argument& input) {
+    return input.name == "indices" && input.tensor.number == Number::kBool;
+  });
+  return is_among(op.name, "nonzero masked_select unique* _unique*") ||
+         (op.name == "index" && takes_mask);
+}
+
 bool is_range(const Operator& op) { return op.name == "arange"; }
 
 }  // namespace vramgov

@@ -39,6 +39,9 @@ bool is_linear(const Operator& op, const std::vector<bool>& varies);
 // Whether it asks which of two numbers is larger.
 bool is_ordering(const Operator& op);
 
+// Whether the size of its result depends on values.
+bool has_open_shape(const Operator& op);
+
 // Whether its scalars may follow the number of samples because they only give a shape.
 bool is_range(const Operator& op);
 

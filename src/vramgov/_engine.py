@@ -131,6 +131,7 @@ class _Step:
             rig.memory.set_limit(_core.UNLIMITED)
             job.undo()
             job.check_batch_is_intact()
+            rig.state.save()  # a check may have found more to keep
             if rig.memory.usage().allocated_bytes > held_bytes:
                 gc.collect()  # something in the user's code holds activations in a cycle
 

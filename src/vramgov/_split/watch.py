@@ -118,10 +118,13 @@ class Watch:
 
     def _correct(self, site: int, kind: SiteKind, first_input: Tensor, result: Any) -> Any:
         if kind is SiteKind.GROWS or kind is SiteKind.SHRINKS:
-            return self._scale(result, 1 / self._share if kind is SiteKind.GROWS else self._share)
+            factor = 1 / self._share if kind is SiteKind.GROWS else self._share
+            if isinstance(result, tuple):  # a loss, and something for its backward
+                return self._scale(result[0], factor), *result[1:]
+            return self._scale(result, factor)
 
         if kind is SiteKind.MEAN_OF_TARGETS:
-            count = result[1].double()
+            count = result[1].to(torch.float64, copy=True)
         elif kind is SiteKind.MEAN_OF_ROWS:
             count = result.new_full((), first_input.numel(), dtype=torch.float64)
         else:

@@ -1,0 +1,113 @@
+"""Shared by the tests that train. They run on the CPU; on a real GPU under VRAMGOV_TEST_GPU=real;
+and on the dry-run GPU in a child of test_cuda_governor.py, where values are not compared."""
+
+import copy
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import vramgov
+from vramgov import dryrun
+
+HAS_VALUES = not dryrun.active()
+DEVICE = "cuda" if os.environ.get("VRAMGOV_TEST_GPU") == "real" or not HAS_VALUES else "cpu"
+
+needs_values = pytest.mark.skipif(not HAS_VALUES, reason="the dry-run GPU computes nothing")
+cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="relies on the CPU's exact ledger")
+
+
+def on_device(batch):
+    if isinstance(batch, dict):
+        return {key: on_device(value) for key, value in batch.items()}
+    if type(batch) in (list, tuple):
+        return type(batch)(map(on_device, batch))
+    return batch.to(DEVICE, copy=True) if isinstance(batch, torch.Tensor) else batch
+
+
+def relative_error(actual, expected):
+    def flat(tensors):
+        return torch.cat([one.detach().to_dense().double().flatten().cpu() for one in tensors])
+
+    actual, expected = flat(actual), flat(expected)
+    return float((actual - expected).norm() / expected.norm())
+
+
+def assert_match(actual, expected, tolerance=1e-9):
+    actual, expected = list(actual), list(expected)
+    assert [one.shape for one in actual] == [one.shape for one in expected]
+    if HAS_VALUES:
+        assert relative_error(actual, expected) < tolerance
+
+
+def gradients(model):
+    return [one.grad for one in model.parameters() if one.grad is not None]
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05)
+
+
+def at_most(samples, **clamps):
+    return vramgov.Policy(max_micro_batch=samples, **clamps)
+
+
+def plain_step(model, optimizer, batch, loss_of):
+    optimizer.zero_grad()
+    loss = loss_of(model, on_device(batch))
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def train_both(model, batches, loss_of, tolerance=1e-9, make_optimizer=sgd, **options):
+    """Trains `model` under a governor and a copy plainly, checks each step, and returns results."""
+    model = model.to(DEVICE)
+    twin = copy.deepcopy(model)
+    twin_optimizer = make_optimizer(twin)
+    results = []
+    with vramgov.Governor(model, make_optimizer(model), **options) as governor:
+        for batch in batches:
+            expected = plain_step(twin, twin_optimizer, batch, loss_of)
+            results.append(governor.step(batch, lambda piece: loss_of(model, piece)))
+            assert_match([results[-1].loss], [expected], tolerance)
+            assert_match(gradients(model), gradients(twin), tolerance)
+    assert_match(model.parameters(), twin.parameters(), tolerance)
+    return results
+
+
+def held_bytes():
+    """What a budget must cover before a step's own needs."""
+    memory = vramgov._memory.attach(torch.device(DEVICE))
+    return memory.usage().allocated_bytes + memory.supply().overhead_bytes
+
+
+def mlp(*widths, dtype=torch.float64):
+    layers = []
+    for inputs, outputs in zip(widths, widths[1:], strict=False):
+        layers += [nn.Linear(inputs, outputs), nn.Tanh()]
+    return nn.Sequential(*layers[:-1]).to(DEVICE, dtype)
+
+
+def table(samples=11, features=6, classes=5, dtype=torch.float64):
+    return {
+        "x": torch.randn(samples, features, dtype=dtype),
+        "y": torch.randint(classes, (samples,)),
+        "target": torch.rand(samples, classes, dtype=dtype),
+        "weight": torch.rand(samples, dtype=dtype),
+    }
+
+
+def classify(model, batch):
+    return nn.functional.cross_entropy(model(batch["x"]), batch["y"])
+
+
+def padded_tokens(lengths, width, vocabulary=50):
+    mask = torch.arange(width) < torch.tensor(lengths)[:, None]
+    tokens = torch.randint(1, vocabulary, mask.shape) * mask
+    return {
+        "input_ids": tokens,
+        "attention_mask": mask.long(),
+        "labels": tokens.masked_fill(~mask, -100),
+    }
