@@ -78,6 +78,7 @@ void bind_control(nb::module_& module) {
       .def("decide", &Controller::decide)
       .def("succeeded", &Controller::succeeded)
       .def("failed", &Controller::failed)
+      .def("rule_out", &Controller::rule_out)
       .def("lacks", &Controller::lacks);
 }
 

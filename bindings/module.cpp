@@ -2,6 +2,8 @@
 
 NB_MODULE(_core, module) {
   using namespace vramgov::bindings;
+  // Tracebacks that are alive at exit hold our objects, which is no leak to warn users of.
+  nb::set_leak_warnings(false);
   bind_base(module);
   bind_memory(module);
   bind_control(module);

@@ -4,8 +4,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-
-import vramgov
 from training import (
     DEVICE,
     HAS_VALUES,
@@ -17,6 +15,8 @@ from training import (
     table,
     train_both,
 )
+
+import vramgov
 
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 2.0, 0.0, 5.0], dtype=torch.float64, device=DEVICE)
 
@@ -101,7 +101,9 @@ SEPARABLE = {
     ),
 }
 SEPARABLE_BY_VALUES = {
-    "count through Python": lambda m, b: (each(m, b) * kept(b)).sum() / max(kept(b).sum().item(), 1),
+    "count through Python": lambda m, b: (
+        (each(m, b) * kept(b)).sum() / max(kept(b).sum().item(), 1)
+    ),
     "picked rows": lambda m, b: each(m, b)[kept(b)].mean(),
     "picked twice": lambda m, b: F.mse_loss(m(b["x"])[kept(b)], b["target"][kept(b)]),
     "picked targets": lambda m, b: F.cross_entropy(m(b["x"][kept(b)]), b["y"][kept(b)]),
@@ -267,9 +269,15 @@ def test_opting_in_gives_ghost_batch_norm():
     batch = table(12)
     with vramgov.Governor(model, sgd(model), policy=at_most(4), split="always") as governor:
         with torch.no_grad():
-            pieces = zip(batch["x"].to(DEVICE).split(4), batch["y"].to(DEVICE).split(4), strict=True)
-            total = sum(F.cross_entropy(model(x), y, ignore_index=2, reduction="sum") for x, y in pieces)
-        result = governor.step(batch, lambda b: F.cross_entropy(model(b["x"]), b["y"], ignore_index=2))
+            pieces = zip(
+                batch["x"].to(DEVICE).split(4), batch["y"].to(DEVICE).split(4), strict=True
+            )
+            total = sum(
+                F.cross_entropy(model(x), y, ignore_index=2, reduction="sum") for x, y in pieces
+            )
+        result = governor.step(
+            batch, lambda b: F.cross_entropy(model(b["x"]), b["y"], ignore_index=2)
+        )
     assert result.pieces == [4, 4, 4]
     if HAS_VALUES:
         assert float(result.loss) == pytest.approx(float(total) / int((batch["y"] != 2).sum()))

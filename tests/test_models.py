@@ -6,15 +6,16 @@ import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-
-import vramgov
 from training import DEVICE, HAS_VALUES, at_most, needs_values, padded_tokens, train_both
 
-LENGTHS = [128, 9, 30, 17, 5, 64, 12, 40, 22, 8, 31, 14] * (2 if DEVICE == "cpu" else 24)
+import vramgov
+
+LENGTHS = [128, 9, 30, 17, 5, 64, 12, 40, 22, 8, 31, 14] * (2 if DEVICE == "cpu" else 12)
+WIDTH = 64 if DEVICE == "cpu" else 512  # a GPU runs a narrow model faster whole
 SMALL = {
     "vocab_size": 50,
-    "hidden_size": 64,
-    "intermediate_size": 128,
+    "hidden_size": WIDTH,
+    "intermediate_size": 2 * WIDTH,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "bos_token_id": 1,
@@ -48,16 +49,16 @@ LANGUAGE_MODELS = {
         hf.Gemma2Config(**SMALL, num_key_value_heads=2, head_dim=16, sliding_window=16)
     ),
     "bloom": lambda: hf.BloomForCausalLM(
-        hf.BloomConfig(vocab_size=50, hidden_size=64, n_layer=2, n_head=4)
+        hf.BloomConfig(vocab_size=50, hidden_size=WIDTH, n_layer=2, n_head=4)
     ),
     "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**SMALL, **BERT)),
     "roberta": lambda: hf.RobertaForMaskedLM(hf.RobertaConfig(**SMALL, **BERT)),
     "t5": lambda: hf.T5ForConditionalGeneration(
         hf.T5Config(
             vocab_size=50,
-            d_model=64,
+            d_model=WIDTH,
             d_kv=16,
-            d_ff=128,
+            d_ff=4 * WIDTH,
             num_layers=1,
             num_heads=4,
             dropout_rate=0,
@@ -122,7 +123,9 @@ class Recurrent(nn.Module):
 
 class Checkpointed(nn.Linear):
     def forward(self, x):
-        return checkpoint(lambda x: super(Checkpointed, self).forward(x).tanh(), x, use_reentrant=False)
+        return checkpoint(
+            lambda x: super(Checkpointed, self).forward(x).tanh(), x, use_reentrant=False
+        )
 
 
 def convolutions(norm):
@@ -170,10 +173,18 @@ def test_modules(name, dtype, monkeypatch):
 
 def test_vision_transformers_split():
     sizes = {"image_size": 16, "patch_size": 4, "hidden_size": 16, "intermediate_size": 16}
-    vit = hf.ViTForImageClassification(hf.ViTConfig(**sizes, num_hidden_layers=1, num_attention_heads=2))
+    vit = hf.ViTForImageClassification(
+        hf.ViTConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    )
     swin = hf.SwinForImageClassification(
         hf.SwinConfig(
-            image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4, drop_path_rate=0
+            image_size=16,
+            patch_size=2,
+            embed_dim=8,
+            depths=[2],
+            num_heads=[2],
+            window_size=4,
+            drop_path_rate=0,
         )
     )
     batch = {"pixel_values": torch.randn(5, 3, 16, 16).double(), "labels": torch.randint(2, (5,))}
@@ -185,7 +196,10 @@ def test_vision_transformers_split():
 class Bag(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.head = nn.Embedding(50, 512), nn.Linear(512, 50)
+        self.embed, self.head = (
+            nn.Embedding(50, 512),
+            nn.Sequential(nn.Linear(512, 4 * WIDTH), nn.Linear(4 * WIDTH, 50)),
+        )
 
 
 def masked_mean(model, b):

@@ -8,8 +8,6 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.nn import functional as F
-
-import vramgov
 from training import (
     DEVICE,
     HAS_VALUES,
@@ -25,6 +23,8 @@ from training import (
     table,
     train_both,
 )
+
+import vramgov
 
 OPTIMIZERS = {
     "adamw": lambda p: optim.AdamW(p, lr=0.01),
@@ -378,15 +378,23 @@ def test_compiled_models_stay_compiled_in_few_graphs(loss_inside):
 
     model = mlp(6, 7, 5)
     twin = copy.deepcopy(model)
-    compiled = torch.compile(lambda x, y: loss(model(x), y) if loss_inside else model(x), backend=backend)
-    with vramgov.Governor(model, optim.SGD(model.parameters(), lr=0), policy=at_most(4)) as governor:
+    compiled = torch.compile(
+        lambda x, y: loss(model(x), y) if loss_inside else model(x), backend=backend
+    )
+    with vramgov.Governor(
+        model, optim.SGD(model.parameters(), lr=0), policy=at_most(4)
+    ) as governor:
         for samples in (11, 9, 13, 5, 11):
             batch = table(samples)
             batch["y"][:3] = 0
             runs.clear()
             result = governor.step(
                 batch,
-                lambda b: compiled(b["x"], b["y"]) if loss_inside else loss(compiled(b["x"], None), b["y"]),
+                lambda b: (
+                    compiled(b["x"], b["y"])
+                    if loss_inside
+                    else loss(compiled(b["x"], None), b["y"])
+                ),
             )
             twin.zero_grad()
             (expected := loss(twin(batch["x"].to(DEVICE)), batch["y"].to(DEVICE))).backward()

@@ -16,7 +16,10 @@ constexpr Bytes kSegmentBytes = 20 * kMiB;  // torch's CUDA allocator rounds req
 }  // namespace
 
 void Controller::begin_step(bool smallest) {
+  ++steady_steps_;
+  const Bytes last_limit = step_.limit_bytes;
   step_ = {};
+  step_.limit_bytes = last_limit;
   step_.smallest = smallest;
   setbacks_.next_step();
 }
@@ -28,6 +31,11 @@ void Controller::succeeded(const Shape& shape, Bytes peak_bytes) {
 
 void Controller::failed(const Shape& shape, const Usage& usage, const std::string& phase) {
   step_.failure = {shape, usage, phase};
+}
+
+void Controller::rule_out(const Shape& shape, const Usage& usage) {
+  if (usage.refused_bytes == 0 || shape.samples == 0) return;
+  setbacks_.add(shape, std::max(usage.refused_bytes - 1, step_.limit_bytes) - step_.held_bytes);
 }
 
 void Controller::lacks(Bytes needed_bytes, const std::string& phase) {
@@ -48,10 +56,10 @@ void Controller::learn_from(const Failure& failure, const Room& room) {
   const Bytes limit = refused ? step_.limit_bytes : std::min(step_.limit_bytes, room.low_bytes);
   const Bytes bound = std::max(usage.refused_bytes, limit + 1);
 
-  if (refused) {
+  if (refused && shape.samples > 0) {
     slack_bytes_ = std::max(slack_bytes_, limit - std::max(usage.refused_bytes, expected));
-    setbacks_.add(shape, bound - 1 - held);
-  } else if (unexplained) {
+    rule_out(shape, usage);
+  } else if (unexplained && shape.samples > 0) {
     setbacks_.add(shape, (limit - held) + (limit - held) / 10);
   }
 
@@ -77,7 +85,7 @@ void Controller::learn_from(const Failure& failure, const Room& room) {
 }
 
 int Controller::samples_that_fit(Shape shape, Bytes room_bytes) const {
-  if (model_.empty()) return 0;
+  if (model_.empty() || shape.samples == 0) return 0;
   shape.accumulating = false;
   do {
     --shape.samples;
@@ -86,9 +94,11 @@ int Controller::samples_that_fit(Shape shape, Bytes room_bytes) const {
 }
 
 bool Controller::fits(const Shape& shape, Bytes room_bytes) const {
-  return !step_.smallest && shape.elements() <= step_.most_elements &&
-         !setbacks_.forbid(shape, room_bytes) &&
-         model_.predict(shape) + std::min(slack_bytes_, room_bytes / 4) <= room_bytes;
+  if (step_.smallest || shape.elements() > step_.most_elements) return false;
+  const bool has_failed = setbacks_.remembers(shape, room_bytes);
+  if (has_failed && !setbacks_.forgiven()) return false;
+  const bool bold = !has_failed && steady_steps_ >= 2;
+  return model_.predict(shape, bold) + std::min(slack_bytes_, room_bytes / 4) <= room_bytes;
 }
 
 Plan Controller::pack_into(const Work& work, Bytes limit_bytes) const {
@@ -106,6 +116,8 @@ Plan Controller::pack_into(const Work& work, Bytes limit_bytes) const {
 Decision Controller::decide(const Work& work, const Room& room, Bytes held_bytes,
                             double now_seconds, const std::string& obstacle) {
   if (const std::optional<Failure> failure = std::exchange(step_.failure, std::nullopt)) {
+    // What kept the batch from being split may have passed since the try.
+    if (work.may_split && !step_.could_split) step_.floor_samples = smallest_piece(work, policy_);
     learn_from(*failure, room);
   }
   if (step_.shortfall) {
@@ -122,6 +134,8 @@ Decision Controller::decide(const Work& work, const Room& room, Bytes held_bytes
   if (work.on_gpu) slack_bytes_ = std::max(slack_bytes_, kSegmentBytes);
   model_.set_gradient_bytes(work.gradient_bytes);
   step_.held_bytes = held_bytes;
+  step_.could_split = work.may_split;
+  if (std::abs(room.now_bytes - step_.limit_bytes) > room.now_bytes / 20) steady_steps_ = 0;
   step_.limit_bytes = room.now_bytes;
   // A batch that the smallest size does not divide has pieces that are larger, yet cannot shrink.
   const int smallest = smallest_piece(work, policy_);

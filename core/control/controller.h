@@ -36,8 +36,10 @@ class Controller {
                   const std::string& obstacle);
 
   void succeeded(const Shape& shape, Bytes peak_bytes);
-  // A piece ran out of memory.
+  // A piece ran out of memory; or, with a shape of no samples, something between the pieces.
   void failed(const Shape& shape, const Usage& usage, const std::string& phase);
+  // A piece of a check ran out of memory, which does not end the try.
+  void rule_out(const Shape& shape, const Usage& usage);
   // Something that no split makes smaller needs `needed_bytes`, which are not there.
   void lacks(Bytes needed_bytes, const std::string& phase);
 
@@ -51,6 +53,7 @@ class Controller {
   // What lasts for one step.
   struct Step {
     bool smallest = false;
+    bool could_split = false;
     Bytes held_bytes = 0;
     Bytes limit_bytes = 0;  // of the last try
     int floor_samples = 0;  // pieces of the last try that had no more could not have been smaller
@@ -73,6 +76,7 @@ class Controller {
   MemoryModel model_;
   Setbacks setbacks_;
   Bytes slack_bytes_ = 0;  // the most that torch's allocator was seen to lose to fragmentation
+  std::int64_t steady_steps_ = 0;  // since the limit last moved
   Step step_;
 };
 

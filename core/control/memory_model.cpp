@@ -119,7 +119,9 @@ MemoryModel::Curve MemoryModel::fit(const std::vector<Observation>& observations
     }
   }
 
-  curve.knots.emplace_back(0, 0);
+  // The constant term moves from the scale into the first knot.
+  const Bytes least = std::ranges::min(observations, {}, &Observation::bytes).bytes;
+  curve.knots.emplace_back(0, std::min<double>(std::exchange(curve.weights[1], 0), least));
   for (const auto& [shape, bytes] : observations) {
     curve.knots.emplace_back(dot(curve.weights, terms(shape)), bytes);
   }
@@ -130,7 +132,7 @@ MemoryModel::Curve MemoryModel::fit(const std::vector<Observation>& observations
   return curve;
 }
 
-Bytes MemoryModel::predict(const Shape& shape) const {
+Bytes MemoryModel::predict(const Shape& shape, bool bold) const {
   if (empty()) return 0;
   if (const std::optional<Bytes> known = measured(shape)) return *known;
   std::optional<Curve>& curve = curves_.at(shape.accumulating ? 1 : 0);
@@ -140,11 +142,17 @@ Bytes MemoryModel::predict(const Shape& shape) const {
   const double x = dot(curve->weights, terms(shape));
   const auto above = std::ranges::upper_bound(knots, x, {}, &std::pair<double, double>::first);
   const auto [x0, y0] = *std::prev(above);
-  double slope = 1;
+  std::optional<double> slope_before;
+  for (auto knot = std::prev(above); knot->first > 0 && !slope_before; --knot) {
+    if (x0 > 1.01 * knot->first) slope_before = (y0 - knot->second) / (x0 - knot->first);
+  }
+  // Peaks only ever bend upwards: the line to the next measurement lies above the truth, and the
+  // line from the one before lies below it.
+  double slope = std::clamp(slope_before.value_or(1), 1.0, 4.0);
   if (above != knots.end()) {
     slope = (above->second - y0) / (above->first - x0);
-  } else if (const auto [x1, y1] = knots[knots.size() - 2]; x1 > 0 && x0 > 1.01 * x1) {
-    slope = std::clamp((y0 - y1) / (x0 - x1), 1.0, 4.0);  // peaks only ever bend upwards
+    const bool much_nearer = x <= 1.6 * x0 && above->first > 1.3 * x0;
+    if (bold && much_nearer) slope = std::min(slope, slope_before.value_or(slope / 2));
   }
   return std::llround(std::min(y0 + slope * (x - x0), static_cast<double>(kUnlimited)));
 }

@@ -21,8 +21,9 @@ class MemoryModel {
 
   bool empty() const { return observations_.empty(); }
   std::optional<Bytes> measured(const Shape& shape) const;
-  // 0 before the first observation.
-  Bytes predict(const Shape& shape) const;
+  // 0 before the first observation. Just above a measured size, a `bold` prediction may be too low
+  // rather than too high: without trying such sizes, pieces could stay smaller than they need be.
+  Bytes predict(const Shape& shape, bool bold = false) const;
 
  private:
   struct Observation {

@@ -1,6 +1,8 @@
 #include "control/room.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <utility>
 
 namespace vramgov {
 
@@ -17,12 +19,12 @@ Room RoomGauge::read(const Supply& supply, Bytes budget_bytes, bool new_step) {
     return std::clamp<Bytes>(bytes - keep_free, 0, cap_bytes);
   };
 
+  if (new_step) adapt_patience(supply.low_bytes - keep_free, supply.now_bytes - keep_free);
   if (new_step || lows_.empty()) lows_.push_front(supply.low_bytes);
   lows_.front() = std::min(lows_.front(), supply.low_bytes);
   if (lows_.size() > kLongestPatience) lows_.pop_back();
   const auto recent = std::min<std::ptrdiff_t>(patience_, std::ssize(lows_));
   const Bytes calm = *std::min_element(lows_.begin(), lows_.begin() + recent);
-  if (new_step) adapt_patience(calm - keep_free);
 
   return {.calm_bytes = limit(calm),
           .low_bytes = limit(supply.low_bytes),
@@ -33,18 +35,19 @@ Room RoomGauge::read(const Supply& supply, Bytes budget_bytes, bool new_step) {
           .keep_free_bytes = keep_free};
 }
 
-void RoomGauge::adapt_patience(Bytes calm_bytes) {
+void RoomGauge::adapt_patience(Bytes low_bytes, Bytes now_bytes) {
   // Free memory is never still: only a change of a tenth counts as one.
-  const Bytes notable = std::max(calm_bytes, last_calm_bytes_) / 10;
-  const bool first = last_calm_bytes_ == 0;
-  steps_since_rise_ = std::min(steps_since_rise_ + 1, 4 * kLongestPatience);
-  if (calm_bytes < last_calm_bytes_ - notable) {
-    if (steps_since_rise_ <= 2) patience_ = std::min(2 * patience_ + 1, kLongestPatience);
-    if (steps_since_rise_ > kLongestPatience) patience_ = std::max(patience_ / 2, 1);
-  } else if (calm_bytes > last_calm_bytes_ + notable && !first) {
-    steps_since_rise_ = 0;
-  }
-  last_calm_bytes_ = calm_bytes;
+  const auto below = [](Bytes less, Bytes more) { return less < more - std::abs(more) / 10; };
+  const Bytes before_bytes = std::exchange(last_now_bytes_, now_bytes).value_or(now_bytes);
+  const bool spike = below(low_bytes, std::min(before_bytes, now_bytes));
+  const bool came_back = below(now_bytes, before_bytes) && step_ - rise_step_ <= 2;
+
+  if (spike && step_ - trouble_step_ <= kLongestPatience) patience_ = kLongestPatience;
+  if (came_back) patience_ = std::min(2 * patience_ + 1, kLongestPatience);
+  if (spike || came_back) trouble_step_ = step_;
+  if (step_ - trouble_step_ > kLongestPatience) patience_ = 1;
+  if (below(before_bytes, now_bytes)) rise_step_ = step_;
+  ++step_;
 }
 
 }  // namespace vramgov

@@ -20,7 +20,7 @@ struct Room {
 };
 
 // Less room counts at once. More room counts when it has lasted a whole step, or up to
-// `kLongestPatience` steps after a neighbour has come back too soon. A budget counts at once.
+// `kLongestPatience` steps when a neighbour keeps coming back. A budget counts at once.
 class RoomGauge {
  public:
   static constexpr int kLongestPatience = 8;
@@ -34,14 +34,16 @@ class RoomGauge {
   Bytes cap(Bytes budget_bytes) const;
 
  private:
-  void adapt_patience(Bytes calm_bytes);
+  void adapt_patience(Bytes low_bytes, Bytes now_bytes);
 
   std::optional<Bytes> keep_free_bytes_;
   std::deque<Bytes> lows_;  // one for each recent step, newest first
   Bytes overhead_bytes_ = 0;
   int patience_ = 1;
-  int steps_since_rise_ = 2 * kLongestPatience;
-  Bytes last_calm_bytes_ = 0;
+  std::optional<Bytes> last_now_bytes_;
+  std::int64_t step_ = kLongestPatience + 1;
+  std::int64_t rise_step_ = 0;
+  std::int64_t trouble_step_ = 0;
 };
 
 }  // namespace vramgov

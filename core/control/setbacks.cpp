@@ -23,10 +23,10 @@ void Setbacks::succeeded(const Shape& shape) {
 
 void Setbacks::next_step() { steps_left_ = std::max(steps_left_ - 1, 0); }
 
-bool Setbacks::forbid(const Shape& shape, Bytes room_bytes) const {
-  return steps_left_ > 0 && std::ranges::any_of(setbacks_, [&](const Setback& old) {
-           return shape.covers(old.shape) && room_bytes <= old.room_bytes;
-         });
+bool Setbacks::remembers(const Shape& shape, Bytes room_bytes) const {
+  return std::ranges::any_of(setbacks_, [&](const Setback& old) {
+    return shape.covers(old.shape) && room_bytes <= old.room_bytes;
+  });
 }
 
 }  // namespace vramgov

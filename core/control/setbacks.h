@@ -17,7 +17,8 @@ class Setbacks {
   void succeeded(const Shape& shape);
   void next_step();
 
-  bool forbid(const Shape& shape, Bytes room_bytes) const;
+  bool remembers(const Shape& shape, Bytes room_bytes) const;
+  bool forgiven() const { return steps_left_ == 0; }
 
  private:
   static constexpr int kShortestHold = 6;

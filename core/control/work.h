@@ -23,7 +23,7 @@ struct Work {
   int fewest_samples = 1;    // that the loss accepts in a piece
   bool even_pieces = false;  // whether all pieces but the last must have the same size
   bool on_gpu = false;
-  std::int64_t parameters = 1;
+  std::int64_t parameters = 1;  // that each token is multiplied with
   int parameter_tensors = 1;
   Bytes gradient_bytes = 0;  // 0 in evaluation
   Bytes wide_sum_bytes = 0;  // float32 copies of the 16-bit gradients

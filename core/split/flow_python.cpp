@@ -71,7 +71,8 @@ void Flow::account_for_numbers(const Operator& op, const Operator& small, Value&
     const double number = op.scalars.front();
     const double small_number = small.scalars.front();
     for (const Escape& read : escapes_) {
-      if (!comes_from(number, read.number) || !comes_from(small_number, read.small_number)) continue;
+      if (!comes_from(number, read.number) || !comes_from(small_number, read.small_number))
+        continue;
       if (read.value.kind == Kind::kShared) return;
       if (result.kind == Kind::kCoupled) return;
       couple(result, "takes a Python number that depends on the batch");

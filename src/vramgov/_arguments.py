@@ -17,14 +17,20 @@ from .policy import Always, Policy
 _SPLIT_MODES = ("auto", "always", "never")
 
 
-def check_training(model: Any, optimizer: Any, scheduler: Any, scaler: Any, max_grad_norm: Any) -> None:
+def check_training(
+    model: Any, optimizer: Any, scheduler: Any, scaler: Any, max_grad_norm: Any
+) -> None:
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel) or hasattr(module, "unshard"):
-            raise InvalidInput(f"{type(module).__name__} is not supported: a governor serves one process.")
+            raise InvalidInput(
+                f"{type(module).__name__} is not supported: a governor serves one process."
+            )
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
-        raise InvalidInput("The model has lazy parameters. Run it once first, so that they get a size.")
+        raise InvalidInput(
+            "The model has lazy parameters. Run it once first, so that they get a size."
+        )
 
     if optimizer is not None:
         if not isinstance(optimizer, Optimizer):
@@ -40,13 +46,21 @@ def check_training(model: Any, optimizer: Any, scheduler: Any, scaler: Any, max_
     if isinstance(scheduler, ReduceLROnPlateau):
         raise InvalidInput("ReduceLROnPlateau needs a metric: leave it out, and step it yourself.")
     if scheduler is not None and not callable(getattr(scheduler, "step", None)):
-        raise InvalidInput(f"The scheduler must have a step(), and a {type(scheduler).__name__} has none.")
+        raise InvalidInput(
+            f"The scheduler must have a step(), and a {type(scheduler).__name__} has none."
+        )
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise InvalidInput("The scheduler belongs to another optimizer.")
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
-        raise InvalidInput(f"The scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}.")
-    if max_grad_norm is not None and not (isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0):
-        raise InvalidInput(f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}.")
+        raise InvalidInput(
+            f"The scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}."
+        )
+    if max_grad_norm is not None and not (
+        isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
+    ):
+        raise InvalidInput(
+            f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}."
+        )
 
 
 def read_split(split: Any) -> tuple[str, SplitFunction | None]:

@@ -35,12 +35,16 @@ class Batch:
     def __init__(self, root: Any) -> None:
         self.tree = Tree(root, "batch")
         leaves = self.tree.leaves
-        self.tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim]
+        self.tensors = [
+            i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim
+        ]
         self.obstacle = ""
         self.samples = self._count_samples(root)
         if self.samples == 0:
             raise InvalidInput("The batch is empty: it needs at least one sample.")
-        self.elements_per_sample = max(sum(leaves[i].numel() for i in self.tensors) // self.samples, 1)
+        self.elements_per_sample = max(
+            sum(leaves[i].numel() for i in self.tensors) // self.samples, 1
+        )
 
     def _count_samples(self, root: Any) -> int:
         leaves = self.tree.leaves

@@ -101,13 +101,12 @@ class _Step:
         self._unchecked: Unchecked | None = None
         self._padding: list[Axis] | None = None
         self._waiting = False
+        self._saved = False
 
     def run(self) -> Outcome:
         job, rig = self._job, self._engine.rig
         job.controller.begin_step(self._engine.smallest)
         self._splitter.begin_step()
-        rig.memory.set_limit(_core.UNLIMITED)  # if its copies do not fit, the controller says so
-        rig.state.save()
         rig.memory.restart_peak()
         new_step = True
         while True:
@@ -124,16 +123,21 @@ class _Step:
                 continue
             self._waiting = False
             rig.memory.set_limit(room.now_bytes)
+            retries = self._retries
             outcome = self._try(plan, axes if plan.order else [], room.now_bytes)
             if outcome is not None:
                 rig.state.learn()
                 return outcome
             rig.memory.set_limit(_core.UNLIMITED)
-            job.undo()
+            self._undo()
             job.check_batch_is_intact()
-            rig.state.save()  # a check may have found more to keep
-            if rig.memory.usage().allocated_bytes > held_bytes:
+            if self._retries > retries and rig.memory.usage().allocated_bytes > held_bytes:
                 gc.collect()  # something in the user's code holds activations in a cycle
+
+    def _undo(self) -> None:
+        if self._saved:
+            self._saved = False
+            self._job.undo()
 
     def _obstacle(self) -> str:
         if self._engine.split == "never":
@@ -144,14 +148,21 @@ class _Step:
         if self._obstacle() or self._batch.custom or not self._splitter.may_trim:
             return []
         if self._padding is None:
-            self._padding = find_axes(self._batch)
+            try:
+                self._padding = find_axes(self._batch)
+            except RuntimeError as error:
+                if not is_out_of_memory(error, refused=False):
+                    raise
+                return []
         return self._padding
 
     def _work(self, axes: list[Axis]) -> _core.Work:
         work, recipe = _core.Work(), self._splitter.recipe
         work.samples = self._batch.samples
         work.elements_per_sample = self._batch.elements_per_sample
-        work.axes = [_core.PaddedAxis(one.width, one.elements_per_position, one.lengths) for one in axes]
+        work.axes = [
+            _core.PaddedAxis(one.width, one.elements_per_position, one.lengths) for one in axes
+        ]
         work.may_split = not self._obstacle()
         work.fewest_samples = recipe.fewest_samples if recipe else 1
         work.even_pieces = self._batch.custom
@@ -170,6 +181,12 @@ class _Step:
         """None if the try failed, or was spent on a check."""
         job, splitter = self._job, self._splitter
         try:
+            job.enter("copy of the model's buffers")
+            held_bytes = job.rig.memory.usage().allocated_bytes
+            job.rig.state.save()
+            self._saved = True
+            if job.rig.memory.usage().allocated_bytes > held_bytes:
+                return None  # the plan did not allow for the copies
             if plan.is_whole:
                 output = run_whole(job, self._batch, job.backward if job.training else None)
                 return self._conclude(output, [self._batch.samples], limit_bytes)
@@ -182,7 +199,9 @@ class _Step:
                 cuts = cuts_of(plan, axes)
                 backward = job.backward if job.training else None
                 output = Run(job, splitter.recipe, self._batch, cuts, backward=backward)()
-                return self._conclude(output, [len(cut.rows) for cut in cuts], limit_bytes, bool(axes))
+                return self._conclude(
+                    output, [len(cut.rows) for cut in cuts], limit_bytes, bool(axes)
+                )
         except Unchecked as seen:
             release_frames(seen)
             self._unchecked = seen
@@ -203,7 +222,7 @@ class _Step:
             if not self._note_out_of_memory(error):
                 job.rig.memory.set_limit(_core.UNLIMITED)
                 with suppress(Exception):  # after a device fault, nothing works on that device
-                    job.undo()
+                    self._undo()
                 raise
             release_frames(error)
         return None
@@ -221,7 +240,7 @@ class _Step:
         job.controller.failed(job.shape, usage, job.phase)
         if job.rig.device.type == "cuda":
             release_frames(error)
-            job.undo()
+            self._undo()
             job.rig.memory.release_cache()  # blocks cut for other shapes would fragment the next try
         return True
 
@@ -230,11 +249,12 @@ class _Step:
     ) -> Outcome:
         job, finished = self._job, None
         if self._finish is not None:
-            job.phase = "optimizer step"
-            job.restart_peak()
+            job.enter("optimizer step")
             finished = self._finish(limit_bytes)
         job.restart_peak()
-        return Outcome(output, pieces, self._retries, job.peak_bytes, self._note(pieces, trimmed), finished)
+        return Outcome(
+            output, pieces, self._retries, job.peak_bytes, self._note(pieces, trimmed), finished
+        )
 
     def _note(self, pieces: list[int], trimmed: bool) -> str:
         recipe = self._splitter.recipe

@@ -27,7 +27,10 @@ class Gradients:
             self._counted, self._flags = count, []
             self.optimized: list[Tensor] = [one for group in groups for one in group["params"]]
             self.parameters = list(dict.fromkeys([*self._model.parameters(), *self.optimized]))
-            self.elements = sum(one.numel() for one in self.parameters)
+            # Looking a token up costs nothing, however large the table.
+            layers = [one for one in self._model.modules() if not isinstance(one, nn.Embedding)]
+            used = {one for layer in layers for one in layer.parameters(recurse=False)}
+            self.elements = sum(one.numel() for one in used)
             self._foreign = {}
         flags = [one.requires_grad for one in self.parameters]
         if flags != self._flags or not flags:

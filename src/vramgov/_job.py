@@ -1,7 +1,7 @@
 """One call of `step` or `map`, and the running of one piece of it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,16 +47,18 @@ class Job:
     peak_bytes: int = 0
     # Where the job is, in case it runs out of memory there.
     phase: str = "forward pass"
-    shape: _core.Shape = field(default_factory=lambda: _core.Shape(1, 1, False))
+    shape: _core.Shape = field(default_factory=lambda: _core.Shape(0, 0, False))
     spoiled_batch: bool = False
 
-    @contextmanager
-    def measuring(self, samples: int, elements: int, accumulating: bool) -> Iterator[None]:
-        """Teaches the controller what a piece of this shape needs."""
-        self.phase = "forward pass"
+    def enter(
+        self, phase: str, samples: int = 0, elements: int = 0, accumulating: bool = False
+    ) -> None:
+        self.phase = phase
         self.shape = _core.Shape(samples, elements, accumulating and self.training)
         self.restart_peak()
-        yield
+
+    def measure(self) -> None:
+        """Teaches the controller what the piece that has just run needed."""
         peak_bytes = self.rig.memory.usage().peak_bytes
         self.controller.succeeded(self.shape, peak_bytes - self.rig.gradients.widened_bytes)
 
@@ -69,7 +71,9 @@ class Job:
     ) -> Any:
         """In training, returns the loss and the extra values."""
         placed = to_device(leaves, self.rig.device, copy=self.habits.writes_batch is not False)
-        tensors = [(new, old) for new, old in zip(placed, leaves, strict=True) if isinstance(new, Tensor)]
+        tensors = [
+            (new, old) for new, old in zip(placed, leaves, strict=True) if isinstance(new, Tensor)
+        ]
         versions = [_torch.version(new) for new, _ in tensors]
         try:
             with within or nullcontext():
@@ -131,4 +135,16 @@ def read_loss(output: Any) -> tuple[Tensor, Any]:
             "The loss does not depend on any trainable parameter: it was detached, was computed "
             "under no_grad, or the model is frozen."
         )
+    if extras is not None:
+        _require_tensors(Tree(extras, "extras"))
     return loss, extras
+
+
+def _require_tensors(extras: Tree) -> None:
+    """Better now than at the first split, which may come hours into the run."""
+    for i, leaf in enumerate(extras.leaves):
+        if isinstance(leaf, (int, float, list, tuple)):
+            raise InvalidInput(
+                f"The loss function's {extras.name(i)} is a {type(leaf).__name__}. Return the tensor "
+                "itself, without .item() or .tolist(), so that pieces can be combined."
+            )

@@ -30,7 +30,9 @@ def is_out_of_memory(error: BaseException, refused: bool) -> bool:
         isinstance(cause, (torch.OutOfMemoryError, MemoryError))
         or (
             isinstance(cause, RuntimeError)
-            and (_OUT_OF_MEMORY.search(str(cause)) or (refused and _NO_ALGORITHM.search(str(cause))))
+            and (
+                _OUT_OF_MEMORY.search(str(cause)) or (refused and _NO_ALGORITHM.search(str(cause)))
+            )
         )
         for cause in _causes(error)
     )

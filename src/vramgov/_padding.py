@@ -29,7 +29,9 @@ def find_axes(batch: Batch) -> list[Axis]:
         if leaves[i].ndim > 1 and leaves[i].shape[1] >= _NARROWEST:
             groups[leaves[i].shape[1]].append(i)
     groups = {
-        width: group for width, group in groups.items() if _may_be_padded([leaves[i] for i in group])
+        width: group
+        for width, group in groups.items()
+        if _may_be_padded([leaves[i] for i in group])
     }
     if not groups:
         return []

@@ -75,10 +75,11 @@ class ForwardState:
         bound = self.buffers()
         if self._bound is None or list(map(id, bound)) != list(map(id, self._bound)):
             self._make_copies(bound)
-        with torch.no_grad():
-            for tensors, copies in self._groups:
-                _torch.copy_each(copies, tensors)
-        self._large = [(tensor, _torch.version(tensor), copied) for tensor, _, copied in self._large]
+        for tensors, copies in self._groups:
+            _torch.copy_each(copies, tensors)
+        self._large = [
+            (tensor, _torch.version(tensor), copied) for tensor, _, copied in self._large
+        ]
 
     def restore(self) -> None:
         self._random.restore()
@@ -87,9 +88,8 @@ class ForwardState:
     def restore_tensors(self) -> None:
         for (table, name), tensor in zip(self._slots, self._bound or (), strict=False):
             table[name] = tensor
-        with torch.no_grad():
-            for tensors, copies in self._groups:
-                _torch.copy_each(tensors, copies)
+        for tensors, copies in self._groups:
+            _torch.copy_each(tensors, copies)
         for tensor, version, copied in self._large:
             if not copied and _torch.version(tensor) != version:
                 self.include([tensor], ())

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -16,7 +16,9 @@ DispatchMode = TorchDispatchMode
 
 _NUMBER_TYPES = {"Tensor", "number", "float", "Optional[Tensor]", "Optional[number]"}
 _OPTION_TYPES = {
-    form.format(kind) for kind in ("int", "bool", "str", "List[int]") for form in ("{}", "Optional[{}]")
+    form.format(kind)
+    for kind in ("int", "bool", "str", "List[int]")
+    for form in ("{}", "Optional[{}]")
 }
 _VIEWS_WITHOUT_ANNOTATION = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
@@ -89,7 +91,9 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+    """Unseen by autograd and by dispatch modes."""
+    with torch.no_grad(), torch._C._DisableTorchDispatch():
+        torch._foreach_copy_(targets, sources)
 
 
 def forget_unscaling(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
@@ -101,11 +105,30 @@ def dispatch_depth() -> int:
     return int(torch._C._len_torch_dispatch_stack())
 
 
-def shapes_only() -> AbstractContextManager[Any]:
+class _TrueViews(TorchDispatchMode):
+    """Fake tensors give these views a storage of their own."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = schema(func).name
+        if name in _VIEWS_WITHOUT_ANNOTATION:
+            func = getattr(torch.ops.aten, name.partition("unsafe_")[2])
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def shapes_only(model: nn.Module) -> Iterator[None]:
     """Operators take no memory and compute nothing; reading a value raises."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    tables = [table for one in model.modules() for table in (vars(one), one._buffers)]
+    contents = list(map(dict, tables))
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), _TrueViews():
+            yield
+    finally:
+        for table, content in zip(tables, contents, strict=True):  # they may have kept fakes
+            table.clear()
+            table.update(content)
 
 
 def compiled_graphs() -> int:

@@ -97,7 +97,9 @@ class Update:
 
         # On a card, room is not possession: blocks in torch's cache are safe from neighbours, and
         # claiming them shows whether fragmentation leaves enough.
-        if self._rig.device.type == "cuda" and not (measured and usage.releases == self._claimed_at):
+        if self._rig.device.type == "cuda" and not (
+            measured and usage.releases == self._claimed_at
+        ):
             self._claim(needed_bytes)
             self._claimed_at = memory.usage().releases
 
@@ -127,7 +129,9 @@ class Update:
                 twin.step()
                 twin.step()  # some take more once they have state
             peak_bytes = memory.usage().peak_bytes - before
-        except Exception as error:  # a wrapper that does not survive copying, or no room even for this
+        except (
+            Exception
+        ) as error:  # a wrapper that does not survive copying, or no room even for this
             release_frames(error)
             return None
         finally:

@@ -152,7 +152,9 @@ class Governor:
                 loss=first.output[0],
                 pieces=first.pieces,
                 retries=sum(one.retries for one in outcomes),
-                peak_bytes=max(rig.memory.usage().peak_bytes, *(one.peak_bytes for one in outcomes)),
+                peak_bytes=max(
+                    rig.memory.usage().peak_bytes, *(one.peak_bytes for one in outcomes)
+                ),
                 extras=first.output[1],
                 grad_norm=first.finished,
                 note=first.note,
@@ -224,7 +226,9 @@ class Governor:
         memory = self._rig.memory
         if memory.usage().allocated_bytes > cap_bytes:
             self._rig.gradients.release()
-        memory.set_limit(cap_bytes if memory.usage().allocated_bytes <= cap_bytes else _core.UNLIMITED)
+        memory.set_limit(
+            cap_bytes if memory.usage().allocated_bytes <= cap_bytes else _core.UNLIMITED
+        )
 
 
 def _read_budget(value: Size | None) -> int | str | None:

@@ -18,7 +18,7 @@ struct FunctionAttributes {
 static_assert(sizeof(FunctionAttributes) == 144);
 
 int launch() {
-  return context_call([](Process&) {});
+  return context_call([](Process& process) { process.memory().kernel_ran(); });
 }
 
 // Compiled code is the empty string.

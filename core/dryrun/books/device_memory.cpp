@@ -119,10 +119,19 @@ bool DeviceMemory::backed(Address start, std::size_t bytes) const {
   return true;
 }
 
+bool DeviceMemory::is_stale_number(Address start, std::size_t bytes) const {
+  return bytes <= sizeof(double) &&
+         std::ranges::none_of(written_since_kernel_, [&](const auto& range) {
+           return range.first <= start && start < range.first + range.second;
+         });
+}
+
 void DeviceMemory::copy(Address to, Address from, std::size_t bytes) {
   if (bytes == 0) return;
   const bool to_device = on_device(to, bytes);
   const bool from_device = on_device(from, bytes);
+  if (from_device && is_stale_number(from, bytes)) contents_.clear(from, bytes);
+  if (to_device) written_since_kernel_[to] = std::max(written_since_kernel_[to], bytes);
   if (!to_device && !from_device) {
     std::memmove(pointer(to), pointer(from), bytes);
   } else if (bytes > kLongestCopyBytes) {
@@ -140,6 +149,7 @@ void DeviceMemory::copy(Address to, Address from, std::size_t bytes) {
 
 void DeviceMemory::fill(Address start, std::byte value, std::size_t bytes) {
   require(backed(start, bytes));
+  written_since_kernel_[start] = std::max(written_since_kernel_[start], bytes);
   if (value == std::byte{0} || bytes > kLongestCopyBytes) {
     contents_.clear(start, bytes);
   } else {

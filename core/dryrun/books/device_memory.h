@@ -55,6 +55,10 @@ class DeviceMemory {
   void copy(Address to, Address from, std::size_t bytes);
   void fill(Address start, std::byte value, std::size_t bytes);
 
+  // A kernel may have written anywhere. A single number that is read back afterwards is zero
+  // rather than what its address held before, so that code that branches on it repeats.
+  void kernel_ran() { written_since_kernel_.clear(); }
+
  private:
   struct Charge;
   struct Reservation {
@@ -67,11 +71,13 @@ class DeviceMemory {
   };
 
   Address take_addresses(std::size_t bytes, std::size_t alignment, bool from_allocate);
+  bool is_stale_number(Address start, std::size_t bytes) const;
   // Throws if the range starts on the device but is not backed.
   bool on_device(Address start, std::size_t bytes) const;
 
   Ledger& ledger_;
   Contents contents_{kKeptBytes};
+  std::map<Address, std::size_t> written_since_kernel_;
   Ranges<Reservation> reservations_;
   Ranges<Mapping> mappings_;
   std::map<Handle, std::shared_ptr<Charge>> handles_;

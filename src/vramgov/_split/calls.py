@@ -27,7 +27,9 @@ def view_of(tensor: Tensor) -> View:
     if tensor.layout != torch.strided or tensor.is_nested:
         return View(id(tensor), (tensor.numel(),), (1,), 0, tensor.dtype)
     offset = int(tensor.storage_offset())
-    return View(_torch.storage_id(tensor), tuple(tensor.shape), tensor.stride(), offset, tensor.dtype)
+    return View(
+        _torch.storage_id(tensor), tuple(tensor.shape), tensor.stride(), offset, tensor.dtype
+    )
 
 
 @dataclass(frozen=True)

@@ -32,19 +32,21 @@ class _FailsOnPart(Refusal):
 def _first_that_fits(job: Job, *tries: Callable[[], T]) -> T:
     """Raises CheckDoesNotFit if none does, and Refusal if the function fails in another way."""
     for one in tries:
-        job.restart_peak()
+        job.enter("check that the batch may be split")
         try:
             return one()
         except (Refusal, Error):
             raise
         except Exception as error:
-            fits = not is_out_of_memory(error, job.rig.memory.usage().refused_bytes > 0)
+            usage = job.rig.memory.usage()
+            fits = not is_out_of_memory(error, usage.refused_bytes > 0)
             if fits and is_device_fault(error):
                 raise
             text = f"{type(error).__name__}: {error}"
             release_frames(error)
         if fits:
             raise _FailsOnPart(f"the function fails on a part of the batch ({text})")
+        job.controller.rule_out(job.shape, usage)
     raise CheckDoesNotFit
 
 
@@ -65,7 +67,11 @@ def examine(job: Job, batch: Batch, approximate: bool, piece: Cut | None = None)
 
     rows = list(piece.rows) if piece else []
     widths = piece.widths if piece else {}
-    tries = [(rows * 2 if len(rows) == 1 else rows, level) for level in _LEVELS] if piece else _pairs(batch.samples)
+    tries = (
+        [(rows * 2 if len(rows) == 1 else rows, level) for level in _LEVELS]
+        if piece
+        else _pairs(batch.samples)
+    )
     recipe, refusal = None, Refusal()
     for rows, level in tries:
         try:
@@ -133,7 +139,10 @@ def _examine_trusting(job: Job, batch: Batch, approximate: bool) -> Recipe:
     except Refusal:
         pass  # the plain ways below remain
     plain = _first_that_fits(job, partial(_plain_recipe, job, batch, small, level))
-    candidates += [plain, dataclasses.replace(plain, method=dataclasses.replace(plain.method, adds_up=True))]
+    candidates += [
+        plain,
+        dataclasses.replace(plain, method=dataclasses.replace(plain.method, adds_up=True)),
+    ]
 
     for recipe in candidates:
         recipe.approximate = approximate
@@ -160,7 +169,10 @@ def confirm_together(job: Job, recipe: Recipe, batch: Batch, first: Cut, other: 
 
     def run(rows: Sequence[int]) -> Verdict:
         part = batch.part(Cut([*rows, *other.rows], {}))
-        cuts = [Cut(range(len(rows)), first.widths), Cut(range(len(rows), part.samples), other.widths)]
+        cuts = [
+            Cut(range(len(rows)), first.widths),
+            Cut(range(len(rows), part.samples), other.widths),
+        ]
         return compare(job, recipe, part, cuts, _LEVELS[0], gradients=False)
 
     fewest = first.rows[: recipe.fewest_samples]
@@ -190,7 +202,9 @@ def confirm_trimming(job: Job, recipe: Recipe, batch: Batch, axes: list[Axis]) -
     for ranks, level in _pairs(batch.samples):
         rows = [by_length[rank] for rank in ranks]
         try:
-            verdict = _first_that_fits(job, partial(run, rows, level), partial(run, rows[:1], level))
+            verdict = _first_that_fits(
+                job, partial(run, rows, level), partial(run, rows[:1], level)
+            )
         except (Refusal, CheckDoesNotFit):
             return False
         if verdict is not Verdict.NOTHING_SHOWN:

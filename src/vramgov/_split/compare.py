@@ -86,7 +86,9 @@ def _same_outputs(
         return False
     for i, (left, right) in enumerate(zip(expected, actual, strict=True)):
         # Rounding can flip a prediction, and with it a count. The operators vouch for those.
-        smooth = left.is_floating_point() and (recipe.method.output_axes[i] >= 0 or (training and i == 0))
+        smooth = left.is_floating_point() and (
+            recipe.method.output_axes[i] >= 0 or (training and i == 0)
+        )
         if not (smooth or all_values):
             continue
         left, right = (one.double().nan_to_num(0, 0, 0) for one in (left, right))
@@ -101,4 +103,6 @@ def _gradients(job: Job) -> list[Tensor]:
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.coalesce().values() if tensor.is_sparse else tensor))
+    return float(
+        torch.linalg.vector_norm(tensor.coalesce().values() if tensor.is_sparse else tensor)
+    )

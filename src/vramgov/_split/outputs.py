@@ -28,7 +28,9 @@ class Outputs:
             raise Refusal("the function returns other values for other samples")
         if self._tree is None:
             self._dtypes = self._dtypes or tuple(one.dtype for one in tensors)
-            self._joined = [self._blank(*pair, len(rows)) for pair in zip(tensors, axes, strict=True)]
+            self._joined = [
+                self._blank(*pair, len(rows)) for pair in zip(tensors, axes, strict=True)
+            ]
             # Built anew, since a tree holds on to the containers that it was taken from.
             self._tree = Tree(_replace(tree, self._joined), "output")
 
@@ -47,7 +49,9 @@ class Outputs:
         if self._tree is None or self._dtypes is None:
             raise Refusal("no piece was run")
         final = [
-            (one.round() if one.dtype == torch.float64 and not dtype.is_floating_point else one).to(dtype)
+            (one.round() if one.dtype == torch.float64 and not dtype.is_floating_point else one).to(
+                dtype
+            )
             for one, dtype in zip(self._joined, self._dtypes, strict=True)
         ]
         return _replace(self._tree, final)
@@ -71,7 +75,9 @@ class Outputs:
         if isinstance(rows, range):
             target.narrow(axis, rows.start, len(rows)).copy_(source)
         else:
-            target.index_copy_(axis, torch.tensor(rows).to(joined.device, non_blocking=True), source)
+            target.index_copy_(
+                axis, torch.tensor(rows).to(joined.device, non_blocking=True), source
+            )
 
 
 def _replace(tree: Tree, tensors: list[Tensor]) -> Any:

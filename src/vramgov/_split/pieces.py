@@ -1,7 +1,6 @@
 """Runs a batch piece by piece, by a recipe."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,17 +48,18 @@ class Run:
         self._first_signature: int | None = None
         self._numbers: dict[int, list[float]] = {}
         self._outputs = Outputs(self.recipe.method, self.batch.samples)
-        job.phase = "count of the targets"
-        job.shape = _core.Shape(len(self.cuts[0].rows), self.batch.elements_per_sample, False)
         self._totals = self._count()
         measured = self.backward is not None or not job.training
         widen = self.backward is not None and len(self.cuts) > _core.PIECES_PER_WIDE_SUM
 
         pieces = self.batch.pieces(self.cuts)
         for index, cut in enumerate(self.cuts):
-            shape = len(cut.rows), self._elements(cut), index > 0 or self.accumulating
-            with job.measuring(*shape) if measured else nullcontext():
-                self._run_piece(index, cut, *next(pieces))
+            job.enter(
+                "forward pass", len(cut.rows), self._elements(cut), index > 0 or self.accumulating
+            )
+            self._run_piece(index, cut, *next(pieces))
+            if measured:
+                job.measure()
             if widen and (index + 1) % _core.PIECES_PER_WIDE_SUM == 0:
                 job.rig.gradients.widen()
         if widen:
@@ -92,11 +92,12 @@ class Run:
         random_state = self.job.rig.state.random_state()
         for _ in range(recipe.method.count_depth):
             sums: dict[int, Tensor] = {}
-            for cut, piece in zip(self.cuts, self.batch.pieces(self.cuts), strict=True):
-                self.job.shape = _core.Shape(len(cut.rows), self._elements(cut), False)
+            pieces = self.batch.pieces(self.cuts)
+            for cut in self.cuts:
+                self.job.enter("forward pass", len(cut.rows), self._elements(cut))
                 watch = Watch(recipe, self._share(cut), totals, quick=not self.checking)
                 with forward_only():
-                    self.job.forward(*piece, watch)
+                    self.job.forward(*next(pieces), watch)
                 sums |= {i: sums.get(i, 0) + count for i, count in watch.counts.items()}
                 self.job.rig.state.restore_tensors()
             totals = sums
@@ -164,27 +165,18 @@ class Run:
 
 
 def run_whole(job: Job, batch: Batch, backward: Callable[[Tensor], None] | None) -> Any:
-    measured = backward is not None or not job.training
-    with job.measuring(batch.samples, batch.elements_per_sample, False) if measured else nullcontext():
-        output = job.forward(batch.tree, batch.tree.leaves)
-        if not job.training:
-            return output
+    job.enter("forward pass", batch.samples, batch.elements_per_sample)
+    output = job.forward(batch.tree, batch.tree.leaves)
+    if job.training:
         loss, extras = output
-        del output
-        if extras is not None:
-            tree = Tree(extras, "extras")
-            _require_tensors(tree)
-            extras = tree.build([one.detach() if isinstance(one, Tensor) else one for one in tree.leaves])
-        if backward is not None:
-            backward(loss)
-        return loss.detach(), extras
+        output = loss.detach(), None if extras is None else _detached(Tree(extras, "extras"))
+        del extras
+        if backward is None:
+            return output
+        backward(loss)
+    job.measure()
+    return output
 
 
-def _require_tensors(extras: Tree) -> None:
-    """Better now than at the first split, which may come hours into the run."""
-    for i, leaf in enumerate(extras.leaves):
-        if isinstance(leaf, (int, float, list, tuple)):
-            raise _core.InvalidInput(
-                f"The loss function's {extras.name(i)} is a {type(leaf).__name__}. Return the tensor "
-                "itself, without .item() or .tolist(), so that pieces can be combined."
-            )
+def _detached(extras: Tree) -> Any:
+    return extras.build([one.detach() if isinstance(one, Tensor) else one for one in extras.leaves])

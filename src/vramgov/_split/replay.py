@@ -110,7 +110,9 @@ def extract(
     guards = tuple(_guard(call) for call in chosen if _needs_guard(call))
     if not needed <= leaves.keys():
         return None
-    program = Program(tuple(chosen), {view: leaves[view] for view in needed}, guards, counts_targets)
+    program = Program(
+        tuple(chosen), {view: leaves[view] for view in needed}, guards, counts_targets
+    )
     return None if any(one.requires_grad or one.ndim > 1 for one in program.constants) else program
 
 

@@ -11,11 +11,10 @@ from .. import _core, _torch
 
 # These come and go with a piece's size.
 _INCIDENTAL = frozenset(
-    "view _unsafe_view _reshape_alias clone expand alias detach squeeze unsqueeze slice".split()
+    ["view", "_unsafe_view", "_reshape_alias", "clone", "expand", "alias", "detach", "squeeze", "unsqueeze", "slice"]
 )
 _TELLING = frozenset(
-    "dim dims dim0 dim1 keepdim reduction ignore_index train training rounding_mode "
-    "scale_grad_by_freq".split()
+    ["dim", "dims", "dim0", "dim1", "keepdim", "reduction", "ignore_index", "train", "training", "rounding_mode", "scale_grad_by_freq"]
 )
 
 

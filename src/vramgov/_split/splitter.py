@@ -53,7 +53,9 @@ class Splitter:
             self.may_trim = False
             return
         opt_in = "split=vramgov.Always(function)" if batch.custom else 'split="always"'
-        self.obstacle = f"{refusal}. Pass {opt_in} to split it anyway, which may change what is learned."
+        self.obstacle = (
+            f"{refusal}. Pass {opt_in} to split it anyway, which may change what is learned."
+        )
         self._refused_at = self._steps
         log.info("The batch is not split: %s", self.obstacle)
 
@@ -65,7 +67,9 @@ class Splitter:
         if recipe is None:
             self._recipes.append(check.examine(job, batch, self._approximate))
         # Compiled code would be compiled again for new widths.
-        elif recipe.method.compiled is Compiled.NO and check.confirm_trimming(job, recipe, batch, axes):
+        elif recipe.method.compiled is Compiled.NO and check.confirm_trimming(
+            job, recipe, batch, axes
+        ):
             recipe.trims.add(_kind(axes))
         else:
             self.may_trim = False
@@ -89,7 +93,12 @@ class Splitter:
         fresh = check.examine(job, batch, self._approximate, seen.cut)
         # Operators that a trace cannot reproduce: those of compiled code, and of a lone sample.
         traceable = fresh.method.compiled is Compiled.NO and len(seen.cut.rows) > 1
-        if traceable and fresh.traced_values and not fresh.trusting and seen.signature not in fresh.signatures:
+        if (
+            traceable
+            and fresh.traced_values
+            and not fresh.trusting
+            and seen.signature not in fresh.signatures
+        ):
             raise Refusal("the function runs other operators each time (layers dropped at random?)")
         fresh.signatures.add(seen.signature)
         if fresh.method == current.method:

@@ -49,7 +49,14 @@ def derive(
         reads_numbers=verdict.python_reads_numbers and not trusting,
     )
     signatures = {one.signature.value(ordered=not trusting) for one in (first, trace)}
-    return Recipe(method, programs, trusting, epsilon=trace.epsilon, traced_values=not shapes_only, signatures=signatures)
+    return Recipe(
+        method,
+        programs,
+        trusting,
+        epsilon=trace.epsilon,
+        traced_values=not shapes_only,
+        signatures=signatures,
+    )
 
 
 def _count_programs(
@@ -77,7 +84,9 @@ def _compiled(
         return Compiled.NO
     if not any(trace.origins[site.op].compiled for site in sites):
         return Compiled.OUTSIDE
-    one_mean = [site.kind for site in sites] == [SiteKind.MEAN_OF_TARGETS] and not verdict.plain_means
+    one_mean = [site.kind for site in sites] == [
+        SiteKind.MEAN_OF_TARGETS
+    ] and not verdict.plain_means
     if one_mean and programs and not programs[0].constants:
         return Compiled.BY_TARGETS
     return Compiled.EAGER

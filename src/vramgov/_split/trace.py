@@ -13,7 +13,7 @@ from .. import _core, _torch
 from .._batch import Batch, to_device
 from .._job import Job, read_loss
 from .._tree import Tree
-from .calls import Call, View, literal_values, literals, numbers, tensors_in, view_of
+from .calls import Call, View, literals, numbers, tensors_in, view_of
 from .neutral import forward_only, probing
 from .recipe import Location, Refusal, caller
 from .signature import Signature
@@ -53,11 +53,12 @@ class Trace(_torch.DispatchMode):
 
     def _record(self, batch: Batch, level: float, shapes_only: bool) -> None:
         job, state = self._job, self._job.rig.state
+        job.enter("forward pass", batch.samples, batch.elements_per_sample)
         buffers = state.buffers()
         self._outside_frames = sum(map(_torch.enters_compiled_code, _torch.frames()))
         hook = nn.modules.module.register_module_forward_hook(self._module_returned)
         try:
-            with _torch.shapes_only() if shapes_only else nullcontext():
+            with _torch.shapes_only(job.rig.model) if shapes_only else nullcontext():
                 leaves = to_device(batch.tree.leaves, job.rig.device, copy=True)
                 for i in batch.tensors:
                     leaves[i] = leaves[i].contiguous()
@@ -67,18 +68,19 @@ class Trace(_torch.DispatchMode):
                 with probing(level), forward_only(), self:
                     self._depth = _torch.dispatch_depth()
                     output = job.function(batch.tree.build(leaves))
-            outputs = returned_tensors(Tree(read_loss(output) if job.training else output, "output"))
-            kept = [
-                _describe(new)
-                for new, old in zip(state.buffers(), buffers, strict=True)
-                if new is not old and new is not None
-            ]
+                kept = [
+                    _describe(new)
+                    for new, old in zip(state.buffers(), buffers, strict=True)
+                    if new is not old and new is not None
+                ]
+            outputs = returned_tensors(
+                Tree(read_loss(output) if job.training else output, "output")
+            )
         finally:
             hook.remove()
             torch.clear_autocast_cache()
-            with torch.no_grad():
-                for tensor, before in reversed(self._written.values()):
-                    tensor.copy_(before)
+            for tensor, before in reversed(self._written.values()):
+                _torch.copy_each([tensor], [before])
             job.undo()
         self.written = [tensor for tensor, _ in self._written.values()]
         self._written.clear()
@@ -129,7 +131,10 @@ class Trace(_torch.DispatchMode):
         result = func(*args, **kwargs)
         outputs = list(tensors_in(result))
         views = tuple(map(view_of, outputs))
-        if not schema.is_view:
+        # A fake view of a real tensor has a storage of its own.
+        if not schema.is_view or any(
+            one.storage != _torch.storage_id(inputs[0][2]) for one in views
+        ):
             aliased = {_torch.storage_id(one) for name, _, one in inputs if name in schema.written}
             self._made.update({view.storage for view in views} - aliased)
             self._add_operator(schema, given, described, outputs, result)
@@ -202,8 +207,10 @@ def _describe(tensor: Tensor) -> _core.TensorView:
 def _counts_up(schema: _torch.Schema, given: dict[str, Any]) -> bool:
     if schema.name == "arange":
         return bool(given.get("start", 0) == 0 and given.get("step", 1) == 1)
-    values = literal_values(schema, given)
-    return bool(values) and values == list(range(len(values or ())))
+    tensor = given.get("self")
+    if schema.name != "lift_fresh" or type(tensor) is not Tensor or tensor.dtype != torch.int64:
+        return False
+    return tensor.ndim == 1 and tensor.tolist() == list(range(len(tensor)))
 
 
 def _integers(option: Any) -> list[int]:
@@ -225,6 +232,8 @@ def _may_use_tf32(name: str) -> bool:
 
 
 def _source() -> str:
-    frames = (one for one in _torch.frames() if not one.f_code.co_filename.startswith(_NOT_THE_USERS))
+    frames = (
+        one for one in _torch.frames() if not one.f_code.co_filename.startswith(_NOT_THE_USERS)
+    )
     frame = next(frames, None)
     return f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

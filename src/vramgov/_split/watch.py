@@ -96,7 +96,9 @@ class Watch:
         if any(guard.op == id(op) for guard in self.unmet_guards):
             given = schema.bind(args, kwargs)
             self.unmet_guards = [
-                one for one in self.unmet_guards if one.op != id(op) or not one.admits(schema, given)
+                one
+                for one in self.unmet_guards
+                if one.op != id(op) or not one.admits(schema, given)
             ]
         result = op(*args, **kwargs)
         correcting = self._past_marker and bool(self._site_ops)

@@ -1,0 +1,112 @@
+#include "control/packing.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <random>
+
+#include "check.h"
+#include "control/padding.h"
+
+using namespace vramgov;
+
+namespace {
+
+int between(std::mt19937& random, int low, int high) {
+  return std::uniform_int_distribution(low, high)(random);
+}
+
+Work random_work(std::mt19937& random, int axes) {
+  Work work;
+  work.samples = between(random, 1, 200);
+  work.elements_per_sample = between(random, 1, 3);
+  work.on_gpu = between(random, 0, 1) == 1;
+  work.parameters = 100'000'000;
+  for (int a = 0; a < axes; ++a) {
+    PaddedAxis axis{between(random, 8, 300), between(random, 1, 3), {}};
+    for (int i = 0; i < work.samples; ++i) axis.lengths.push_back(between(random, 0, axis.width));
+    work.elements_per_sample += axis.width * axis.elements_per_position;
+    work.axes.push_back(axis);
+  }
+  return work;
+}
+
+}  // namespace
+
+TEST(every_sample_is_in_one_piece_that_fits_and_keeps_all_its_positions) {
+  for (unsigned seed = 0; seed < 1000; ++seed) {
+    std::mt19937 random(seed);
+    const Work work = random_work(random, seed % 3);
+    Policy policy;
+    policy.max_micro_batch = between(random, 1, 250);
+    const double room = between(random, 1, 60) * work.elements_per_sample;
+    const Plan plan =
+        pack(work, policy, [&](const Shape& shape) { return shape.elements() <= room; });
+
+    std::vector<int> seen;
+    for (const Piece& piece : plan.pieces) {
+      const int size = piece.end - piece.begin;
+      CHECK(size >= 1 && size <= policy.max_micro_batch);
+      CHECK(size * piece.elements_per_sample <= room);
+      for (int i = piece.begin; i < piece.end; ++i) {
+        seen.push_back(plan.order.empty() ? i : plan.order.at(i));
+        for (std::size_t a = 0; a < piece.widths.size(); ++a) {
+          CHECK(work.axes[a].lengths[seen.back()] <= piece.widths[a]);
+          CHECK(piece.widths[a] <= work.axes[a].width);
+        }
+      }
+    }
+    std::vector<int> all(work.samples);
+    std::iota(all.begin(), all.end(), 0);
+    std::ranges::sort(seen);
+    CHECK(seen == all);
+  }
+}
+
+TEST(dense_batches_take_the_fewest_pieces_in_at_most_two_sizes) {
+  for (int samples = 1; samples <= 64; ++samples) {
+    for (int room = 1; room <= 65; ++room) {
+      Work work;
+      work.samples = samples;
+      const Plan plan = pack(work, {}, [&](const Shape& shape) { return shape.samples <= room; });
+      CHECK(std::ssize(plan.pieces) == (samples + room - 1) / room);
+      CHECK(plan.pieces.front().end - (plan.pieces.back().end - plan.pieces.back().begin) <= 1);
+    }
+  }
+}
+
+TEST(no_piece_is_below_the_smallest_size) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    std::mt19937 random(seed);
+    const Work work = random_work(random, seed % 2);
+    Policy policy;
+    policy.min_micro_batch = between(random, 1, 9);
+    for (const Piece& piece : pack(work, policy, [](const Shape&) { return false; }).pieces) {
+      CHECK(piece.end - piece.begin >= std::min(policy.min_micro_batch, work.samples));
+    }
+  }
+}
+
+TEST(one_long_sample_gets_a_piece_of_its_own_and_little_padding_is_left_alone) {
+  Work work;
+  work.samples = 32;
+  work.elements_per_sample = 512;
+  work.parameters = 100'000'000;
+  work.axes = {{512, 1, std::vector(32, 20)}};
+  work.axes[0].lengths[7] = 512;
+  const auto roomy = [](const Shape&) { return true; };
+  const Plan plan = pack(work, {}, roomy);
+  CHECK(plan.pieces.size() == 2 && plan.order[0] == 7 && plan.pieces[0].end == 1);
+  CHECK(plan.pieces[1].widths == std::vector{20});
+
+  work.axes[0].lengths.assign(32, 500);
+  CHECK(pack(work, {}, roomy).is_whole());
+}
+
+TEST(a_position_is_padding_only_if_it_is_in_every_tensor) {
+  const std::array<std::int16_t, 15> tokens{5, 6, 7, 8, 9, 5, 0, 0, 0, 0, 5, 0, 0, 0, 0};
+  const std::array<std::int8_t, 15> labels{1, 1, 1, 1, 1, 1, -9, -9, -9, -9, 1, 1, 1, -9, -9};
+  const std::array grids{Grid{reinterpret_cast<const std::byte*>(tokens.data()), 10, 2, 2},
+                         Grid{reinterpret_cast<const std::byte*>(labels.data()), 5, 1, 1}};
+  CHECK(find_padding(grids, 3, 5).lengths == std::vector{5, 1, 3});
+}

@@ -1,0 +1,37 @@
+import subprocess
+import sys
+
+import pytest
+
+from vramgov.cli import main
+from vramgov.demo.text import read_words
+
+
+def test_the_demo_sees_all_that_it_claims():
+    done = subprocess.run([sys.executable, "-m", "vramgov", "demo"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("  yes  ") == 4
+
+
+def test_the_demo_on_a_card(gpu):
+    output = gpu.run_python("import sys, vramgov.cli; sys.exit(vramgov.cli.main(['demo']))").stdout
+    assert ("dry-run GPU" in output) != gpu.real
+    assert output.count("  yes  ") == (4 if gpu.real else 2)
+
+
+def test_text_reads_the_same_however_it_was_saved(tmp_path):
+    text = "Un café, s'il vous plaît.\n" * 50
+    (tmp_path / "clean").write_bytes(text.encode())
+    (tmp_path / "windows").write_bytes(text.replace("\n", " \r\n").encode("utf-8-sig"))
+    assert read_words(tmp_path / "clean") == read_words(tmp_path / "windows")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "No such file"), (b"too short", "has 2 words"), ("é".encode("utf-16") * 500, "UTF-8")],
+)
+def test_bad_data_is_named(tmp_path, capsys, content, cause):
+    if content is not None:
+        (tmp_path / "data").write_bytes(content)
+    assert main(["demo", "--data", str(tmp_path / "data")]) == 2
+    assert cause in capsys.readouterr().err
