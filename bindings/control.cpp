@@ -1,4 +1,3 @@
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -12,23 +11,19 @@ namespace vramgov::bindings {
 namespace {
 
 using namespace nb::literals;
-using HostGrid = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
-
-std::pair<std::vector<std::uint64_t>, std::vector<int>> padding_of(
-    const std::vector<HostGrid>& arrays) {
-  std::vector<Grid> grids;
-  for (const HostGrid& array : arrays) {
-    const int bytes = array.itemsize();
-    grids.push_back({static_cast<const std::byte*>(array.data()), array.stride(0) * bytes,
-                     array.stride(1) * bytes, bytes});
-  }
-  Padding padding = find_padding(grids, arrays.at(0).shape(0), arrays.at(0).shape(1));
-  return {std::move(padding.fills), std::move(padding.lengths)};
-}
 
 void bind_work(nb::module_& module) {
   module.attr("PIECES_PER_WIDE_SUM") = kPiecesPerWideSum;
-  module.def("find_padding", padding_of);
+  nb::class_<Grid>(module, "Grid")
+      .def("__init__", [](Grid* grid, std::uintptr_t address, std::int64_t row_stride_bytes,
+                          std::int64_t column_stride_bytes, int element_bytes) {
+        new (grid) Grid{reinterpret_cast<const std::byte*>(address), row_stride_bytes,
+                        column_stride_bytes, element_bytes};
+      });
+  module.def("find_padding", [](const std::vector<Grid>& grids, int samples, int width) {
+    Padding padding = find_padding(grids, samples, width);
+    return std::pair(std::move(padding.fills), std::move(padding.lengths));
+  });
   nb::class_<PaddedAxis>(module, "PaddedAxis").def(nb::init<int, std::int64_t, std::vector<int>>());
   nb::class_<Work>(module, "Work")
       .def(nb::init<>())

@@ -125,9 +125,12 @@ def test_misuse():
     model = mlp(6, 5)
     with vramgov.Governor(model) as governor, pytest.raises(vramgov.Error, match="no optimizer"):
         governor.step(table(), model)
-    with vramgov.Governor(
-        model, sgd(model), split=lambda batch, size: [batch] * 4, policy=at_most(2)
-    ) as governor, pytest.raises(vramgov.Error, match="must cut the 4 samples"):
+    with (
+        vramgov.Governor(
+            model, sgd(model), split=lambda batch, size: [batch] * 4, policy=at_most(2)
+        ) as governor,
+        pytest.raises(vramgov.Error, match="must cut the 4 samples"),
+    ):
         governor.step(table(), lambda b: classify(model, b))
     with vramgov.Governor(model, sgd(model)) as governor:
         with pytest.raises(vramgov.Error, match="function of the batch"):

@@ -2,6 +2,7 @@
 and on the dry-run GPU in a child of test_cuda_governor.py, where values are not compared."""
 
 import copy
+import itertools
 import os
 
 import pytest
@@ -85,7 +86,7 @@ def held_bytes():
 
 def mlp(*widths, dtype=torch.float64):
     layers = []
-    for inputs, outputs in zip(widths, widths[1:], strict=False):
+    for inputs, outputs in itertools.pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.Tanh()]
     return nn.Sequential(*layers[:-1]).to(DEVICE, dtype)
 

@@ -56,7 +56,7 @@ def check_training(
             f"The scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}."
         )
     if max_grad_norm is not None and not (
-        isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
+        isinstance(max_grad_norm, numbers.Real) and float(max_grad_norm) > 0
     ):
         raise InvalidInput(
             f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}."

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _core
 from ._batch import Batch
@@ -33,8 +33,7 @@ class _Workload:
     habits: Habits = field(default_factory=Habits)
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     output: Any
     pieces: list[int]
     retries: int
@@ -71,8 +70,8 @@ class Engine:
     ) -> Outcome:
         """Trains if there is a `finish`, which gets the limit and may still make the try fail."""
         inner = getattr(function, "func", function)  # a partial is made anew for each step
-        identity = getattr(inner, "__code__", type(inner))
-        key = identity, finish is None, self.rig.model.training, batch.tree.structure
+        identity: Any = getattr(inner, "__code__", type(inner))
+        key: Hashable = identity, finish is None, self.rig.model.training, batch.tree.structure
         workload = self._workloads.pop(key, None) or _Workload(
             _core.Controller(self.policy), Splitter(approximate=self.split == "always")
         )
@@ -112,10 +111,11 @@ class _Step:
         while True:
             room = self._engine.read_room(new_step)
             new_step = False
-            axes = self._axes()
+            obstacle = self._obstacle()
+            axes = [] if obstacle else self._axes()
             held_bytes = rig.memory.usage().allocated_bytes
             decision = job.controller.decide(
-                self._work(axes), room, held_bytes, time.monotonic(), self._obstacle()
+                self._work(axes, not obstacle), room, held_bytes, time.monotonic(), obstacle
             )
             plan = decision.plan
             if decision.reason:
@@ -127,6 +127,8 @@ class _Step:
             outcome = self._try(plan, axes if plan.order else [], room.now_bytes)
             if outcome is not None:
                 rig.state.learn()
+                if job.habits.draws_outside_torch is None:
+                    job.habits.draws_outside_torch = rig.state.random.foreign_has_moved()
                 return outcome
             rig.memory.set_limit(_core.UNLIMITED)
             self._undo()
@@ -145,7 +147,7 @@ class _Step:
         return self._batch.obstacle or self._splitter.obstacle
 
     def _axes(self) -> list[Axis]:
-        if self._obstacle() or self._batch.custom or not self._splitter.may_trim:
+        if self._batch.custom or not self._splitter.may_trim:
             return []
         if self._padding is None:
             try:
@@ -156,14 +158,14 @@ class _Step:
                 return []
         return self._padding
 
-    def _work(self, axes: list[Axis]) -> _core.Work:
+    def _work(self, axes: list[Axis], may_split: bool) -> _core.Work:
         work, recipe = _core.Work(), self._splitter.recipe
         work.samples = self._batch.samples
         work.elements_per_sample = self._batch.elements_per_sample
         work.axes = [
             _core.PaddedAxis(one.width, one.elements_per_position, one.lengths) for one in axes
         ]
-        work.may_split = not self._obstacle()
+        work.may_split = may_split
         work.fewest_samples = recipe.fewest_samples if recipe else 1
         work.even_pieces = self._batch.custom
         work.on_gpu = self._job.rig.device.type == "cuda"
@@ -182,11 +184,11 @@ class _Step:
         job, splitter = self._job, self._splitter
         try:
             job.enter("copy of the model's buffers")
-            held_bytes = job.rig.memory.usage().allocated_bytes
-            job.rig.state.save()
+            foreign_random = job.habits.draws_outside_torch is not False or not plan.is_whole
+            made_copies = job.rig.state.save(foreign_random)
             self._saved = True
-            if job.rig.memory.usage().allocated_bytes > held_bytes:
-                return None  # the plan did not allow for the copies
+            if made_copies:
+                return None  # the plan did not allow for them
             if plan.is_whole:
                 output = run_whole(job, self._batch, job.backward if job.training else None)
                 return self._conclude(output, [self._batch.samples], limit_bytes)
@@ -241,7 +243,7 @@ class _Step:
         if job.rig.device.type == "cuda":
             release_frames(error)
             self._undo()
-            job.rig.memory.release_cache()  # blocks cut for other shapes would fragment the next try
+            job.rig.memory.release_cache()  # blocks of other sizes would fragment the next try
         return True
 
     def _conclude(

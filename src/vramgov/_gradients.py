@@ -12,33 +12,36 @@ class Gradients:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         self._model = model
         self._optimizer = optimizer
-        self._counted = -1
-        self._flags: list[bool] = []
         self._wide_sums: dict[Tensor, Tensor] = {}
         # Leaves of the loss that belong to neither; their owners expect gradients to add up.
         self._foreign: dict[Tensor, Tensor | None] = {}
-        self.refresh()
+        self.scans = 0
+        self._scan()
 
     def refresh(self) -> None:
-        """Notices parameters that were added, frozen or thawed."""
-        groups = self._optimizer.param_groups if self._optimizer else []
-        count = sum(len(group["params"]) for group in groups)
-        if count != self._counted:
-            self._counted, self._flags = count, []
-            self.optimized: list[Tensor] = [one for group in groups for one in group["params"]]
-            self.parameters = list(dict.fromkeys([*self._model.parameters(), *self.optimized]))
-            # Looking a token up costs nothing, however large the table.
-            layers = [one for one in self._model.modules() if not isinstance(one, nn.Embedding)]
-            used = {one for layer in layers for one in layer.parameters(recurse=False)}
-            self.elements = sum(one.numel() for one in used)
-            self._foreign = {}
-        flags = [one.requires_grad for one in self.parameters]
-        if flags != self._flags or not flags:
-            self._flags = flags
-            self.trained = [one for one in self.parameters if one.requires_grad]
-            self.bytes = sum(one.nbytes for one in self.trained)
-            self._narrow = [one for one in self.trained if one.dtype in _NARROW]
-            self.wide_sum_bytes = sum(4 * one.numel() for one in self._narrow)
+        """Notices parameters that were added or thawed. Those frozen since merely take less."""
+        groups = self._optimizer.param_groups if self._optimizer else ()
+        if sum(len(group["params"]) for group in groups) != len(self.optimized) or any(
+            one.requires_grad for one in self._frozen
+        ):
+            self._scan()
+
+    def _scan(self) -> None:
+        groups = self._optimizer.param_groups if self._optimizer else ()
+        self.scans += 1
+        self.optimized: list[Tensor] = [one for group in groups for one in group["params"]]
+        self.parameters = list(dict.fromkeys([*self._model.parameters(), *self.optimized]))
+        for one in self.parameters:
+            self._foreign.pop(one, None)
+        self.trained = [one for one in self.parameters if one.requires_grad]
+        self._frozen = [one for one in self.parameters if not one.requires_grad]
+        self._narrow = [one for one in self.trained if one.dtype in _NARROW]
+        self.bytes = sum(one.nbytes for one in self.trained)
+        self.wide_sum_bytes = sum(4 * one.numel() for one in self._narrow)
+        # Looking a token up costs nothing, however large the table.
+        layers = [one for one in self._model.modules() if not isinstance(one, nn.Embedding)]
+        used = {one for layer in layers for one in layer.parameters(recurse=False)}
+        self.elements = sum(one.numel() for one in used)
 
     def describe(self, work: _core.Work, training: bool) -> None:
         work.parameters = self.elements

@@ -34,6 +34,7 @@ class Habits:
     """What has been seen of one function."""
 
     writes_batch: bool | None = None  # unknown until it has run
+    draws_outside_torch: bool | None = None  # from Python's or numpy's generator
     leaves_known: bool = False
 
 
@@ -63,28 +64,30 @@ class Job:
         self.controller.succeeded(self.shape, peak_bytes - self.rig.gradients.widened_bytes)
 
     def restart_peak(self) -> None:
-        self.peak_bytes = max(self.peak_bytes, self.rig.memory.usage().peak_bytes)
-        self.rig.memory.restart_peak()
+        memory = self.rig.memory
+        self.peak_bytes = max(self.peak_bytes, memory.usage().peak_bytes)
+        memory.restart_peak()
 
     def forward(
         self, tree: Tree, leaves: Sequence[Any], within: AbstractContextManager[Any] | None = None
     ) -> Any:
         """In training, returns the loss and the extra values."""
-        placed = to_device(leaves, self.rig.device, copy=self.habits.writes_batch is not False)
-        tensors = [
-            (new, old) for new, old in zip(placed, leaves, strict=True) if isinstance(new, Tensor)
-        ]
-        versions = [_torch.version(new) for new, _ in tensors]
+        habits = self.habits
+        placed = to_device(leaves, self.rig.device, copy=habits.writes_batch is not False)
+        versions = [(one, _torch.version(one)) for one in placed if isinstance(one, Tensor)]
         try:
-            with within or nullcontext():
+            if within is None:
                 output = self.function(tree.build(placed))
+            else:
+                with within:
+                    output = self.function(tree.build(placed))
         finally:
-            for (new, old), version in zip(tensors, versions, strict=True):
-                if _torch.version(new) != version:
-                    self.habits.writes_batch = True
-                    self.spoiled_batch |= new is old
+            for one, version in versions:
+                if _torch.version(one) != version:
+                    habits.writes_batch = True
+                    self.spoiled_batch |= any(one is leaf for leaf in leaves)
             torch.clear_autocast_cache()  # it holds casts of the weights, and their graph
-        self.habits.writes_batch = bool(self.habits.writes_batch)
+        habits.writes_batch = bool(habits.writes_batch)
         return read_loss(output) if self.training else output
 
     def backward(self, loss: Tensor, scaled: bool = True) -> None:
@@ -145,6 +148,6 @@ def _require_tensors(extras: Tree) -> None:
     for i, leaf in enumerate(extras.leaves):
         if isinstance(leaf, (int, float, list, tuple)):
             raise InvalidInput(
-                f"The loss function's {extras.name(i)} is a {type(leaf).__name__}. Return the tensor "
-                "itself, without .item() or .tolist(), so that pieces can be combined."
+                f"The loss function's {extras.name(i)} is a {type(leaf).__name__}. Return the "
+                "tensor itself, without .item() or .tolist(), so that pieces can be combined."
             )

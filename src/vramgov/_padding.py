@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from . import _core
@@ -41,7 +40,7 @@ def find_axes(batch: Batch) -> list[Axis]:
     host = _to_host(grids | {i: leaves[i] for i in counts})
     axes = []
     for width, group in groups.items():
-        fills, lengths = _core.find_padding([host[i] for i in group])
+        fills, lengths = _core.find_padding([_locate(host[i]) for i in group], batch.samples, width)
         # An integer for each sample may state its length, and real data may look like padding.
         for stated in (host[i].tolist() for i in counts):
             if max(stated) <= width:
@@ -62,7 +61,7 @@ def _is_whole_number(tensor: Tensor) -> bool:
 def _may_be_padded(group: list[Tensor]) -> bool:
     """Tokens or a mask are needed: images and tables of floats are not worth scanning."""
     flat = [tensor for tensor in group if tensor.ndim == 2]
-    if any(tensor.is_complex() for tensor in flat):
+    if any(type(one) is not Tensor or one.is_complex() or one.is_meta for one in group):
         return False
     return any(map(_is_whole_number, flat)) or 0 < len(flat) < len(group)
 
@@ -71,11 +70,15 @@ def _grid(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.flatten(2).any(2)
 
 
+def _locate(grid: Tensor) -> _core.Grid:
+    size = grid.itemsize
+    row_stride, column_stride = grid.stride()
+    return _core.Grid(grid.data_ptr(), row_stride * size, column_stride * size, size)
+
+
 def _to_host(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-    devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
-    if not devices:
+    """Only a device's last copy waits, and those before it are done by then."""
+    last = {tensor.device: i for i, tensor in tensors.items() if not tensor.is_cpu}.values()
+    if not last:
         return tensors
-    copies = {i: tensor.to("cpu", non_blocking=True) for i, tensor in tensors.items()}
-    for device in devices:
-        torch.cuda.current_stream(device).synchronize()
-    return copies
+    return {i: tensor.to("cpu", non_blocking=i not in last) for i, tensor in tensors.items()}

@@ -1,5 +1,7 @@
 """Remembers what a forward pass changes, so that a try can be undone."""
 
+import operator
+import pickle
 import random
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,16 +21,25 @@ _COPIED_AT_FIRST_BYTES = 64 << 20
 
 
 class RandomState:
-    def __init__(self, generators: Iterable[torch.Generator]) -> None:
+    """With `foreign`, also that of Python's and numpy's generators, which is slower to read."""
+
+    def __init__(self, generators: Iterable[torch.Generator], foreign: bool) -> None:
         self._torch = [(generator, generator.get_state()) for generator in generators]
-        self._python = random.getstate()
-        self._numpy: Any = np.random.get_state(legacy=False)
+        self._foreign: Any = _foreign_state() if foreign else None
 
     def restore(self) -> None:
         for generator, state in self._torch:
             generator.set_state(state)
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if self._foreign:
+            random.setstate(self._foreign[0])
+            np.random.set_state(self._foreign[1])
+
+    def foreign_has_moved(self) -> bool:
+        return pickle.dumps(self._foreign) != pickle.dumps(_foreign_state())
+
+
+def _foreign_state() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state(legacy=False)
 
 
 class ForwardState:
@@ -48,8 +59,9 @@ class ForwardState:
 
     def rescan(self) -> None:
         modules = list(self._model.modules())
-        self._tables = [table for table in map(_torch.buffer_table, modules) if table]
-        self._slots = [(table, name) for table in self._tables for name in table]
+        self._slots = [
+            (table, name) for table in map(_torch.buffer_table, modules) for name in table
+        ]
         self.include([], (value for module in modules for value in vars(module).values()))
         self._bound = None
 
@@ -65,24 +77,25 @@ class ForwardState:
                 self._generators.append(generator)
 
     def random_state(self) -> RandomState:
-        return RandomState(self._generators)
+        return RandomState(self._generators, foreign=True)
 
     def buffers(self) -> list[Tensor | None]:
         return [table.get(name) for table, name in self._slots]
 
-    def save(self) -> None:
-        self._random = self.random_state()
+    def save(self, foreign_random: bool = True) -> bool:
+        """Says whether it had to make room for copies."""
+        self.random = RandomState(self._generators, foreign_random)
         bound = self.buffers()
-        if self._bound is None or list(map(id, bound)) != list(map(id, self._bound)):
+        stale = self._bound is None or not all(map(operator.is_, bound, self._bound))
+        if stale:
             self._make_copies(bound)
         for tensors, copies in self._groups:
             _torch.copy_each(copies, tensors)
-        self._large = [
-            (tensor, _torch.version(tensor), copied) for tensor, _, copied in self._large
-        ]
+        self._large = [(one, _torch.version(one), copied) for one, _, copied in self._large]
+        return stale and bool(self._groups)
 
     def restore(self) -> None:
-        self._random.restore()
+        self.random.restore()
         self.restore_tensors()
 
     def restore_tensors(self) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Op = Callable[..., Any]
-DispatchMode = TorchDispatchMode
 
 _NUMBER_TYPES = {"Tensor", "number", "float", "Optional[Tensor]", "Optional[number]"}
 _OPTION_TYPES = {
@@ -21,6 +20,11 @@ _OPTION_TYPES = {
     for form in ("{}", "Optional[{}]")
 }
 _VIEWS_WITHOUT_ANNOTATION = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+
+
+class DispatchMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def _read_schema(op: Any) -> Schema:
     if not name.endswith("__"):
         name = name.removesuffix("_")
     out_of_place = getattr(torch.ops.aten, name, None)
-    overloads = getattr(out_of_place, "overloads", list)()
+    overloads = out_of_place.overloads() if out_of_place else []
     tags = {*op.tags, *(tag for one in overloads for tag in getattr(out_of_place, one).tags)}
     return Schema(
         op=op,
@@ -92,7 +96,7 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Unseen by autograd and by dispatch modes."""
-    with torch.no_grad(), torch._C._DisableTorchDispatch():
+    with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableTorchDispatch():
         torch._foreach_copy_(targets, sources)
 
 
@@ -105,7 +109,7 @@ def dispatch_depth() -> int:
     return int(torch._C._len_torch_dispatch_stack())
 
 
-class _TrueViews(TorchDispatchMode):
+class _TrueViews(DispatchMode):
     """Fake tensors give these views a storage of their own."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,79 +30,108 @@ class Lack(Exception):
         self.needed_bytes, self.phase = needed_bytes, phase
 
 
+@dataclass
+class _Measurement:
+    """Of a step that made no state. It holds while no further parameter gets a gradient."""
+
+    scans: int
+    states: int
+    updated: set[Tensor] | None  # None for all that are trained
+    temporary_bytes: int
+
+
 class Update:
     def __init__(self, rig: Rig, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         self._rig = rig
         self._optimizer = optimizer
         self._max_grad_norm = max_grad_norm
-        self._temporary_bytes: dict[tuple[int, int], int] = {}  # by `_situation`
+        self._measured: _Measurement | None = None
         self._claimed_at: int | None = None  # the count of releases when memory was last claimed
+        self._updated: list[Tensor] = []
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
 
     def prepare(self, limit_bytes: int) -> Tensor | None:
         """Unscales and clips the gradients, and returns their norm. Changes nothing else."""
-        rig, norm = self._rig, None
-        self._updated = [one for one in rig.gradients.optimized if one.grad is not None]
+        rig = self._rig
         if not self.needs_closure:
             self._secure(limit_bytes)
-        if self._max_grad_norm is not None:
-            try:
-                if rig.scaler is not None:
-                    rig.scaler.unscale_(self._optimizer)
-                norm = torch.nn.utils.clip_grad_norm_(self._updated, self._max_grad_norm)
-            except BaseException:
-                if rig.scaler is not None:
-                    _torch.forget_unscaling(rig.scaler, self._optimizer)
-                raise
-        return norm
+        if self._max_grad_norm is None:
+            return None
+        try:
+            if rig.scaler is not None:
+                rig.scaler.unscale_(self._optimizer)
+            return torch.nn.utils.clip_grad_norm_(rig.gradients.optimized, self._max_grad_norm)
+        except BaseException:
+            if rig.scaler is not None:
+                _torch.forget_unscaling(rig.scaler, self._optimizer)
+            raise
 
-    def apply(self, closure: Callable[[], Tensor] | None = None) -> None:
-        memory, scaler = self._rig.memory, self._rig.scaler
-        if closure is not None:
-            self._optimizer.step(closure)  # type: ignore[arg-type]
-            return
-        before = memory.usage().allocated_bytes
-        if scaler is None:
-            self._optimizer.step()
+    def apply(self) -> int:
+        """Returns the peak of allocated bytes."""
+        rig, optimizer = self._rig, self._optimizer
+        states, stepped = len(optimizer.state), [rig.scaler is None]
+        if rig.scaler is None:
+            optimizer.step()
         else:
-            scaler.step(self._optimizer)
-            scaler.update()
-        usage = memory.usage()
-        # A scaler may have skipped the step, and then the peak says nothing.
-        temporary_bytes = usage.peak_bytes - max(usage.allocated_bytes, before)
-        if memory.exact and (scaler is None or temporary_bytes > self._largest_bytes() // 2):
-            known = self._temporary_bytes.get(self._situation(), 0)
-            self._temporary_bytes[self._situation()] = max(known, temporary_bytes)
+            with optimizer.register_step_post_hook(lambda *_: stepped.append(True)):
+                rig.scaler.step(optimizer)
+            rig.scaler.update()
 
-    def _situation(self) -> tuple[int, int]:
-        """State is made at a parameter's first step, after which these stay the same."""
-        return len(self._updated), len(self._optimizer.state)
+        usage = rig.memory.usage()
+        if stepped[-1] and len(optimizer.state) == states:  # or its peak says nothing of the next
+            temporary_bytes = usage.peak_bytes - usage.allocated_bytes
+            if not rig.memory.exact:
+                temporary_bytes = max(temporary_bytes, rig.gradients.bytes)
+            if self._measured is None:
+                complete = len(self._updated) == sum(
+                    one.requires_grad for one in rig.gradients.optimized
+                )
+                updated = None if complete else set(self._updated)
+                self._measured = _Measurement(rig.gradients.scans, states, updated, temporary_bytes)
+            self._measured.temporary_bytes = max(self._measured.temporary_bytes, temporary_bytes)
+        return usage.peak_bytes
 
-    def _largest_bytes(self) -> int:
-        return max((one.nbytes for one in self._updated), default=0)
+    def apply_with(self, closure: Callable[[], Any]) -> None:
+        self._optimizer.step(closure)
 
     def _secure(self, limit_bytes: int) -> None:
-        memory = self._rig.memory
+        memory, gradients, measured = self._rig.memory, self._rig.gradients, self._measured
+        if measured and (measured.scans, measured.states) != (
+            gradients.scans,
+            len(self._optimizer.state),
+        ):
+            measured = None
+        if measured is None or measured.updated is not None:
+            self._updated = [one for one in gradients.optimized if one.grad is not None]
+            if measured and not (measured.updated or set()).issuperset(self._updated):
+                measured = None
+        self._measured = measured
+
         usage = memory.usage()
         room_bytes = limit_bytes - usage.allocated_bytes
-        needed_bytes = self._temporary_bytes.get(self._situation())
-        measured = needed_bytes is not None
-        if needed_bytes is None:
-            gradient_bytes = sum(one.nbytes for one in self._updated)
-            needed_bytes = _USUAL * gradient_bytes
-            if room_bytes < _GENEROUS * gradient_bytes:
-                needed_bytes = self._rehearse() or needed_bytes
+        needed_bytes = measured.temporary_bytes if measured else self._foresee(room_bytes)
         if needed_bytes > room_bytes:
             raise Lack(usage.allocated_bytes + needed_bytes, "optimizer step")
 
         # On a card, room is not possession: blocks in torch's cache are safe from neighbours, and
         # claiming them shows whether fragmentation leaves enough.
-        if self._rig.device.type == "cuda" and not (
-            measured and usage.releases == self._claimed_at
-        ):
+        claimed = measured and usage.releases == self._claimed_at
+        if self._rig.device.type == "cuda" and not claimed:
             self._claim(needed_bytes)
             self._claimed_at = memory.usage().releases
+        if not measured or not claimed:
+            memory.restart_peak()
+
+    def _foresee(self, room_bytes: int) -> int:
+        gradient_bytes = sum(one.nbytes for one in self._updated)
+        on_card = self._rig.device.type == "cuda"  # where a guess would be claimed for good
+        needs_figure = on_card or room_bytes < _GENEROUS * gradient_bytes
+        peak_bytes = self._rehearse() if needs_figure and self._rig.memory.exact else None
+        if peak_bytes is None:
+            peak_bytes = _USUAL * gradient_bytes
+        state = self._optimizer.state
+        return max(peak_bytes - sum(_bytes_in(state.get(one, {}), one) for one in self._updated), 0)
 
     def _claim(self, needed_bytes: int) -> None:
         sizes = sorted((one.nbytes for one in self._updated if one.nbytes), reverse=True)
@@ -136,11 +166,8 @@ class Update:
             return None
         finally:
             random_state.restore()
-        if not memory.exact:
-            return None
         small_elements = sum(small[id(one)].numel() for one in self._updated)
-        state_bytes = sum(_bytes_in(optimizer.state.get(one, {}), one) for one in self._updated)
-        return max(int(peak_bytes * elements / max(small_elements, 1)) - state_bytes, 1)
+        return int(peak_bytes * elements / max(small_elements, 1))
 
 
 def _shrunken(parameter: Tensor, by: float) -> Tensor:

@@ -1,9 +1,9 @@
 """Training steps that fit the memory that is there."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -29,7 +29,7 @@ class HalfUpdated(Error):
     """The optimizer failed during its step, so some weights may be updated and others not."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StepResult:
     loss: Tensor  # of the whole batch; reading its value waits for the GPU
     pieces: list[int]  # the samples in each
@@ -123,47 +123,16 @@ class Governor:
         `loss_function` gets a piece of the batch on the model's device, and returns its loss or
         `(loss, extras)`. It may be called several times, so it should have no side effects.
         """
-        update, rig = self._update, self._rig
+        update = self._update
         if update is None:
             raise InvalidInput("This governor has no optimizer, so it can only map().")
-        with self._running(batch, loss_function) as cuttable:
-            outcomes: list[Outcome] = []
-
-            def evaluate() -> Tensor:
-                rig.gradients.begin()
-                try:
-                    with torch.enable_grad():
-                        outcomes.append(self._engine.run(cuttable, loss_function, update.prepare))
-                finally:
-                    rig.gradients.end()
-                # A neighbour that comes now must not make us refuse memory to the optimizer.
-                rig.memory.set_limit(self._engine.cap_bytes)
-                loss: Tensor = outcomes[-1].output[0]
-                return loss
-
-            if not update.needs_closure:
-                evaluate()
-            self._apply(update, evaluate if update.needs_closure else None, outcomes)
-            self._steps += 1
-            if self._scheduler is not None:
-                self._scheduler.step()
-            first = outcomes[0]
-            return StepResult(
-                loss=first.output[0],
-                pieces=first.pieces,
-                retries=sum(one.retries for one in outcomes),
-                peak_bytes=max(
-                    rig.memory.usage().peak_bytes, *(one.peak_bytes for one in outcomes)
-                ),
-                extras=first.output[1],
-                grad_norm=first.finished,
-                note=first.note,
-            )
+        result: StepResult = self._run(batch, loss_function, partial(self._step, update))
+        return result
 
     def map(self, batch: Any, function: Callable[[Any], T]) -> T:
         """What `function(batch)` returns under `no_grad`, computed in pieces if need be."""
-        with self._running(batch, function) as cuttable, torch.no_grad():
-            output: T = self._engine.run(cuttable, function, None).output
+        with torch.no_grad():
+            output: T = self._run(batch, function, partial(self._engine.run, finish=None)).output
             return output
 
     def close(self) -> None:
@@ -176,17 +145,48 @@ class Governor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _apply(
-        self, update: Update, closure: Callable[[], Tensor] | None, outcomes: list[Outcome]
-    ) -> None:
+    def _step(self, update: Update, batch: Batch, function: Callable[[Any], Any]) -> StepResult:
+        outcomes: list[Outcome] = []
+
+        def evaluate() -> Any:
+            outcomes.append(self._accumulate(update, batch, function))
+            return outcomes[-1].output[0]
+
+        peak_bytes = 0
+        if not update.needs_closure:
+            evaluate()
         try:
-            with without_autocast(self._rig.device):
-                update.apply(closure)
+            if update.needs_closure:
+                update.apply_with(evaluate)
+            else:
+                with without_autocast(self._rig.device):
+                    peak_bytes = update.apply()
         except BaseException as error:
             self._half_updated = bool(outcomes)
             if outcomes and is_out_of_memory(error, refused=False):
                 raise self._refusal() from error
             raise
+        self._steps += 1
+        if self._scheduler is not None:
+            self._scheduler.step()
+
+        (loss, extras), pieces, _, _, note, grad_norm = outcomes[0]
+        retries = 0
+        for outcome in outcomes:
+            retries += outcome.retries
+            peak_bytes = max(peak_bytes, outcome.peak_bytes)
+        return StepResult(loss, pieces, retries, peak_bytes, extras, grad_norm, note)
+
+    def _accumulate(self, update: Update, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
+        gradients = self._rig.gradients
+        gradients.begin()
+        try:
+            outcome = self._engine.run(batch, function, update.prepare)
+        finally:
+            gradients.end()
+        # A neighbour that comes now must not make us refuse memory to the optimizer.
+        self._rig.memory.set_limit(self._engine.cap_bytes)
+        return outcome
 
     def _refusal(self) -> HalfUpdated:
         return HalfUpdated(
@@ -195,8 +195,7 @@ class Governor:
             "new Governor."
         )
 
-    @contextmanager
-    def _running(self, batch: Any, function: object) -> Iterator[Batch]:
+    def _run(self, batch: Any, function: Any, action: Callable[[Batch, Any], Any]) -> Any:
         if self._half_updated:
             raise self._refusal()
         if not self._close.alive:
@@ -204,16 +203,15 @@ class Governor:
         if self._busy:
             raise Error("A governor runs one step() or map() at a time, and one is running.")
         if not callable(function):
-            raise InvalidInput(
-                f"The second argument must be a function of the batch, not a {type(function).__name__}."
-            )
+            kind = type(function).__name__
+            raise InvalidInput(f"Expected a function of the batch after the batch, not a {kind}.")
         memory, split = self._rig.memory, self._split_function
         self._busy, fits = True, True
         _limit_holders[memory] = self._token
         try:
             memory.set_limit(_core.UNLIMITED)
             self._rig.gradients.refresh()
-            yield CustomBatch(batch, split) if split else Batch(batch)
+            return action(CustomBatch(batch, split) if split else Batch(batch), function)
         except (_core.DoesNotFit, HalfUpdated):
             fits = False
             raise
@@ -222,13 +220,13 @@ class Governor:
             self._hold_budget(self._engine.cap_bytes if fits else _core.UNLIMITED)
 
     def _hold_budget(self, cap_bytes: int) -> None:
-        """A budget that cannot be met is not enforced between steps, so that users can still save."""
+        """A budget that cannot be met is not enforced between steps, so users can still save."""
         memory = self._rig.memory
         if memory.usage().allocated_bytes > cap_bytes:
             self._rig.gradients.release()
-        memory.set_limit(
-            cap_bytes if memory.usage().allocated_bytes <= cap_bytes else _core.UNLIMITED
-        )
+            if memory.usage().allocated_bytes > cap_bytes:
+                cap_bytes = _core.UNLIMITED
+        memory.set_limit(cap_bytes)
 
 
 def _read_budget(value: Size | None) -> int | str | None:

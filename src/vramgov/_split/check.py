@@ -1,7 +1,8 @@
-"""The check that precedes splitting: first the operators, then the numbers, in what memory allows."""
+"""The check before splitting: first the operators, then the numbers, in what memory allows."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -130,14 +131,12 @@ def _confirm(job: Job, recipe: Recipe, batch: Batch, pair: Cut, level: float) ->
 
 
 def _examine_trusting(job: Job, batch: Batch, approximate: bool) -> Recipe:
-    """Where the operators cannot decide, finds the way of adding pieces up that the numbers bear out."""
+    """Where operators cannot decide, finds a way to add up the pieces that the numbers confirm."""
     pair, level = next(_pairs(batch.samples))
     small = Cut(range(min(2, batch.samples - 1)) if batch.custom else pair, {})
     candidates = []
-    try:
+    with suppress(Refusal):  # the plain ways below remain
         candidates.append(_derive(job, batch, small, level, trusting=True))
-    except Refusal:
-        pass  # the plain ways below remain
     plain = _first_that_fits(job, partial(_plain_recipe, job, batch, small, level))
     candidates += [
         plain,

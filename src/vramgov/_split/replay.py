@@ -46,7 +46,7 @@ class Program:
         devices = [one.device for one in (*used, *self.constants) if one.is_cuda]
         device = devices[0] if devices else torch.device("cpu")
         writes = any(call.schema.written for call in self.calls)
-        values = {
+        values: dict[View, Tensor] = {
             view: leaf.to(device, non_blocking=True, copy=writes)
             for view, leaf in zip(self.leaves, used, strict=True)
         }

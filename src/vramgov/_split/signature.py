@@ -10,12 +10,11 @@ import torch
 from .. import _core, _torch
 
 # These come and go with a piece's size.
-_INCIDENTAL = frozenset(
-    ["view", "_unsafe_view", "_reshape_alias", "clone", "expand", "alias", "detach", "squeeze", "unsqueeze", "slice"]
-)
-_TELLING = frozenset(
-    ["dim", "dims", "dim0", "dim1", "keepdim", "reduction", "ignore_index", "train", "training", "rounding_mode", "scale_grad_by_freq"]
-)
+_INCIDENTAL = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "expand", "slice"}
+_INCIDENTAL |= {"clone", "alias", "detach"}
+# The options that decide whether an operator keeps samples apart, and how it reduces them.
+_TELLING = {"dim", "dims", "dim0", "dim1", "keepdim", "reduction", "ignore_index", "rounding_mode"}
+_TELLING |= {"train", "training", "scale_grad_by_freq"}
 
 
 class Signature:

@@ -122,7 +122,7 @@ def _governed(
 def _plain_under_limit(
     console: Console, words: list[int], device: torch.device, memory: _memory.Memory, keep_free: int
 ) -> bool:
-    """What the sensor leaves is enforced, since a real shortage of RAM would endanger the machine."""
+    """The sensor's figure is enforced, as a real shortage of RAM would endanger the machine."""
     memory.release_cache()
     limit_bytes = max(memory.supply().now_bytes - keep_free, 0)
     title = f"3. Plain PyTorch, in the {format_size(limit_bytes)} that the neighbour leaves"
