@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from . import _core
+from . import _core, _torch
 
 
 class Memory(abc.ABC):
@@ -123,8 +123,7 @@ def _host_storages(tensor: torch.Tensor) -> list[tuple[torch.UntypedStorage, int
 
 def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.layout == torch.sparse_coo:
-        # The public accessors refuse a tensor that is not coalesced, as gradients are.
-        return tensor._indices(), tensor._values()
+        return _torch.sparse_parts(tensor)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):

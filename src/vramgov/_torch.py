@@ -90,6 +90,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The public accessors refuse a tensor that is not coalesced, as gradients are."""
+    return tensor._indices(), tensor._values()
+
+
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
