@@ -44,7 +44,7 @@ void bind_split(nb::module_& module) {
       .def_ro("other_samples_may_do", &Separation::other_samples_may_do)
       .def_ro("sites", &Separation::sites)
       .def_ro("count_depth", &Separation::count_depth)
-      .def_ro("plain_means", &Separation::plain_means)
+      .def_ro("one_mean_of_targets", &Separation::one_mean_of_targets)
       .def_ro("python_reads_numbers", &Separation::python_reads_numbers)
       .def_ro("output_axes", &Separation::output_axes);
   nb::class_<Question>(module, "Question").def(nb::init<bool, bool>());

@@ -7,6 +7,7 @@ from vramgov.cli import main
 from vramgov.demo.text import read_words
 
 
+@pytest.mark.alone
 def test_the_demo_sees_all_that_it_claims():
     done = subprocess.run([sys.executable, "-m", "vramgov", "demo"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -89,6 +89,15 @@ SEPARABLE = {
         F.cross_entropy(m(b["x"]), b["y"], ignore_index=2) + 3 * F.mse_loss(m(b["x"]), b["target"])
     ),
     "learned weight": lambda m, b: classify(m, b) * m[0].bias[0].exp() - m[0].bias[0],
+    "learned weight on targets": lambda m, b: (
+        F.cross_entropy(m(b["x"]), b["y"], ignore_index=2) * m[0].bias[0].exp()
+    ),
+    "targets and penalty": lambda m, b: (
+        2 * F.cross_entropy(m(b["x"]), b["y"], ignore_index=2) + penalty(m)
+    ),
+    "targets twice": lambda m, b: F.cross_entropy(
+        m(torch.cat([b["x"], -b["x"]])), torch.cat([b["y"], 4 - b["y"]]), ignore_index=1
+    ),
     "gather": lambda m, b: -m(b["x"]).log_softmax(1).gather(1, b["y"][:, None]).mean(),
     "arange": lambda m, b: -m(b["x"])[torch.arange(len(b["y"])), b["y"]].mean(),
     "range": lambda m, b: -m(b["x"])[range(len(b["y"])), b["y"]].mean(),
@@ -249,6 +258,25 @@ def test_changes_of_reduction_weights_and_coefficients_are_followed():
 
     results = train_both(mlp(6, 7, 5), batches, loss_of, policy=at_most(4))
     assert all(one.pieces == [4, 4, 3] for one in results), [one.note for one in results]
+
+
+def test_a_change_of_which_tensor_holds_the_targets_is_followed():
+    batches = [table() | {"other": table()["y"], "key": key} for key in ("y", "y", "other", "y")]
+
+    def loss_of(model, b):
+        return F.cross_entropy(model(b["x"]), b[b["key"]], ignore_index=2)
+
+    assert train_both(mlp(6, 7, 5), batches, loss_of, policy=at_most(4))[-1].pieces == [4, 4, 3]
+
+
+@needs_values
+@pytest.mark.parametrize("weight", [None, CLASS_WEIGHTS])
+def test_a_batch_with_no_targets_gives_what_torch_gives(weight):
+    model, batch = mlp(6, 5), table() | {"y": torch.full((11,), -100)}
+    with vramgov.Governor(model, sgd(model), policy=at_most(4)) as governor:
+        result = governor.step(batch, lambda b: F.cross_entropy(model(b["x"]), b["y"], weight))
+    assert (result.pieces, bool(result.loss.isnan())) == ([4, 4, 3], True)
+    assert not any(one.grad.any() for one in model.parameters())
 
 
 @needs_values

@@ -15,6 +15,8 @@ import vramgov
 from vramgov import _memory
 from vramgov.demo.neighbour import Neighbour
 
+pytestmark = pytest.mark.alone
+
 # RAM moves by tens of MiB on its own, so a sample must be much larger than that.
 POSITIONS = 16384
 

@@ -161,6 +161,10 @@ void Flow::combine_estimates(const Operator& op, const std::vector<Reading>& inp
   }
   if (!has_rows && is_linear(op, varies)) {
     result.kind = Kind::kEstimate;
+    for (const auto& [value, rows] : inputs) {
+      const bool is_factor = value.kind == Kind::kShared && op.name != "add" && op.name != "sub";
+      has_learned_factor_ = has_learned_factor_ || (is_factor && value.learned);
+    }
     if (!all_countable) result.countable.clear();
     return;
   }
@@ -221,18 +225,18 @@ std::optional<Placement> Flow::combine_rows(const Operator& op, const Operator& 
     couple(result, "picks nothing from the samples that were checked");
     result.other_samples_may_do = true;
   } else if (effect != Effect::kKeepsApart) {
-    reduce(op, effect, common->space, result);
+    reduce(op, effect, *common, result);
   }
   return common;
 }
 
-void Flow::reduce(const Operator& op, Effect effect, const RowSpace& space, Value& result) {
+void Flow::reduce(const Operator& op, Effect effect, const Placement& rows, Value& result) {
   // Inside an autograd.Function gradients are off, and its own backward may do anything.
   const bool hidden = question_.training && !op.grad_enabled && result.learned;
   const bool differentiable =
       op.grad_enabled &&
       std::ranges::any_of(op.inputs, [](const Argument& in) { return in.tensor.requires_grad; });
-  const bool plain_mean = effect == Effect::kAverages && space.key == 0;
+  const bool plain_mean = effect == Effect::kAverages && rows.space.key == 0;
   const bool countable = (effect == Effect::kSums || plain_mean) && !differentiable && !hidden &&
                          op.outputs.at(0).elements() == 1;
 
@@ -249,8 +253,10 @@ void Flow::reduce(const Operator& op, Effect effect, const RowSpace& space, Valu
     sites_[index_] = {index_, SiteKind::kGrows};
   } else if (!plain_mean) {
     ++result.count_depth;
+    const std::int64_t size = op.inputs.at(0).tensor.sizes.at(rows.axis);
     sites_[index_] = {
-        index_, effect == Effect::kAverages ? SiteKind::kMeanOfRows : SiteKind::kMeanOfTargets};
+        index_, effect == Effect::kAverages ? SiteKind::kMeanOfRows : SiteKind::kMeanOfTargets,
+        rows.space.key == 0 && size == rows.inner * rows.space.rows};
   }
 }
 

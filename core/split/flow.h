@@ -25,6 +25,7 @@ class Flow {
   Reading read(const TensorView& view, const TensorView& small) const;
 
   const std::map<int, Site>& sites() const { return sites_; }
+  bool has_learned_factor() const { return has_learned_factor_; }
   bool python_reads_numbers() const { return python_reads_numbers_; }
   // Values that changed the model's state or steered the function.
   const std::vector<Value>& side_effects() const { return side_effects_; }
@@ -44,7 +45,7 @@ class Flow {
   void combine_estimates(const Operator& op, const std::vector<Reading>& inputs, Value& result);
   std::optional<Placement> combine_rows(const Operator& op, const Operator& small,
                                         const std::vector<Reading>& inputs, Value& result);
-  void reduce(const Operator& op, Effect effect, const RowSpace& space, Value& result);
+  void reduce(const Operator& op, Effect effect, const Placement& rows, Value& result);
   void store(const TensorView& view, const TensorView& small, Value value,
              const std::optional<Placement>& rows);
   std::optional<RowSpace> space_spanning(std::int64_t size, std::int64_t small_size) const;
@@ -59,6 +60,7 @@ class Flow {
   std::vector<Escape> escapes_;
   std::vector<Value> unused_counts_;  // read by Python since the last operator that took a number
   bool python_reads_numbers_ = false;
+  bool has_learned_factor_ = false;  // on a sum over the samples
   std::vector<Value> side_effects_;
 };
 

@@ -92,10 +92,7 @@ Separation separate(const Trace& large, const Trace& small, const Question& ques
     separation.python_reads_numbers = flow.python_reads_numbers();
     for (const int op : reached) {
       const auto site = flow.sites().find(op);
-      if (site == flow.sites().end()) {
-        separation.plain_means.push_back(op);
-        continue;
-      }
+      if (site == flow.sites().end()) continue;  // a mean over the samples
       const bool hidden = question.training && !large.operators[op].grad_enabled &&
                           results.front().sites.contains(op) && !counted.contains(op);
       if (hidden && !question.trusting) {
@@ -103,6 +100,10 @@ Separation separate(const Trace& large, const Trace& small, const Question& ques
       }
       if (!hidden) separation.sites.push_back(site->second);
     }
+    // A piece without targets gives NaN, which a learned factor would take into its gradient.
+    separation.one_mean_of_targets = reached.size() == 1 && separation.sites.size() == 1 &&
+                                     separation.sites[0].kind == SiteKind::kMeanOfTargets &&
+                                     separation.sites[0].in_order && !flow.has_learned_factor();
     return separation;
   }
 }

@@ -26,6 +26,7 @@ enum class SiteKind {
 struct Site {
   int op = 0;
   SiteKind kind = SiteKind::kGrows;
+  bool in_order = false;  // for a mean: whether its input holds the samples one after another
 };
 
 struct Separation {
@@ -35,7 +36,9 @@ struct Separation {
 
   std::vector<Site> sites;
   int count_depth = 0;  // the longest chain of whole-batch counts, each needing the one before
-  std::vector<int> plain_means;       // operators that average over the samples, and need no site
+  // Whether the only reduction is one mean over targets. Then no operator need be corrected: w can
+  // be the piece's share of the targets.
+  bool one_mean_of_targets = false;
   bool python_reads_numbers = false;  // from the batch, and may pass them to later operators
   // For each output, the axis to join the pieces' along, or -1 to add them, weighted by w.
   std::vector<int> output_axes;

@@ -211,12 +211,12 @@ class _Step:
             pass
         except Refusal as refusal:
             splitter.refuse(refusal, self._batch, trimmed=bool(axes))
-        except CheckDoesNotFit:
+        except CheckDoesNotFit as lack:
             if axes:
                 splitter.may_trim = False
             else:
-                needed_bytes = job.rig.memory.usage().refused_bytes
-                job.controller.lacks(needed_bytes, "check that the batch may be split")
+                job.enter("check that the batch may be split")
+                job.controller.failed(job.shape, lack.usage, job.phase)
         except Lack as lack:
             self._retries += 1
             job.controller.lacks(lack.needed_bytes, lack.phase)

@@ -69,7 +69,10 @@ class Job:
         memory.restart_peak()
 
     def forward(
-        self, tree: Tree, leaves: Sequence[Any], within: AbstractContextManager[Any] | None = None
+        self,
+        tree: Tree,
+        leaves: Sequence[Any],
+        within: Callable[[Sequence[Any]], AbstractContextManager[Any]] | None = None,
     ) -> Any:
         """In training, returns the loss and the extra values."""
         habits = self.habits
@@ -79,7 +82,7 @@ class Job:
             if within is None:
                 output = self.function(tree.build(placed))
             else:
-                with within:
+                with within(placed):
                     output = self.function(tree.build(placed))
         finally:
             for one, version in versions:

@@ -76,15 +76,15 @@ class ForwardState:
             if isinstance(generator, torch.Generator) and generator not in self._generators:
                 self._generators.append(generator)
 
-    def random_state(self) -> RandomState:
-        return RandomState(self._generators, foreign=True)
+    def random_state(self, foreign: bool = True) -> RandomState:
+        return RandomState(self._generators, foreign)
 
     def buffers(self) -> list[Tensor | None]:
         return [table.get(name) for table, name in self._slots]
 
     def save(self, foreign_random: bool = True) -> bool:
         """Says whether it had to make room for copies."""
-        self.random = RandomState(self._generators, foreign_random)
+        self.random = self.random_state(foreign_random)
         bound = self.buffers()
         stale = self._bound is None or not all(map(operator.is_, bound, self._bound))
         if stale:

@@ -27,11 +27,45 @@ class DispatchMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
 
 
+class _Observer(DispatchMode):
+    def __init__(self, dispatch: Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._dispatch = dispatch
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._dispatch(func, args, kwargs or {})
+
+
+class _UncompiledObserver(_Observer):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._dispatch(func, args, kwargs or {})
+
+
+def observer(
+    dispatch: Callable[[Op, tuple[Any, ...], dict[str, Any]], Any], beside_compiled: bool
+) -> DispatchMode:
+    """A mode that leaves compiled code compiled. Hiding it from the compiler costs time."""
+    return (_UncompiledObserver if beside_compiled else _Observer)(dispatch)
+
+
 @dataclass(frozen=True)
 class Schema:
     """What an operator's declaration says."""
 
     op: Op
+    call: Op  # the same, less a layer of Python
     name: str  # "add" for aten::add and aten::add_, "mylib::op" for others
     arguments: tuple[str, ...]
     defaults: dict[str, Any]
@@ -66,6 +100,7 @@ def _read_schema(op: Any) -> Schema:
     tags = {*op.tags, *(tag for one in overloads for tag in getattr(out_of_place, one).tags)}
     return Schema(
         op=op,
+        call=op._op,
         name=name,
         arguments=tuple(one.name for one in arguments),
         defaults={one.name: one.default_value for one in arguments},

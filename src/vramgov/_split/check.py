@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from .._batch import Batch, Cut
-from .._core import Error
+from .._core import Error, Usage
 from .._job import Job
 from .._oom import is_device_fault, is_out_of_memory, release_frames
 from .._padding import Axis
@@ -22,8 +22,9 @@ _ATTEMPTS = 6
 _LEVELS = (0.5, 0.02)
 
 
+@dataclasses.dataclass
 class CheckDoesNotFit(Exception):
-    pass
+    usage: Usage  # at the last failure
 
 
 class _FailsOnPart(Refusal):
@@ -48,7 +49,7 @@ def _first_that_fits(job: Job, *tries: Callable[[], T]) -> T:
         if fits:
             raise _FailsOnPart(f"the function fails on a part of the batch ({text})")
         job.controller.rule_out(job.shape, usage)
-    raise CheckDoesNotFit
+    raise CheckDoesNotFit(usage)
 
 
 def _pairs(samples: int) -> Iterator[tuple[list[int], float]]:
@@ -100,11 +101,10 @@ def _derive(job: Job, batch: Batch, cut: Cut, level: float, trusting: bool) -> R
 
     try:
         return _first_that_fits(job, partial(run, False))
-    except CheckDoesNotFit:
-        try:
+    except CheckDoesNotFit as lack:
+        with suppress(_FailsOnPart, CheckDoesNotFit):  # it may need values
             return _first_that_fits(job, partial(run, True))
-        except _FailsOnPart:  # it needs values
-            raise CheckDoesNotFit from None
+        raise lack from None
 
 
 def _confirm(job: Job, recipe: Recipe, batch: Batch, pair: Cut, level: float) -> Verdict | None:
@@ -150,7 +150,7 @@ def _examine_trusting(job: Job, batch: Batch, approximate: bool) -> Recipe:
         except Refusal:
             continue
         if verdict is None and not approximate:
-            raise CheckDoesNotFit
+            raise CheckDoesNotFit(job.rig.memory.usage())
         if verdict in (Verdict.SAME, Verdict.NO_VALUES):
             return recipe
     if approximate:

@@ -42,7 +42,7 @@ class Outputs:
             elif isinstance(weight, Tensor):  # a piece without targets returns NaN
                 weight = weight.to(tensor.device, non_blocking=True)
                 joined += tensor.where(weight != 0, 0) * weight
-            else:
+            elif weight:
                 joined.add_(tensor, alpha=weight)
 
     def result(self) -> Any:

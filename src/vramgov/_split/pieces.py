@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _core
@@ -13,7 +14,8 @@ from .._oom import is_device_fault, is_out_of_memory
 from .._tree import Tree
 from .neutral import forward_only
 from .outputs import Outputs
-from .recipe import Compiled, Recipe, Refusal
+from .recipe import Recipe, Refusal
+from .replay import Program
 from .watch import Watch, same_numbers
 
 
@@ -48,7 +50,15 @@ class Run:
         self._first_signature: int | None = None
         self._numbers: dict[int, list[float]] = {}
         self._outputs = Outputs(self.recipe.method, self.batch.samples)
-        self._totals = self._count()
+        job.enter("count of the targets")
+        self._totals: dict[int, Tensor] = {}
+        self._weights: Sequence[float | Tensor] = [
+            1.0 if self.recipe.method.adds_up else self._share(cut) for cut in self.cuts
+        ]
+        if self.recipe.programs is None:
+            self._count_in_a_pass()
+        else:
+            self._count_by(self.recipe.programs)
         measured = self.backward is not None or not job.training
         widen = self.backward is not None and len(self.cuts) > _core.PIECES_PER_WIDE_SUM
 
@@ -77,32 +87,34 @@ class Run:
     def _share(self, cut: Cut) -> float:
         return len(cut.rows) / self.batch.samples
 
-    def _count(self) -> dict[int, Tensor]:
-        recipe = self.recipe
-        if recipe.programs is not None:
-            try:
-                return {i: one.run(self.batch.tree.leaves) for i, one in recipe.programs.items()}
-            except (RuntimeError, IndexError) as error:
-                if is_device_fault(error) and not is_out_of_memory(error, refused=False):
-                    raise
-                recipe.programs = None
-                raise StaleCounts from None
+    def _count_by(self, programs: dict[int, Program]) -> None:
+        try:
+            counts = {i: program.run(self.batch.tree.leaves) for i, program in programs.items()}
+            if self.recipe.weighs_by_targets:
+                self._weights = _shares_of_targets(counts[0], self.cuts, self.batch.samples)
+            else:
+                self._totals = {i: one.sum(dtype=torch.float64) for i, one in counts.items()}
+        except (RuntimeError, IndexError) as error:
+            if is_device_fault(error) or is_out_of_memory(error, refused=False):
+                raise
+            self.recipe.programs = None
+            raise StaleCounts from None
 
-        totals: dict[int, Tensor] = {}
+    def _count_in_a_pass(self) -> None:
+        recipe = self.recipe
         random_state = self.job.rig.state.random_state()
         for _ in range(recipe.method.count_depth):
             sums: dict[int, Tensor] = {}
             pieces = self.batch.pieces(self.cuts)
             for cut in self.cuts:
                 self.job.enter("forward pass", len(cut.rows), self._elements(cut))
-                watch = Watch(recipe, self._share(cut), totals, quick=not self.checking)
+                watch = Watch(recipe, self._share(cut), self._totals, quick=not self.checking)
                 with forward_only():
-                    self.job.forward(*next(pieces), watch)
+                    self.job.forward(*next(pieces), watch.over)
                 sums |= {i: sums.get(i, 0) + count for i, count in watch.counts.items()}
                 self.job.rig.state.restore_tensors()
-            totals = sums
+            self._totals = sums
             random_state.restore()
-        return totals
 
     def _run_piece(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> None:
         recipe = self.recipe
@@ -110,9 +122,7 @@ class Run:
             self.job.rig.state.restore_tensors()  # so that a step changes its buffers once
         output = self._forward(index, cut, tree, leaves)
 
-        weight: float | Tensor = 1.0 if recipe.method.adds_up else self._share(cut)
-        if recipe.method.compiled is Compiled.BY_TARGETS and recipe.programs:
-            weight = recipe.programs[0].run(leaves) / self._totals[0]
+        weight = self._weights[index]
         self._outputs.add(output, cut.rows, weight)
         if self.backward is not None:
             loss = output[0]
@@ -123,9 +133,12 @@ class Run:
         job, recipe = self.job, self.recipe
         first = self._first_signature
         quick = first is not None and not self.checking
-        random_state = job.rig.state.random_state() if quick and not recipe.trusting else None
+        foreign = job.habits.draws_outside_torch is not False
+        random_state = (
+            job.rig.state.random_state(foreign) if quick and not recipe.trusting else None
+        )
         watch = Watch(recipe, self._share(cut), self._totals, quick, all_numbers=self.checking)
-        output = job.forward(tree, leaves, watch)
+        output = job.forward(tree, leaves, watch.over)
 
         quick_hash, signature = watch.quick_hash, None
         if first is not None and recipe.trusting:
@@ -138,7 +151,7 @@ class Run:
                 random_state.restore()
                 job.rig.state.restore_tensors()
                 watch = Watch(recipe, self._share(cut), self._totals)
-                output = job.forward(tree, leaves, watch)
+                output = job.forward(tree, leaves, watch.over)
                 recipe.by_quick_hash[first, quick_hash] = watch.signature
         self._admit(index, watch, watch.signature if signature is None else signature)
         return output
@@ -156,12 +169,25 @@ class Run:
             or (signature != first and frozenset((signature, first)) not in recipe.compatible)
         ):
             raise Unchecked(signature, self.cuts[index], complete, first, self.cuts[0])
-        if index == 0 and watch.unmet_guards:
+        if index == 0 and any(watch.unmet_guards.values()):
             recipe.programs = None
             raise StaleCounts
         known = self._numbers.setdefault(signature, watch.numbers)
         if not recipe.approximate and not same_numbers(known, watch.numbers):
             raise Refusal("the function computes with Python numbers that depend on the batch")
+
+
+def _shares_of_targets(
+    targets: Tensor, cuts: Sequence[Cut], samples: int
+) -> Sequence[float | Tensor]:
+    """With no targets at all, the shares of the samples."""
+    each = targets.reshape(samples, -1).sum(1, dtype=torch.float64)
+    each += each.sum() == 0
+    order = torch.tensor([row for cut in cuts for row in cut.rows]).to(
+        each.device, non_blocking=True
+    )
+    parts = (each[order] / each.sum()).split([len(cut.rows) for cut in cuts])
+    return [float(one.sum()) if one.is_cpu else one.sum() for one in parts]
 
 
 def run_whole(job: Job, batch: Batch, backward: Callable[[Tensor], None] | None) -> Any:

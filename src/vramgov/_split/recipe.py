@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from types import CodeType
 
 import torch
@@ -21,15 +20,6 @@ class Refusal(Exception):
     """The batch may not be split; the message says why."""
 
 
-class Compiled(Enum):
-    """How a function that runs `torch.compile`d code is corrected."""
-
-    NO = auto()
-    OUTSIDE = auto()  # its sites are outside the compiled code
-    BY_TARGETS = auto()  # its one site is inside: each piece is weighted by its share of targets
-    EAGER = auto()  # compiled code is run uncompiled
-
-
 @dataclass(frozen=True)
 class Method:
     sites: tuple[tuple[SiteKey, _core.SiteKind], ...] = ()
@@ -38,7 +28,9 @@ class Method:
     count_depth: int = 0
     output_axes: tuple[int, ...] = (-1,)  # for each tensor that the function returns
     output_dtypes: tuple[torch.dtype, ...] | None = None
-    compiled: Compiled = Compiled.NO
+    one_mean_of_targets: bool = False
+    has_compiled_code: bool = False
+    has_compiled_sites: bool = False
     reads_numbers: bool = False  # whether Python may pass numbers from the batch to any operator
     adds_up: bool = False  # whether the pieces' results are sums that need no weights
 
@@ -59,6 +51,17 @@ class Recipe:
     compatible: set[frozenset[int]] = field(default_factory=set)  # pairs that may share a step
     by_quick_hash: dict[tuple[int, int], int] = field(default_factory=dict)
     trims: set[Hashable] = field(default_factory=set)  # kinds of padding that it ignores
+
+    @property
+    def weighs_by_targets(self) -> bool:
+        """Whether a piece's weight is its share of the targets, and its site is left alone."""
+        if not (self.method.one_mean_of_targets and self.programs):
+            return False
+        return not self.programs[0].has_weights
+
+    @property
+    def runs_uncompiled(self) -> bool:
+        return self.method.has_compiled_sites and not self.weighs_by_targets
 
 
 def caller(op: _torch.Op) -> Location:

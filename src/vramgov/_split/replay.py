@@ -24,9 +24,18 @@ class Guard:
     literals: Hashable
     constants: tuple[tuple[str, int], ...]  # the identities of tensors from outside the function
 
-    def admits(self, schema: _torch.Schema, given: dict[str, Any]) -> bool:
-        same_constants = all(id(given[name]) == identity for name, identity in self.constants)
-        return same_constants and literals(schema, given) == self.literals
+    leaves: tuple[tuple[str, int], ...]  # arguments that are views of the batch's tensors
+
+    def admits(self, schema: _torch.Schema, given: dict[str, Any], piece: Sequence[Any]) -> bool:
+        return (
+            all(id(given[name]) == identity for name, identity in self.constants)
+            and all(
+                isinstance(given[name], Tensor)
+                and _torch.storage_id(given[name]) == _torch.storage_id(piece[leaf])
+                for name, leaf in self.leaves
+            )
+            and literals(schema, given) == self.literals
+        )
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,15 @@ class Program:
     def constants(self) -> list[Tensor]:
         return [one for call in self.calls for _, one in call.inputs() if isinstance(one, Tensor)]
 
+    @property
+    def has_weights(self) -> bool:
+        return self.calls[-1].arguments.get("weight") is not None
+
     def run(self, leaves: Sequence[Any]) -> Tensor:
-        """Runs where the batch is, unless a constant is on the GPU, and so never waits for it."""
+        """The count; for targets, what each of them adds to it.
+
+        Runs where the batch is, unless a constant is on the GPU, and so never waits for it.
+        """
         used = [leaves[i] for i in self.leaves.values()]
         devices = [one.device for one in (*used, *self.constants) if one.is_cuda]
         device = devices[0] if devices else torch.device("cpu")
@@ -70,14 +86,14 @@ class Program:
             else:
                 result = call.schema.op(**given)
             values.update(zip(call.outputs, tensors_in(result), strict=True))
-        return values[self.calls[-1].outputs[0]].double()
+        return values[self.calls[-1].outputs[0]]
 
 
 def _count_targets(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     counted = target != ignore_index
     if weight is None:
-        return counted.sum(dtype=torch.float64)
-    return (weight[target.long() * counted] * counted).sum(dtype=torch.float64)
+        return counted
+    return weight[target.long() * counted] * counted
 
 
 def extract(
@@ -107,7 +123,8 @@ def extract(
         needed.update(one for _, one in call.inputs() if isinstance(one, View))
 
     chosen.reverse()
-    guards = tuple(_guard(call) for call in chosen if _needs_guard(call))
+    sources = {view.storage: leaves[view] for view in needed & leaves.keys()}
+    guards = tuple(_guard(call, sources) for call in chosen if _needs_guard(call, leaves))
     if not needed <= leaves.keys():
         return None
     program = Program(
@@ -116,16 +133,23 @@ def extract(
     return None if any(one.requires_grad or one.ndim > 1 for one in program.constants) else program
 
 
-def _needs_guard(call: Call) -> bool:
+def _needs_guard(call: Call, leaves: dict[View, int]) -> bool:
+    if call.schema.name == "clone" and call.arguments["self"] in leaves:
+        return True
     size = any_batch_size(call.schema, call.arguments).get("size")
     return call.schema.name not in _NOT_GUARDED and size != [-1]
 
 
-def _guard(call: Call) -> Guard:
+def _guard(call: Call, leaf_storages: dict[int, int]) -> Guard:
+    leaves = [
+        (name, leaf_storages[value.storage])
+        for name, value in call.arguments.items()
+        if isinstance(value, View) and value.storage in leaf_storages
+    ]
     by_value = literal_values(call.schema, call.arguments) is not None
     constants = [
         (name, id(value))
         for name, value in call.arguments.items()
         if isinstance(value, Tensor) and not by_value
     ]
-    return Guard(id(call.schema.op), call.literals, tuple(constants))
+    return Guard(id(call.schema.op), call.literals, tuple(constants), tuple(leaves))

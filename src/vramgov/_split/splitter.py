@@ -9,7 +9,7 @@ from .._job import Job
 from .._padding import Axis
 from . import check
 from .pieces import Unchecked
-from .recipe import Compiled, Recipe, Refusal
+from .recipe import Recipe, Refusal
 
 log = logging.getLogger("vramgov")
 
@@ -67,7 +67,7 @@ class Splitter:
         if recipe is None:
             self._recipes.append(check.examine(job, batch, self._approximate))
         # Compiled code would be compiled again for new widths.
-        elif recipe.method.compiled is Compiled.NO and check.confirm_trimming(
+        elif not recipe.method.has_compiled_code and check.confirm_trimming(
             job, recipe, batch, axes
         ):
             recipe.trims.add(_kind(axes))
@@ -92,7 +92,7 @@ class Splitter:
 
         fresh = check.examine(job, batch, self._approximate, seen.cut)
         # Operators that a trace cannot reproduce: those of compiled code, and of a lone sample.
-        traceable = fresh.method.compiled is Compiled.NO and len(seen.cut.rows) > 1
+        traceable = not fresh.method.has_compiled_code and len(seen.cut.rows) > 1
         if (
             traceable
             and fresh.traced_values

@@ -5,7 +5,7 @@ from .._batch import Batch
 from .._core import SiteKind
 from .._job import Job
 from . import replay
-from .recipe import Compiled, Method, Recipe, Refusal
+from .recipe import Method, Recipe, Refusal
 from .trace import Trace
 
 
@@ -45,7 +45,9 @@ def derive(
         count_depth=verdict.count_depth,
         output_axes=tuple(verdict.output_axes),
         output_dtypes=trace.output_dtypes,
-        compiled=_compiled(trace, verdict, programs),
+        one_mean_of_targets=verdict.one_mean_of_targets,
+        has_compiled_code=trace.has_compiled_code,
+        has_compiled_sites=any(trace.origins[site.op].compiled for site in sites),
         reads_numbers=verdict.python_reads_numbers and not trusting,
     )
     signatures = {one.signature.value(ordered=not trusting) for one in (first, trace)}
@@ -70,26 +72,12 @@ def _count_programs(
             replay.extract(one.calls, one.origins[site.op].call, site.kind, one.leaves)
             for one in (trace, other)
         )
+        if program and trace.origins[site.op].compiled and program.constants:
+            return None  # no guard could see them replaced
         if program is None or twin is None or program.guards != twin.guards:
             return None  # or else it would hold only for this number of samples
         programs[i] = program
     return programs
-
-
-def _compiled(
-    trace: Trace, verdict: _core.Separation, programs: dict[int, replay.Program] | None
-) -> Compiled:
-    sites = verdict.sites
-    if not trace.has_compiled_code:
-        return Compiled.NO
-    if not any(trace.origins[site.op].compiled for site in sites):
-        return Compiled.OUTSIDE
-    one_mean = [site.kind for site in sites] == [
-        SiteKind.MEAN_OF_TARGETS
-    ] and not verdict.plain_means
-    if one_mean and programs and not programs[0].constants:
-        return Compiled.BY_TARGETS
-    return Compiled.EAGER
 
 
 def derive_plain(job: Job, small: Batch, large: Batch, level: float) -> Recipe:
@@ -101,7 +89,10 @@ def derive_plain(job: Job, small: Batch, large: Batch, level: float) -> Recipe:
         next((axis for axis, (a, b) in enumerate(zip(*shapes, strict=False)) if a != b), -1)
         for shapes in zip(first.output_shapes, trace.output_shapes, strict=True)
     )
-    compiled = Compiled.OUTSIDE if trace.has_compiled_code else Compiled.NO
-    method = Method(output_axes=axes, output_dtypes=trace.output_dtypes, compiled=compiled)
+    method = Method(
+        output_axes=axes,
+        output_dtypes=trace.output_dtypes,
+        has_compiled_code=trace.has_compiled_code,
+    )
     signatures = {one.signature.value(ordered=False) for one in (first, trace)}
     return Recipe(method, {}, trusting=True, epsilon=trace.epsilon, signatures=signatures)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor
 from .. import _torch
 from .._core import SiteKind
 from .calls import numbers
-from .recipe import Compiled, Location, Recipe, caller
+from .recipe import Location, Recipe, caller
+from .replay import Guard
 from .signature import Signature, quick_hash
 
 
@@ -31,7 +33,7 @@ class Watch:
         all_numbers: bool = False,
     ) -> None:
         method = recipe.method
-        sites = () if method.compiled is Compiled.BY_TARGETS else method.sites
+        sites = () if recipe.weighs_by_targets else method.sites
         self._recipe = recipe
         self._share = share
         self._totals = totals
@@ -41,13 +43,21 @@ class Watch:
         self._site_ops = {location[0] for location, _ in self._sites}
         self._calls_from: Counter[Location] = Counter()
         self._returns = 0
-        self._past_marker = method.marker is None
         self._signature = Signature()
         self._unscaled: list[tuple[Tensor, float | Tensor]] = []
         self._exits = ExitStack()
 
-        programs = (recipe.programs or {}).values() if sites and not self._hasher else ()
-        self.unmet_guards = [guard for program in programs for guard in program.guards]
+        self._marker = method.marker if sites else None
+        self._past_marker = self._marker is None
+        self._piece: Sequence[Any] = ()
+
+        self.unmet_guards: dict[int, list[Guard]] = {}  # by operator
+        sees_counting = not self._hasher and (
+            recipe.runs_uncompiled or not method.has_compiled_code
+        )
+        for program in (recipe.programs or {}).values() if sees_counting else ():
+            for guard in program.guards:
+                self.unmet_guards.setdefault(guard.op, []).append(guard)
         self.counts: dict[int, Tensor] = {}
         self.numbers: list[float] = []
         self.quick_hash: int | None = None
@@ -59,20 +69,28 @@ class Watch:
     @property
     def signature(self) -> int:
         value = self._signature.value(ordered=not self._recipe.trusting)
-        hides_operators = self._recipe.method.compiled in (Compiled.OUTSIDE, Compiled.BY_TARGETS)
-        return hash((value, _torch.compiled_graphs())) if hides_operators else value
+        if self._recipe.method.has_compiled_code and not self._recipe.runs_uncompiled:
+            return hash((value, _torch.compiled_graphs()))  # its operators are hidden
+        return value
+
+    def over(self, piece: Sequence[Any]) -> "Watch":
+        self._piece = piece
+        return self
 
     def __enter__(self) -> None:
-        method = self._recipe.method
-        if method.compiled is Compiled.EAGER:
+        if self._recipe.runs_uncompiled:
             self._exits.enter_context(torch.compiler.set_stance("force_eager"))
-        if method.marker:
-            hook = method.marker[0].register_forward_hook(self._module_returned, prepend=True)
+        if self._marker:
+            hook = self._marker[0].register_forward_hook(self._module_returned, prepend=True)
             self._exits.callback(hook.remove)
         if not self._hasher or (self._past_marker and self._sites):
-            self._exits.enter_context(_Mode(self))
+            self._start_mode()
         if self._hasher:
             self._hasher.start()
+
+    def _start_mode(self) -> None:
+        beside_compiled = self._recipe.method.has_compiled_code
+        self._exits.enter_context(_torch.observer(self.dispatch, beside_compiled))
 
     def __exit__(self, *_: object) -> None:
         if self._hasher:
@@ -81,11 +99,10 @@ class Watch:
         self._scale_gradients()
 
     def _module_returned(self, *_: object) -> None:
-        marker = self._recipe.method.marker
-        if marker and self._returns == marker[1]:
+        if self._marker and self._returns == self._marker[1]:
             self._past_marker = True
             if self._hasher:
-                self._exits.enter_context(_Mode(self))
+                self._start_mode()
         self._returns += 1
 
     def dispatch(self, op: _torch.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -93,14 +110,10 @@ class Watch:
             self._scale_gradients()
         schema = _torch.schema(op)
         self._signature.add(schema, args, kwargs)
-        if any(guard.op == id(op) for guard in self.unmet_guards):
+        if guards := self.unmet_guards.get(id(op)):
             given = schema.bind(args, kwargs)
-            self.unmet_guards = [
-                one
-                for one in self.unmet_guards
-                if one.op != id(op) or not one.admits(schema, given)
-            ]
-        result = op(*args, **kwargs)
+            guards[:] = [one for one in guards if not one.admits(schema, given, self._piece)]
+        result = schema.call(*args, **kwargs)
         correcting = self._past_marker and bool(self._site_ops)
         if schema.is_view or not (correcting or self._all_numbers):
             return result
@@ -163,19 +176,6 @@ class Watch:
                     )
                 )
         self._unscaled.clear()
-
-
-class _Mode(_torch.DispatchMode):
-    def __init__(self, watch: Watch) -> None:
-        super().__init__()
-        self._watch = watch
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._watch.dispatch(func, args, kwargs or {})
 
 
 def same_numbers(left: list[float], right: list[float]) -> bool:
