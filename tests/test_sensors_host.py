@@ -14,6 +14,7 @@ SIZE = 512 * MIB
 TOLERANCE = 48 * MIB
 
 
+@pytest.mark.alone
 def test_in_a_child():
     done = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
