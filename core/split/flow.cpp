@@ -105,7 +105,7 @@ void Flow::run(const Operator& op, const Operator& small) {
   std::optional<Placement> rows;
   if (result.kind == Kind::kCoupled) {
     // It stays so.
-  } else if (has(Kind::kEstimate) && !(question_.trusting && grows && !has(Kind::kRows))) {
+  } else if (has(Kind::kEstimate) && (!question_.trusting || !grows || has(Kind::kRows))) {
     combine_estimates(op, inputs, result);
   } else if (has(Kind::kIndices) && (op.name == "_to_copy" || op.name == "clone")) {
     result.kind = Kind::kIndices;
@@ -182,6 +182,7 @@ void Flow::combine_estimates(const Operator& op, const std::vector<Reading>& inp
 std::optional<Placement> Flow::combine_rows(const Operator& op, const Operator& small,
                                             const std::vector<Reading>& inputs, Value& result) {
   std::vector<Operand> operands;
+  operands.reserve(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     operands.push_back({&op.inputs[i], inputs[i].rows, inputs[i].value.kind == Kind::kIndices});
   }
