@@ -59,29 +59,43 @@ def _pairs(samples: int) -> Iterator[tuple[list[int], float]]:
         yield [first, (first + max(samples // 2, 1)) % samples], _LEVELS[attempt % len(_LEVELS)]
 
 
-def examine(job: Job, batch: Batch, approximate: bool, piece: Cut | None = None) -> Recipe:
-    """A recipe for `batch`; given a `piece`, for the operators that it runs."""
+def probes_of_batch(batch: Batch, axes: list[Axis]) -> list[tuple[Cut, float]]:
+    """Where trimming is planned, the probes are trimmed too, but for one position of padding."""
+    return [
+        (Cut(rows, _widths(axes, rows, padding=1)), level) for rows, level in _pairs(batch.samples)
+    ]
+
+
+def probes_of_piece(piece: Cut) -> list[tuple[Cut, float]]:
+    """To make the function run the operators that it ran on this piece."""
+    rows = list(piece.rows)
+    return [(Cut(rows * 2 if len(rows) == 1 else rows, piece.widths), level) for level in _LEVELS]
+
+
+def _widths(axes: list[Axis], rows: Sequence[int], padding: int) -> dict[int, int]:
+    return {
+        leaf: min(max(2, *(axis.lengths[row] + padding for row in rows)), axis.width)
+        for axis in axes
+        for leaf in axis.leaves
+    }
+
+
+def examine(job: Job, batch: Batch, approximate: bool, probes: list[tuple[Cut, float]]) -> Recipe:
+    """A recipe, from the first of `probes` that shows anything."""
     job.rig.state.rescan()
     job.rig.state.save()
     job.habits.leaves_known = False
     if batch.custom or approximate:
         return _examine_trusting(job, batch, approximate)
 
-    rows = list(piece.rows) if piece else []
-    widths = piece.widths if piece else {}
-    tries = (
-        [(rows * 2 if len(rows) == 1 else rows, level) for level in _LEVELS]
-        if piece
-        else _pairs(batch.samples)
-    )
     recipe, refusal = None, Refusal()
-    for rows, level in tries:
+    for cut, level in probes:
         try:
-            recipe = _derive(job, batch, Cut(rows, widths), level, trusting=False)
+            recipe = _derive(job, batch, cut, level, trusting=False)
         except OtherSamplesMayDo as reason:
             refusal = Refusal(str(reason))
             continue
-        verdict = _confirm(job, recipe, batch, Cut([rows[0], rows[-1]], widths), level)
+        verdict = _confirm(job, recipe, batch, Cut([cut.rows[0], cut.rows[-1]], cut.widths), level)
         if verdict is Verdict.DIFFERENT:
             raise Refusal(
                 "its operators keep the samples apart, yet pieces gave another result than the "
@@ -119,7 +133,9 @@ def _confirm(job: Job, recipe: Recipe, batch: Batch, pair: Cut, level: float) ->
 
     try:
         try:
-            tries = ((2, 1), True), ((1, 1), True), ((1, 1), False)
+            tries = [((2, 1), True), ((1, 1), True), ((1, 1), False)]
+            if pair.rows[0] == pair.rows[1]:
+                del tries[0]
             verdict = _first_that_fits(job, *(partial(run, *one) for one in tries))
         except _FailsOnPart:  # `squeeze()` and BatchNorm fail on a single sample
             recipe.fewest_samples = 2
@@ -192,7 +208,7 @@ def confirm_trimming(job: Job, recipe: Recipe, batch: Batch, axes: list[Axis]) -
         cuts = [
             Cut(
                 range(i * size, (i + 1) * size),
-                {leaf: max(axis.lengths[row], 2) for axis in axes for leaf in axis.leaves},
+                _widths(axes, [row], padding=0),
             )
             for i, row in enumerate(rows)
         ]

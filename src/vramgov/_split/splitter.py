@@ -49,7 +49,7 @@ class Splitter:
             self.obstacle = ""
 
     def refuse(self, refusal: Refusal, batch: Batch, trimmed: bool) -> None:
-        if trimmed and self.recipe is not None:
+        if trimmed:  # it may do without
             self.may_trim = False
             return
         opt_in = "split=vramgov.Always(function)" if batch.custom else 'split="always"'
@@ -65,7 +65,8 @@ class Splitter:
     def prepare(self, job: Job, batch: Batch, axes: list[Axis]) -> None:
         recipe = self.recipe
         if recipe is None:
-            self._recipes.append(check.examine(job, batch, self._approximate))
+            probes = check.probes_of_batch(batch, axes)
+            self._recipes.append(check.examine(job, batch, self._approximate, probes))
         # Compiled code would be compiled again for new widths.
         elif not recipe.method.has_compiled_code and check.confirm_trimming(
             job, recipe, batch, axes
@@ -90,7 +91,7 @@ class Splitter:
             self._use(others[-1])
             return
 
-        fresh = check.examine(job, batch, self._approximate, seen.cut)
+        fresh = check.examine(job, batch, self._approximate, check.probes_of_piece(seen.cut))
         # Operators that a trace cannot reproduce: those of compiled code, and of a lone sample.
         traceable = not fresh.method.has_compiled_code and len(seen.cut.rows) > 1
         if (
