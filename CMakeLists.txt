@@ -5,7 +5,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "vramgov runs on Linux and WSL2 only. On Windows, install it inside WSL2.")
 endif()
 
-option(VRAMGOV_PYTHON "Build the Python extension" ${SKBUILD})
+option(VRAMGOV_PYTHON "Build the Python extension" OFF)
 option(VRAMGOV_TESTS "Build the core's tests" OFF)
 set(VRAMGOV_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 

@@ -74,6 +74,7 @@ void bind_control(nb::module_& module) {
       .def("succeeded", &Controller::succeeded)
       .def("failed", &Controller::failed)
       .def("rule_out", &Controller::rule_out)
+      .def("forget_shortfall", &Controller::forget_shortfall)
       .def("lacks", &Controller::lacks);
 }
 

@@ -6,6 +6,7 @@
 #include "platform/operator_hash.h"
 #include "split/agreement.h"
 #include "split/separation.h"
+#include "split/trimming.h"
 
 namespace vramgov::bindings {
 namespace {
@@ -21,7 +22,7 @@ void bind_trace(nb::module_& module) {
   nb::class_<Argument>(module, "Argument").def(nb::init<std::string, int, bool, TensorView>());
   nb::class_<Operator>(module, "Operator")
       .def(nb::init<std::string, bool, bool, bool, bool, std::vector<Argument>, Views,
-                    std::map<std::string, Sizes>, std::vector<double>>());
+                    std::map<std::string, Sizes>, std::vector<double>, std::vector<double>>());
   nb::class_<Trace>(module, "Trace")
       .def(nb::init<int, Views, std::vector<std::uint64_t>, std::vector<Operator>, Views, Views>());
 }
@@ -50,6 +51,7 @@ void bind_split(nb::module_& module) {
   nb::class_<Question>(module, "Question").def(nb::init<bool, bool>());
   module.def("separate", separate);
   module.def("rounding_tolerance", rounding_tolerance);
+  module.def("ignores_padding", ignores_padding);
   module.def("agrees", agrees);
   nb::class_<OperatorHash>(module, "OperatorHash")
       .def(nb::init<const std::string&>())

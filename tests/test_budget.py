@@ -162,6 +162,7 @@ def test_the_policy_clamps_the_smallest_piece(model):
 OPTIMIZERS = {
     "adam": optim.Adam,
     "foreach": lambda parameters: optim.Adam(parameters, foreach=True, amsgrad=True),
+    "radam": optim.RAdam,
     "momentum": lambda parameters: optim.SGD(parameters, momentum=0.9),
 }
 
@@ -177,10 +178,10 @@ def test_the_optimizer_never_starts_without_its_memory(name):
         budget = held_bytes() + weight_bytes * quarters // 4
         with vramgov.Governor(model, optimizer, budget=budget) as governor:
             try:
-                for _ in range(2):
+                for _ in range(7):
                     step(governor, model, torch.ones(2, width))
             except vramgov.DoesNotFit as error:
-                assert governor.steps == 1 or not optimizer.state
+                assert governor.steps or not optimizer.state
                 outcomes.append("optimizer step" in str(error))
             else:
                 outcomes.append(None)
@@ -203,6 +204,43 @@ def test_the_first_update_is_refused_only_when_it_would_fail():
     assert peak(int(1.05 * needed)) == pytest.approx(needed, rel=0.01)
     with pytest.raises(vramgov.DoesNotFit, match="optimizer step"):
         peak(int(0.99 * needed))
+
+
+def test_split_steps_leave_no_garbage_for_the_collector():
+    model = nn.Conv2d(3, 4, 1).to(DEVICE)
+
+    def segment(batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1][:, :], label_smoothing=0.1)
+
+    held = []
+    gc.disable()
+    try:
+        with vramgov.Governor(
+            model, sgd(model), policy=vramgov.Policy(max_micro_batch=2)
+        ) as governor:
+            for _ in range(6):
+                governor.step((torch.randn(4, 3, 32, 32), torch.randint(4, (4, 32, 32))), segment)
+                held.append(held_bytes())
+    finally:
+        gc.enable()
+    assert held[-1] == held[2]
+
+
+@cpu_only
+def test_a_large_batch_is_not_refused_for_want_of_a_copy():
+    model, x = nn.Sequential(nn.Linear(4096, 2), nn.BatchNorm1d(2)), torch.randn(1024, 4096)
+    with vramgov.Governor(model, sgd(model), budget=held_bytes() + 4 * MIB) as governor:
+        assert step(governor, model, x).pieces == [1024]
+
+
+def test_a_governor_within_a_step_keeps_to_the_outer_budget(model):
+    teacher, budget = network(), room_for(4, bytes_per_sample(model))
+    with vramgov.Governor(model, sgd(model), budget=budget, split="always") as outer:
+        with vramgov.Governor(teacher) as inner:
+            result = outer.step(samples(16), lambda x: (model(x) - inner.map(x, teacher)).sum())
+        assert result.peak_bytes <= budget
+        with pytest.raises(RuntimeError, match="memory"):
+            torch.empty(budget, dtype=torch.uint8, device=DEVICE)
 
 
 def test_healthy_steps_neither_collect_nor_empty_the_cache(model, monkeypatch):

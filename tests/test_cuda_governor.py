@@ -12,7 +12,7 @@ EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 @pytest.mark.parametrize(
     ("names", "env"),
     [
-        ("losses step input", {}),
+        ("losses step input state", {}),
         ("models failures", {}),
         ("budget neighbours", {}),
         ("budget neighbours", EXPANDABLE),

@@ -1,5 +1,6 @@
 """Ordinary losses split and match; those that couple the samples are never split."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -104,6 +105,7 @@ SEPARABLE = {
     "one hot": lambda m, b: (m(b["x"]) * F.one_hot(b["y"], 5)).sum(1).mean(),
     "transposed": lambda m, b: m(b["x"]).t().softmax(0).square().mean(1).sum(),
     "siamese": siamese,
+    "prototypes": lambda m, b: torch.cdist(m(b["x"]), m[2].weight.T).amin(1).mean(),
     "logged": lambda m, b: [loss := classify(m, b), loss.item()][0],
     "confident": lambda m, b: (
         (each(m, b) * (sure := m(b["x"]).amax(1) > 0.2)).sum() / sure.sum().clamp(min=1)
@@ -120,6 +122,10 @@ SEPARABLE_BY_VALUES = {
     "guarded": lambda m, b: (
         (each(m, b) * kept(b)).sum() / n if (n := kept(b).sum()) > 0 else 0 * each(m, b).sum()
     ),
+    "distribution": lambda m, b: (
+        -torch.distributions.Normal(z := m(b["x"]), z.exp()).log_prob(b["target"]).mean()
+    ),
+    "one picked": lambda m, b: each(m, b)[b["weight"] > 0.9].sum(),
     "squeezed": lambda m, b: F.binary_cross_entropy_with_logits(
         m(b["x"])[:, :1].squeeze(), b["weight"]
     ),
@@ -165,6 +171,16 @@ def through_numpy(model, b):
     return model(torch.from_numpy(x - x.mean(0)).to(DEVICE)).square().mean()
 
 
+def seeded_noise(model, b):
+    noise = torch.randn(b["x"].shape, generator=torch.Generator().manual_seed(1))
+    return model(b["x"] + noise.to(DEVICE)).square().mean()
+
+
+def balanced(model, b):
+    counts = np.bincount(b["y"].cpu().numpy(), minlength=5)
+    return F.cross_entropy(model(b["x"]), b["y"], torch.tensor(1 / (1 + counts)).to(DEVICE))
+
+
 COUPLED = {
     "in-batch negatives": (contrastive, "relates each sample"),
     "centred": (lambda m, b: m(b["x"] - b["x"].mean(0)).square().mean(), "statistic of the batch"),
@@ -183,8 +199,10 @@ COUPLED = {
     "first only": (lambda m, b: each(m, b)[0], "position"),
     "first counts double": (first_counts_double, "position"),
     "ramp": (lambda m, b: (each(m, b) * torch.arange(len(b["y"])).to(DEVICE)).sum(), "mixes"),
-    "mixup": (lambda m, b: m(b["x"][torch.randperm(len(b["y"]))] + b["x"]).mean(), "randperm"),
+    "mixup": (lambda m, b: m(b["x"].flip(0) + b["x"]).exp().mean(), "`flip`"),
     "bessel": (lambda m, b: each(m, b).sum() / (len(b["y"]) - 1), "Python number"),
+    "first four": (lambda m, b: each(m, b)[:4].mean(), "first 4 samples"),
+    "seeded noise": (seeded_noise, "seeds its generator"),
     "faint": (lambda m, b: classify(m, b) + 1e-12 * contrastive(m, b), "relates each sample"),
     "numpy": (through_numpy, "outside torch"),
     "looped": (lambda m, b: sum(m(x).sum() for x in b["x"]), "number"),
@@ -197,6 +215,7 @@ COUPLED_BY_VALUES = {
         lambda m, b: each(m, b).sum() / max(len(kept(b).nonzero()), 1),
         "Python number",
     ),
+    "balanced in numpy": (balanced, "Python numbers"),
     "scaled by maximum": (lambda m, b: m(b["x"] / b["x"].max().item()).mean(), "Python number"),
 }
 
@@ -207,11 +226,7 @@ COUPLED_BY_VALUES = {
 def test_coupled_losses_run_whole_and_say_why(name):
     loss_of, reason = (COUPLED | COUPLED_BY_VALUES)[name]
 
-    def seeded(model, batch):
-        torch.manual_seed(1)
-        return loss_of(model, batch)
-
-    for result in train_both(mlp(6, 7, 5), [table(), table()], seeded, policy=at_most(3)):
+    for result in train_both(mlp(6, 7, 5), [table(), table()], loss_of, policy=at_most(3)):
         assert result.pieces == [11]
         assert reason in result.note
 

@@ -215,6 +215,8 @@ PADDING_MATTERS = {
     "last position": lambda m, b: m.head(m.embed(b["input_ids"][:, -1])).square().mean(),
     "divided by width": lambda m, b: masked_mean(m, b) / b["input_ids"].shape[1],
     "fixed width": lambda m, b: masked_mean(m, b) + b["input_ids"].view(-1, 128).sum() * 0,
+    "zero for now": lambda m, b: masked_mean(m, b) + 0 * m.embed(b["input_ids"]).sum(1).mean(),
+    "mean of zeros": lambda m, b: masked_mean(m, b) + (b["input_ids"] < 0).double().mean(),
     "faint leak": lambda m, b: masked_mean(m, b) + 1e-7 * m.embed(b["input_ids"]).sum(1).mean(),
 }
 

@@ -67,6 +67,8 @@ void Controller::learn_from(const Failure& failure, const Room& room) {
     // The model gets one more chance at a size near the failed one; after that, halve.
     const bool trust_model = ++step_.failures == 1 && !unexplained;
     step_.most_elements = shape.elements() * (trust_model ? 0.85 : 0.5);
+  } else if (refused && usage.refused_bytes <= limit && ++step_.tries_at_floor == 1) {
+    // Only fragments were in the way, and the cache has been emptied since.
   } else if (!unexplained) {
     const bool measured = model_.measured(shape) && expected >= bound;
     step_.shortfall = {.phase = phase,
@@ -75,7 +77,7 @@ void Controller::learn_from(const Failure& failure, const Room& room) {
                        .needed_bytes = measured ? expected : bound,
                        .lower_bound = !measured,
                        .samples_that_fit = samples_that_fit(shape, limit - held)};
-  } else if (++step_.unexplained_at_floor >= kUnexplainedTries) {
+  } else if (++step_.tries_at_floor >= kUnexplainedTries) {
     step_.shortfall = {.phase = phase,
                        .samples = shape.samples,
                        .held_bytes = held,

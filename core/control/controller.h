@@ -42,6 +42,8 @@ class Controller {
   void rule_out(const Shape& shape, const Usage& usage);
   // Something that no split makes smaller needs `needed_bytes`, which are not there.
   void lacks(Bytes needed_bytes, const std::string& phase);
+  // Memory was freed that the failures so far did not have, so the smallest pieces get a new try.
+  void forget_shortfall() { step_.shortfall.reset(); }
 
  private:
   struct Failure {
@@ -58,7 +60,7 @@ class Controller {
     Bytes limit_bytes = 0;  // of the last try
     int floor_samples = 0;  // pieces of the last try that had no more could not have been smaller
     int failures = 0;
-    int unexplained_at_floor = 0;
+    int tries_at_floor = 0;
     double most_elements = std::numeric_limits<double>::infinity();
     std::optional<Failure> failure;
     std::optional<Shortfall> shortfall;

@@ -43,6 +43,7 @@ std::uint64_t number_of(const Operator& op) {
 
 void inherit(Value& result, const Value& input) {
   result.learned = result.learned || input.learned;
+  result.random = result.random || input.random;
   result.threshold = result.threshold || input.threshold;
   result.sites.insert(input.sites.begin(), input.sites.end());
   result.count_depth = std::max(result.count_depth, input.count_depth);
@@ -83,6 +84,7 @@ void Flow::run(const Operator& op, const Operator& small) {
   const Family family = family_of(op);
   Value result;
   result.external = false;
+  result.random = op.random;
   result.number = op.random || family == Family::kLiteral ? ~index_ : number_of(op);
   std::vector<Reading> inputs;
   for (std::size_t i = 0; family != Family::kFactory && i < op.inputs.size(); ++i) {

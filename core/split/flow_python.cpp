@@ -55,8 +55,8 @@ void Flow::escape_size(const Operator& op, const Operator& small, const Value& r
 }
 
 void Flow::account_for_numbers(const Operator& op, const Operator& small, Value& result) {
+  python_reads_numbers_ = python_reads_numbers_ || !escapes_.empty();
   if (!op.scalars.empty()) {
-    python_reads_numbers_ = python_reads_numbers_ || !escapes_.empty();
     // Whatever Python makes of a count is right if the count is the whole batch's.
     for (Value& count : unused_counts_) {
       if (count.kind == Kind::kEstimate) count.kind = Kind::kCoupled;

@@ -64,6 +64,7 @@ constexpr std::array kFamilies{
             "native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit* "
             "_batch_norm_no_update _batch_norm_with_update"},
     Members{Family::kRecurrent, "mkldnn_rnn_layer _cudnn_rnn"},
+    Members{Family::kLookup, "isin bucketize searchsorted"},
     Members{Family::kEmbedding, "embedding"},
     Members{Family::kGather, "gather scatter scatter_add scatter_reduce"},
     Members{Family::kIndexSelect, "index_select index_add index_copy index_fill"},
@@ -86,7 +87,7 @@ int trailing_dims(const Operator& op) {
     if (name == "normalized_shape") return std::ssize(values);
     if (name == "pad" || name == "padding") return std::ssize(values) / 2;
   }
-  return is_among(op.name, "multinomial diag_embed") ? 1 : 2;
+  return is_among(op.name, "multinomial diag_embed _cdist_forward _euclidean_dist") ? 1 : 2;
 }
 
 bool is_linear(const Operator& op, const std::vector<bool>& varies) {

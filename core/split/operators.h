@@ -21,6 +21,7 @@ enum class Family {
   kCountedLoss,  // likewise, and its mean is over the targets that count
   kBatchNorm,
   kRecurrent,
+  kLookup,  // compares each element with a whole other tensor
   kEmbedding,
   kGather,
   kIndexSelect,

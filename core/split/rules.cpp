@@ -179,6 +179,9 @@ Effect effect_of(const Operator& op, Operands operands) {
       return batch_norm(op, operands);
     case Family::kRecurrent:
       return recurrent(op, operands);
+    case Family::kLookup:
+      return apart_if(all_rows(
+          operands, [](const Operand& one) { return is(one, "self") || is(one, "elements"); }));
     case Family::kEmbedding:
       return apart_if(!first.rows && op.option("scale_grad_by_freq", 0) == 0);
     case Family::kGather:

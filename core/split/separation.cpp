@@ -16,22 +16,6 @@ Separation refusal(const std::string& obstacle, int culprit) {
   return separation;
 }
 
-std::optional<Separation> find_misalignment(const Trace& large, const Trace& small) {
-  const auto [here, there] = std::ranges::mismatch(
-      large.operators, small.operators, [](const Operator& left, const Operator& right) {
-        return left.name == right.name && left.inputs.size() == right.inputs.size() &&
-               left.outputs.size() == right.outputs.size();
-      });
-  if (here != large.operators.end()) {
-    return refusal("runs only for some numbers of samples", here - large.operators.begin());
-  }
-  if (there != small.operators.end() || large.batch.size() != small.batch.size() ||
-      large.outputs.size() != small.outputs.size() || large.kept.size() != small.kept.size()) {
-    return refusal("what the function runs or returns depends on the number of samples", -1);
-  }
-  return std::nullopt;
-}
-
 // The outputs, and everything else by which the function's values are felt.
 std::vector<Value> find_results(const Flow& flow, const Trace& large, const Trace& small,
                                 std::vector<int>& output_axes) {
@@ -55,7 +39,9 @@ std::vector<Value> find_results(const Flow& flow, const Trace& large, const Trac
   for (std::size_t i = 0; i < large.kept.size(); ++i) {
     const auto [value, rows] = flow.read(large.kept[i], small.kept[i]);
     results.push_back(value);
-    if (value.kind != Kind::kShared) refuse("a buffer of the model is set from the batch");
+    if (value.kind != Kind::kShared || value.random) {
+      refuse("the model keeps a tensor made from the batch, or at random, for later steps");
+    }
   }
   results.insert(results.end(), flow.side_effects().begin(), flow.side_effects().end());
   return results;
@@ -64,7 +50,11 @@ std::vector<Value> find_results(const Flow& flow, const Trace& large, const Trac
 }  // namespace
 
 Separation separate(const Trace& large, const Trace& small, const Question& question) {
-  if (const auto misaligned = find_misalignment(large, small)) return *misaligned;
+  if (const std::optional<int> op = first_difference(large, small)) {
+    return refusal(*op >= 0 ? "runs only for some numbers of samples"
+                            : "what the function runs or returns depends on the number of samples",
+                   *op);
+  }
 
   // Counting beforehand can cost a pass over the batch, so only the counts that cure are added.
   std::set<int> counted;

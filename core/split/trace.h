@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,7 @@ struct Operator {
   std::vector<TensorView> outputs;
   std::map<std::string, Sizes> options;  // dimensions, flags and modes, with their defaults
   std::vector<double> scalars;           // Python numbers that it computes with, or returns
+  std::vector<double> norms;             // of the outputs, where a trace has them
 
   std::int64_t option(const std::string& key, std::int64_t otherwise) const {
     const auto found = options.find(key);
@@ -62,5 +64,9 @@ struct Trace {
   std::vector<TensorView> outputs;  // in training, the loss comes first
   std::vector<TensorView> kept;     // tensors that it stored in the model
 };
+
+// Nothing if the traces can be read side by side; else the first of `left`'s operators that has
+// no twin, or -1.
+std::optional<int> first_difference(const Trace& left, const Trace& right);
 
 }  // namespace vramgov

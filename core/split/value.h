@@ -25,7 +25,8 @@ struct Value {
   RowSpace space;              // kRows
   std::int64_t row_bytes = 0;  // kRows
 
-  bool learned = false;    // whether it depends on a trained parameter
+  bool learned = false;  // whether it depends on a trained parameter
+  bool random = false;
   bool threshold = false;  // whether it tells if a learned value passed a threshold
   std::set<int> sites;     // the reductions and corrections that it depends on
   int count_depth = 0;

@@ -46,6 +46,10 @@ class Batch:
             sum(leaves[i].numel() for i in self.tensors) // self.samples, 1
         )
 
+    @property
+    def tensor_leaves(self) -> list[Tensor]:
+        return [self.tree.leaves[i] for i in self.tensors]
+
     def _count_samples(self, root: Any) -> int:
         leaves = self.tree.leaves
         sizes = [leaves[i].shape[0] for i in self.tensors]

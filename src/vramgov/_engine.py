@@ -60,7 +60,9 @@ class Engine:
         return self._gauge.cap(self.budget_bytes)
 
     def read_room(self, new_step: bool) -> _core.Room:
-        return self._gauge.read(self.rig.memory.supply(), self.budget_bytes, new_step)
+        supply = self.rig.memory.supply()
+        budget_bytes = min(self.budget_bytes, self.rig.limit.outer_bytes + supply.overhead_bytes)
+        return self._gauge.read(supply, budget_bytes, new_step)
 
     def run(
         self,
@@ -101,6 +103,8 @@ class _Step:
         self._padding: list[Axis] | None = None
         self._waiting = False
         self._saved = False
+        self._resorted = False
+        self._first_step = job.habits.draws_outside_torch is None
 
     def run(self) -> Outcome:
         job, rig = self._job, self._engine.rig
@@ -114,27 +118,45 @@ class _Step:
             obstacle = self._obstacle()
             axes = [] if obstacle else self._axes()
             held_bytes = rig.memory.usage().allocated_bytes
-            decision = job.controller.decide(
-                self._work(axes, not obstacle), room, held_bytes, time.monotonic(), obstacle
-            )
+            work = self._work(axes, not obstacle)
+            try:
+                decision = job.controller.decide(work, room, held_bytes, time.monotonic(), obstacle)
+            except _core.DoesNotFit:
+                if self._last_resort(held_bytes):
+                    continue
+                raise
             plan = decision.plan
             if decision.reason:
                 self._wait(decision)
                 continue
             self._waiting = False
-            rig.memory.set_limit(room.now_bytes)
+            rig.limit.set(room.now_bytes)
             retries = self._retries
             outcome = self._try(plan, axes if plan.order else [], room.now_bytes)
             if outcome is not None:
                 rig.state.learn()
-                if job.habits.draws_outside_torch is None:
+                if self._first_step:
                     job.habits.draws_outside_torch = rig.state.random.foreign_has_moved()
                 return outcome
-            rig.memory.set_limit(_core.UNLIMITED)
+            rig.limit.set(_core.UNLIMITED)
             self._undo()
             job.check_batch_is_intact()
             if self._retries > retries and rig.memory.usage().allocated_bytes > held_bytes:
                 gc.collect()  # something in the user's code holds activations in a cycle
+
+    def _last_resort(self, held_bytes: int) -> bool:
+        """Does without what we or the collector hold needlessly, and says whether there was any."""
+        job = self._job
+        gc.collect()
+        freed = held_bytes - job.rig.memory.usage().allocated_bytes > held_bytes // 100
+        on_device = any(one.device == job.rig.device for one in self._batch.tensor_leaves)
+        copies_batch = self._first_step and on_device and not job.habits.writes_batch
+        if self._resorted or not (freed or copies_batch):
+            return False
+        self._resorted = True
+        job.habits.writes_batch = bool(job.habits.writes_batch)
+        job.controller.forget_shortfall()
+        return True
 
     def _undo(self) -> None:
         if self._saved:
@@ -183,9 +205,10 @@ class _Step:
         """None if the try failed, or was spent on a check."""
         job, splitter = self._job, self._splitter
         try:
-            job.enter("copy of the model's buffers")
-            foreign_random = job.habits.draws_outside_torch is not False or not plan.is_whole
-            made_copies = job.rig.state.save(foreign_random)
+            job.enter("start of the step")
+            checks = not plan.is_whole and (bool(self._unchecked) or not splitter.is_ready(axes))
+            foreign_random = bool(job.habits.draws_outside_torch)
+            made_copies = job.rig.state.save(checks or self._first_step, foreign_random)
             self._saved = True
             if made_copies:
                 return None  # the plan did not allow for them
@@ -222,7 +245,7 @@ class _Step:
             job.controller.lacks(lack.needed_bytes, lack.phase)
         except BaseException as error:
             if not self._note_out_of_memory(error):
-                job.rig.memory.set_limit(_core.UNLIMITED)
+                job.rig.limit.set(_core.UNLIMITED)
                 with suppress(Exception):  # after a device fault, nothing works on that device
                     self._undo()
                 raise
@@ -251,7 +274,11 @@ class _Step:
     ) -> Outcome:
         job, finished = self._job, None
         if self._finish is not None:
-            job.enter("optimizer step")
+            if job.rig.device.type == "cuda" and max(pieces) > 1:
+                job.phase = "optimizer step"  # smaller pieces may leave it fewer fragments
+                job.restart_peak()
+            else:
+                job.enter("optimizer step")
             finished = self._finish(limit_bytes)
         job.restart_peak()
         return Outcome(

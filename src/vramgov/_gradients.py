@@ -1,5 +1,7 @@
 """The gradients that a step accumulates."""
 
+from operator import is_
+
 import torch
 from torch import Tensor, nn
 
@@ -18,13 +20,15 @@ class Gradients:
         self.scans = 0
         self._scan()
 
-    def refresh(self) -> None:
-        """Notices parameters that were added or thawed. Those frozen since merely take less."""
+    def refresh(self) -> bool:
+        """Notices parameters that were added, replaced or thawed. Frozen ones just take less."""
         groups = self._optimizer.param_groups if self._optimizer else ()
-        if sum(len(group["params"]) for group in groups) != len(self.optimized) or any(
-            one.requires_grad for one in self._frozen
-        ):
+        optimized = [one for group in groups for one in group["params"]]
+        same = len(optimized) == len(self.optimized) and all(map(is_, optimized, self.optimized))
+        stale = not same or any(one.requires_grad for one in self._frozen)
+        if stale:
             self._scan()
+        return stale
 
     def _scan(self) -> None:
         groups = self._optimizer.param_groups if self._optimizer else ()

@@ -12,6 +12,7 @@ from . import _core, _torch
 from ._batch import to_device
 from ._core import Error, InvalidInput
 from ._gradients import Gradients
+from ._limit import Limit
 from ._memory import Memory
 from ._state import ForwardState
 from ._tree import Tree
@@ -24,6 +25,7 @@ class Rig:
     model: nn.Module
     device: torch.device
     memory: Memory
+    limit: Limit
     state: ForwardState
     gradients: Gradients
     scaler: torch.amp.GradScaler | None

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from . import _torch
+from ._attributes import Attributes
 from ._core import Error, format_size
 
 # Smaller buffers are always copied, since BatchNorm changes its own without saying so.
-_ALWAYS_COPIED_BYTES = 64 << 10
+_ALWAYS_COPIED_BYTES = 1 << 20
 # Up to this size, a buffer is copied until a step has left it unchanged.
 _COPIED_AT_FIRST_BYTES = 64 << 20
+_GENERATORS_KEPT = 64
 
 
 class RandomState:
@@ -34,6 +36,9 @@ class RandomState:
             random.setstate(self._foreign[0])
             np.random.set_state(self._foreign[1])
 
+    def add(self, generator: torch.Generator) -> None:
+        self._torch.append((generator, generator.get_state()))
+
     def foreign_has_moved(self) -> bool:
         return pickle.dumps(self._foreign) != pickle.dumps(_foreign_state())
 
@@ -43,18 +48,21 @@ def _foreign_state() -> tuple[Any, Any]:
 
 
 class ForwardState:
-    """The model's buffers, other tensors that the loss was seen to write, and the generators."""
+    """The model's buffers and attributes, other tensors that were written, and the generators."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model = model
-        self._generators = [torch.default_generator]
+        self.generators = [torch.default_generator]
         if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
+            self.generators.append(torch.cuda.default_generators[device.index])
         self._others: dict[int, Tensor] = {}
         self._changes: dict[int, bool] = {}  # by the id of a large tensor, once known
         self._bound: list[Tensor | None] | None = None
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []  # tensors and their copies
         self._large: list[tuple[Tensor, int, bool]] = []  # with the version, and whether copied
+        self._changing: dict[nn.Module, None] = {}  # modules that were seen to set attributes
+        self.attributes = Attributes(())
+        self.random = self.random_state(foreign=False)
         self.rescan()
 
     def rescan(self) -> None:
@@ -62,29 +70,36 @@ class ForwardState:
         self._slots = [
             (table, name) for table in map(_torch.buffer_table, modules) for name in table
         ]
-        self.include([], (value for module in modules for value in vars(module).values()))
+        for value in (value for module in modules for value in vars(module).values()):
+            if isinstance(value, torch.Generator):
+                self.include_generator(value)
         self._bound = None
 
-    def include(self, tensors: Iterable[Tensor], generators: Iterable[object]) -> None:
+    def include(self, tensors: Iterable[Tensor]) -> None:
         """Takes effect at the next `save`."""
         for tensor in tensors:
             if not self._changes.get(id(tensor)):
                 self._others[id(tensor)] = tensor
                 self._changes[id(tensor)] = True
                 self._bound = None
-        for generator in generators:
-            if isinstance(generator, torch.Generator) and generator not in self._generators:
-                self._generators.append(generator)
+
+    def include_generator(self, generator: torch.Generator) -> None:
+        if generator not in self.generators:
+            del self.generators[_GENERATORS_KEPT:]
+            self.generators.append(generator)
+            self.random.add(generator)
 
     def random_state(self, foreign: bool = True) -> RandomState:
-        return RandomState(self._generators, foreign)
+        return RandomState(self.generators, foreign)
 
     def buffers(self) -> list[Tensor | None]:
         return [table.get(name) for table, name in self._slots]
 
-    def save(self, foreign_random: bool = True) -> bool:
-        """Says whether it had to make room for copies."""
-        self.random = self.random_state(foreign_random)
+    def save(self, thorough: bool = True, foreign_random: bool = True) -> bool:
+        """Says whether it had to make room for copies. Unless it is `thorough`, it keeps only the
+        attributes of modules that have changed theirs before."""
+        self.random = self.random_state(foreign_random or thorough)
+        self.attributes = Attributes(self._model.modules() if thorough else self._changing)
         bound = self.buffers()
         stale = self._bound is None or not all(map(operator.is_, bound, self._bound))
         if stale:
@@ -98,14 +113,20 @@ class ForwardState:
         self.random.restore()
         self.restore_tensors()
 
+    def _note_attributes(self) -> None:
+        for change in self.attributes.changes():
+            self._changing[change.module] = None
+
     def restore_tensors(self) -> None:
+        self._note_attributes()
+        self.attributes.restore()
         for (table, name), tensor in zip(self._slots, self._bound or (), strict=False):
             table[name] = tensor
         for tensors, copies in self._groups:
             _torch.copy_each(tensors, copies)
         for tensor, version, copied in self._large:
             if not copied and _torch.version(tensor) != version:
-                self.include([tensor], ())
+                self.include([tensor])
                 raise Error(
                     f"A try changed a buffer of {format_size(tensor.nbytes)} for the first time, "
                     "and cannot be undone. The weights are as they were; from now on that buffer "
@@ -113,9 +134,15 @@ class ForwardState:
                 )
 
     def learn(self) -> None:
-        """After a step: notes which of the large buffers it changed."""
+        """After a step: notes which modules and large buffers it changed."""
+        self._note_attributes()
+        self.attributes = Attributes(())
         for tensor, version, copied in self._large:
-            changes = self._changes.get(id(tensor)) or _torch.version(tensor) != version
+            changes = self._changes.get(id(tensor))
+            if changes is None and copied:  # a write through `.data` leaves the version as it was
+                pairs = (pair for group in self._groups for pair in zip(*group, strict=True))
+                changes = not tensor.equal(next(copy for one, copy in pairs if one is tensor))
+            changes = changes or _torch.version(tensor) != version
             self._changes[id(tensor)] = changes
             if changes != copied:
                 self._bound = None

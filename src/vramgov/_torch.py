@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -134,6 +134,10 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Unseen by autograd and by dispatch modes."""
     with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableTorchDispatch():
@@ -160,19 +164,44 @@ class _TrueViews(DispatchMode):
 
 
 @contextmanager
-def shapes_only(model: nn.Module) -> Iterator[None]:
+def shapes_only() -> Iterator[None]:
     """Operators take no memory and compute nothing; reading a value raises."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    tables = [table for one in model.modules() for table in (vars(one), one._buffers)]
-    contents = list(map(dict, tables))
+    with FakeTensorMode(allow_non_fake_inputs=True), _TrueViews():
+        yield
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def suspended_hooks(parameters: list[Tensor]) -> Iterator[Callable[[], None]]:
+    """Gives a function that runs the parameters' hooks once, on the gradients that they have."""
+    tables = [
+        (one, table, dict(table), is_post)
+        for one in parameters
+        for is_post, table in enumerate((one._backward_hooks, one._post_accumulate_grad_hooks))
+        if table
+    ]
+
+    def run() -> None:
+        for one, _, hooks, is_post in tables:
+            for hook in hooks.values():
+                if (gradient := one.grad) is not None:
+                    with torch.no_grad():
+                        result = hook(one if is_post else gradient)
+                    if result is not None:
+                        one.grad = result
+
+    for _, table, _, _ in tables:
+        table.clear()
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True), _TrueViews():
-            yield
+        yield run
     finally:
-        for table, content in zip(tables, contents, strict=True):  # they may have kept fakes
-            table.clear()
-            table.update(content)
+        for _, table, hooks, _ in tables:
+            table.update(hooks)
 
 
 def compiled_graphs() -> int:
@@ -194,6 +223,9 @@ def enters_compiled_code(frame: FrameType) -> bool:
 
 def is_dispatch_plumbing(frame: FrameType) -> bool:
     code = frame.f_code
-    return code.co_name == "__torch_dispatch__" or code.co_filename.endswith(
+    return code.co_name in (
+        "__torch_dispatch__",
+        "__torch_function__",
+    ) or code.co_filename.endswith(
         ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
     )

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from enum import Enum
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +19,9 @@ _Builder = Callable[[Iterator[Any]], Any]
 class Tree:
     """Leaves are tensors, lists of plain values (one text for each sample, say), and the rest."""
 
-    def __init__(self, root: Any, name: str) -> None:
+    def __init__(self, root: Any, name: str, into_objects: bool = False) -> None:
+        """`into_objects` also takes apart any object that has attributes, such as a cache."""
+        self._into_objects = into_objects
         self.leaves: list[Any] = []
         self._name = name
         self._paths: list[tuple[Hashable, ...]] = []
@@ -37,6 +40,8 @@ class Tree:
 
     def _take_apart(self, node: Any, path: tuple[Hashable, ...]) -> _Builder:
         children = None if isinstance(node, Tensor) else _children(node)
+        if children is None and self._into_objects and _is_record(node):
+            children = vars(node)
         if children is None:
             self.leaves.append(node)
             self._paths.append(path)
@@ -56,6 +61,10 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return None
+
+
+def _is_record(node: Any) -> bool:
+    return hasattr(node, "__dict__") and not callable(node) and not isinstance(node, (Tensor, Enum))
 
 
 def _rebuild(node: Any, children: dict[Any, Any]) -> Any:

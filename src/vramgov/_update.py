@@ -22,6 +22,8 @@ _GENEROUS = 8
 # What Adam takes, for an optimizer that cannot be rehearsed.
 _USUAL = 3
 _REHEARSED_ELEMENTS = 1 << 21
+# Optimizers take more once they have state, and RAdam more again at its sixth step.
+_SETTLING_STEPS = 8
 
 
 class Lack(Exception):
@@ -38,6 +40,7 @@ class _Measurement:
     states: int
     updated: set[Tensor] | None  # None for all that are trained
     temporary_bytes: int
+    steps: int = 0
 
 
 class Update:
@@ -48,6 +51,7 @@ class Update:
         self._measured: _Measurement | None = None
         self._claimed_at: int | None = None  # the count of releases when memory was last claimed
         self._updated: list[Tensor] = []
+        self._rehearsed: tuple[object, int | None] = None, None
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
 
@@ -89,6 +93,7 @@ class Update:
                 )
                 updated = None if complete else set(self._updated)
                 self._measured = _Measurement(rig.gradients.scans, states, updated, temporary_bytes)
+            self._measured.steps += 1
             self._measured.temporary_bytes = max(self._measured.temporary_bytes, temporary_bytes)
         return usage.peak_bytes
 
@@ -110,7 +115,9 @@ class Update:
 
         usage = memory.usage()
         room_bytes = limit_bytes - usage.allocated_bytes
-        needed_bytes = measured.temporary_bytes if measured else self._foresee(room_bytes)
+        needed_bytes = measured.temporary_bytes if measured else 0
+        if not measured or (measured.steps < _SETTLING_STEPS and memory.exact):
+            needed_bytes = max(needed_bytes, self._foresee(room_bytes, guess=not measured))
         if needed_bytes > room_bytes:
             raise Lack(usage.allocated_bytes + needed_bytes, "optimizer step")
 
@@ -120,16 +127,18 @@ class Update:
         if self._rig.device.type == "cuda" and not claimed:
             self._claim(needed_bytes)
             self._claimed_at = memory.usage().releases
-        if not measured or not claimed:
-            memory.restart_peak()
+        memory.restart_peak()
 
-    def _foresee(self, room_bytes: int) -> int:
+    def _foresee(self, room_bytes: int, guess: bool) -> int:
         gradient_bytes = sum(one.nbytes for one in self._updated)
         on_card = self._rig.device.type == "cuda"  # where a guess would be claimed for good
-        needs_figure = on_card or room_bytes < _GENEROUS * gradient_bytes
-        peak_bytes = self._rehearse() if needs_figure and self._rig.memory.exact else None
+        situation = self._rig.gradients.scans, len(self._updated)
+        wanted = self._rig.memory.exact and (on_card or room_bytes < _GENEROUS * gradient_bytes)
+        if wanted and self._rehearsed[0] != situation:
+            self._rehearsed = situation, self._rehearse()
+        peak_bytes = self._rehearsed[1] if self._rehearsed[0] == situation else None
         if peak_bytes is None:
-            peak_bytes = _USUAL * gradient_bytes
+            peak_bytes = _USUAL * gradient_bytes if guess else 0
         state = self._optimizer.state
         return max(peak_bytes - sum(_bytes_in(state.get(one, {}), one) for one in self._updated), 0)
 
@@ -156,8 +165,8 @@ class Update:
             memory.restart_peak()
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                twin.step()
-                twin.step()  # some take more once they have state
+                for _ in range(_SETTLING_STEPS):
+                    twin.step()
             peak_bytes = memory.usage().peak_bytes - before
         except (
             Exception
@@ -179,7 +188,10 @@ def _shrunken(parameter: Tensor, by: float) -> Tensor:
     if gradient is not None:
         small.grad = torch.ones_like(small)
         if gradient.is_sparse:
-            small.grad = small.grad.to_sparse(gradient.sparse_dim())
+            filled = _torch.sparse_parts(gradient)[1].numel() / parameter.numel()
+            rows = torch.arange(math.ceil(filled * len(small)), device=small.device) % len(small)
+            values = small.new_ones(len(rows), *shape[1:])
+            small.grad = torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
     return small
 
 

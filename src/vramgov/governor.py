@@ -17,6 +17,7 @@ from ._core import Error, InvalidInput
 from ._engine import Engine, Outcome
 from ._gradients import Gradients
 from ._job import Rig, without_autocast
+from ._limit import Limit
 from ._oom import is_out_of_memory
 from ._state import ForwardState
 from ._update import Update
@@ -38,16 +39,6 @@ class StepResult:
     extras: Any  # what the loss function returned beside the loss, for the whole batch
     grad_norm: Tensor | None  # before clipping, if `max_grad_norm` is set
     note: str  # how the batch was run, and why it was not split if it could not be
-
-
-# Each device has one limit. The governor that last set it lifts it when it closes.
-_limit_holders: dict[_memory.Memory, object] = {}
-
-
-def _let_go(memory: _memory.Memory, token: object) -> None:
-    if _limit_holders.get(memory) is token:
-        memory.set_limit(_core.UNLIMITED)
-    memory.close()
 
 
 class Governor:
@@ -82,20 +73,19 @@ class Governor:
         stored = (one for entry in state if isinstance(entry, dict) for one in entry.values())
         memory.adopt([*gradients.parameters, *model.buffers()])
         memory.adopt(one for one in stored if isinstance(one, Tensor))
-        self._rig = Rig(model, device, memory, ForwardState(model, device), gradients, scaler)
+        limit = Limit(memory, core_policy.keep_free_bytes)
+        self._close = weakref.finalize(self, limit.close)
+        self._close.atexit = False
+        self._rig = Rig(
+            model, device, memory, limit, ForwardState(model, device), gradients, scaler
+        )
         self._engine = Engine(self._rig, core_policy, mode)
         self._update = Update(self._rig, optimizer, max_grad_norm) if optimizer else None
         if self._update and self._update.needs_closure and scaler and scaler.is_enabled():
             raise InvalidInput("A GradScaler cannot drive an optimizer that needs a closure.")
         self._scheduler = scheduler
         self._steps = 0
-        self._busy = False
         self._half_updated = False
-
-        self._token = object()
-        memory.open(core_policy.keep_free_bytes)
-        self._close = weakref.finalize(self, _let_go, memory, self._token)
-        self._close.atexit = False
         self.budget = budget
 
     @property
@@ -113,8 +103,7 @@ class Governor:
         self._budget = budget = _read_budget(value)
         self._engine.smallest = budget == "min"
         self._engine.budget_bytes = budget if isinstance(budget, int) else _core.UNLIMITED
-        if not self._busy and self._close.alive:
-            _limit_holders[self._rig.memory] = self._token
+        if not self._rig.limit.in_step and self._close.alive:
             self._hold_budget(self._engine.cap_bytes)
 
     def step(self, batch: Any, loss_function: Callable[[Any], Any]) -> StepResult:
@@ -137,6 +126,8 @@ class Governor:
 
     def close(self) -> None:
         """Lifts the budget and stops the sensors. Closing twice is harmless."""
+        if self._rig.limit.in_step:
+            raise Error("A governor cannot be closed within its own step.")
         self._close()
 
     def __enter__(self) -> "Governor":
@@ -185,7 +176,7 @@ class Governor:
         finally:
             gradients.end()
         # A neighbour that comes now must not make us refuse memory to the optimizer.
-        self._rig.memory.set_limit(self._engine.cap_bytes)
+        self._rig.limit.set(self._engine.cap_bytes)
         return outcome
 
     def _refusal(self) -> HalfUpdated:
@@ -200,23 +191,23 @@ class Governor:
             raise self._refusal()
         if not self._close.alive:
             raise Error("This governor is closed.")
-        if self._busy:
+        if self._rig.limit.in_step:
             raise Error("A governor runs one step() or map() at a time, and one is running.")
         if not callable(function):
             kind = type(function).__name__
             raise InvalidInput(f"Expected a function of the batch after the batch, not a {kind}.")
-        memory, split = self._rig.memory, self._split_function
-        self._busy, fits = True, True
-        _limit_holders[memory] = self._token
+        rig, split = self._rig, self._split_function
+        rig.limit.in_step, fits = True, True
         try:
-            memory.set_limit(_core.UNLIMITED)
-            self._rig.gradients.refresh()
+            rig.limit.set(_core.UNLIMITED)
+            if rig.gradients.refresh():
+                rig.state.rescan()
             return action(CustomBatch(batch, split) if split else Batch(batch), function)
         except (_core.DoesNotFit, HalfUpdated):
             fits = False
             raise
         finally:
-            self._busy = False
+            self._rig.limit.in_step = False
             self._hold_budget(self._engine.cap_bytes if fits else _core.UNLIMITED)
 
     def _hold_budget(self, cap_bytes: int) -> None:
@@ -226,7 +217,7 @@ class Governor:
             self._rig.gradients.release()
             if memory.usage().allocated_bytes > cap_bytes:
                 cap_bytes = _core.UNLIMITED
-        memory.set_limit(cap_bytes)
+        self._rig.limit.rest(cap_bytes)
 
 
 def _read_budget(value: Size | None) -> int | str | None:

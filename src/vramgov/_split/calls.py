@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _torch
 
-_LONGEST_LITERAL = 1024
+LONGEST_LITERAL = 1024
 _RESHAPES = {"view", "_unsafe_view"}
 
 
@@ -60,7 +60,7 @@ def literal_values(schema: _torch.Schema, given: dict[str, Any]) -> list[Any] | 
     tensor = given.get("self")
     if schema.name != "lift_fresh" or type(tensor) is not Tensor or not tensor.is_cpu:
         return None
-    if tensor.numel() > _LONGEST_LITERAL:
+    if tensor.numel() > LONGEST_LITERAL:
         return None
     values = tensor.tolist()
     return values if isinstance(values, list) else [values]
@@ -84,10 +84,10 @@ def any_batch_size(schema: _torch.Schema, given: dict[str, Any]) -> dict[str, An
 
 def literals(schema: _torch.Schema, given: dict[str, Any]) -> Hashable:
     """Everything about a call but its tensors."""
+    return _frozen([*any_batch_size(schema, given).values(), literal_values(schema, given)])
 
-    def frozen(value: Any) -> Hashable:
-        if isinstance(value, (list, tuple)):
-            return tuple(map(frozen, value))
-        return Tensor if isinstance(value, Tensor) else repr(value)
 
-    return frozen([*any_batch_size(schema, given).values(), literal_values(schema, given)])
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_frozen, value))
+    return Tensor if isinstance(value, Tensor) else repr(value)

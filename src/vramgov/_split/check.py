@@ -7,17 +7,19 @@ from functools import partial
 from typing import TypeVar
 
 from .._batch import Batch, Cut
-from .._core import Error, Usage
+from .._core import Error, Usage, ignores_padding, rounding_tolerance
 from .._job import Job
 from .._oom import is_device_fault, is_out_of_memory, release_frames
 from .._padding import Axis
 from .compare import Verdict, compare
 from .recipe import Recipe, Refusal
 from .structure import OtherSamplesMayDo, derive, derive_plain
+from .trace import Trace
 
 T = TypeVar("T")
 
 _ATTEMPTS = 6
+_MOST_SOUGHT = 64  # samples tried in search of one that a mask picks
 # What random operators return in a check. The low one makes `rand() < p` pick something.
 _LEVELS = (0.5, 0.02)
 
@@ -35,6 +37,7 @@ def _first_that_fits(job: Job, *tries: Callable[[], T]) -> T:
     """Raises CheckDoesNotFit if none does, and Refusal if the function fails in another way."""
     for one in tries:
         job.enter("check that the batch may be split")
+        job.rig.state.save()  # the last try may have found more to keep
         try:
             return one()
         except (Refusal, Error):
@@ -52,18 +55,17 @@ def _first_that_fits(job: Job, *tries: Callable[[], T]) -> T:
     raise CheckDoesNotFit(usage)
 
 
-def _pairs(samples: int) -> Iterator[tuple[list[int], float]]:
+def _pairs(samples: int, attempts: int = _ATTEMPTS) -> Iterator[tuple[list[int], float]]:
     """Samples from all over the batch to try in turn, each with a level for random operators."""
-    for attempt in range(_ATTEMPTS):
-        first = attempt * samples // _ATTEMPTS
+    for attempt in range(attempts):
+        first = attempt * samples // attempts
         yield [first, (first + max(samples // 2, 1)) % samples], _LEVELS[attempt % len(_LEVELS)]
 
 
 def probes_of_batch(batch: Batch, axes: list[Axis]) -> list[tuple[Cut, float]]:
     """Where trimming is planned, the probes are trimmed too, but for one position of padding."""
-    return [
-        (Cut(rows, _widths(axes, rows, padding=1)), level) for rows, level in _pairs(batch.samples)
-    ]
+    pairs = [*_pairs(batch.samples), *_pairs(batch.samples, min(batch.samples, _MOST_SOUGHT))]
+    return [(Cut(rows, _widths(axes, rows, padding=1)), level) for rows, level in pairs]
 
 
 def probes_of_piece(piece: Cut) -> list[tuple[Cut, float]]:
@@ -72,24 +74,24 @@ def probes_of_piece(piece: Cut) -> list[tuple[Cut, float]]:
     return [(Cut(rows * 2 if len(rows) == 1 else rows, piece.widths), level) for level in _LEVELS]
 
 
-def _widths(axes: list[Axis], rows: Sequence[int], padding: int) -> dict[int, int]:
-    return {
-        leaf: min(max(2, *(axis.lengths[row] + padding for row in rows)), axis.width)
-        for axis in axes
-        for leaf in axis.leaves
-    }
+def _widths(axes: list[Axis], rows: Sequence[int], padding: int, step: int = 1) -> dict[int, int]:
+    """Each axis is shortened by a multiple of `step`."""
+    widths = {}
+    for axis in axes:
+        needed = min(max(2, *(axis.lengths[row] + padding for row in rows)), axis.width)
+        widths |= dict.fromkeys(axis.leaves, needed + (axis.width - needed) % step)
+    return widths
 
 
 def examine(job: Job, batch: Batch, approximate: bool, probes: list[tuple[Cut, float]]) -> Recipe:
     """A recipe, from the first of `probes` that shows anything."""
     job.rig.state.rescan()
-    job.rig.state.save()
     job.habits.leaves_known = False
     if batch.custom or approximate:
         return _examine_trusting(job, batch, approximate)
 
     recipe, refusal = None, Refusal()
-    for cut, level in probes:
+    for attempt, (cut, level) in enumerate(probes, 1):
         try:
             recipe = _derive(job, batch, cut, level, trusting=False)
         except OtherSamplesMayDo as reason:
@@ -101,7 +103,7 @@ def examine(job: Job, batch: Batch, approximate: bool, probes: list[tuple[Cut, f
                 "its operators keep the samples apart, yet pieces gave another result than the "
                 "whole (a hook, a custom backward or code outside torch may mix them)"
             )
-        if verdict is not Verdict.NOTHING_SHOWN:
+        if verdict is not Verdict.NOTHING_SHOWN or attempt >= _ATTEMPTS:
             break
     if recipe is None:
         raise refusal
@@ -204,15 +206,21 @@ def confirm_trimming(job: Job, recipe: Recipe, batch: Batch, axes: list[Axis]) -
 
     def run(rows: Sequence[int], level: float) -> Verdict:
         size = recipe.fewest_samples
-        part = batch.part(Cut([row for row in rows for _ in range(size)], {}))
+        repeated = [row for row in rows for _ in range(size)]
+        part = batch.part(Cut(repeated, {}))
         cuts = [
-            Cut(
-                range(i * size, (i + 1) * size),
-                _widths(axes, [row], padding=0),
-            )
+            Cut(range(i * size, (i + 1) * size), _widths(axes, [row], padding=0))
             for i, row in enumerate(rows)
         ]
-        return compare(job, recipe, part, cuts, level, gradients=True)
+        verdict = compare(job, recipe, part, cuts, level, gradients=True)
+        if verdict in (Verdict.DIFFERENT, Verdict.NOTHING_SHOWN):
+            return verdict
+        # Models run other operators where there is no padding, and on CUDA for unaligned widths.
+        step = 8 if job.rig.device.type == "cuda" else 1
+        narrow = batch.part(Cut(repeated, _widths(axes, rows, padding=1, step=step)))
+        traces = [Trace(job, one, level, with_norms=True).for_core() for one in (part, narrow)]
+        tolerance = rounding_tolerance(recipe.epsilon, False)
+        return verdict if ignores_padding(traces[0], traces[1], tolerance) else Verdict.DIFFERENT
 
     for ranks, level in _pairs(batch.samples):
         rows = [by_length[rank] for rank in ranks]

@@ -6,17 +6,16 @@ from contextlib import nullcontext
 from enum import Enum, auto
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .. import _core, dryrun
+from .. import _core, _torch, dryrun
 from .._batch import Batch, Cut
 from .._job import Job
-from .._tree import Tree
+from .describe import norm
 from .neutral import forward_only, probing
 from .pieces import Run, StaleCounts, run_whole
 from .recipe import Recipe
-from .trace import returned_tensors
+from .trace import output_leaves
 
 _FLOAT16_LIFT = 256.0  # keeps small gradients from underflowing, as a GradScaler would
 
@@ -49,9 +48,10 @@ def _compare(
 
     def backward(loss: Tensor) -> None:
         job.backward(loss * (_FLOAT16_LIFT if job.rig.scaler else 1), scaled=False)
-        norms.append(math.hypot(*map(_norm, _gradients(job))))
+        norms.append(math.hypot(*map(norm, _gradients(job))))
 
-    with probing(level), nullcontext() if gradients else forward_only():
+    hooks = _torch.suspended_hooks(job.rig.gradients.trained)
+    with hooks, probing(level), nullcontext() if gradients else forward_only():
         whole = run_whole(job, batch, backward if gradients else None)
         job.rig.state.restore()
         # The pieces' gradients are added to the whole's negative, so no second copy is needed.
@@ -65,10 +65,8 @@ def _compare(
     trimmed = any(cut.widths for cut in cuts)
     only_evidence = trimmed or (recipe.trusting and not gradients)
     tolerance = _core.rounding_tolerance(recipe.epsilon, only_evidence)
-    if job.training and not (whole[0].isfinite().item() and math.isfinite(max(norms, default=0))):
-        if not whole[0].isfinite().item() or not math.isfinite(norms[0]):
-            return Verdict.NOTHING_SHOWN
-        return Verdict.DIFFERENT
+    if job.training and not (whole[0].isfinite() and all(map(math.isfinite, norms[:1]))):
+        return Verdict.NOTHING_SHOWN
     if not _same_outputs(whole, split, recipe, tolerance, job.training, trimmed or recipe.trusting):
         return Verdict.DIFFERENT
     if not gradients:
@@ -81,7 +79,7 @@ def _compare(
 def _same_outputs(
     whole: Any, split: Any, recipe: Recipe, tolerance: float, training: bool, all_values: bool
 ) -> bool:
-    expected, actual = (returned_tensors(Tree(one, "output")) for one in (whole, split))
+    expected, actual = (output_leaves(one)[1] for one in (whole, split))
     if [one.shape for one in expected] != [one.shape for one in actual]:
         return False
     for i, (left, right) in enumerate(zip(expected, actual, strict=True)):
@@ -93,16 +91,10 @@ def _same_outputs(
             continue
         left, right = (one.double().nan_to_num(0, 0, 0) for one in (left, right))
         # The floor allows for a loss whose terms cancel.
-        if not _core.agrees(_norm(left - right), _norm(left) + 0.01, tolerance):
+        if not _core.agrees(norm(left - right), norm(left) + 0.01, tolerance):
             return False
     return True
 
 
 def _gradients(job: Job) -> list[Tensor]:
     return [one.grad for one in job.rig.gradients.trained if one.grad is not None]
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(
-        torch.linalg.vector_norm(tensor.coalesce().values() if tensor.is_sparse else tensor)
-    )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._tree import Tree
 from .recipe import Method, Refusal
-from .trace import returned_tensors
+from .trace import output_leaves, require_same_constants
 
 
 class Outputs:
@@ -21,8 +21,7 @@ class Outputs:
 
     @torch.no_grad()
     def add(self, output: Any, rows: Sequence[int], weight: float | Tensor) -> None:
-        tree = Tree(output, "output")
-        tensors = returned_tensors(tree)
+        tree, tensors, constants = output_leaves(output)
         axes = self._method.output_axes
         if len(tensors) != len(axes):
             raise Refusal("the function returns other values for other samples")
@@ -32,7 +31,8 @@ class Outputs:
                 self._blank(*pair, len(rows)) for pair in zip(tensors, axes, strict=True)
             ]
             # Built anew, since a tree holds on to the containers that it was taken from.
-            self._tree = Tree(_replace(tree, self._joined), "output")
+            self._tree, _, self._constants = output_leaves(_replace(tree, self._joined))
+        require_same_constants(constants, self._constants)
 
         for joined, tensor, axis in zip(self._joined, tensors, axes, strict=True):
             if axis >= 0:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _core
+from .. import _core, _torch
 from .._batch import Batch, Cut
 from .._job import Job
 from .._oom import is_device_fault, is_out_of_memory
@@ -46,6 +46,14 @@ class Run:
     accumulating: bool = False  # whether gradients are in memory from the start
 
     def __call__(self) -> Any:
+        # A hook on a parameter may clip its gradient, so it must see the whole batch's.
+        trained = self.job.rig.gradients.trained if self.backward else []
+        with _torch.suspended_hooks(trained) as run_hooks:
+            output = self._run()
+            run_hooks()
+        return output
+
+    def _run(self) -> Any:
         job = self.job
         self._first_signature: int | None = None
         self._numbers: dict[int, list[float]] = {}
@@ -123,6 +131,7 @@ class Run:
         output = self._forward(index, cut, tree, leaves)
 
         weight = self._weights[index]
+        self.job.phase = "joining of the outputs"
         self._outputs.add(output, cut.rows, weight)
         if self.backward is not None:
             loss = output[0]
@@ -173,7 +182,9 @@ class Run:
             recipe.programs = None
             raise StaleCounts
         known = self._numbers.setdefault(signature, watch.numbers)
-        if not recipe.approximate and not same_numbers(known, watch.numbers):
+        # Where the operators are not compared, other lists may come from other operators.
+        comparable = not recipe.trusting or len(known) == len(watch.numbers)
+        if comparable and not recipe.approximate and not same_numbers(known, watch.numbers):
             raise Refusal("the function computes with Python numbers that depend on the batch")
 
 

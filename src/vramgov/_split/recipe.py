@@ -66,6 +66,6 @@ class Recipe:
 
 def caller(op: _torch.Op) -> Location:
     frames = _torch.frames()
-    next(frame for frame in frames if _torch.is_dispatch_plumbing(frame))
+    next(frame for frame in frames if frame.f_code.co_name == "__torch_dispatch__")
     frame = next(frame for frame in frames if not _torch.is_dispatch_plumbing(frame))
     return id(op), frame.f_code, frame.f_lasti

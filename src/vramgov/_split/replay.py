@@ -70,15 +70,16 @@ class Program:
         def resolve(item: Any) -> Any:
             if isinstance(item, torch.device):
                 return device
-            if type(item) is list:
-                return list(map(resolve, item))
             if isinstance(item, Tensor):
                 return item.to(device, non_blocking=True, copy=writes)
             return values.get(item) if isinstance(item, View) else item
 
         for call in self.calls:
             given = any_batch_size(call.schema, call.arguments)
-            given = {name: resolve(value) for name, value in given.items()}
+            given = {
+                name: list(map(resolve, value)) if type(value) is list else resolve(value)
+                for name, value in given.items()
+            }
             if self.counts_targets and call is self.calls[-1]:
                 return _count_targets(given["target"], given["weight"], given["ignore_index"])
             if call.schema.name in ("view", "_unsafe_view") and "size" in given:

@@ -10,7 +10,7 @@ import torch
 from .. import _core, _torch
 
 # These come and go with a piece's size.
-_INCIDENTAL = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "expand", "slice"}
+_INCIDENTAL = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "expand"}
 _INCIDENTAL |= {"clone", "alias", "detach"}
 # The options that decide whether an operator keeps samples apart, and how it reduces them.
 _TELLING = {"dim", "dims", "dim0", "dim1", "keepdim", "reduction", "ignore_index", "rounding_mode"}
@@ -22,7 +22,7 @@ class Signature:
         self._calls: list[Hashable] = []
 
     def add(self, schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if schema.name in _INCIDENTAL:
+        if schema.name in _INCIDENTAL or (schema.name == "slice" and not _shortens(*args)):
             return
         self._calls.append(id(schema.op))
         if not _TELLING.isdisjoint(schema.options):
@@ -32,6 +32,11 @@ class Signature:
     def value(self, ordered: bool) -> int:
         """Without order, loops over samples or experts look the same however often they turn."""
         return hash(tuple(self._calls) if ordered else frozenset(self._calls))
+
+
+def _shortens(tensor: torch.Tensor, dim: int = 0, *bounds: int | None) -> bool:
+    start, end, step = (*bounds, None, None, None)[:3]
+    return len(range(tensor.shape[dim])[start:end:step]) < tensor.shape[dim]
 
 
 @functools.cache

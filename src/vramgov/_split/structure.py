@@ -6,7 +6,7 @@ from .._core import SiteKind
 from .._job import Job
 from . import replay
 from .recipe import Method, Recipe, Refusal
-from .trace import Trace
+from .trace import Trace, require_same_constants
 
 
 class OtherSamplesMayDo(Refusal):
@@ -16,18 +16,27 @@ class OtherSamplesMayDo(Refusal):
 def derive(
     job: Job, small: Batch, large: Batch, level: float, trusting: bool, shapes_only: bool = False
 ) -> Recipe:
-    first = Trace(job, small, level, shapes_only)
-    trace = Trace(job, large, level, shapes_only)
-    verdict = _core.separate(trace.plain, first.plain, _core.Question(job.training, trusting))
+    first, trace = (Trace(job, one, level, shapes_only=shapes_only) for one in (small, large))
+    has_memory = False
+    if not trusting:
+        _require_plain_python(first, trace)
+        if trace.stored_in_attributes:  # for the user to look at, or for the next call?
+            has_memory = (
+                shapes_only or Trace(job, small, level, second_call=True).reads_its_attributes
+            )
+    verdict = _core.separate(
+        trace.for_core(has_memory),
+        first.for_core(has_memory),
+        _core.Question(job.training, trusting),
+    )
     if verdict.obstacle:
         reason = verdict.obstacle
         if verdict.culprit >= 0:
             origin = trace.origins[verdict.culprit]
             reason = f"`{trace.calls[origin.call].schema.name}`{origin.source} {reason}"
         raise (OtherSamplesMayDo if verdict.other_samples_may_do else Refusal)(reason)
-    if trace.written:
-        job.rig.state.include(trace.written, ())
-        job.rig.state.save()
+    require_same_constants(first.constants, trace.constants)
+    job.rig.state.include(trace.written)
 
     sites = verdict.sites
     start, marker = 0, None
@@ -48,7 +57,8 @@ def derive(
         one_mean_of_targets=verdict.one_mean_of_targets,
         has_compiled_code=trace.has_compiled_code,
         has_compiled_sites=any(trace.origins[site.op].compiled for site in sites),
-        reads_numbers=verdict.python_reads_numbers and not trusting,
+        reads_numbers=not trusting
+        and (verdict.python_reads_numbers or trace.exits.values_left_torch),
     )
     signatures = {one.signature.value(ordered=not trusting) for one in (first, trace)}
     return Recipe(
@@ -59,6 +69,18 @@ def derive(
         traced_values=not shapes_only,
         signatures=signatures,
     )
+
+
+def _require_plain_python(first: Trace, trace: Trace) -> None:
+    """What couples the samples without any operator showing it."""
+    if (stop := trace.exits.fixed_bound(first.exits)) is not None:
+        raise Refusal(f"the function treats the first {stop} samples differently from the rest")
+    if trace.reseeds:
+        raise Refusal("the function seeds its generator, so every piece would get the same draws")
+    for (module, name), value in trace.stored_numbers.items():
+        values = first.stored_numbers.get((module, name)), value
+        if values[0] != value and values != (first.samples, trace.samples):
+            raise Refusal(f"{type(module).__name__}.{name} is set from the batch")
 
 
 def _count_programs(
@@ -82,7 +104,7 @@ def _count_programs(
 
 def derive_plain(job: Job, small: Batch, large: Batch, level: float) -> Recipe:
     """A recipe that takes every reduction for a mean over the samples."""
-    first, trace = (Trace(job, one, level, shapes_only=False) for one in (small, large))
+    first, trace = (Trace(job, one, level) for one in (small, large))
     if len(first.output_shapes) != len(trace.output_shapes):
         raise Refusal("what the function returns depends on the number of samples")
     axes = tuple(

@@ -1,7 +1,7 @@
 """Records the operators that a function runs on a few samples, for the core to judge."""
 
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,19 @@ from .. import _core, _torch
 from .._batch import Batch, to_device
 from .._job import Job, read_loss
 from .._tree import Tree
-from .calls import Call, View, literals, numbers, tensors_in, view_of
+from .calls import LONGEST_LITERAL, Call, View, literals, tensors_in, view_of
+from .describe import describe_call, describe_tensor, draws, epsilon
+from .exits import Exits
 from .neutral import forward_only, probing
 from .recipe import Location, Refusal, caller
 from .signature import Signature
 
-_SHAPE_OPTIONS = {"size", "stride", "repeats", "N", "dtype", "layout", "memory_format"}
-_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]) + "/")
-_TF32_EPSILON = 2.0**-10
+_TORCH = Path(torch.__file__).parent
+_NOT_THE_USERS = (f"{_TORCH}/", f"{Path(__file__).parents[1]}/")
+# These read values only to raise an error about them.
+_VALIDATORS = (f"{_TORCH}/distributions/", f"{_TORCH}/nn/functional.py")
+# Generators start from this, so that one that the function seeds itself stands out.
+_TELLTALE_SEED = 0x5EED_0F_7E57
 
 
 @dataclass(frozen=True)
@@ -34,68 +39,100 @@ class Origin:
 
 
 class Trace(_torch.DispatchMode):
-    def __init__(self, job: Job, batch: Batch, level: float, shapes_only: bool) -> None:
+    """Making one runs the function, and undoes all that it changed."""
+
+    def __init__(
+        self,
+        job: Job,
+        batch: Batch,
+        level: float,
+        *,
+        shapes_only: bool = False,
+        with_norms: bool = False,
+        second_call: bool = False,
+    ) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.origins: list[Origin] = []
         self.returns: list[tuple[int, nn.Module, int]] = []  # after so many operators, nth return
         self.signature = Signature()
+        self.exits = Exits()
         self.epsilon = 0.0
         self.has_compiled_code = False
+        self.reseeds = False
+        self.reads_its_attributes = False  # with `second_call`: tensors that the first call stored
+        self.samples = batch.samples
         self._job = job
+        self._shapes_only = shapes_only
+        self._with_norms = with_norms
         self._operators: list[_core.Operator] = []
         self._made: set[int] = set()  # storages
+        self._views: set[View] = set()
+        self._stored: set[int] = set()
         self._written: dict[View, tuple[Tensor, Tensor]] = {}  # from outside, with what they held
-        self._undoing = not shapes_only
         self._modules = set(job.rig.model.modules())
         self._returns_of: Counter[nn.Module] = Counter()
-        self._record(batch, level, shapes_only)
-
-    def _record(self, batch: Batch, level: float, shapes_only: bool) -> None:
-        job, state = self._job, self._job.rig.state
-        job.enter("forward pass", batch.samples, batch.elements_per_sample)
-        buffers = state.buffers()
         self._outside_frames = sum(map(_torch.enters_compiled_code, _torch.frames()))
-        hook = nn.modules.module.register_module_forward_hook(self._module_returned)
+
+        job.enter("forward pass", batch.samples, batch.elements_per_sample)
         try:
-            with _torch.shapes_only(job.rig.model) if shapes_only else nullcontext():
-                leaves = to_device(batch.tree.leaves, job.rig.device, copy=True)
-                for i in batch.tensors:
-                    leaves[i] = leaves[i].contiguous()
-                self.leaves = {view_of(leaves[i]): i for i in batch.tensors}
-                self._made.update(view.storage for view in self.leaves)
-                seeds = [_describe(leaves[i]) for i in batch.tensors]
-                with probing(level), forward_only(), self:
-                    self._depth = _torch.dispatch_depth()
-                    output = job.function(batch.tree.build(leaves))
-                kept = [
-                    _describe(new)
-                    for new, old in zip(state.buffers(), buffers, strict=True)
-                    if new is not old and new is not None
-                ]
-            outputs = returned_tensors(
-                Tree(read_loss(output) if job.training else output, "output")
-            )
+            if second_call:
+                with probing(level), forward_only():
+                    job.forward(batch.tree, batch.tree.leaves)
+                changes = job.rig.state.attributes.changes()
+                self._stored = {
+                    _torch.storage_id(one) for change in changes for one in tensors_in(change.value)
+                }
+            self._record(batch, level)
         finally:
-            hook.remove()
             torch.clear_autocast_cache()
             for tensor, before in reversed(self._written.values()):
                 _torch.copy_each([tensor], [before])
             job.undo()
         self.written = [tensor for tensor, _ in self._written.values()]
         self._written.clear()
+
+    def for_core(self, with_attributes: bool = False) -> _core.Trace:
+        trained = [_torch.storage_id(one) for one in self._job.rig.gradients.trained]
+        kept = self._kept + (self.stored_in_attributes if with_attributes else [])
+        return _core.Trace(self.samples, self._seeds, trained, self._operators, self._outputs, kept)
+
+    def _record(self, batch: Batch, level: float) -> None:
+        job, state = self._job, self._job.rig.state
+        for generator in state.generators:
+            generator.manual_seed(_TELLTALE_SEED)
+        with ExitStack() as stack:
+            stack.enter_context(nn.modules.module.register_module_forward_hook(self._on_return))
+            if self._shapes_only:
+                stack.enter_context(_torch.shapes_only())
+            leaves = to_device(batch.tree.leaves, job.rig.device, copy=True)
+            for i in batch.tensors:
+                leaves[i] = leaves[i].contiguous()
+            self.leaves = {view_of(leaves[i]): i for i in batch.tensors}
+            self._made.update(view.storage for view in self.leaves)
+            self._seeds = [describe_tensor(leaves[i]) for i in batch.tensors]
+            for context in (probing(level), forward_only(), self):
+                stack.enter_context(context)
+            # Attention in evaluation mode runs other operators under any function mode.
+            if all(one.training for one in self._modules if isinstance(one, nn.MultiheadAttention)):
+                stack.enter_context(self.exits)
+            self._depth = _torch.dispatch_depth()
+            output = job.function(batch.tree.build(leaves))
+
+        outputs, self.constants = output_leaves(read_loss(output) if job.training else output)[1:]
+        self._outputs = list(map(describe_tensor, outputs))
         self.output_shapes = [tuple(one.shape) for one in outputs]
         self.output_dtypes = tuple(one.dtype for one in outputs)
-        self.plain = _core.Trace(
-            batch.samples,
-            seeds,
-            [_torch.storage_id(one) for one in job.rig.gradients.trained],
-            self._operators,
-            list(map(_describe, outputs)),
-            kept,
-        )
+        self._kept: list[_core.TensorView] = []
+        self.stored_in_attributes: list[_core.TensorView] = []
+        self.stored_numbers: dict[tuple[nn.Module, str], float] = {}
+        for module, name, value, registered in state.attributes.changes():
+            found = self._kept if registered else self.stored_in_attributes
+            found += map(describe_tensor, tensors_in(value))
+            if isinstance(value, (int, float)):
+                self.stored_numbers[module, name] = value
 
-    def _module_returned(self, module: nn.Module, *_: object) -> None:
+    def _on_return(self, module: nn.Module, *_: object) -> None:
         if module in self._modules:
             if _torch.dispatch_depth() == self._depth and not self._in_compiled_code():
                 self.returns.append((len(self.origins), module, self._returns_of[module]))
@@ -105,12 +142,14 @@ class Trace(_torch.DispatchMode):
         return sum(map(_torch.enters_compiled_code, _torch.frames())) > self._outside_frames
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema, kwargs = _torch.schema(func), kwargs or {}
+        with _torch.without_function_modes():
+            return self._run(_torch.schema(func), args, kwargs or {})
+
+    def _run(self, schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if schema.name.startswith(("prim::", "profiler::")):
-            return func(*args, **kwargs)
+            return schema.op(*args, **kwargs)
         given = schema.bind(args, kwargs)
         self.signature.add(schema, args, kwargs)
-        self._job.rig.state.include((), [given.get("generator")])
         inputs = [
             (name, position, item)
             for name, value in given.items()
@@ -118,28 +157,57 @@ class Trace(_torch.DispatchMode):
             if isinstance(item, Tensor)
         ]
         for name, _, tensor in inputs:
-            view = view_of(tensor)
-            is_outside = name in schema.written and view.storage not in self._made
-            if is_outside and self._undoing and not schema.is_view and view not in self._written:
-                self._written[view] = (tensor, tensor.clone())
+            self._note_input(tensor, written=name in schema.written and not schema.is_view)
+        if draws(schema, given):
+            self._note_generator(given.get("generator"))
         arguments = {name: self._stand_in(schema, value) for name, value in given.items()}
         described = [
-            _core.Argument(name, position, name in schema.written, _describe(tensor))
+            _core.Argument(name, position, name in schema.written, describe_tensor(tensor))
             for name, position, tensor in inputs
         ]
 
-        result = func(*args, **kwargs)
-        outputs = list(tensors_in(result))
-        views = tuple(map(view_of, outputs))
+        result = schema.op(*args, **kwargs)
+        views = tuple(map(view_of, tensors_in(result)))
+        self._views.update(views)
         # A fake view of a real tensor has a storage of its own.
-        if not schema.is_view or any(
-            one.storage != _torch.storage_id(inputs[0][2]) for one in views
-        ):
+        is_view = schema.is_view and all(
+            one.storage == _torch.storage_id(inputs[0][2]) for one in views
+        )
+        location = caller(schema.op)
+        if not is_view and (views or not location[1].co_filename.startswith(_VALIDATORS)):
             aliased = {_torch.storage_id(one) for name, _, one in inputs if name in schema.written}
             self._made.update({view.storage for view in views} - aliased)
-            self._add_operator(schema, given, described, outputs, result)
+            self._operators.append(
+                describe_call(schema, given, described, result, self._with_norms)
+            )
+            compiled = self._in_compiled_code()
+            self.has_compiled_code |= compiled
+            self.origins.append(Origin(len(self.calls), location, _source(), compiled))
+            floats = (one for one in tensors_in(result) if one.is_floating_point())
+            self.epsilon = max([self.epsilon, *(epsilon(schema, one) for one in floats)])
         self.calls.append(Call(schema, arguments, views, literals(schema, given)))
         return result
+
+    def _note_input(self, tensor: Tensor, written: bool) -> None:
+        view = view_of(tensor)
+        if view.storage in self._made:
+            return
+        self.reads_its_attributes |= view.storage in self._stored
+        if view not in self._views and not tensor.is_leaf and not self._stored:
+            raise Refusal(
+                f"the function uses a tensor{_source()} that was computed from parameters outside "
+                "it, and only one backward pass can go through that"
+            )
+        if written and not self._shapes_only and view not in self._written:
+            self._written[view] = (tensor, tensor.clone())
+
+    def _note_generator(self, generator: torch.Generator | None) -> None:
+        state = self._job.rig.state
+        if generator is None:
+            self.reseeds |= state.generators[0].initial_seed() != _TELLTALE_SEED
+        elif generator.initial_seed() != _TELLTALE_SEED:
+            self.reseeds = True  # or it is new to us, which the next trace tells
+            state.include_generator(generator)
 
     def _stand_in(self, schema: _torch.Schema, value: Any) -> Any:
         if type(value) in (list, tuple):
@@ -147,93 +215,32 @@ class Trace(_torch.DispatchMode):
         if not isinstance(value, Tensor):
             return value
         if schema.name == "lift_fresh":
-            return value.clone() if value.numel() <= 1024 else view_of(value)
+            return value.clone() if value.numel() <= LONGEST_LITERAL else view_of(value)
         return view_of(value) if _torch.storage_id(value) in self._made else value
 
-    def _add_operator(
-        self,
-        schema: _torch.Schema,
-        given: dict[str, Any],
-        inputs: list[_core.Argument],
-        outputs: list[Tensor],
-        result: Any,
-    ) -> None:
-        options = {
-            name: _integers(given[name])
-            for name in schema.options
-            if name not in _SHAPE_OPTIONS and given[name] is not None
-        }
-        scalars = [float(result)] if type(result) in (int, float) else numbers(schema, given)
-        self._operators.append(
-            _core.Operator(
-                schema.name,
-                schema.pointwise,
-                schema.random,
-                torch.is_grad_enabled(),
-                _counts_up(schema, given),
-                [] if schema.name == "lift_fresh" else inputs,
-                list(map(_describe, outputs)),
-                options,
-                scalars,
-            )
-        )
-        compiled = self._in_compiled_code()
-        self.has_compiled_code |= compiled
-        self.origins.append(Origin(len(self.calls), caller(schema.op), _source(), compiled))
-        for one in outputs:
-            if one.is_floating_point():
-                self.epsilon = max(self.epsilon, _epsilon(schema, one))
+
+def output_leaves(output: Any) -> tuple[Tree, list[Tensor], dict[str, Any]]:
+    """Its tensors, and by name all else in it, which every piece must return alike."""
+    tree = Tree(output, "output", into_objects=True)
+    tensors = [leaf for leaf in tree.leaves if isinstance(leaf, Tensor)]
+    rest = enumerate(tree.leaves)
+    return (
+        tree,
+        tensors,
+        {tree.name(i): repr(one) for i, one in rest if not isinstance(one, Tensor)},
+    )
 
 
-def returned_tensors(tree: Tree) -> list[Tensor]:
-    for i, leaf in enumerate(tree.leaves):
-        if not (leaf is None or isinstance(leaf, (Tensor, str))):
+def require_same_constants(left: dict[str, Any], right: dict[str, Any]) -> None:
+    for name in left | right:
+        if left.get(name) != right.get(name):
             raise Refusal(
-                f"the function's {tree.name(i)} is a {type(leaf).__name__}, and only tensors can "
-                "be joined from pieces"
+                f"the function's {name} is not a tensor, so pieces of it cannot be joined"
             )
-    return [leaf for leaf in tree.leaves if isinstance(leaf, Tensor)]
-
-
-def _describe(tensor: Tensor) -> _core.TensorView:
-    number = _core.Number.INTEGER
-    if tensor.is_floating_point() or tensor.is_complex():
-        number = _core.Number.FLOATING
-    elif tensor.dtype == torch.bool:
-        number = _core.Number.BOOL
-    return _core.TensorView(*view_of(tensor)[:4], tensor.itemsize, number, tensor.requires_grad)
-
-
-def _counts_up(schema: _torch.Schema, given: dict[str, Any]) -> bool:
-    if schema.name == "arange":
-        return bool(given.get("start", 0) == 0 and given.get("step", 1) == 1)
-    tensor = given.get("self")
-    if schema.name != "lift_fresh" or type(tensor) is not Tensor or tensor.dtype != torch.int64:
-        return False
-    return tensor.ndim == 1 and tensor.tolist() == list(range(len(tensor)))
-
-
-def _integers(option: Any) -> list[int]:
-    if isinstance(option, (list, tuple)):
-        return list(map(int, option))
-    return [hash(option) if isinstance(option, str) else int(option)]
-
-
-def _epsilon(schema: _torch.Schema, output: Tensor) -> float:
-    if output.is_cuda and output.dtype == torch.float32 and _may_use_tf32(schema.name):
-        return _TF32_EPSILON
-    return float(torch.finfo(output.dtype).eps) if output.itemsize > 1 else 0.125
-
-
-def _may_use_tf32(name: str) -> bool:
-    if name.endswith("mm"):
-        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-    return "convolution" in name or "rnn" in name
 
 
 def _source() -> str:
-    frames = (
-        one for one in _torch.frames() if not one.f_code.co_filename.startswith(_NOT_THE_USERS)
-    )
-    frame = next(frames, None)
-    return f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+    for frame in _torch.frames():
+        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            return f" at {frame.f_code.co_filename}:{frame.f_lineno}"
+    return ""

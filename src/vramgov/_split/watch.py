@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._core import SiteKind
-from .calls import numbers
+from .calls import LONGEST_LITERAL, numbers
 from .recipe import Location, Recipe, caller
 from .replay import Guard
 from .signature import Signature, quick_hash
@@ -49,6 +49,7 @@ class Watch:
 
         self._marker = method.marker if sites else None
         self._past_marker = self._marker is None
+        self._read: set[int] = set()
         self._piece: Sequence[Any] = ()
 
         self.unmet_guards: dict[int, list[Guard]] = {}  # by operator
@@ -115,6 +116,8 @@ class Watch:
             guards[:] = [one for one in guards if not one.admits(schema, given, self._piece)]
         result = schema.call(*args, **kwargs)
         correcting = self._past_marker and bool(self._site_ops)
+        if self._recipe.method.reads_numbers:
+            self._follow_python(schema, args, result)
         if schema.is_view or not (correcting or self._all_numbers):
             return result
 
@@ -130,6 +133,17 @@ class Watch:
                 factor = 1 / self._share if follows else self._share
             self.numbers += [factor * one for one in numbers(schema, schema.bind(args, kwargs))]
         return self._correct(*site, args[0], result) if site else result
+
+    def _follow_python(self, schema: _torch.Schema, args: tuple[Any, ...], result: Any) -> None:
+        """Besides as operands, what Python read can come back as a tensor or as a slice's end."""
+        if type(result) is int:
+            self._read.update((result - 1, result, result + 1))
+        elif schema.name == "slice" and len(args) > 3 and args[1] != 0 and args[3] in self._read:
+            self.numbers.append(args[3])
+        elif schema.name == "lift_fresh" and result.ndim and result.numel() <= LONGEST_LITERAL:
+            values = result.flatten().tolist()
+            if values != list(range(len(values))) and not result.is_complex():
+                self.numbers += values
 
     def _correct(self, site: int, kind: SiteKind, first_input: Tensor, result: Any) -> Any:
         if kind is SiteKind.GROWS or kind is SiteKind.SHRINKS:
@@ -179,8 +193,7 @@ class Watch:
 
 
 def same_numbers(left: list[float], right: list[float]) -> bool:
-    """Lists of different lengths come from different operators, which are judged elsewhere."""
-    return len(left) != len(right) or all(
+    return len(left) == len(right) and all(
         math.isclose(one, other, rel_tol=1e-12) or (math.isnan(one) and math.isnan(other))
         for one, other in zip(left, right, strict=True)
     )
