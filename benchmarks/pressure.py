@@ -18,11 +18,11 @@ from vramgov._oom import is_out_of_memory
 
 PHASES = 100
 STEPS_IN_A_PHASE = (4, 12)
-SAMPLES = 32
-ROOMS = (1, 2, 4, 8, 16, 32, 32, 32)  # in samples
+SAMPLES = 16
+ROOMS = (1, 2, 3, 5, 8, 16, 16, 16)  # in samples
 MODELS = {
-    "cpu": ({"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 4096}, 16),
-    "cuda": ({}, 128),
+    "cpu": ({"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 4096}, 64),
+    "cuda": ({}, 256),
 }
 
 

@@ -90,12 +90,13 @@ def examine(job: Job, batch: Batch, approximate: bool, probes: list[tuple[Cut, f
     if batch.custom or approximate:
         return _examine_trusting(job, batch, approximate)
 
-    recipe, refusal = None, Refusal()
+    recipe, refusal = None, OtherSamplesMayDo("", progress=-1)
     for attempt, (cut, level) in enumerate(probes, 1):
         try:
             recipe = _derive(job, batch, cut, level, trusting=False)
         except OtherSamplesMayDo as reason:
-            refusal = Refusal(str(reason))
+            if reason.progress > refusal.progress:
+                refusal = OtherSamplesMayDo(str(reason), reason.progress)
             continue
         verdict = _confirm(job, recipe, batch, Cut([cut.rows[0], cut.rows[-1]], cut.widths), level)
         if verdict is Verdict.DIFFERENT:
@@ -106,7 +107,7 @@ def examine(job: Job, batch: Batch, approximate: bool, probes: list[tuple[Cut, f
         if verdict is not Verdict.NOTHING_SHOWN or attempt >= _ATTEMPTS:
             break
     if recipe is None:
-        raise refusal
+        raise Refusal(str(refusal))
     return recipe
 
 

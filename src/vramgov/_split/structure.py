@@ -12,6 +12,10 @@ from .trace import Trace, require_same_constants
 class OtherSamplesMayDo(Refusal):
     """The samples that were tried show nothing either way."""
 
+    def __init__(self, reason: str, progress: int) -> None:
+        super().__init__(reason)
+        self.progress = progress  # the operators that passed
+
 
 def derive(
     job: Job, small: Batch, large: Batch, level: float, trusting: bool, shapes_only: bool = False
@@ -34,7 +38,9 @@ def derive(
         if verdict.culprit >= 0:
             origin = trace.origins[verdict.culprit]
             reason = f"`{trace.calls[origin.call].schema.name}`{origin.source} {reason}"
-        raise (OtherSamplesMayDo if verdict.other_samples_may_do else Refusal)(reason)
+        if verdict.other_samples_may_do:
+            raise OtherSamplesMayDo(reason, verdict.culprit)
+        raise Refusal(reason)
     require_same_constants(first.constants, trace.constants)
     job.rig.state.include(trace.written)
 
