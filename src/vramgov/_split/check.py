@@ -76,7 +76,7 @@ def probes_of_piece(piece: Cut) -> list[tuple[Cut, float]]:
 
 def _widths(axes: list[Axis], rows: Sequence[int], padding: int, step: int = 1) -> dict[int, int]:
     """Each axis is shortened by a multiple of `step`."""
-    widths = {}
+    widths: dict[int, int] = {}
     for axis in axes:
         needed = min(max(2, *(axis.lengths[row] + padding for row in rows)), axis.width)
         widths |= dict.fromkeys(axis.leaves, needed + (axis.width - needed) % step)
