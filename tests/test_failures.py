@@ -208,6 +208,21 @@ def test_other_errors_are_raised_unchanged_after_one_try(error):
         governor.step(table(), lambda b: model(b["x"]).sum())
 
 
+@pytest.mark.parametrize(("most", "split"), [(2, "auto"), (1, "always")])
+def test_the_check_makes_do_with_little_room(most, split):
+    def loss_of(model, batch):
+        if model is not twin and len(batch["y"]) > most:
+            raise out_of_memory()
+        return classify(model, batch)
+
+    model, batch = mlp(6, 7, 5), table(8)
+    twin = copy.deepcopy(model)
+    loss_of(twin, on_device(batch)).backward()
+    with vramgov.Governor(model, sgd(model), split=split) as governor:
+        assert max(governor.step(batch, lambda b: loss_of(model, b)).pieces) == most
+    assert_match(gradients(model), gradients(twin))
+
+
 def test_one_failure_does_not_keep_the_run_slow():
     model, failures = mlp(6, 7, 5), [out_of_memory()]
 

@@ -1,5 +1,6 @@
 """The gradients that a step accumulates."""
 
+from itertools import chain
 from operator import is_
 
 import torch
@@ -23,7 +24,9 @@ class Gradients:
     def refresh(self) -> bool:
         """Notices parameters that were added, replaced or thawed. Frozen ones just take less."""
         groups = self._optimizer.param_groups if self._optimizer else ()
-        optimized = [one for group in groups for one in group["params"]]
+        optimized: list[Tensor] = []
+        for group in groups:
+            optimized += group["params"]
         same = len(optimized) == len(self.optimized) and all(map(is_, optimized, self.optimized))
         stale = not same or any(one.requires_grad for one in self._frozen)
         if stale:
@@ -74,7 +77,7 @@ class Gradients:
 
     def clear(self) -> None:
         self._wide_sums.clear()
-        for one in (*self.parameters, *self._foreign):
+        for one in chain(self.parameters, self._foreign):
             one.grad = None
 
     def end(self) -> None:

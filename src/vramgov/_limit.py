@@ -28,10 +28,11 @@ class Limit:
 
     def set(self, limit_bytes: int) -> None:
         self._bytes = limit_bytes
-        if self._all[-1] is not self:
+        if len(self._all) > 1:
             self._all.remove(self)
             self._all.append(self)
-        self._memory.set_limit(min(limit_bytes, self.outer_bytes))
+            limit_bytes = min(limit_bytes, self.outer_bytes)
+        self._memory.set_limit(limit_bytes)
 
     def rest(self, limit_bytes: int) -> None:
         """Between steps. An outer step that goes on gets its own limit back."""

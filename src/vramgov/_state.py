@@ -20,6 +20,7 @@ _ALWAYS_COPIED_BYTES = 1 << 20
 # Up to this size, a buffer is copied until a step has left it unchanged.
 _COPIED_AT_FIRST_BYTES = 64 << 20
 _GENERATORS_KEPT = 64
+_NO_ATTRIBUTES = Attributes(())
 
 
 class RandomState:
@@ -47,6 +48,25 @@ def _foreign_state() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state(legacy=False)
 
 
+class _Copies:
+    """Of tensors that are alike. Vectors, of which BatchNorm has many, are quickest joined."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self._joined = None
+        if tensors[0].ndim == 1:
+            self._joined = tensors[0].new_empty(sum(map(len, tensors)))
+            self.copies = list(self._joined.split(list(map(len, tensors))))
+        else:
+            self.copies = list(map(torch.empty_like, tensors))
+
+    def save(self) -> None:
+        if self._joined is None:
+            _torch.copy_each(self.copies, self.tensors)
+        else:
+            _torch.join_into(self._joined, self.tensors)
+
+
 class ForwardState:
     """The model's buffers and attributes, other tensors that were written, and the generators."""
 
@@ -58,10 +78,10 @@ class ForwardState:
         self._others: dict[int, Tensor] = {}
         self._changes: dict[int, bool] = {}  # by the id of a large tensor, once known
         self._bound: list[Tensor | None] | None = None
-        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []  # tensors and their copies
+        self._groups: list[_Copies] = []
         self._large: list[tuple[Tensor, int, bool]] = []  # with the version, and whether copied
         self._changing: dict[nn.Module, None] = {}  # modules that were seen to set attributes
-        self.attributes = Attributes(())
+        self.attributes = _NO_ATTRIBUTES
         self.random = self.random_state(foreign=False)
         self.rescan()
 
@@ -99,13 +119,16 @@ class ForwardState:
         """Says whether it had to make room for copies. Unless it is `thorough`, it keeps only the
         attributes of modules that have changed theirs before."""
         self.random = self.random_state(foreign_random or thorough)
-        self.attributes = Attributes(self._model.modules() if thorough else self._changing)
+        if thorough or self._changing:
+            self.attributes = Attributes(self._model.modules() if thorough else self._changing)
+        else:
+            self.attributes = _NO_ATTRIBUTES
         bound = self.buffers()
         stale = self._bound is None or not all(map(operator.is_, bound, self._bound))
         if stale:
             self._make_copies(bound)
-        for tensors, copies in self._groups:
-            _torch.copy_each(copies, tensors)
+        for group in self._groups:
+            group.save()
         self._large = [(one, _torch.version(one), copied) for one, _, copied in self._large]
         return stale and bool(self._groups)
 
@@ -122,8 +145,8 @@ class ForwardState:
         self.attributes.restore()
         for (table, name), tensor in zip(self._slots, self._bound or (), strict=False):
             table[name] = tensor
-        for tensors, copies in self._groups:
-            _torch.copy_each(tensors, copies)
+        for group in self._groups:
+            _torch.copy_each(group.tensors, group.copies)
         for tensor, version, copied in self._large:
             if not copied and _torch.version(tensor) != version:
                 self.include([tensor])
@@ -135,12 +158,17 @@ class ForwardState:
 
     def learn(self) -> None:
         """After a step: notes which modules and large buffers it changed."""
-        self._note_attributes()
-        self.attributes = Attributes(())
+        if self.attributes is not _NO_ATTRIBUTES:
+            self._note_attributes()
+            self.attributes = _NO_ATTRIBUTES
         for tensor, version, copied in self._large:
             changes = self._changes.get(id(tensor))
             if changes is None and copied:  # a write through `.data` leaves the version as it was
-                pairs = (pair for group in self._groups for pair in zip(*group, strict=True))
+                pairs = (
+                    pair
+                    for one in self._groups
+                    for pair in zip(one.tensors, one.copies, strict=True)
+                )
                 changes = not tensor.equal(next(copy for one, copy in pairs if one is tensor))
             changes = changes or _torch.version(tensor) != version
             self._changes[id(tensor)] = changes
@@ -160,6 +188,6 @@ class ForwardState:
                 copied = self._changes.get(key, tensor.nbytes <= _COPIED_AT_FIRST_BYTES)
                 self._large.append((tensor, 0, copied))
             if copied:
-                alike[tensor.dtype, tensor.device].append(tensor)
-        self._groups = [(group, list(map(torch.empty_like, group))) for group in alike.values()]
+                alike[tensor.dtype, tensor.device, tensor.ndim == 1].append(tensor)
+        self._groups = list(map(_Copies, alike.values()))
         self._bound = bound

@@ -144,6 +144,11 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def join_into(target: Tensor, sources: list[Tensor]) -> None:
+    with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableTorchDispatch():
+        torch.cat(sources, out=target)
+
+
 def forget_unscaling(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
     if scaler.is_enabled():
         scaler._per_optimizer_states.pop(id(optimizer), None)

@@ -12,11 +12,12 @@ from .._job import Job
 from .._oom import is_device_fault, is_out_of_memory, release_frames
 from .._padding import Axis
 from .compare import Verdict, compare
-from .recipe import Recipe, Refusal
+from .recipe import Method, Recipe, Refusal
 from .structure import OtherSamplesMayDo, derive, derive_plain
 from .trace import Trace
 
 T = TypeVar("T")
+_Make = Callable[[Job, Batch, Batch, float, bool], Recipe]
 
 _ATTEMPTS = 6
 _MOST_SOUGHT = 64  # samples tried in search of one that a mask picks
@@ -93,7 +94,7 @@ def examine(job: Job, batch: Batch, approximate: bool, probes: list[tuple[Cut, f
     recipe, refusal = None, OtherSamplesMayDo("", progress=-1)
     for attempt, (cut, level) in enumerate(probes, 1):
         try:
-            recipe = _derive(job, batch, cut, level, trusting=False)
+            recipe = _derive(job, batch, cut, level, derive)
         except OtherSamplesMayDo as reason:
             if reason.progress > refusal.progress:
                 refusal = OtherSamplesMayDo(str(reason), reason.progress)
@@ -111,16 +112,20 @@ def examine(job: Job, batch: Batch, approximate: bool, probes: list[tuple[Cut, f
     return recipe
 
 
-def _derive(job: Job, batch: Batch, cut: Cut, level: float, trusting: bool) -> Recipe:
-    def run(shapes_only: bool) -> Recipe:
-        large = Cut([*cut.rows, cut.rows[0]], cut.widths)
-        return derive(job, batch.part(cut), batch.part(large), level, trusting, shapes_only)
+def _derive(job: Job, batch: Batch, cut: Cut, level: float, make: _Make) -> Recipe:
+    """From `cut` and one sample more; else from their shapes; else from one sample and two."""
+
+    def run(rows: Sequence[int], shapes_only: bool) -> Recipe:
+        small, large = (batch.part(Cut(one, cut.widths)) for one in (rows, [*rows, rows[0]]))
+        return make(job, small, large, level, shapes_only)
 
     try:
-        return _first_that_fits(job, partial(run, False))
+        return _first_that_fits(job, partial(run, cut.rows, False))
     except CheckDoesNotFit as lack:
-        with suppress(_FailsOnPart, CheckDoesNotFit):  # it may need values
-            return _first_that_fits(job, partial(run, True))
+        for rows, shapes_only in ((cut.rows, True), (cut.rows[:1], False)):
+            with suppress(_FailsOnPart, CheckDoesNotFit):  # it may need values, or two samples
+                recipe = _first_that_fits(job, partial(run, rows, shapes_only))
+                return dataclasses.replace(recipe, traced_as_asked=False)
         raise lack from None
 
 
@@ -154,9 +159,14 @@ def _examine_trusting(job: Job, batch: Batch, approximate: bool) -> Recipe:
     pair, level = next(_pairs(batch.samples))
     small = Cut(range(min(2, batch.samples - 1)) if batch.custom else pair, {})
     candidates = []
-    with suppress(Refusal):  # the plain ways below remain
-        candidates.append(_derive(job, batch, small, level, trusting=True))
-    plain = _first_that_fits(job, partial(_plain_recipe, job, batch, small, level))
+    with suppress(Refusal, CheckDoesNotFit):  # the plain ways below remain
+        candidates.append(_derive(job, batch, small, level, partial(derive, trusting=True)))
+    try:
+        plain = _derive(job, batch, small, level, derive_plain)
+    except CheckDoesNotFit:
+        if not approximate:
+            raise
+        return Recipe(Method(), {}, trusting=True, approximate=True)
     candidates += [
         plain,
         dataclasses.replace(plain, method=dataclasses.replace(plain.method, adds_up=True)),
@@ -175,11 +185,6 @@ def _examine_trusting(job: Job, batch: Batch, approximate: bool) -> Recipe:
     if approximate:
         return candidates[0]
     raise Refusal("the pieces from split= did not add up to the result of the whole")
-
-
-def _plain_recipe(job: Job, batch: Batch, small: Cut, level: float) -> Recipe:
-    large = Cut([*small.rows, small.rows[0]], {})
-    return derive_plain(job, batch.part(small), batch.part(large), level)
 
 
 def confirm_together(job: Job, recipe: Recipe, batch: Batch, first: Cut, other: Cut) -> bool:

@@ -44,7 +44,7 @@ class Recipe:
     approximate: bool = False  # whether the user accepts a result that differs from the whole's
     fewest_samples: int = 1
     epsilon: float = 0.0  # of the coarsest floating-point type in use
-    traced_values: bool = True  # false if only shapes fitted in memory
+    traced_as_asked: bool = True  # false if only shapes, or fewer samples, fitted in memory
     confirmed: bool = False  # numerically
 
     signatures: set[int] = field(default_factory=set)  # of the operator sequences that were checked

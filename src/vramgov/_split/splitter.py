@@ -96,7 +96,7 @@ class Splitter:
         traceable = not fresh.method.has_compiled_code and len(seen.cut.rows) > 1
         if (
             traceable
-            and fresh.traced_values
+            and fresh.traced_as_asked
             and not fresh.trusting
             and seen.signature not in fresh.signatures
         ):

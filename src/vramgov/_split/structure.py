@@ -18,7 +18,7 @@ class OtherSamplesMayDo(Refusal):
 
 
 def derive(
-    job: Job, small: Batch, large: Batch, level: float, trusting: bool, shapes_only: bool = False
+    job: Job, small: Batch, large: Batch, level: float, shapes_only: bool, trusting: bool = False
 ) -> Recipe:
     first, trace = (Trace(job, one, level, shapes_only=shapes_only) for one in (small, large))
     has_memory = False
@@ -72,7 +72,6 @@ def derive(
         programs,
         trusting,
         epsilon=trace.epsilon,
-        traced_values=not shapes_only,
         signatures=signatures,
     )
 
@@ -108,9 +107,9 @@ def _count_programs(
     return programs
 
 
-def derive_plain(job: Job, small: Batch, large: Batch, level: float) -> Recipe:
+def derive_plain(job: Job, small: Batch, large: Batch, level: float, shapes_only: bool) -> Recipe:
     """A recipe that takes every reduction for a mean over the samples."""
-    first, trace = (Trace(job, one, level) for one in (small, large))
+    first, trace = (Trace(job, one, level, shapes_only=shapes_only) for one in (small, large))
     if len(first.output_shapes) != len(trace.output_shapes):
         raise Refusal("what the function returns depends on the number of samples")
     axes = tuple(
