@@ -104,6 +104,7 @@ class _Step:
         self._waiting = False
         self._saved = False
         self._resorted = False
+        self._met_limit = False
         self._first_step = job.habits.draws_outside_torch is None
 
     def run(self) -> Outcome:
@@ -151,7 +152,7 @@ class _Step:
         freed = held_bytes - job.rig.memory.usage().allocated_bytes > held_bytes // 100
         on_device = any(one.device == job.rig.device for one in self._batch.tensor_leaves)
         copies_batch = self._first_step and on_device and not job.habits.writes_batch
-        if self._resorted or not (freed or copies_batch):
+        if self._resorted or not (freed or (copies_batch and self._met_limit)):
             return False
         self._resorted = True
         job.habits.writes_batch = bool(job.habits.writes_batch)
@@ -259,6 +260,7 @@ class _Step:
             return False
         log.info("Out of memory in the %s; trying again.", job.phase)
         self._retries += 1
+        self._met_limit |= usage.refused_bytes > 0
         self._splitter.memory_ran_out()
         if not job.training and job.rig.gradients.release():
             return True
