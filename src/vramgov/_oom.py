@@ -8,7 +8,9 @@ import torch
 
 _OUT_OF_MEMORY = re.compile(
     "out of memory|can't allocate memory|not enough memory|ALLOC(ATION)?_FAILED|"
-    "cudaErrorMemoryAllocation|OUT_OF_MEMORY|std::bad_alloc",
+    "cudaErrorMemoryAllocation|OUT_OF_MEMORY|std::bad_alloc|"
+    # Under MIG, torch 2.10 fails so while it writes its message about memory.
+    "NVML_SUCCESS == r INTERNAL ASSERT FAILED at .*CUDACachingAllocator",
     re.IGNORECASE,
 )
 # cuDNN and oneDNN say this both for a workspace that they were refused and for other faults.

@@ -19,7 +19,7 @@ from .neighbour import Neighbour
 _MIB = 1 << 20
 _SHARED_BYTES = 1280 * _MIB
 _SPARE_BYTES = 256 * _MIB
-_TAKEN_BYTES = (0, 900 * _MIB, 1100 * _MIB, 0)  # in each quarter of the run
+_TAKEN_BYTES = (0, 800 * _MIB, 1000 * _MIB, 0)  # in each quarter of the run
 _FEWEST_STEPS, _MOST_STEPS = 12, 32
 _UNDISTURBED_SECONDS = 12
 _MATCH = 1e-3  # of a loss, at any step
