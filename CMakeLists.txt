@@ -26,7 +26,8 @@ endif()
 find_package(Threads REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS
      core/base/*.cpp core/platform/*.cpp core/memory/*.cpp core/control/*.cpp core/split/*.cpp
-     core/job/*.cpp core/estimate/*.cpp core/plan/*.cpp core/transfer/*.cpp)
+     core/job/*.cpp core/estimate/*.cpp core/plan/*.cpp core/transfer/*.cpp core/store/*.cpp
+     core/journal/*.cpp)
 add_library(vramgov_core STATIC ${core_sources})
 target_include_directories(vramgov_core PUBLIC core)
 target_compile_options(vramgov_core PRIVATE ${VRAMGOV_WARNINGS})
