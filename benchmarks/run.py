@@ -17,6 +17,9 @@ NAMES = (
     "estimate",
     "savings",
     "compact",
+    "checkpoints",
+    "kills",
+    "endurance",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

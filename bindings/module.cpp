@@ -7,6 +7,7 @@ NB_MODULE(_core, module) {
   bind_base(module);
   bind_memory(module);
   bind_run(module);
+  bind_store(module);
   bind_control(module);
   bind_split(module);
   bind_plan(module);

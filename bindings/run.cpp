@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "job/member.h"
+#include "job/restart.h"
 #include "job/run.h"
 
 namespace {
@@ -37,6 +38,8 @@ void vramgov::bindings::bind_run(nb::module_& module) {
           "serve", [](Holder& holder, double seconds) { holder.serve(seconds); }, WithoutGil())
       .def("holdings", &Holder::holdings);
 
+  module.attr("SAVED_STATUS") = kSavedStatus;
+  module.attr("LOST_CONTEXT_STATUS") = kLostContextStatus;
   nb::class_<Ending>(module, "Ending")
       .def_ro("status", &Ending::status)
       .def_ro("signal", &Ending::signal);
@@ -48,6 +51,7 @@ void vramgov::bindings::bind_run(nb::module_& module) {
       .def_prop_ro("terms", [](const Run& run) { return run.terms().text(); })
       .def_prop_ro("board_path", [](const Run& run) { return run.terms().board_path; })
       .def("reserve", &Run::reserve, WithoutGil())
+      .def("allow_restarts", &Run::allow_restarts, WithoutGil())
       .def("execute", [](Run& run, const std::vector<nb::bytes>& environment) {
         return run.execute(as_texts(environment));
       });

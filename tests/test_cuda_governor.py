@@ -13,7 +13,7 @@ EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     ("names", "env"),
     [
         ("losses step input state", {}),
-        ("models failures", {}),
+        ("models failures resume checkpoints", {}),
         ("wrap governor_savings", {}),
         ("budget neighbours", {}),
         ("budget neighbours", EXPANDABLE),

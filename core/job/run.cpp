@@ -7,6 +7,7 @@
 
 #include "job/lookout.h"
 #include "job/report.h"
+#include "job/restart.h"
 #include "platform/cuda_device.h"
 
 namespace vramgov {
@@ -63,6 +64,16 @@ void Run::reserve(const Request& request, const Pause& pause) {
   reserves_ = true;
 }
 
+void Run::allow_restarts(int count) {
+  most_restarts_ = count;
+  if (count == 0) return;
+  if (!reserves_) holder_.top_up({.size_bytes = 0}, nullptr);
+  for (const auto& device : holder_.devices()) {
+    take_from_holders(kAnyJob, *device);
+    device->heap().only_lend();
+  }
+}
+
 std::string Run::where() const {
   if (terms_.any_card && device_names_.size() > 1) return "each card";
   std::string names;
@@ -76,8 +87,22 @@ Ending Run::execute(const std::vector<std::string>& environment) {
   if (limits) say(describe_terms(allowance, where(), device_names_.front() == "cpu"));
   if (const std::string held = holder_.holdings(); !held.empty()) say("reserved " + held + ".");
 
-  Child child(command_, environment);
-  Ending ending = watch(child);
+  Ending ending = run_once(environment, 0);
+  for (int restarts = 1; most_restarts_ > 0; ++restarts) {
+    const auto reason = reason_to_restart(ending, has_received);
+    if (!reason) break;
+    const std::string counts = std::to_string(restarts) + " of " + std::to_string(most_restarts_);
+    if (restarts > most_restarts_) {
+      say("the job " + *reason + ", and no restart is left.");
+      break;
+    }
+    for (const auto& device : holder_.devices()) device->heap().take_back();
+    const std::string held = holder_.holdings();
+    say("the job " + *reason + ". Restart " + counts +
+        (held.empty() ? "." : ", with " + held + "."));
+    if (!reason_to_restart(ending, has_received)) break;  // taking RAM back takes a while
+    ending = run_once(environment, restarts);
+  }
   if (board().members > 0) {
     report_use();
   } else if (board().python_started && board().failures == 0) {
@@ -87,6 +112,14 @@ Ending Run::execute(const std::vector<std::string>& environment) {
   }
   if (ending.status == 0 && board().failures > 0) ending.status = kFailed;
   return ending;
+}
+
+Ending Run::run_once(std::vector<std::string> environment, int restarts) {
+  if (most_restarts_ > 0) {
+    environment.insert(environment.begin(), "VRAMGOV_RESTARTS=" + std::to_string(restarts));
+  }
+  Child child(command_, environment);
+  return watch(child);
 }
 
 Ending Run::watch(Child& child) {

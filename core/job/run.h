@@ -22,12 +22,16 @@ class Run {
   const Terms& terms() const { return terms_; }
   // Takes the memory now, and keeps it until the job's first use of each device.
   void reserve(const Request& request, const Pause& pause);
+  // The job is brought back so many times at most, and what is held for it is only lent. That
+  // includes what the user's holders have now. Call it after `reserve`.
+  void allow_restarts(int count);
   // Runs the command to its end, and reports. A job that escaped its terms does not end with 0.
   Ending execute(const std::vector<std::string>& environment);
 
  private:
   Board& board() const { return *static_cast<Board*>(page_.data()); }
   std::string where() const;
+  Ending run_once(std::vector<std::string> environment, int restarts);
   Ending watch(Child& child);
   void report_use() const;
 
@@ -37,6 +41,7 @@ class Run {
   SharedPage page_;
   Holder holder_;
   bool reserves_ = false;
+  int most_restarts_ = 0;
 };
 
 }  // namespace vramgov

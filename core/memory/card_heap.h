@@ -53,6 +53,7 @@ class CardHeap final : public Heap, public CardAccount {
   bool resize_reservation(Bytes size_bytes) override;
   Bytes hand_over(Bytes most_bytes, const std::function<void(const Parcel&)>& deliver) override;
   void take_over(const Parcel& parcel) override;
+  void take_back() override;
 
  private:
   // How much more each source may give.

@@ -41,7 +41,11 @@ Bytes CardHeap::hand_over(Bytes most_bytes, const std::function<void(const Parce
     pool_.give_back(pages);
     throw;
   }
-  pool_.disown(pages);
+  if (lends()) {
+    pool_.lend(pages);
+  } else {
+    pool_.disown(pages);
+  }
   publish();
   return bytes_in(pages);
 }
@@ -59,6 +63,12 @@ void CardHeap::take_over(const Parcel& parcel) {
     throw;
   }
   for (std::size_t i = 0; i < handles.size(); ++i) pool_.add(handles[i], parcel.sizes_bytes[i]);
+  reservation_bytes_ = pool_.target_bytes();
+}
+
+void CardHeap::take_back() {
+  const std::lock_guard guard(mutex_);
+  pool_.take_back();
   reservation_bytes_ = pool_.target_bytes();
 }
 

@@ -48,6 +48,10 @@ class Heap {
   // throws. Returns the bytes; with none left, 0 and no call.
   virtual Bytes hand_over(Bytes most_bytes, const std::function<void(const Parcel&)>& deliver) = 0;
   virtual void take_over(const Parcel& parcel) = 0;
+  // From now on, a card's pages stay alive here after they are handed over.
+  void only_lend() { lends_ = true; }
+  // Adds what was lent to the reservation again. Its borrowers must be gone.
+  virtual void take_back() = 0;
 
   // Call these two before any other thread uses the heap. `action` must not throw.
   void report_to(Tally& tally) { tally_ = &tally; }
@@ -63,12 +67,14 @@ class Heap {
 
  protected:
   Tally& tally() { return *tally_; }
+  bool lends() const { return lends_; }
   void forget_first_use() { unused_ = false; }
 
  private:
   Tally own_tally_{};
   std::atomic<Tally*> tally_ = &own_tally_;
   std::function<void()> first_use_;
+  std::atomic<bool> lends_ = false;
   std::atomic<bool> unused_ = false;
 };
 

@@ -115,12 +115,16 @@ Bytes HostHeap::hand_over(Bytes most_bytes, const std::function<void(const Parce
   if (size_bytes <= 0) return 0;
   deliver({{size_bytes}, {}});
   resize_reservation(held_bytes - size_bytes);
+  if (lends()) lent_bytes_ += size_bytes;
   return size_bytes;
 }
 
 void HostHeap::take_over(const Parcel& parcel) {
   resize_reservation(reservation_bytes() + parcel.sizes_bytes.at(0));
 }
+
+// RAM cannot be shared as a card's pages are, so it is committed anew.
+void HostHeap::take_back() { resize_reservation(reservation_bytes() + lent_bytes_.exchange(0)); }
 
 std::uint64_t HostHeap::adopt(Address start, Bytes size_bytes) {
   if (start == 0 || size_bytes <= 0 || arena_.contains(start)) return 0;

@@ -36,6 +36,7 @@ class HostHeap final : public Heap, public HostAllocator {
   bool resize_reservation(Bytes size_bytes) override;
   Bytes hand_over(Bytes most_bytes, const std::function<void(const Parcel&)>& deliver) override;
   void take_over(const Parcel& parcel) override;
+  void take_back() override;
 
   // Counts the part of the range that is not yet counted, whatever the limit. Returns a ticket for
   // `disown`, or 0 if nothing was new. `deallocate` credits it too; the first of the two counts.
@@ -91,6 +92,7 @@ class HostHeap final : public Heap, public HostAllocator {
   bool idle_ = true;
   bool forked_ = false;
   ForkSafeMutex mutex_;
+  std::atomic<Bytes> lent_bytes_ = 0;
 };
 
 }  // namespace vramgov

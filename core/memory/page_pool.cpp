@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <utility>
 
 #include "base/rounding.h"
 
@@ -50,6 +51,17 @@ void PagePool::add(PageHandle handle, Bytes size_bytes) {
 void PagePool::disown(const Pages& pages) noexcept {
   for (const Page& page : pages) release(page);
   target_bytes_ = std::min(target_bytes_, reservation_bytes_);
+}
+
+void PagePool::lend(const Pages& pages) {
+  lent_.insert(lent_.end(), pages.begin(), pages.end());
+  card_bytes_ -= bytes_in(pages);
+  reservation_bytes_ -= bytes_in(pages);
+  target_bytes_ = std::min(target_bytes_, reservation_bytes_);
+}
+
+void PagePool::take_back() {
+  for (const Page& page : std::exchange(lent_, {})) add(page.handle, page.size_bytes);
 }
 
 Pages PagePool::take_idle(Bytes most_bytes, std::size_t most_pages) {

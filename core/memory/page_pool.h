@@ -32,7 +32,10 @@ class PagePool {
   static constexpr Bytes kSmallBytes = kCardGrainBytes;
 
   explicit PagePool(CardDriver& driver) : driver_(driver) {}
-  ~PagePool() { shrink_to(0); }
+  ~PagePool() {
+    take_back();
+    shrink_to(0);
+  }
   PagePool(const PagePool&) = delete;
   PagePool& operator=(const PagePool&) = delete;
 
@@ -52,6 +55,9 @@ class PagePool {
   // Pages that come from another process, and pages that were taken and have gone to one.
   void add(PageHandle handle, Bytes size_bytes);
   void disown(const Pages& pages) noexcept;
+  // As `disown`, but their memory stays ours too.
+  void lend(const Pages& pages);
+  void take_back();
 
   // Idle pages, large ones first, that add up to at most `most_bytes`.
   Pages take_idle(Bytes most_bytes, std::size_t most_pages = -1);
@@ -72,6 +78,7 @@ class PagePool {
 
   CardDriver& driver_;
   std::map<Bytes, std::vector<PageHandle>, std::greater<>> idle_;  // by size
+  Pages lent_;
   Bytes target_bytes_ = 0;
   Bytes reservation_bytes_ = 0;
   Bytes idle_bytes_ = 0;

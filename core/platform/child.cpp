@@ -23,6 +23,8 @@ constexpr std::array kPassedSignals = {SIGHUP,  SIGINT,  SIGQUIT, SIGABRT, SIGTE
                                        SIGUSR2, SIGALRM, SIGXCPU, SIGCONT, SIGWINCH};
 
 std::atomic<int> recipient;
+std::array<std::atomic<bool>, NSIG> received;
+std::array<bool, NSIG> was_ignored;  // before the first child
 
 void pass_on(int signal, siginfo_t* origin, void* /*context*/) {
   // What a terminal sends goes to the whole group, so the child has it already. A hang-up goes to
@@ -30,6 +32,7 @@ void pass_on(int signal, siginfo_t* origin, void* /*context*/) {
   const bool to_us_alone =
       origin->si_code != SI_KERNEL || (signal == SIGHUP && getsid(0) == getpid());
   const int saved = errno;
+  received[signal] = true;
   if (const int pid = recipient; pid > 0 && to_us_alone && origin->si_pid != pid) kill(pid, signal);
   errno = saved;
 }
@@ -39,7 +42,9 @@ void handle_signals() {
     struct sigaction action{};
     action.sa_sigaction = pass_on;
     action.sa_flags = SA_SIGINFO | SA_RESTART;
-    sigaction(signal, &action, nullptr);
+    struct sigaction before{};
+    sigaction(signal, &action, &before);
+    was_ignored[signal] |= before.sa_handler == SIG_IGN;
   }
 }
 
@@ -54,6 +59,9 @@ std::vector<char*> pointers_to(const std::vector<std::string>& texts) {
 void restore_signals() {
   for (const int number : {SIGPIPE, SIGXFSZ}) signal(number, SIG_DFL);
   if (signal(SIGINT, SIG_DFL) == SIG_IGN) signal(SIGINT, SIG_IGN);
+  for (const int number : kPassedSignals) {
+    if (was_ignored[number]) signal(number, SIG_IGN);
+  }
 }
 
 std::string read_about(int pid, const char* file) {
@@ -118,6 +126,8 @@ std::optional<Ending> Child::ending() {
   }
   return ending_;
 }
+
+bool has_received(int signal) { return received.at(signal) && !was_ignored.at(signal); }
 
 void terminate(int pid) { kill(pid, SIGTERM); }
 

@@ -36,6 +36,10 @@ class Child {
   std::optional<Ending> ending_;
 };
 
+// Whether this process has been sent the signal since its first child started, and does not ignore
+// it.
+bool has_received(int signal);
+
 // Asks the process to end.
 void terminate(int pid);
 // Ends this process by the signal, without a core dump.

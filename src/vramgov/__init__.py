@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._core import DoesNotFit, Error, InvalidInput
+from ._core import CheckpointError, DoesNotFit, Error, InvalidInput
 from .policy import Always, Policy
 
 if TYPE_CHECKING:
+    from . import chaos
     from ._estimate.api import estimate
     from ._estimate.result import Estimate
     from ._savings.summary import Plan
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Always",
+    "CheckpointError",
     "DoesNotFit",
     "Error",
     "Estimate",
@@ -28,6 +30,7 @@ __all__ = [
     "Policy",
     "Reservation",
     "StepResult",
+    "chaos",
     "estimate",
     "limit",
     "plan_of",
@@ -48,6 +51,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "chaos":
+        return importlib.import_module(".chaos", __name__)
     for module, names in _LAZY.items():
         if name in names:
             return getattr(importlib.import_module(f".{module}", __name__), name)

@@ -13,6 +13,7 @@ _COMMANDS = {
     "gpus": "list the cards that `estimate` knows",
     "run": "run a command under a memory limit, with spill or a reservation",
     "hold": "hold memory until a job of yours takes it over",
+    "checkpoints": "list, verify or export the checkpoints of a run",
     "bench": "measure peak memory and step time, plain and with savings",
     "demo": "train beside a process that takes memory, and compare",
 }

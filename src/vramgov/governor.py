@@ -1,8 +1,10 @@
 """Training steps that fit the memory that is there."""
 
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,12 +15,18 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from . import _arguments, _core, _memory
 from ._batch import Batch, CustomBatch, SplitFunction
+from ._checkpoint.arguments import open_store, read_cadence, read_folder
+from ._checkpoint.contents import Contents
+from ._checkpoint.generators import run_generators
+from ._checkpoint.keeper import Keeper
+from ._checkpoint.position import Position
 from ._core import Error, InvalidInput
 from ._engine import Engine
 from ._gradients import Gradients
 from ._job import Rig, without_autocast
 from ._limit import Limit
 from ._oom import is_out_of_memory
+from ._residence import Residence
 from ._savings.saver import take_over
 from ._savings.steering import Steering
 from ._savings.summary import Plan, summarise
@@ -29,6 +37,7 @@ from ._update import Update
 from .policy import Always, Policy, Size, read_budget
 
 T = TypeVar("T")
+Action = Callable[[Batch, Any], Any]
 
 
 class HalfUpdated(Error):
@@ -67,11 +76,16 @@ class Governor:
         split: str | bool | SplitFunction | Always = "auto",
         device: torch.device | str | None = None,
         savings: bool = True,
+        run_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | str | timedelta | None = None,
+        keep_checkpoints: int | None = 3,
     ) -> None:
         _arguments.check_training(model, optimizer, scheduler, scaler, max_grad_norm)
         mode, self._split_function = _arguments.read_split(split)
         core_policy = _arguments.read_policy(policy)
         self._budget = read_budget(budget)
+        cadence = read_cadence(checkpoint_every)
+        store = open_store(run_dir, checkpoint_every, keep_checkpoints)
         take_over(model)
         must_move, device = device is not None, _arguments.read_device(model, device)
 
@@ -91,22 +105,24 @@ class Governor:
             raise InvalidInput("A GradScaler cannot drive an optimizer that needs a closure.")
         self._spill = Spill(self._rig, optimizer)
         self._scheduler = scheduler
-        self._steps = 0
-        self._half_updated = False
+        self._residence = Residence(self._engine, optimizer)
         self.budget = budget
         if must_move:
-            self._move_in(optimizer)
+            self._residence.move_in()
 
-    def _move_in(self, optimizer: Optimizer | None) -> None:
-        rig = self._rig
-        rig.limit.set(_core.UNLIMITED)
-        size_bytes = sum(one.nbytes for one in rig.gradients.parameters if one.device != rig.device)
-        room_bytes = self._engine.read_room(False).now_bytes - rig.memory.usage().allocated_bytes
-        if self._engine.may_save and size_bytes > room_bytes // 2:
-            rig.steering.engage().arrive()
-        else:
-            _arguments.place(rig.model, optimizer, rig.device)
-        self._hold_budget(self._engine.cap_bytes)
+        parts = {
+            "scheduler": scheduler,
+            "scaler": scaler if scaler and scaler.is_enabled() else None,
+        }
+        self._contents = Contents(
+            model, optimizer, {k: v for k, v in parts.items() if v is not None}
+        )
+        self._position = Position(run_generators(model, device))
+        self._keeper: Keeper | None = None
+        if store is not None:
+            self._keeper = Keeper(
+                self._rig, self._residence, self._contents, self._position, store, cadence, _ignore
+            )
 
     @property
     def plan(self) -> Plan | None:
@@ -115,9 +131,19 @@ class Governor:
         return summarise(saver) if saver else None
 
     @property
+    def device(self) -> torch.device:
+        """Where it computes."""
+        return self._rig.device
+
+    @property
     def steps(self) -> int:
         """The number of updates so far."""
-        return self._steps
+        return self._contents.steps
+
+    @property
+    def epoch(self) -> int:
+        """The number of epochs that `batches` has completed."""
+        return self._position.epoch
 
     @property
     def budget(self) -> int | str | None:
@@ -130,7 +156,7 @@ class Governor:
         self._engine.smallest = budget == "min"
         self._engine.budget_bytes = budget if isinstance(budget, int) else _core.UNLIMITED
         if not self._rig.limit.in_step and self._close.alive:
-            self._hold_budget(self._engine.cap_bytes)
+            self._residence.hold_budget()
 
     def step(self, batch: Any, loss_function: Callable[[Any], Any]) -> StepResult:
         """One update from the whole of `batch`.
@@ -141,21 +167,56 @@ class Governor:
         update = self._update
         if update is None:
             raise InvalidInput("This governor has no optimizer, so it can only map().")
-        result: StepResult = self._run(batch, loss_function, partial(self._step, update))
+        result: StepResult = self._run(batch, loss_function, partial(self._step, update), True)
         return result
 
     def map(self, batch: Any, function: Callable[[Any], T]) -> T:
         """What `function(batch)` returns under `no_grad`, computed in pieces if need be."""
         with torch.no_grad():
-            output: T = self._run(batch, function, self._map)
+            output: T = self._run(batch, function, self._map, False)
             return output
 
+    def batches(self, loader: Iterable[T], epochs: float | None = None) -> Iterator[T]:
+        """The loader's batches from where the run stands, until it has done `epochs` in all.
+
+        Without `epochs`, to the end of one epoch.
+        """
+        self._require_idle()
+        return self._position.batches(loader, epochs)
+
+    def register(self, **objects: Any) -> None:
+        """Adds objects to every checkpoint, under these names. Call it before `resume`."""
+        for name, one in objects.items():
+            if self._keeper and name in self._keeper.unclaimed:
+                raise InvalidInput(f"Register {name!r} before resume(), which has left it out.")
+            self._contents.register(name, one)
+
+    def save(self, wait: bool = False) -> None:
+        """Saves the run as it is now. Unless it is to `wait`, the disk's part is done meanwhile."""
+        keeper = self._require_keeper("save")
+        if not self._contents.is_whole:
+            raise self._refusal()
+        keeper.save(wait)
+
+    def resume(self, source: str | os.PathLike[str] | None = None) -> int:
+        """Restores the newest whole checkpoint, and returns its step; 0 if there is none.
+
+        `source` is another run's folder, or one checkpoint's.
+        """
+        keeper = self._require_keeper("resume")
+        return keeper.resume(None if source is None else read_folder(source, "source"))
+
     def close(self) -> None:
-        """Lifts the budget and stops the sensors. Closing twice is harmless."""
+        """Waits for a save, lifts the budget and stops the sensors. Closing twice is harmless."""
         if self._rig.limit.in_step:
             raise Error("A governor cannot be closed within its own step.")
-        self._close()
-        self._rig.steering.disengage()
+        try:
+            if self._keeper:
+                self._keeper.close()
+        finally:
+            self._position.close()
+            self._close()
+            self._rig.steering.disengage()
 
     def __enter__(self) -> "Governor":
         return self
@@ -178,6 +239,9 @@ class Governor:
         peak_bytes = 0
         if not update.needs_closure:
             evaluate()
+        if self._keeper:
+            self._keeper.writer.settle()
+        self._contents.is_whole = False
         try:
             if update.needs_closure:
                 update.apply_with(evaluate)
@@ -185,11 +249,13 @@ class Governor:
                 with without_autocast(self._rig.device):
                     peak_bytes = update.apply()
         except BaseException as error:
-            self._half_updated = bool(outcomes)
+            self._contents.is_whole = not outcomes
             if outcomes and is_out_of_memory(error, refused=False):
                 raise self._refusal() from error
             raise
-        self._steps += 1
+        self._contents.steps += 1
+        self._contents.is_whole = True
+        self._position.stepped()
         if self._scheduler is not None:
             self._scheduler.step()
 
@@ -216,21 +282,35 @@ class Governor:
 
     def _refusal(self) -> HalfUpdated:
         return HalfUpdated(
-            f"The optimizer failed in the middle of step {self._steps + 1}, so some weights may be "
-            "updated and others not. Do not save this state: load your last checkpoint, and make a "
-            "new Governor."
+            f"The optimizer failed in the middle of step {self.steps + 1}, so some weights may be "
+            "updated and others not. Do not save this state: call resume(), or load your last "
+            "checkpoint and make a new Governor."
         )
 
-    def _run(self, batch: Any, function: Any, action: Callable[[Batch, Any], Any]) -> Any:
-        if self._half_updated:
-            raise self._refusal()
+    def _require_idle(self) -> None:
         if not self._close.alive:
             raise Error("This governor is closed.")
         if self._rig.limit.in_step:
             raise Error("A governor runs one step() or map() at a time, and one is running.")
+
+    def _require_keeper(self, what: str) -> Keeper:
+        self._require_idle()
+        if self._keeper is None:
+            raise InvalidInput(f"To {what}, the governor needs a folder: Governor(run_dir=...).")
+        return self._keeper
+
+    def _run(self, batch: Any, function: Any, action: Action, trains: bool) -> Any:
+        self._require_idle()
+        if not self._contents.is_whole:
+            raise self._refusal()
         if not callable(function):
             kind = type(function).__name__
             raise InvalidInput(f"Expected a function of the batch after the batch, not a {kind}.")
+        if self._keeper is None:
+            return self._govern(batch, function, action)
+        return self._keeper.run(partial(self._govern, batch, function, action), trains)
+
+    def _govern(self, batch: Any, function: Any, action: Action) -> Any:
         rig, split = self._rig, self._split_function
         rig.limit.in_step, fits = True, True
         try:
@@ -244,14 +324,8 @@ class Governor:
             raise
         finally:
             self._rig.limit.in_step = False
-            self._hold_budget(self._engine.cap_bytes if fits else _core.UNLIMITED)
+            self._residence.hold_budget(fits)
 
-    def _hold_budget(self, cap_bytes: int) -> None:
-        """A budget that cannot be met is not enforced between steps, so users can still save."""
-        memory = self._rig.memory
-        most_bytes = cap_bytes + memory.native.spill_bytes
-        if memory.usage().allocated_bytes > most_bytes:
-            self._rig.gradients.release()
-            if memory.usage().allocated_bytes > most_bytes:
-                cap_bytes = _core.UNLIMITED
-        self._rig.limit.rest(cap_bytes)
+
+def _ignore(kind: str, **fields: object) -> None:
+    pass

@@ -1,6 +1,7 @@
 """Every use of torch's private interface."""
 
 from .allocator import *  # noqa: F403
+from .loading import *  # noqa: F403
 from .modes import *  # noqa: F403
 from .tensors import *  # noqa: F403
 from .training import *  # noqa: F403

@@ -21,6 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--spill-dir", metavar="FOLDER", help="for the CPU's spill (default: $TMPDIR or /var/tmp)")
     add("--reserve", metavar="SIZE", help='take this much, or "all", before the command starts')
     _holding.add_arguments(parser)
+    add(
+        "--restart",
+        metavar="N",
+        type=int,
+        default=0,
+        help="bring the job back up to N times if it is killed or loses its CUDA context",
+    )
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -30,6 +37,8 @@ def run(options: argparse.Namespace) -> int:
         raise InvalidInput("--wait is the time to wait for --reserve, which is missing.")
     request = None if options.reserve is None else read_request(options.reserve, options.wait)
     command = _read_command(options.words, options.command)
+    if not 0 <= options.restart < 2**31:
+        raise InvalidInput(f"--restart is the most restarts, from 0 up, not {options.restart}.")
     if "VRAMGOV_RUN" in os.environ:
         raise InvalidInput("This is already under `vramgov run`, whose limit it must keep to.")
 
@@ -38,8 +47,11 @@ def run(options: argparse.Namespace) -> int:
     )
     if request is not None:
         job.reserve(request, _holding.pause)
+    job.allow_restarts(options.restart)
     base = {**os.environ, "VRAMGOV_RUN": job.terms}
     variables = _attach.environ(base, "vramgov._member:join", job.board_path)
+    if options.restart:
+        variables = _attach.environ(variables, "vramgov._lost_context:report_at_exit")
     ending = job.execute([os.fsencode(f"{name}={value}") for name, value in variables.items()])
     if ending.signal:
         _core.end_by_signal(ending.signal)

@@ -1,0 +1,101 @@
+#include "store/store.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "job/chaos.h"
+#include "store/cadence.h"
+#include "store/save.h"
+
+namespace vramgov::bindings {
+namespace {
+
+using namespace store;
+
+void bind_reading(nb::module_& module) {
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def_ro("path", &Checkpoint::path)
+      .def_ro("problem", &Checkpoint::problem)
+      .def_prop_ro("step", [](const Checkpoint& one) { return one.manifest.step; })
+      .def_prop_ro("unix_seconds", [](const Checkpoint& one) { return one.manifest.unix_seconds; })
+      .def_prop_ro("size_bytes", [](const Checkpoint& one) { return one.manifest.size_bytes(); })
+      .def_prop_ro("files", [](const Checkpoint& one) { return one.manifest.files; });
+  nb::class_<Choice>(module, "CheckpointChoice")
+      .def_ro("chosen", &Choice::chosen, nb::rv_policy::copy)
+      .def_ro("skipped", &Choice::skipped, nb::rv_policy::copy);
+  module.def("list_checkpoints", list_checkpoints,
+             nb::sig("def list_checkpoints(path: pathlib.Path, /) -> list[Checkpoint]"));
+  module.def("find_problem", find_problem, WithoutGil());
+  module.def("choose_checkpoint", choose_checkpoint, WithoutGil(),
+             nb::sig("def choose_checkpoint(path: pathlib.Path, /) -> CheckpointChoice"));
+  module.def("export_file", export_file, WithoutGil(),
+             nb::sig("def export_file(one: Checkpoint, name: str, to: pathlib.Path, /) -> None"));
+}
+
+void bind_writing(nb::module_& module) {
+  nb::class_<Store>(module, "Store")
+      .def(nb::init<const Path&, int>(),
+           nb::sig("def __init__(self, run_folder: pathlib.Path, keep: int, /) -> None"))
+      .def_prop_ro("folder", &Store::folder)
+      .def("choose", &Store::choose, WithoutGil(),
+           nb::sig("def choose(self, path: pathlib.Path, /) -> CheckpointChoice"))
+      .def("continue_from", &Store::continue_from);
+
+  nb::class_<Saved>(module, "Saved")
+      .def_ro("path", &Saved::path)
+      .def_ro("warning", &Saved::warning);
+  module.def("staging_bytes", staging_bytes);
+  nb::class_<Save>(module, "Save")
+      .def(nb::init<Store&, std::int64_t, std::vector<FileEntry>, Bytes>(), nb::keep_alive<1, 2>())
+      .def(
+          "claim",
+          [](Save& save, Bytes size_bytes) {
+            const std::span<std::byte> place = [&] {
+              const nb::gil_scoped_release unlocked;
+              return save.claim(size_bytes);
+            }();
+            return nb::ndarray<nb::numpy, std::uint8_t>(place.data(), {place.size()});
+          },
+          nb::rv_policy::reference)
+      .def_prop_ro("most_claim_bytes", &Save::most_claim_bytes)
+      .def("commit", &Save::commit, WithoutGil())
+      .def("abandon", &Save::abandon, WithoutGil());
+
+  nb::class_<Cadence>(module, "Cadence")
+      .def(nb::init<std::int64_t, double, double>())
+      .def("is_due", &Cadence::is_due)
+      .def("restart", &Cadence::restart);
+}
+
+void bind_chaos(nb::module_& module) {
+  nb::class_<Trouble>(module, "Trouble")
+      .def_ro("neighbour_bytes", &Trouble::neighbour_bytes)
+      .def_ro("spike_bytes", &Trouble::spike_bytes)
+      .def_ro("spike_begins", &Trouble::spike_begins)
+      .def_ro("budget", &Trouble::budget)
+      .def_ro("kills", &Trouble::kills)
+      .def_ro("moment", &Trouble::moment);
+  nb::class_<Chaos>(module, "Chaos")
+      .def(nb::init<std::uint64_t, std::int64_t, Bytes, Bytes, int, std::int64_t, std::uint64_t>())
+      .def("at", &Chaos::at);
+}
+
+}  // namespace
+
+void bind_store(nb::module_& module) {
+  const nb::exception<CheckpointError> error(module, "CheckpointError", module.attr("Error"));
+  const nb::exception<FolderInUse> in_use(module, "FolderInUse", error);
+  nb::class_<FileEntry>(module, "FileEntry")
+      .def(nb::init<std::string, Bytes>())
+      .def_ro("name", &FileEntry::name)
+      .def_ro("size_bytes", &FileEntry::size_bytes);
+  bind_reading(module);
+  bind_writing(module);
+  bind_chaos(module);
+}
+
+}  // namespace vramgov::bindings

@@ -1,0 +1,17 @@
+// CRC-32C, as in iSCSI and ext4.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/units.h"
+
+namespace vramgov::store {
+
+// Of what `before` covers, followed by `data`.
+std::uint32_t checksum(std::span<const std::byte> data, std::uint32_t before = 0);
+// Of two parts that were summed apart.
+std::uint32_t joined_checksum(std::uint32_t first, std::uint32_t second, Bytes second_bytes);
+
+}  // namespace vramgov::store

@@ -1,0 +1,50 @@
+// The checkpoints of one live run: who may write them, how they are committed, and which stay.
+#pragma once
+
+#include <set>
+#include <string>
+
+#include "platform/file_lock.h"
+#include "store/shelf.h"
+
+namespace vramgov::store {
+
+// Another run has the folder.
+struct FolderInUse : CheckpointError {
+  using CheckpointError::CheckpointError;
+};
+
+// Not thread-safe. Only the constructor and `choose` throw CheckpointError; the rest throws Error.
+class Store {
+ public:
+  // Makes and locks the folder, and leaves what is in it as it is. `run_folder` is absolute.
+  Store(const Path& run_folder, int keep, Disk& disk = Disk::real());
+
+  const Path& folder() const { return folder_; }
+  Disk& disk() const { return *disk_; }
+
+  // As `choose_checkpoint`. What it has found damaged no longer counts as kept.
+  Choice choose(const Path& path);
+  // A run removes only its own checkpoints, and those of the runs that it continues.
+  void continue_from(const Checkpoint& checkpoint) { run_ = checkpoint.manifest.run; }
+
+  // An empty folder for the files. It throws if the disk lacks the room.
+  Path stage(Bytes size_bytes);
+  // The files must be flushed. Once it has returned, the checkpoint survives any crash.
+  Path commit(std::int64_t step, std::vector<FileEntry> files);
+  // Removes what is staged, and what a crash has left half made or half removed.
+  void sweep() noexcept;
+  // Only after a commit.
+  void prune();
+
+ private:
+  Disk* disk_;
+  Path folder_;
+  FileLock lock_;
+  int keep_;
+  std::uint64_t run_;
+  Path staged_;
+  std::set<Path> damaged_;
+};
+
+}  // namespace vramgov::store

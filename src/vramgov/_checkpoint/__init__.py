@@ -1,0 +1,1 @@
+"""Saving and resuming a governed run. The core owns the files."""

@@ -1,0 +1,61 @@
+"""Reads a governor's arguments for checkpoints."""
+
+import gc
+import numbers
+import os
+import re
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from .. import _core
+from .._core import InvalidInput
+from ..policy import read_seconds
+from .writer import THREAD_NAME
+
+_ALL = 2**31 - 1
+
+
+def read_folder(value: Any, what: str) -> Path:
+    if not isinstance(value, (str, os.PathLike)) or not str(value).strip() or "\0" in str(value):
+        raise InvalidInput(f"{what} must be a folder's path, not {value!r}.")
+    return Path(os.path.abspath(os.path.expanduser(value)))
+
+
+def read_cadence(every: Any) -> _core.Cadence:
+    """A bare number is steps, and a time has a unit."""
+    steps, seconds = 0, 0.0
+    text = str(every).strip().lower() if isinstance(every, (str, numbers.Real)) else ""
+    if count := re.fullmatch(r"([0-9]{1,18})(\.0)?\s*(steps?)?", text):
+        steps = int(count[1])
+    elif isinstance(every, str) and text[-1:].isalpha():
+        seconds = read_seconds(every, "checkpoint_every")
+    elif isinstance(every, timedelta):
+        seconds = every.total_seconds()
+    if every is not None and not (steps or seconds > 0):
+        raise InvalidInput(
+            f'checkpoint_every must be a number of steps, or a time like "10min", not {every!r}.'
+        )
+    return _core.Cadence(steps, seconds, time.monotonic())
+
+
+def open_store(run_dir: Any, every: Any, keep: Any) -> _core.Store | None:
+    is_count = isinstance(keep, numbers.Integral) and not isinstance(keep, bool)
+    if keep is not None and not (is_count and keep >= 1):
+        raise InvalidInput(f"keep_checkpoints must be at least 1, or None for all, not {keep!r}.")
+    if run_dir is None:
+        if every is not None:
+            raise InvalidInput("checkpoint_every needs a run_dir to save in.")
+        return None
+    folder, count = read_folder(run_dir, "run_dir"), min(int(keep or _ALL), _ALL)
+    try:
+        return _core.Store(folder, count)
+    except _core.FolderInUse:
+        # Perhaps by a governor of this process that was dropped, and in the middle of a save.
+        for thread in threading.enumerate():
+            if thread.name == THREAD_NAME:
+                thread.join()
+        gc.collect()
+    return _core.Store(folder, count)

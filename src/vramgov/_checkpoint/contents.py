@@ -1,0 +1,117 @@
+"""What a checkpoint holds of a run, and taking a snapshot of it."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._core import CheckpointError, InvalidInput
+from . import generators, names
+from .codec import encode
+from .generators import plain_key
+from .position import Mark
+from .tensor_file import TensorFile
+
+
+@dataclass
+class Contents:
+    model: nn.Module
+    optimizer: Optimizer | None
+    objects: dict[str, Any] = field(default_factory=dict)  # the scheduler and scaler among them
+    steps: int = 0
+    is_whole: bool = True  # not while the optimizer steps, nor after it has failed to
+
+    def register(self, name: str, value: Any) -> None:
+        if self.objects.get(name, value) is not value:
+            raise InvalidInput(f"Another object is registered as {name!r} already.")
+        try:
+            encode(state_of(name, value), name, TensorFile())
+        except CheckpointError as error:
+            raise InvalidInput(str(error)) from None
+        self.objects[name] = value
+
+    def parameter_names(self) -> list[list[str | None]]:
+        """In the optimizer's groups; nothing for one that is not the model's."""
+        known = {one: plain_key(name) for name, one in self.model.named_parameters()}
+        groups = self.optimizer.param_groups if self.optimizer else ()
+        return [[known.get(one) for one in group["params"]] for group in groups]
+
+    def optimized(self) -> list[Tensor]:
+        groups = self.optimizer.param_groups if self.optimizer else ()
+        return [one for group in groups for one in group["params"]]
+
+    def outside(self) -> list[Tensor]:
+        """What the optimizer trains beside the model, such as a loss's temperature."""
+        known = set(self.model.parameters())
+        return [one for one in self.optimized() if one not in known]
+
+
+def state_of(name: str, value: Any) -> Any:
+    if isinstance(value, nn.Module):
+        return {plain_key(key): one for key, one in value.state_dict().items()}
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return value.state_dict()
+    if isinstance(value, generators.KINDS):
+        return generators.state_of(value)
+    if isinstance(value, (Tensor, dict, list)):
+        return value
+    raise CheckpointError(
+        f"Cannot save {name}: a {type(value).__name__} cannot be restored in place. Give it "
+        "state_dict() and load_state_dict(), or keep it in a dict and register that."
+    )
+
+
+def set_state(value: Any, state: Any) -> None:
+    if isinstance(value, nn.Module):
+        # The live one has torch's version marks, and the keys of a compiled model.
+        live = value.state_dict()
+        live.update({key: state[plain_key(key)] for key in live})
+        value.load_state_dict(live, strict=False)
+    elif hasattr(value, "load_state_dict"):
+        value.load_state_dict(state)
+    elif isinstance(value, generators.KINDS):
+        generators.set_state(value, state)
+    elif isinstance(value, Tensor):
+        with torch.no_grad():
+            value.copy_(state)
+    elif isinstance(value, dict):
+        value.clear()
+        value.update(state)
+    else:
+        value[:] = state
+
+
+class Snapshot:
+    """All but the tensors' elements is fixed once it is made."""
+
+    def __init__(self, contents: Contents, mark: Mark) -> None:
+        self.step = contents.steps
+        self.files = files = {name: TensorFile() for name in names.TENSOR_FILES}
+        rest = files[names.REST]
+        state = {
+            "model": encode(state_of("model", contents.model), "", files[names.MODEL]),
+            "optimizer": self._optimizer(contents),
+            "objects": {
+                name: encode(state_of(name, one), name, rest)
+                for name, one in contents.objects.items()
+            },
+            "random": encode(mark.random, "random", rest),
+            "data": encode(mark.place, "data", rest),
+        }
+        self.text = json.dumps(state, separators=(",", ":")).encode()
+
+    def _optimizer(self, contents: Contents) -> dict[str, Any] | None:
+        if contents.optimizer is None:
+            return None
+        others = dict(contents.optimizer.state_dict())
+        state = others.pop("state", {})
+        return {
+            "kind": type(contents.optimizer).__name__,
+            "parameters": contents.parameter_names(),
+            "state": encode(state, "state", self.files[names.OPTIMIZER]),
+            "others": encode(others, "optimizer", self.files[names.REST]),
+            "outside": encode(contents.outside(), "outside", self.files[names.REST]),
+        }

@@ -1,0 +1,246 @@
+"""When a governed run is saved, and how it is resumed."""
+
+import logging
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from .. import _core
+from .._core import CheckpointError
+from .._job import Job, Rig
+from .._residence import Residence
+from .._step import Step
+from . import signals
+from .contents import Contents, Snapshot
+from .loading import Loaded
+from .position import Position
+from .writer import Writer
+
+log = logging.getLogger("vramgov")
+# A loop that takes more steps from one batch than this has been left.
+_MOST_STEPS_IN_A_BODY = 100
+# Any operator in these may fail, so a step can be undone from anywhere in them.
+_UNDOABLE = {one.__code__ for one in (Job.forward, Job.backward, Step._wait)}
+
+
+class GivenUp(BaseException):
+    """Ends a step that takes too long after a signal."""
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """So that a governor that is dropped frees its folder at once."""
+    reference = weakref.WeakMethod(method)
+    return lambda: (reference() or (lambda: None))()
+
+
+class Keeper:
+    def __init__(
+        self,
+        rig: Rig,
+        residence: Residence,
+        contents: Contents,
+        position: Position,
+        store: _core.Store,
+        cadence: _core.Cadence,
+        on_event: Callable[..., None],
+    ) -> None:
+        self._rig, self._contents, self._position = rig, contents, position
+        self._store: _core.Store | None = store
+        self._cadence = cadence
+        self._residence = residence
+        self._peak_bytes = 0  # of the last step
+        self._on_event = on_event
+        self.writer = Writer(rig.device, on_event)
+        self.unclaimed: set[str] = set()
+        self._steps_in_body = 0
+        self._is_busy = False
+        self._is_fresh = True  # neither resumed nor stepped
+        self._is_giving_up = False
+        optimizer = contents.optimizer
+        self._hook = optimizer.register_step_pre_hook(self.writer.settle) if optimizer else None
+        position.between_steps = _weakly(self.between_steps)
+        position.loop_was_left = _weakly(self._loop_was_left)
+        signals.watch(self)
+
+    @property
+    def store(self) -> _core.Store:
+        if self._store is None:
+            raise _core.Error("This governor is closed.")
+        return self._store
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """A signal waits for its end."""
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = was_busy
+
+    def run(self, action: Callable[[], Any], trains: bool) -> Any:
+        """Around a step or a map."""
+        self.writer.raise_failure()
+        signals.watch(self)
+        try:
+            with self.busy():
+                result = self._beside_a_save(action)
+                if trains:
+                    self._stepped(result.peak_bytes)
+        except _core.DoesNotFit:
+            self._save_before_giving_up()
+            raise
+        except GivenUp:
+            self._is_giving_up = True
+            signals.stop_if_asked()
+            raise
+        finally:
+            self._is_giving_up = False
+        is_in_body = self._position.is_in_loop and self._steps_in_body < _MOST_STEPS_IN_A_BODY
+        if trains and not is_in_body:
+            self.between_steps()
+        return result
+
+    def _beside_a_save(self, action: Callable[[], Any]) -> Any:
+        was_copying = self.writer.is_copying
+        try:
+            return action()
+        except _core.DoesNotFit:
+            if not was_copying:
+                raise
+        self.writer.settle()  # it has held state that the savings wanted off the device
+        return action()
+
+    def _stepped(self, peak_bytes: int) -> None:
+        self._peak_bytes = peak_bytes
+        self._steps_in_body += 1
+        if self._is_fresh:
+            self._is_fresh = False
+            if found := _core.list_checkpoints(self.store.folder):
+                log.warning(
+                    "This run starts from step 0, though %s holds step %d of an earlier one, which "
+                    "stays. Call resume() before the first step to go on from there.",
+                    self.store.folder,
+                    found[0].step,
+                )
+            if self._cadence.is_due(2**62, float("inf")):  # better to fail now than in an hour
+                Snapshot(self._contents, self._position.mark())
+
+    def between_steps(self) -> None:
+        """All that the user's loop does for a step is over."""
+        self._steps_in_body = 0
+        if self._store is None:
+            return
+        signals.stop_if_asked()
+        self._save_if_due()
+
+    def _loop_was_left(self) -> None:
+        """Python would only print what is raised here."""
+        try:
+            if self._store is not None and not self._is_busy:
+                self._save_if_due()
+        except CheckpointError as error:
+            self.writer.note_failure(self._contents.steps, error)
+
+    def _save_if_due(self) -> None:
+        is_due = self.writer.must_repeat or self._cadence.is_due(
+            self._contents.steps, time.monotonic()
+        )
+        if is_due and self._contents.is_whole:
+            self.save()
+
+    def save(self, wait: bool = False) -> None:
+        writer, steps = self.writer, self._contents.steps
+        with self.busy():
+            writer.wait()
+            self._cadence.restart(steps, time.monotonic())
+            # Tensors in a spill tier move to another address when there is room.
+            defer = not (wait or self._rig.memory.usage().spilled_bytes)
+            try:
+                snapshot = Snapshot(self._contents, self._position.mark(self._is_giving_up))
+                writer.start(
+                    self.store, snapshot, self._residence.spare_ram_bytes(self._peak_bytes), defer
+                )
+            except CheckpointError as error:
+                writer.note_failure(steps, error)
+                writer.raise_failure()
+            if wait:
+                writer.wait()
+
+    def _save_what_is_new(self) -> None:
+        with suppress(CheckpointError):  # which is logged; the disk may have room again
+            self.writer.wait()
+        if self._contents.steps != self.writer.saved_step and self._contents.is_whole:
+            self.save(wait=True)
+
+    def _save_before_giving_up(self) -> None:
+        self._is_giving_up = True
+        with suppress(CheckpointError):  # which is logged
+            self._save_what_is_new()
+
+    def can_stop(self) -> bool:
+        return not self._is_busy
+
+    def hurry(self, frame: FrameType | None) -> None:
+        codes = {one.f_code for one, _ in traceback.walk_stack(frame)}
+        if self._is_busy and self._contents.is_whole and codes & _UNDOABLE:
+            raise GivenUp
+
+    def save_and_wait(self, reason: str) -> None:
+        self._on_event("stopping", step=self._contents.steps, signal=reason)
+        self._save_what_is_new()
+        log.warning("Stopping on %s after step %d.", reason, self._contents.steps)
+
+    def resume(self, source: Path | None) -> int:
+        self.writer.wait()
+        choice = self.store.choose(source or self.store.folder)
+        for one in choice.skipped:
+            log.warning("Skipping the checkpoint %s. %s", one.path, one.problem)
+            self._on_event("skipped", step=one.step, path=str(one.path), problem=one.problem)
+        if (checkpoint := choice.chosen) is None:
+            if source is not None:
+                raise CheckpointError(f"There is no checkpoint in {source}.")
+            return 0
+        with self.busy():
+            try:
+                self._rig.limit.set(_core.UNLIMITED)
+                loaded = Loaded(checkpoint, self._contents, self._rig.device)
+                loaded.restore_small(self._position.generators)
+                self._contents.is_whole = False
+                self._rig.gradients.release()
+                loaded.restore_large(self._residence)
+                self._resumed(checkpoint, loaded)
+            finally:
+                self._residence.hold_budget()
+        return checkpoint.step
+
+    def _resumed(self, checkpoint: _core.Checkpoint, loaded: Loaded) -> None:
+        self._position.restore(loaded.mark)
+        is_own = checkpoint.path.parent == self.store.folder
+        if is_own:
+            self.store.continue_from(checkpoint)
+        self._contents.steps, self.unclaimed = checkpoint.step, loaded.unclaimed
+        self.writer.saved_step = checkpoint.step if is_own else -1
+        self._is_fresh, self._contents.is_whole = False, True
+        self._cadence.restart(self._contents.steps, time.monotonic())
+        log.info("Resumed step %d from %s.", self._contents.steps, checkpoint.path)
+        self._on_event("resumed", step=self._contents.steps, path=str(checkpoint.path))
+
+    def close(self) -> None:
+        if self._store is None:
+            return
+        try:
+            self.between_steps()
+            self.writer.wait()
+            if self.writer.must_repeat and self._contents.is_whole:
+                self.save(wait=True)
+            signals.stop_if_asked()
+        finally:
+            signals.unwatch(self)
+            if self._hook is not None:
+                self._hook.remove()
+            self._store = None

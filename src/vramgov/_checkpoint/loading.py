@@ -1,0 +1,203 @@
+"""Reads a verified checkpoint, checks that it suits the run, and only then puts it in place."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _core, _torch
+from .._core import CheckpointError
+from .._residence import Residence
+from . import names
+from .codec import Fetch, decode
+from .contents import Contents, set_state, state_of
+from .generators import Generators, set_states, states_of
+from .position import Mark
+
+log = logging.getLogger("vramgov")
+_MOST_STATE_BYTES = 1 << 30
+_COUNTERS = ("step", "mu_product")
+_PLACE_KEYS = {"epoch", "batches", "length", "start", "generators", "is_finished"}
+
+
+class Loaded:
+    """Making one changes nothing. Its large tensors are views of the files."""
+
+    def __init__(self, checkpoint: _core.Checkpoint, contents: Contents, device: torch.device):
+        self._path, self._contents, self._device = checkpoint.path, contents, device
+        with self._reading():
+            sizes = {one.name: one.size_bytes for one in checkpoint.files}
+            if not sizes.keys() >= {names.STATE, *names.TENSOR_FILES}:
+                raise ValueError("the manifest lacks a file")
+            if sizes[names.STATE] > _MOST_STATE_BYTES:
+                raise ValueError(f"{names.STATE} is larger than 1 GiB")
+            self._files: dict[str, Any] = {
+                one: safe_open(self._path / one, "pt") for one in names.TENSOR_FILES
+            }
+            state = json.loads((self._path / names.STATE).read_bytes())
+            self._model = self._module_state(
+                "the model", contents.model, state["model"], names.MODEL
+            )
+            self._read_optimizer(state["optimizer"])
+            self._read_objects(state["objects"])
+            self.mark = Mark(*(decode(state[key], self._copy) for key in ("random", "data")))
+            if self.mark.place is not None and not self.mark.place.keys() >= _PLACE_KEYS:
+                raise ValueError("the place in the data is incomplete")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        kinds = ValueError, TypeError, LookupError, AttributeError, RuntimeError, OSError
+        try:
+            yield
+        except (*kinds, OverflowError, SafetensorError) as error:
+            raise self._refusal(f"it is malformed ({type(error).__name__}: {error})") from error
+
+    def _refusal(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"Cannot resume from {self._path}: {cause}. Nothing was changed.")
+
+    def _view(self, file: str) -> Fetch:
+        return lambda name, *_: self._files[file].get_tensor(name)
+
+    def _copy(self, name: str, saved_on: str, live: Any) -> Tensor:
+        usual = torch.device("cpu") if saved_on == "cpu" else self._device
+        tensor: Tensor = self._files[names.REST].get_tensor(name)
+        return tensor.to(live.device if isinstance(live, Tensor) else usual, copy=True)
+
+    def _module_state(self, what: str, module: nn.Module, node: Any, file: str) -> Any:
+        live = state_of(what, module)
+        saved = decode(node, self._view(file), live)
+        self._require_alike(what, saved, live)
+        return saved
+
+    def _require_alike(self, what: str, saved: Mapping[Any, Any], live: Mapping[Any, Any]) -> None:
+        differences = [f"it lacks {key}" for key in live if key not in saved]
+        for key, one in saved.items():
+            if key not in live:
+                differences.append(f"it has {key}, which is not here")
+            elif _form(one) != _form(live[key]) and not str(key).endswith("_extra_state"):
+                differences.append(f"{key} is {_form(one)} there and {_form(live[key])} here")
+        if differences:
+            more = f", and {len(differences) - 3} more differ" * (len(differences) > 3)
+            raise self._refusal(f"{what} is another one: {'; '.join(differences[:3])}{more}")
+
+    def _read_optimizer(self, node: Any) -> None:
+        contents, optimizer = self._contents, self._contents.optimizer
+        self._state: dict[Any, Any] = {}
+        if optimizer is None:
+            return
+        if node is None:
+            raise self._refusal("it was saved without an optimizer")
+        kind, groups = type(optimizer).__name__, contents.parameter_names()
+        if node["kind"] != kind:
+            raise self._refusal(f"its optimizer is {node['kind']}, and this one is {kind}")
+        if node["parameters"] != groups:
+            sizes = [[len(one) for one in each] for each in (node["parameters"], groups)]
+            raise self._refusal(
+                f"its optimizer has other parameters, or another order of them (groups of "
+                f"{sizes[0]} there, and of {sizes[1]} here)"
+            )
+        self._outside = decode(node["outside"], self._view(names.REST))
+        both = (dict(enumerate(one)) for one in (self._outside, contents.outside()))
+        self._require_alike("the set of parameters outside the model", *both)
+        self._others = decode(node["others"], self._copy, {"param_groups": optimizer.param_groups})
+        self._state = {**decode(node["state"], self._view(names.OPTIMIZER))}
+        ids = [one for group in self._others["param_groups"] for one in group["params"]]
+        self._parameters = dict(zip(ids, contents.optimized(), strict=True))
+
+    def _read_objects(self, nodes: dict[str, Any]) -> None:
+        self._objects: dict[str, Any] = {}
+        self.unclaimed = nodes.keys() - self._contents.objects.keys()
+        for name, value in self._contents.objects.items():
+            if name not in nodes:
+                log.warning("The checkpoint has no %r, which keeps its present state.", name)
+            elif isinstance(value, nn.Module):
+                self._objects[name] = self._module_state(name, value, nodes[name], names.REST)
+            else:
+                self._objects[name] = saved = decode(nodes[name], self._copy, state_of(name, value))
+                if isinstance(value, Tensor):
+                    self._require_alike(name, {name: saved}, {name: value})
+        for name in sorted(self.unclaimed):
+            log.warning("The checkpoint has %r, which is not registered and is left out.", name)
+
+    def restore_small(self, generators: Generators) -> None:
+        """What may refuse its state comes first, so that all can be put back."""
+        random, done = states_of(generators), []
+        name = "a random generator"
+        try:
+            set_states(generators, self.mark.random)
+            for name, state in self._objects.items():
+                if not isinstance(value := self._contents.objects[name], (nn.Module, Tensor)):
+                    before = state_of(name, value)
+                    done.append((value, before.copy() if before is value else before))
+                    set_state(value, state)
+        except Exception as error:
+            for each in done:
+                set_state(*each)
+            set_states(generators, random)
+            raise self._refusal(f"{name} refuses its state ({error!r})") from error
+
+    def restore_large(self, residence: Residence) -> None:
+        contents = self._contents
+        if contents.optimizer is not None:
+            self._restore_optimizer(contents.optimizer, residence)
+            for one, saved in zip(contents.outside(), self._outside, strict=True):
+                set_state(one, saved)
+        set_state(contents.model, self._model)
+        for name, state in self._objects.items():
+            if isinstance(value := contents.objects[name], (nn.Module, Tensor)):
+                set_state(value, state)
+
+    def _restore_optimizer(self, optimizer: Optimizer, residence: Residence) -> None:
+        optimizer.state.clear()
+        dense = (one for one in _torch.tensors_in(self._state) if not one.is_sparse)
+        residence.make_room(sum(one.nbytes for one in dense))
+        groups = self._others["param_groups"]
+        group_of = {one: group for group in groups for one in group["params"]}
+
+        def placed(index: Any, key: Any, tensor: Tensor) -> Tensor:
+            parameter, group = self._parameters.get(index), group_of.get(index, {})
+            is_counted_on_host = not (group.get("fused") or group.get("capturable"))
+            if parameter is None or (key in _COUNTERS and is_counted_on_host):
+                return tensor.clone()
+            return residence.place_state(parameter, tensor)
+
+        state = {
+            index: {
+                key: _torch.map_tensors(Tensor, partial(placed, index, key), one)
+                for key, one in entry.items()
+            }
+            if isinstance(entry, dict)
+            else entry
+            for index, entry in self._state.items()
+        }
+        whole = {**self._others, "state": state}
+        if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+            optimizer.load_state_dict(whole)
+            return
+
+        # Past torch, which would cast it to the parameters' type and so round float32 state.
+        held: dict[Any, Any] = {}
+
+        def hold(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+            for key, one in given["state"].items():
+                held[self._parameters.get(key, key)] = one
+            return {**given, "state": {}}
+
+        with (
+            optimizer.register_load_state_dict_pre_hook(hold),
+            optimizer.register_load_state_dict_post_hook(lambda it: it.state.update(held), True),
+        ):
+            optimizer.load_state_dict(whole)
+
+
+def _form(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return type(value).__name__
+    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"

@@ -1,0 +1,86 @@
+"""Lays tensors out as a safetensors file, and copies them into a save."""
+
+import json
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .. import _core
+
+_NAMES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+    "bool": "BOOL",
+    **{
+        f"{sign}int{bits}": f"{sign.upper() or 'I'}{bits}"
+        for sign in ("", "u")
+        for bits in (8, 16, 32, 64)
+    },
+}
+DTYPES: dict[torch.dtype, str] = {getattr(torch, name): code for name, code in _NAMES.items()}
+
+
+class TensorFile:
+    """It refers to the tensors, which must not change until `copy_into` has passed them."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._names: dict[object, str] = {}
+
+    def add(self, name: str, tensor: Tensor) -> str:
+        """Returns the name that it is stored under. Tied tensors are stored once."""
+        view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        key = (tensor.device, tensor.dtype, *view) if tensor.numel() else object()
+        if key not in self._names:
+            while name in self.tensors or name == "__metadata__":
+                name += "'"
+            self._names[key], self.tensors[name] = name, tensor
+        return self._names[key]
+
+    def seal(self) -> int:
+        """Returns the file's size. Wide types come first, so that every tensor is aligned."""
+        self.tensors = dict(sorted(self.tensors.items(), key=lambda pair: -pair[1].itemsize))
+        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for name, one in self.tensors.items():
+            offsets = [end, end := end + one.nbytes]
+            entries[name] = {
+                "dtype": DTYPES[one.dtype],
+                "shape": one.shape,
+                "data_offsets": offsets,
+            }
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._header = len(text).to_bytes(8, "little") + text
+        return len(self._header) + end
+
+    def copy_into(self, save: _core.Save) -> Iterator[tuple[str, Tensor]]:
+        """Gives each tensor once it is copied, and lets go of it."""
+        copy_bytes(self._header, save)
+        for name in [*self.tensors]:
+            _copy(self.tensors[name], save)
+            yield name, self.tensors.pop(name)
+
+
+def copy_bytes(data: bytes, save: _core.Save) -> None:
+    for begin in range(0, len(data), save.most_claim_bytes):
+        part = data[begin : begin + save.most_claim_bytes]
+        save.claim(len(part)).data[:] = part
+
+
+def _copy(tensor: Tensor, save: _core.Save) -> None:
+    if not tensor.is_cpu and not tensor.is_contiguous():
+        tensor = tensor.cpu()  # which keeps the strides, so the card needs no room for a copy
+    if tensor.nbytes > save.most_claim_bytes:
+        rows = tensor.view(-1) if tensor.is_contiguous() else tensor.squeeze()
+        for part in rows.split(max(save.most_claim_bytes // rows[0].nbytes, 1)):
+            _copy(part, save)
+    elif tensor.nbytes:
+        place = torch.frombuffer(save.claim(tensor.nbytes), dtype=tensor.dtype)
+        place.view(tensor.shape).copy_(tensor)

@@ -1,0 +1,125 @@
+"""Gets one snapshot at a time onto the disk, mostly in the background."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from .. import _core, _torch
+from .._core import CheckpointError
+from . import names
+from .contents import Snapshot
+from .tensor_file import copy_bytes
+
+log = logging.getLogger("vramgov")
+THREAD_NAME = "vramgov-save"
+
+
+class Writer:
+    """What any code may change, such as the weights, is copied before `start` returns. The
+    optimizer's state changes only in its step, which must call `settle` first."""
+
+    def __init__(self, device: torch.device, report: Callable[..., None]) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._report = report
+        self._thread: threading.Thread | None = None
+        self._is_copied = threading.Event()
+        self._is_copied.set()
+        self._failure: CheckpointError | None = None
+        self._may_defer = True
+        self.must_repeat = False
+        self.saved_step = 0  # the last that was committed
+
+    @property
+    def is_copying(self) -> bool:
+        return not self._is_copied.is_set()
+
+    def start(self, store: _core.Store, snapshot: Snapshot, room_bytes: int, defer: bool) -> None:
+        """The one before it must be over."""
+        began = time.monotonic()
+        sizes = {names.STATE: len(snapshot.text)}
+        sizes |= {name: one.seal() for name, one in snapshot.files.items()}
+        entries = [_core.FileEntry(*one) for one in sizes.items()]
+        self.must_repeat = False
+        save = _core.Save(store, snapshot.step, entries, _core.staging_bytes(room_bytes))
+        deferred = snapshot.files[names.OPTIMIZER] if defer and self._may_defer else None
+        try:
+            copy_bytes(snapshot.text, save)
+            for file in snapshot.files.values():
+                for _ in () if file is deferred else file.copy_into(save):
+                    pass
+        except BaseException:
+            save.abandon()
+            raise
+        state = snapshot.files[names.OPTIMIZER].tensors
+        versions = {name: _torch.version(one) for name, one in state.items()}
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+
+        def finish() -> None:
+            with self._own_stream():
+                copied = deferred.copy_into(save) if deferred else ()
+                written = [name for name, one in copied if _torch.version(one) != versions[name]]
+            if written:
+                return self._repeat(written[0])
+            self._is_copied.set()
+            saved = save.commit()
+            self.saved_step = snapshot.step
+            if saved.warning:
+                log.warning("%s", saved.warning)
+            log.info("Saved step %d in %s.", snapshot.step, saved.path)
+            facts = {"size_bytes": sum(sizes.values()), "seconds": time.monotonic() - began}
+            return self._report("saved", step=snapshot.step, path=str(saved.path), **facts)
+
+        self._is_copied.clear()
+        # Not a daemon, so a program that ends without close() still waits for it.
+        self._thread = threading.Thread(
+            target=self._guard, args=(finish, save, snapshot.step), name=THREAD_NAME, daemon=False
+        )
+        self._thread.start()
+
+    def _own_stream(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def _repeat(self, name: str) -> None:
+        log.warning(
+            "The optimizer's %s was written outside its step during a save. That save is made "
+            "again, and from now on all is copied at once.",
+            name,
+        )
+        self._may_defer, self.must_repeat = False, True
+
+    def _guard(self, finish: Callable[[], None], save: _core.Save, step: int) -> None:
+        try:
+            finish()
+        except Exception as error:
+            self.note_failure(step, error)
+        finally:
+            save.abandon()
+            self._is_copied.set()
+
+    def note_failure(self, step: int, error: Exception) -> None:
+        is_ours = isinstance(error, CheckpointError)
+        text = str(error) if is_ours else f"Cannot save step {step}: {error}"
+        self._failure = CheckpointError(text)
+        log.error("%s", text)
+        self._report("failed", step=step, error=text)
+
+    def settle(self, *_: object) -> None:
+        """Afterwards the optimizer's state may change."""
+        self._is_copied.wait()
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        """Each is raised once."""
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise failure
