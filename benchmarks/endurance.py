@@ -60,8 +60,9 @@ def tiny(folder: str) -> None:
             if gov.steps % (steps // 100) == 0:
                 resident.append(psutil.Process().memory_info().rss / MIB)
     print(
-        f"{gov.steps:,} steps with {os.environ['VRAMGOV_RESTARTS']} kills; {counts['split']:,} were "
-        f"split, with {counts['retries']} retries. Each sample went through the loss from "
+        f"{gov.steps:,} steps with {os.environ['VRAMGOV_RESTARTS']} kills; "
+        f"{counts['split']:,} were split, with {counts['retries']} retries. Each sample went "
+        "through the loss from "
         f"{int(seen.min())} to {int(seen.max())} times in {epochs} epochs. Over the last life's "
         f"{gov.steps - first:,} steps, resident memory went from {resident[0]:.1f} to "
         f"{resident[-1]:.1f} MiB, and was at most {max(resident):.1f}."
@@ -92,7 +93,7 @@ def large(how: str) -> None:
         chaos = stack.enter_context(Chaos(gov, every=100, spike=spike, device="cuda"))
         try:
             for _ in range(steps):
-                tokens = torch.randint(width, (24, 32 * int(torch.randint(4, 11, ()))))
+                tokens = torch.randint(width, (20, 32 * int(torch.randint(4, 11, ()))))
                 chaos.tick()
                 if gov is None:
                     optimizer.zero_grad()
