@@ -38,7 +38,7 @@ def tiny(folder: str) -> None:
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     loader = DataLoader(range(len(x)), BATCH, shuffle=True, collate_fn=torch.tensor)
     held_bytes = _memory.attach(torch.device("cpu")).usage().allocated_bytes
-    budgets = [None, None, held_bytes + MIB, held_bytes + 330_000]
+    budgets = [*[None] * 6, held_bytes + MIB, held_bytes + 330_000]
     counts: Counter[str] = Counter()
 
     def loss(batch: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
@@ -113,6 +113,7 @@ def large(how: str) -> None:
         f"{'out of memory' if counts['failed'] else 'finished'} | {chaos.counts['spike']} | "
         f"{counts['most_held_bytes'] / 2**30:.2f} GiB | {counts['split']:,} | {counts['retries']} |"
     )
+    time.sleep(0.5)  # torch aborts if Python exits before its autograd thread has tidied up
 
 
 def main(device: str) -> None:
