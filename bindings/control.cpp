@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "control/controller.h"
+#include "control/escalation.h"
 #include "control/homing.h"
 #include "control/padding.h"
 
@@ -50,10 +51,35 @@ void bind_work(nb::module_& module) {
       .def_prop_ro("is_whole", &Plan::is_whole);
 }
 
+void bind_escalation(nb::module_& module) {
+  nb::enum_<Move>(module, "Move")
+      .value("run", Move::kRun)
+      .value("plan", Move::kPlan)
+      .value("tighten", Move::kTighten)
+      .value("leave", Move::kLeave)
+      .value("refuse", Move::kRefuse);
+  nb::enum_<Planned>(module, "Planned")
+      .value("nothing", Planned::kNothing)
+      .value("no_fit", Planned::kNoFit)
+      .value("same", Planned::kSame)
+      .value("other", Planned::kOther);
+  nb::class_<Escalation>(module, "Escalation")
+      .def(nb::init<bool, bool>())
+      .def("begin", &Escalation::begin)
+      .def("fell_short", &Escalation::fell_short)
+      .def("planned", &Escalation::planned)
+      .def_static("tightened", &Escalation::tightened)
+      .def("left", &Escalation::left)
+      .def("claim_survey", &Escalation::claim_survey)
+      .def_prop_ro("reports_shortage", &Escalation::reports_shortage)
+      .def_prop_ro("reports_relief", &Escalation::reports_relief);
+}
+
 }  // namespace
 
 void bind_control(nb::module_& module) {
   bind_work(module);
+  bind_escalation(module);
   nb::class_<Policy>(module, "Policy")
       .def(nb::init<int, std::optional<int>, std::optional<Bytes>, double>(), "min_micro_batch"_a,
            "max_micro_batch"_a.none(), "keep_free_bytes"_a.none(), "max_wait_seconds"_a)

@@ -3,8 +3,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "plan/floor.h"
 #include "plan/planner.h"
 #include "plan/survey.h"
+#include "plan/yardstick.h"
 #include "transfer/lower_tier.h"
 #include "transfer/schedule.h"
 
@@ -26,13 +28,13 @@ void bind_survey(nb::module_& module) {
       .def("retains_graph", &Survey::retains_graph)
       .def("must_stay", &Survey::must_stay)
       .def("begin_backward", &Survey::begin_backward)
+      .def("end_forward", &Survey::end_forward)
       .def("add_storage", &Survey::add_storage)
+      .def("add_weight", &Survey::add_weight)
       .def("saved", &Survey::saved)
       .def("is_input", &Survey::is_input)
       .def("died", &Survey::died)
       .def("fetching", &Survey::fetching)
-      .def("fetching_weight", &Survey::fetching_weight)
-      .def("dropped_weight", &Survey::dropped_weight)
       .def("sent_gradient", &Survey::sent_gradient)
       .def("copied", &Survey::copied)
       .def("finish", &Survey::finish);
@@ -70,6 +72,7 @@ void bind_planner(nb::module_& module) {
       .def_ro("saves_nothing", &plan::Plan::saves_nothing)
       .def_ro("fits", &plan::Plan::fits)
       .def_ro("peak_bytes", &plan::Plan::peak_bytes)
+      .def("least_room_bytes", least_room_bytes)
       .def_ro("plain_peak_bytes", &plan::Plan::plain_peak_bytes)
       .def_ro("lower_bytes", &plan::Plan::lower_bytes)
       .def_ro("peak_visit", &plan::Plan::peak_visit)
@@ -96,11 +99,34 @@ void bind_planner(nb::module_& module) {
   nb::class_<Planner>(module, "Planner")
       .def(nb::init<Profile>())
       .def("plan", &Planner::plan)
-      .def("follow", &Planner::follow, nb::rv_policy::copy)
+      .def("follow", &Planner::follow)
       .def("keeping_options", &Planner::keeping_options)
       .def("failed", &Planner::failed);
   module.def("slice_bytes", slice_bytes);
   module.def("least_step_bytes", least_step_bytes);
+}
+
+void bind_sizing(nb::module_& module) {
+  nb::class_<Demand>(module, "Demand")
+      .def(nb::init<int, std::int64_t, int, Bytes>())
+      .def_ro("elements_per_sample", &Demand::elements_per_sample)
+      .def_ro("fewest_samples", &Demand::fewest_samples)
+      .def_ro("room_bytes", &Demand::room_bytes);
+  nb::class_<Yardstick>(module, "Yardstick")
+      .def(nb::init<>())
+      .def("begin_survey", &Yardstick::begin_survey)
+      .def("surveyed", &Yardstick::surveyed)
+      .def("second_survey", &Yardstick::second_survey)
+      .def("wants_survey", &Yardstick::wants_survey)
+      .def("is_outgrown_by", &Yardstick::is_outgrown_by)
+      .def("largest_demand", &Yardstick::largest_demand)
+      .def("sized", &Yardstick::sized);
+  nb::class_<WeightsFloor>(module, "WeightsFloor")
+      .def_ro("bytes", &WeightsFloor::bytes)
+      .def_ro("staying_bytes", &WeightsFloor::staying_bytes)
+      .def_ro("parameter", &WeightsFloor::parameter);
+  module.def("floor_of", floor_of);
+  module.def("homes_away", homes_away);
 }
 
 void bind_transfer(nb::module_& module) {
@@ -131,6 +157,7 @@ void bind_transfer(nb::module_& module) {
 void bind_plan(nb::module_& module) {
   bind_survey(module);
   bind_planner(module);
+  bind_sizing(module);
   bind_transfer(module);
 }
 

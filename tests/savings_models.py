@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -10,6 +11,10 @@ from training import DEVICE, assert_match, on_device
 
 import vramgov
 from vramgov import _memory
+from vramgov._core import Home, Keeping
+from vramgov._savings.saver import saver_of
+
+MIB = 2**20
 
 
 def language(name, **sizes):
@@ -163,3 +168,40 @@ def assert_trains_alike(
         vramgov.unwrap(model)
     assert_match(model.state_dict().values(), map(torch.from_numpy, expected), tolerance)
     return plan
+
+
+def forcing(keeping, home=Home.device):
+    """After the first step, whatever the planner says: every block that may, does this."""
+
+    def prepare(model):
+        saver = saver_of(model)
+        plan = saver.before_round
+
+        def before_round(inputs):
+            plan(inputs)
+            if saver.planner is not None:
+                options = zip(saver.visits, saver.planner.keeping_options(), strict=True)
+                saver.orders.keeping = {
+                    visit: keeping if keeping in allowed else Keeping.keep
+                    for visit, allowed in options
+                }
+                saver.orders.needs_hooks = True
+                saver.weights.settle(
+                    [home if one.is_movable else Home.device for one in saver.weights.groups]
+                )
+                saver.mover.set_window(MIB)
+                prepare.used = keeping in saver.orders.keeping.values()
+
+        saver.before_round = before_round
+
+    return prepare
+
+
+@contextmanager
+def wrapped(made, budget="min", make_optimizer=adamw):
+    model, batch, loss_of = made
+    optimizer = make_optimizer(model.to(DEVICE))
+    try:
+        yield vramgov.wrap(model, optimizer, budget), optimizer, on_device(batch), loss_of
+    finally:
+        vramgov.unwrap(model)

@@ -14,7 +14,7 @@ EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     [
         ("losses step input state", {}),
         ("models failures resume checkpoints", {}),
-        ("wrap governor_savings", {}),
+        ("wrap wrap_budgets wrap_effects wrap_exact wrap_logits governor_savings", {}),
         ("budget neighbours", {}),
         ("budget neighbours", EXPANDABLE),
     ],

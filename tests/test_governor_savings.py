@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from training import DEVICE, assert_match, plain_step
 
 import vramgov
+from vramgov._savings.saver import saver_of
 from vramgov.demo.neighbour import Neighbour
 
 MIB = 2**20
@@ -143,3 +144,27 @@ def test_what_does_not_fit_leaves_the_model_as_it_was(savings):
             governor.step(batch, lambda x: model(x).mean())
         assert not any("forward" in vars(one) for one in model.modules())
     assert_match(model.parameters(), before.parameters())
+
+
+def test_new_parameters_are_noticed_while_the_weights_cannot_come_back():
+    model, batch, loss_of = heavy()
+    twin = copy.deepcopy(model.to(DEVICE))
+
+    def train(model, optimizer, step):
+        step()
+        step()
+        model.append(extra := copy.deepcopy(tail).to(DEVICE))
+        optimizer.add_param_group({"params": extra.parameters()})
+        step()
+
+    tail = nn.Sequential(nn.Linear(10, 2048), nn.Linear(2048, 10))
+    plain = momentum(twin)
+    train(twin, plain, lambda: plain_step(twin, plain, batch, loss_of))
+    expected = [one.detach().cpu().numpy().copy() for one in twin.parameters()]
+    twin = plain = None
+    optimizer = momentum(model)
+    budget_bytes = held_bytes() + memory().supply().overhead_bytes + 40 * MIB
+    with vramgov.Governor(model, optimizer) as governor, vramgov.limit(budget_bytes):
+        train(model, optimizer, lambda: governor.step(batch, lambda piece: loss_of(model, piece)))
+        assert saver_of(model).knows_every_parameter() and governor.plan.lower_bytes
+    assert_match(model.parameters(), map(torch.from_numpy, expected), 1e-5)

@@ -5,8 +5,8 @@ import pytest
 TRAINING = """
 import sys, torch, vramgov
 from torch.nn.functional import cross_entropy
-from savings_models import Block, adamw, train
-from test_wrap import Home, Keeping, forcing
+from savings_models import Block, adamw, forcing, train
+from vramgov._core import Home, Keeping
 from vramgov._savings.mover import Mover
 
 # The sanitizer numbers kernels with one counter, which two threads would mix up.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/forecast.h"
+
 namespace vramgov::plan {
 namespace {
 
@@ -154,12 +156,14 @@ void Costs::add_home(int index) {
              {0, early, early, early, std::max(early, is_measured ? lasting + coming : all), all});
   const double beside = kPasses * profile_.visits[group.visit].seconds * situation_.scale;
   const double step = gradients > 0 ? (all + lasting) / profile_.link_bytes_per_second : 0;
+  const bool may_recompute = profile_.visits[group.visit].rehearsal.seconds > 0;
+  const Bytes again = weights - (may_recompute ? 0 : group.unsaved_bytes);
   for (const Home home : {Home::kLower, Home::kStreamed}) {
-    const double bytes = 1.0 * pieces_ * (gradients + (home == Home::kLower ? 1 : 2) * weights);
+    const double bytes = 1.0 * pieces_ * (gradients + weights + (home == Home::kLower ? 0 : again));
     add_option(static_cast<int>(home), {.seconds = step + transfer_seconds(bytes, beside),
                                         .forward = weights,
-                                        .between = home == Home::kLower ? weights : 0,
-                                        .backward = weights,
+                                        .between = home == Home::kLower ? again : 0,
+                                        .backward = again,
                                         .lower = all});
   }
 }
@@ -216,13 +220,41 @@ Plan Costs::plan_for(const Choices& choices) const {
   plan.window_bytes = outcome.lower_bytes > 0 ? window_bytes_ : 0;
   plan.fits = outcome.fits;
   plan.lower_bytes = outcome.lower_bytes;
-  plan.peak_bytes = outcome.peak_bytes - 2 * (window_bytes_ - plan.window_bytes);
+  plan.peak_bytes = plan.bound_bytes = outcome.peak_bytes - 2 * (window_bytes_ - plan.window_bytes);
   plan.peaks_in_backward = outcome.peak_moment >= visits;
   plan.peak_visit =
       plan.peaks_in_backward ? 2 * visits - 1 - outcome.peak_moment : outcome.peak_moment;
   plan.plain_seconds = kPasses * forward_seconds_;
   plan.added_seconds = outcome.seconds + piece_seconds();
   return plan;
+}
+
+Bytes Costs::expected_peak(const Plan& plan) const {
+  if (scale_ != 1 || profile_.timeline.events.empty()) {
+    return plan.bound_bytes;  // the timeline is of another step
+  }
+  // The timeline has the visits' own bytes and all that moves.
+  Problem beside{std::vector(problem_.base_bytes.size(), situation_.other_bytes), {}};
+  Bytes update_bytes = situation_.other_bytes;
+  for (std::size_t at = 0; at < meanings_.size(); ++at) {
+    const auto& [kind, index, values] = meanings_[at];
+    const Knob& knob = problem_.knobs[at];
+    const bool is_saving = kind == Kind::kChunking ? plan.is_chunked[index]
+                           : kind == Kind::kSlicing
+                               ? plan.is_sliced
+                               : kind == Kind::kKeeping || plan.homes[index] != Home::kDevice;
+    const Option& option = is_saving ? knob.options.back() : knob.options.front();
+    update_bytes += option.after + option.update;
+    if (kind == Kind::kChunking) {
+      beside.knobs.push_back({knob.place, {option}});
+      beside.knobs.back().options[0].backward = option.between;
+    }
+    if (kind != Kind::kHome) continue;
+    for (Bytes& bytes : beside.base_bytes) bytes += option.before;
+  }
+  const Bytes pass_bytes = forecast_peak(
+      profile_, plan, moments_of(beside, Choices(beside.knobs.size())), situation_.accumulates);
+  return std::max(pass_bytes, update_bytes);
 }
 
 }  // namespace vramgov::plan

@@ -34,6 +34,7 @@ class Costs {
   Choices leanest() const;
   std::vector<std::vector<Keeping>> keeping_options() const;
   Plan plan_for(const Choices& choices) const;
+  Bytes expected_peak(const Plan& plan) const;
 
  private:
   enum class Kind { kKeeping, kChunking, kHome, kSlicing };

@@ -43,7 +43,8 @@ struct Savings {
 struct Plan : Savings {
   bool saves_nothing = false;
   bool fits = false;
-  Bytes peak_bytes = 0;
+  Bytes peak_bytes = 0;   // that is expected
+  Bytes bound_bytes = 0;  // that is allowed for
   Bytes plain_peak_bytes = 0;
   Bytes lower_bytes = 0;
   // Where the peak is: a visit's pass, or with -1 the optimizer's step.

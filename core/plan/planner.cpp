@@ -7,6 +7,8 @@ namespace vramgov::plan {
 namespace {
 
 constexpr double kThriftyShare = 1.0 / 3;
+constexpr int kMostCorrections = 3;
+constexpr Bytes kRoundingBytes = 40 * kMiB;
 constexpr Bytes kLeastSlice = 256 * kKiB;
 constexpr Bytes kMostSlice = 32 * kMiB;
 
@@ -22,7 +24,7 @@ int tensors_in_a_slice(int state_tensors) { return 2 + state_tensors + kTemporar
 // torch's CUDA allocator loses about a tenth to fragments when it is short, and rounds up segments.
 Bytes Planner::budget_for(const Situation& situation) const {
   const double share = (situation.on_gpu ? 0.9 : 0.98) * (1 - caution_);
-  return static_cast<Bytes>(situation.room_bytes * share) - (situation.on_gpu ? 40 * kMiB : 0);
+  return static_cast<Bytes>(situation.room_bytes * share) - (situation.on_gpu ? kRoundingBytes : 0);
 }
 
 std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_bytes) const {
@@ -52,21 +54,18 @@ Plan Planner::leanest(const Situation& situation) const {
     return costs.plan_for(costs.leanest());
   };
   Plan best = std::ranges::min({all_savings(1), all_savings(most_pieces(situation))}, {},
-                               &Plan::peak_bytes);
+                               &Plan::bound_bytes);
   // Most of the savings do nothing for the worst moment. A full lower tier allows fewer.
-  for (Bytes bytes = best.peak_bytes + best.peak_bytes / 200; bytes < kUnlimited;
+  for (Bytes bytes = best.bound_bytes + best.bound_bytes / 200; bytes < kUnlimited;
        bytes += bytes / 16 + 1) {
     if (const std::optional<Plan> plan = fastest(situation, bytes)) return *plan;
   }
   return best;
 }
 
-Plan Planner::thriftiest(const Situation& situation) const {
-  const std::optional<Plan> fitting = fastest(situation, budget_for(situation));
-  if (!fitting) return leanest(situation);
-  Plan best = *fitting;
-  for (Bytes fails = 0; best.peak_bytes - fails > best.peak_bytes / 50 + 1;) {
-    const Bytes middle = fails + (best.peak_bytes - fails) / 2;
+Plan Planner::thriftiest(const Situation& situation, Plan best) const {
+  for (Bytes fails = 0; best.bound_bytes - fails > best.bound_bytes / 50 + 1;) {
+    const Bytes middle = fails + (best.bound_bytes - fails) / 2;
     const std::optional<Plan> plan = fastest(situation, middle);
     if (plan && plan->added_seconds <= kThriftyShare * plan->plain_seconds) {
       best = *plan;
@@ -78,21 +77,37 @@ Plan Planner::thriftiest(const Situation& situation) const {
 }
 
 Plan Planner::plan(const Situation& situation, Aim aim) const {
-  std::optional<Plan> plan;
-  if (aim == Aim::kFit) plan = fastest(situation, budget_for(situation));
-  if (aim == Aim::kThrifty) plan = thriftiest(situation);
-  if (!plan) plan = leanest(situation);
-  plan->fits = plan->peak_bytes <= situation.room_bytes;
   const Costs plain(profile_, situation, 1, false);
-  plan->plain_peak_bytes =
-      validate(plain.problem(), Choices(plain.problem().knobs.size())).peak_bytes;
-  return *plan;
+  const auto choose = [&](Bytes budget_bytes) {
+    std::optional<Plan> plan;
+    if (aim != Aim::kLeast) plan = fastest(situation, budget_bytes);
+    if (plan && aim == Aim::kThrifty) plan = thriftiest(situation, *plan);
+    if (!plan) plan = leanest(situation);
+    if (plan->piece_samples == 0) plan->peak_bytes = plain.expected_peak(*plan);
+    return *plan;
+  };
+  const Bytes budget_bytes = budget_for(situation);
+  Plan plan = choose(budget_bytes);
+  // The solver gives a tensor that several visits share to one of them, and so may miss it.
+  for (int tries = 0; tries < kMostCorrections; ++tries) {
+    if (plan.peak_bytes <= budget_bytes || plan.bound_bytes > budget_bytes) break;
+    plan = choose(plan.bound_bytes - (plan.peak_bytes - budget_bytes));
+  }
+  plan.bound_bytes = std::max(plan.bound_bytes, plan.peak_bytes);
+  plan.fits = plan.bound_bytes <= situation.room_bytes;
+  plan.plain_peak_bytes =
+      plain.expected_peak(plain.plan_for(Choices(plain.problem().knobs.size())));
+  return plan;
 }
 
-const Plan& Planner::follow(const Situation& situation, Aim aim) {
+Bytes least_room_bytes(const Plan& plan, bool on_gpu) {
+  return plan.bound_bytes + (on_gpu ? plan.bound_bytes / 16 + kRoundingBytes : 0);
+}
+
+Plan Planner::follow(const Situation& situation, Aim aim) {
   if (last_ && last_->aim == aim && !last_->has_failed) {
     const Situation& before = last_->situation;
-    const Bytes peak_bytes = last_->plan.peak_bytes + situation.other_bytes - before.other_bytes;
+    const Bytes peak_bytes = last_->plan.bound_bytes + situation.other_bytes - before.other_bytes;
     const Bytes gained_bytes =
         (situation.room_bytes - situation.other_bytes) - (before.room_bytes - before.other_bytes);
     const bool is_same_work =
@@ -100,8 +115,14 @@ const Plan& Planner::follow(const Situation& situation, Aim aim) {
         situation.samples <= before.samples && situation.accumulates == before.accumulates &&
         situation.fewest_samples == before.fewest_samples;
     const bool still_fits = gained_bytes >= 0 || peak_bytes <= budget_for(situation);
-    const bool could_relax = aim == Aim::kFit && gained_bytes > last_->plan.peak_bytes / 16;
-    if (is_same_work && still_fits && !could_relax) return last_->plan;
+    const bool could_relax = aim == Aim::kFit && gained_bytes > last_->plan.bound_bytes / 16;
+    if (is_same_work && still_fits && !could_relax) {
+      Plan same = last_->plan;
+      for (Bytes* bytes : {&same.peak_bytes, &same.bound_bytes, &same.plain_peak_bytes}) {
+        *bytes += situation.other_bytes - before.other_bytes;
+      }
+      return same;
+    }
   }
   last_ = {situation, aim, plan(situation, aim)};
   return last_->plan;
@@ -114,18 +135,19 @@ std::vector<std::vector<Keeping>> Planner::keeping_options() const {
 
 bool Planner::failed() {
   if (!last_) return false;
-  const bool has_leaner = leanest(last_->situation).peak_bytes < 0.99 * last_->plan.peak_bytes;
+  const bool has_leaner = leanest(last_->situation).bound_bytes < 0.99 * last_->plan.bound_bytes;
   // The next budget lies below the plan that failed.
   const double used =
-      1.0 * last_->plan.peak_bytes / std::max<Bytes>(budget_for(last_->situation), 1);
+      1.0 * last_->plan.bound_bytes / std::max<Bytes>(budget_for(last_->situation), 1);
   if (has_leaner) caution_ = 1 - (1 - caution_) * std::min(used, 1.0) * 0.9;
   last_->has_failed = has_leaner;
   return has_leaner;
 }
 
-Bytes slice_bytes(Bytes free_bytes, int state_tensors, bool overlaps) {
-  const int tensors = tensors_in_a_slice(state_tensors) * (overlaps ? 2 : 1);
-  return std::clamp(free_bytes / tensors, kLeastSlice, kMostSlice);
+Bytes slice_bytes(Bytes free_bytes, int state_tensors, Bytes window_bytes) {
+  const int tensors = tensors_in_a_slice(state_tensors) * (window_bytes > 0 ? 2 : 1);
+  // A third is for fragments.
+  return std::clamp((free_bytes - window_bytes) / 3 * 2 / tensors, kLeastSlice, kMostSlice);
 }
 
 Bytes least_step_bytes(Bytes whole_bytes, int state_tensors) {

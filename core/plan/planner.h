@@ -20,7 +20,7 @@ class Planner {
   // If nothing fits, the leanest plan, which says so.
   Plan plan(const Situation& situation, Aim aim) const;
   // The same, but the last plan stays while little has changed, since a change moves tensors.
-  const Plan& follow(const Situation& situation, Aim aim);
+  Plan follow(const Situation& situation, Aim aim);
   // What each visit could do with its activations.
   std::vector<std::vector<Keeping>> keeping_options() const;
   // The last plan ran out of memory, so later ones leave more free. False if it was the leanest.
@@ -30,7 +30,7 @@ class Planner {
   Bytes budget_for(const Situation& situation) const;
   std::optional<Plan> fastest(const Situation& situation, Bytes budget_bytes) const;
   Plan leanest(const Situation& situation) const;
-  Plan thriftiest(const Situation& situation) const;
+  Plan thriftiest(const Situation& situation, Plan best) const;
 
   Profile profile_;
   double caution_ = 0;
@@ -43,10 +43,13 @@ class Planner {
   std::optional<Last> last_;
 };
 
+// For a step that cannot be tried again, and so must leave something for fragments.
+Bytes least_room_bytes(const Plan& plan, bool on_gpu);
+
 // The optimizer's temporaries, in tensors of its parameters' size, and those that it is stepped on.
 inline constexpr int kTemporaryTensors = 5;
 // How many bytes of parameters to step at once, with so much free and so many tensors of state.
-Bytes slice_bytes(Bytes free_bytes, int state_tensors, bool overlaps);
+Bytes slice_bytes(Bytes free_bytes, int state_tensors, Bytes window_bytes);
 // What that takes, if the largest parameter that cannot be cut has this size.
 Bytes least_step_bytes(Bytes whole_bytes, int state_tensors);
 

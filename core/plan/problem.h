@@ -49,7 +49,8 @@ struct Outcome {
   bool fits = false;
 };
 
-// Shares no code with `solve`.
+// These share no code with `solve`.
+std::vector<Bytes> moments_of(const Problem& problem, const Choices& choices);
 Outcome validate(const Problem& problem, const Choices& choices);
 
 }  // namespace vramgov::plan

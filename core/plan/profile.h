@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/units.h"
+#include "plan/timeline.h"
 
 namespace vramgov::plan {
 
@@ -48,13 +49,17 @@ struct Group {
   Bytes gradient_bytes = 0;
   Bytes state_bytes = 0;
   bool is_movable = false;
-  int visit = 0;  // the last one that uses it
+  int visit = 0;            // the last one that uses it
+  Bytes unsaved_bytes = 0;  // of weights that the backward pass does not need, as an embedding's
+
+  Bytes bytes() const { return weight_bytes + gradient_bytes + state_bytes; }
 };
 
 struct Profile {
   std::vector<Visit> visits;
   std::vector<Group> groups;
   double link_bytes_per_second = 0;
+  Timeline timeline = {};  // NOLINT(readability-redundant-member-init): GCC warns without it
 };
 
 }  // namespace vramgov::plan

@@ -37,6 +37,7 @@ class Search {
       const int moment = std::ranges::max_element(bytes_) - bytes_.begin();
       const Bytes excess = bytes_[moment] - problem_->budget_bytes;
       if (excess <= 0) return lower_bytes_ <= problem_->lower_budget_bytes;
+      count_excesses();
       std::pair best(-1, -1);
       double best_gain = 0;
       double best_cost = 1;
@@ -47,11 +48,11 @@ class Search {
         if (at == fixed || now_bytes == 0) continue;
         for (int option = 0; option < std::ssize(knob.options); ++option) {
           const Option& other = knob.options[option];
-          const double gain = std::min(now_bytes - bytes_at(knob, other, moment), excess);
           const double cost = other.seconds - now.seconds;
-          if (cost <= 0 || gain * best_cost <= best_gain * cost || !has_lower_room(now, other)) {
-            continue;
-          }
+          if (cost <= 0) continue;
+          const double relief = std::min(now_bytes - bytes_at(knob, other, moment), excess);
+          const double gain = relief * moments_relieved(knob, now, other);
+          if (gain * best_cost <= best_gain * cost || !has_lower_room(now, other)) continue;
           best = {at, option};
           best_gain = gain;
           best_cost = cost;
@@ -101,6 +102,22 @@ class Search {
     return option.after + (moment + 1 == std::ssize(bytes_) ? option.update : 0);
   }
 
+  void count_excesses() {
+    excesses_.resize(bytes_.size() + 1);
+    for (std::size_t moment = 0; moment < bytes_.size(); ++moment) {
+      excesses_[moment + 1] = excesses_[moment] + (bytes_[moment] > problem_->budget_bytes);
+    }
+  }
+
+  // Of those over the budget. What helps only its own pass would have to be bought for each.
+  int moments_relieved(const Knob& knob, const Option& from, const Option& to) const {
+    const int back = problem_->backward_moment(knob.place);
+    const int before = to.before < from.before ? excesses_[knob.place] : 0;
+    const int between = to.between < from.between ? excesses_[back] - excesses_[knob.place] : 0;
+    const int after = to.after < from.after ? excesses_.back() - excesses_[back] : 0;
+    return std::max(before + between + after, 1);
+  }
+
   std::array<Stretch, 6> stretches(const Knob& knob, const Option& from, const Option& to) {
     const int back = problem_->backward_moment(knob.place);
     const std::span all(bytes_);
@@ -134,7 +151,8 @@ class Search {
   }
 
   const Problem* problem_;
-  std::vector<Bytes> bytes_;  // at each moment
+  std::vector<Bytes> bytes_;   // at each moment
+  std::vector<int> excesses_;  // how many moments before each are over the budget
   Choices choices_;
   Bytes lower_bytes_ = 0;
   double seconds_ = 0;

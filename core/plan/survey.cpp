@@ -6,6 +6,9 @@
 namespace vramgov::plan {
 namespace {
 
+using Event = Timeline::Event;
+using What = Timeline::What;
+
 // A card on PCIe 3, and how fast a transformer's fp32 blocks make activations on it.
 constexpr double kNominalLink = 12e9;
 constexpr double kNominalActivationBytesPerSecond = 60e9;
@@ -21,21 +24,21 @@ void make_nominal(Profile& profile) {
   }
 }
 
-}  // namespace
-
-// Goes through the log.
-class Survey::Reader {
+// Works out each visit's figures, and takes the copies of weights out of the events'.
+class Reader {
  public:
-  Reader(Profile& profile, std::vector<Storage>& storages)
+  explicit Reader(Profile& profile)
       : visits_(profile.visits),
         groups_(profile.groups),
-        storages_(storages),
+        items_(profile.timeline.items),
+        storages_(items_.size()),
         away_(visits_.size()),
         weights_(visits_.size()),
         rises_(visits_.size()) {}
 
-  void read(const Event& event) {
+  void read(Event& event) {
     take_lap(event);
+    const Bytes weight_bytes = all_weight_bytes_;
     switch (event.what) {
       case What::kVisit:
         visit_ = event.which;
@@ -48,38 +51,65 @@ class Survey::Reader {
       case What::kBackward:
         begin_backward(event);
         break;
+      case What::kInput:
+        if (visits_[visit_].rehearsal.seconds > 0) storages_[event.which].reader = visit_;
+        break;
+      case What::kSaved:
+        storages_[event.which].saver = visit_;
+        storages_[event.which].outlasts_recomputation =
+            !is_inside_ || storages_[event.which].reader == visit_;
+        break;
       case What::kDied:
-        died(storages_[event.which]);
+        died(event.which);
         break;
       case What::kFetching:
-        if (Storage& storage = storages_[event.which];
-            !std::exchange(storage.is_fetched, true) && storage.is_away) {
-          away_[storage.saver] -= storage.bytes;
-        }
-        break;
-      case What::kWeight:
-        weights_[groups_[event.which].visit] += event.bytes;
+        fetching(event.which);
         break;
       case What::kGradient:
-        if (groups_[event.which].visit == visit_) gradient_bytes_ += event.bytes;
+        if (const auto [bytes, group] = items_[event.which]; groups_[group].visit == visit_) {
+          gradient_bytes_ += bytes;
+        }
         break;
+      case What::kEndOfForward:
       case What::kMark:
         break;
+    }
+    event.peak_bytes -= weight_bytes;
+    event.now_bytes -= weight_bytes;
+  }
+
+  void add_up_saved() {
+    for (Group& group : groups_) group.unsaved_bytes = group.weight_bytes;
+    for (std::size_t item = 0; item < items_.size(); ++item) {
+      const auto [bytes, group] = items_[item];
+      if (storages_[item].saver < 0) continue;
+      if (group < 0) {
+        visits_[storages_[item].saver].sent_bytes += bytes;
+      } else {
+        groups_[group].unsaved_bytes = std::max<Bytes>(groups_[group].unsaved_bytes - bytes, 0);
+      }
     }
   }
 
  private:
-  void take_lap(const Event& event) {
+  struct Storage {
+    int saver = -1;                       // the last visit that saved it
+    bool outlasts_recomputation = false;  // of that visit
+    int reader = -1;  // the last visit that took it as an input, and may be recomputed
+    bool is_away = false;
+    bool is_fetched = false;
+  };
+
+  void take_lap(Event& event) {
     // A storage's last reference goes before its memory does, so a lap may start with it.
-    const bool has_risen = event.peak_bytes > last_bytes_;
-    const Bytes peak_bytes =
-        has_risen ? event.peak_bytes : std::max(event.now_bytes, last_bytes_ - leaving_bytes_);
+    if (event.peak_bytes <= last_bytes_) {
+      event.peak_bytes = std::max(event.now_bytes, last_bytes_ - leaving_bytes_);
+    }
     last_bytes_ = event.now_bytes;
-    leaving_bytes_ = event.what == What::kDied       ? storages_[event.which].bytes
-                     : event.what == What::kGradient ? event.bytes
-                                                     : std::max<Bytes>(-event.bytes, 0);
+    const bool is_leaving = event.what == What::kDied || event.what == What::kGradient;
+    leaving_bytes_ = is_leaving ? items_[event.which].bytes : 0;
     Visit& visit = visits_[visit_];
-    const Bytes bytes = peak_bytes - weights_[visit_];
+    const Bytes bytes = event.peak_bytes - weights_[visit_];
     const Bytes kept_bytes = bytes + away_[visit_];
     raise(is_backward_ ? visit.backward_bytes : visit.forward_bytes, bytes);
     raise(is_backward_ ? visit.kept_backward_bytes : visit.kept_forward_bytes, kept_bytes);
@@ -95,23 +125,42 @@ class Survey::Reader {
     visits_[visit_].remade_backward_bytes = event.now_bytes + rises_[visit_];
   }
 
-  void died(Storage& storage) {
-    if (storage.is_fetched) return;
+  void count_weight(int group, Bytes bytes) {
+    weights_[groups_[group].visit] += bytes;
+    all_weight_bytes_ += bytes;
+  }
+
+  void fetching(int item) {
+    const auto [bytes, group] = items_[item];
+    Storage& storage = storages_[item];
+    if (group >= 0) {
+      count_weight(group, bytes);
+    } else if (!std::exchange(storage.is_fetched, true) && storage.is_away) {
+      away_[storage.saver] -= bytes;
+    }
+  }
+
+  void died(int item) {
+    const auto [bytes, group] = items_[item];
+    Storage& storage = storages_[item];
+    if (group >= 0) count_weight(group, -bytes);
+    if (group >= 0 || storage.is_fetched) return;
     if (storage.saver >= 0) {
       storage.is_away = true;
-      away_[storage.saver] += storage.bytes;
-      if (!is_backward_) visits_[storage.saver].kept_bytes += storage.bytes;
+      away_[storage.saver] += bytes;
+      if (!is_backward_) visits_[storage.saver].kept_bytes += bytes;
     }
     if (is_backward_) return;
-    if (storage.reader >= 0) visits_[storage.reader].input_bytes += storage.bytes;
-    if (storage.saver >= 0 && !storage.saved_inside && storage.saver != storage.reader) {
-      visits_[storage.saver].input_bytes += storage.bytes;  // recomputation does not cover it
+    if (storage.reader >= 0) visits_[storage.reader].input_bytes += bytes;
+    if (storage.outlasts_recomputation && storage.saver != storage.reader) {
+      visits_[storage.saver].input_bytes += bytes;
     }
   }
 
   std::vector<Visit>& visits_;
-  const std::vector<Group>& groups_;
-  std::vector<Storage>& storages_;
+  std::vector<Group>& groups_;
+  const std::vector<Timeline::Item>& items_;
+  std::vector<Storage> storages_;
   std::vector<Bytes> away_;     // each visit's activations that are off the device
   std::vector<Bytes> weights_;  // copies of those of the groups that each visit is the last to use
   std::vector<Bytes> rises_;    // of each visit's forward pass, with its activations kept
@@ -122,32 +171,33 @@ class Survey::Reader {
   Bytes gradient_bytes_ = 0;  // that this backward pass has sent away
   Bytes last_bytes_ = 0;
   Bytes leaving_bytes_ = 0;
+  Bytes all_weight_bytes_ = 0;
 };
+
+}  // namespace
 
 Survey::Survey(std::vector<Group> groups, std::function<Usage()> lap)
     : lap_(std::move(lap)), start_bytes_(lap_().allocated_bytes) {
   profile_.groups = std::move(groups);
 }
 
-void Survey::log(What what, int which, Bytes bytes) {
+void Survey::log(What what, int which) {
   if (is_finished_) return;  // storages go on dying
   const Usage usage = lap_();
-  events_.push_back(
-      {what, which, bytes, usage.peak_bytes - start_bytes_, usage.allocated_bytes - start_bytes_});
+  profile_.timeline.events.push_back(
+      {what, which, usage.peak_bytes - start_bytes_, usage.allocated_bytes - start_bytes_});
 }
 
 int Survey::begin_visit() {
   const int visit = std::ssize(profile_.visits);
   profile_.visits.emplace_back();
-  log(What::kVisit, visit, 0);
-  is_inside_ = true;
+  log(What::kVisit, visit);
   copy_seconds_before_visit_ = copy_seconds_;
   return visit;
 }
 
 void Survey::end_visit(double seconds) {
-  log(What::kEndOfVisit, 0, 0);
-  is_inside_ = false;
+  log(What::kEndOfVisit, 0);
   profile_.visits.back().seconds =
       std::max(seconds - (copy_seconds_ - copy_seconds_before_visit_), 1e-6);
 }
@@ -181,37 +231,31 @@ void Survey::must_stay(int group) { profile_.groups.at(group).is_movable = false
 void Survey::begin_backward(int visit) {
   if (backward_visit_ >= 0 && visit >= backward_visit_) return;
   backward_visit_ = visit;
-  log(What::kBackward, visit, 0);
+  log(What::kBackward, visit);
 }
 
-int Survey::add_storage(Bytes bytes) {
-  storages_.push_back({.bytes = bytes});
-  return std::ssize(storages_) - 1;
+void Survey::end_forward() { log(What::kEndOfForward, 0); }
+
+int Survey::add_storage(Bytes bytes) { return add_weight(-1, bytes); }
+
+int Survey::add_weight(int group, Bytes bytes) {
+  profile_.timeline.items.push_back({bytes, group});
+  return std::ssize(profile_.timeline.items) - 1;
 }
 
-void Survey::saved(int storage) {
-  if (profile_.visits.empty()) return;
-  Storage& entry = storages_.at(storage);
-  entry.saver = std::ssize(profile_.visits) - 1;
-  entry.saved_inside = is_inside_;
-  log(What::kMark, 0, 0);
+void Survey::saved(int item) {
+  if (!profile_.visits.empty()) log(What::kSaved, item);
 }
 
-void Survey::is_input(int storage) {
-  storages_.at(storage).reader = std::ssize(profile_.visits) - 1;
-}
+void Survey::is_input(int item) { log(What::kInput, item); }
+void Survey::died(int item) { log(What::kDied, item); }
+void Survey::sent_gradient(int item) { log(What::kGradient, item); }
 
-void Survey::died(int storage) { log(What::kDied, storage, 0); }
-void Survey::dropped_weight(int group, Bytes bytes) { log(What::kWeight, group, -bytes); }
-
-void Survey::sent_gradient(int group, Bytes bytes) { log(What::kGradient, group, bytes); }
-void Survey::fetching(int storage) { log(What::kFetching, storage, 0); }
-
-void Survey::fetching_weight(int group, Bytes bytes) {
-  if (backward_visit_ < 0) {
+void Survey::fetching(int item) {
+  if (const int group = profile_.timeline.items.at(item).group; group >= 0 && backward_visit_ < 0) {
     profile_.groups.at(group).visit = std::max<int>(std::ssize(profile_.visits) - 1, 0);
   }
-  log(What::kWeight, group, bytes);
+  log(What::kFetching, item);
 }
 
 void Survey::copied(Bytes bytes, double seconds) {
@@ -220,16 +264,13 @@ void Survey::copied(Bytes bytes, double seconds) {
 }
 
 Profile Survey::finish(bool nominal) {
-  log(What::kMark, 0, 0);
+  log(What::kMark, 0);
   is_finished_ = true;
   Profile profile = profile_;
   if (profile.visits.empty()) profile.visits.emplace_back();
-  std::vector<Storage> storages = storages_;
-  Reader reader(profile, storages);
-  for (const Event& event : events_) reader.read(event);
-  for (const Storage& storage : storages) {
-    if (storage.saver >= 0) profile.visits[storage.saver].sent_bytes += storage.bytes;
-  }
+  Reader reader(profile);
+  for (Event& event : profile.timeline.events) reader.read(event);
+  reader.add_up_saved();
   for (Visit& visit : profile.visits) {
     visit.kept_forward_bytes = std::max<Bytes>(visit.kept_forward_bytes - visit.forward_bytes, 0);
     visit.kept_backward_bytes =

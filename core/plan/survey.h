@@ -26,50 +26,28 @@ class Survey {
   // Selective recomputation allows only one backward pass.
   void retains_graph();
   void must_stay(int group);
+  void end_forward();
   void begin_backward(int visit);
 
-  // These name a storage by a number that `add_storage` gave.
+  // An item is an activation's storage, or a copy of a weight that is yet to be fetched.
   int add_storage(Bytes bytes);
-  void saved(int storage);
-  void is_input(int storage);
-  void died(int storage);
-  void fetching(int storage);
-
-  void fetching_weight(int group, Bytes bytes);
-  void dropped_weight(int group, Bytes bytes);
-  void sent_gradient(int group, Bytes bytes);
+  int add_weight(int group, Bytes bytes);
+  void is_input(int item);
+  void saved(int item);
+  void died(int item);
+  void fetching(int item);
+  void sent_gradient(int item);
   void copied(Bytes bytes, double seconds);
 
   // With `nominal`, times are those of a typical card, since the dry-run GPU has none.
   Profile finish(bool nominal);
 
  private:
-  struct Storage {
-    Bytes bytes = 0;
-    int saver = -1;  // the last visit that saved it
-    bool saved_inside = false;
-    int reader = -1;  // the last visit that took it as an input
-    bool is_away = false;
-    bool is_fetched = false;
-  };
-  enum class What { kMark, kVisit, kEndOfVisit, kBackward, kDied, kFetching, kWeight, kGradient };
-  struct Event {
-    What what;
-    int which;
-    Bytes bytes;
-    Bytes peak_bytes;
-    Bytes now_bytes;
-  };
-  class Reader;
-
-  void log(What what, int which, Bytes bytes);
+  void log(Timeline::What what, int which);
 
   std::function<Usage()> lap_;
   Bytes start_bytes_;
   Profile profile_;
-  std::vector<Storage> storages_;
-  std::vector<Event> events_;
-  bool is_inside_ = false;
   bool is_finished_ = false;
   int backward_visit_ = -1;
   Bytes copied_bytes_ = 0;

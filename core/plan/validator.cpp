@@ -1,9 +1,10 @@
+#include <algorithm>
+
 #include "plan/problem.h"
 
 namespace vramgov::plan {
 
-Outcome validate(const Problem& problem, const Choices& choices) {
-  Outcome outcome;
+std::vector<Bytes> moments_of(const Problem& problem, const Choices& choices) {
   // How each moment differs from the one before it.
   std::vector<Bytes> changes(problem.base_bytes.size());
   for (std::size_t at = 0; at < problem.knobs.size(); ++at) {
@@ -16,16 +17,24 @@ Outcome validate(const Problem& problem, const Choices& choices) {
     changes[back] += option.backward - option.between;
     changes[back + 1] += option.after - option.backward;
     changes.back() += option.update;
+  }
+  std::vector<Bytes> moments = problem.base_bytes;
+  Bytes bytes = 0;
+  for (std::size_t moment = 0; moment < moments.size(); ++moment) {
+    bytes += changes[moment];
+    moments[moment] += bytes;
+  }
+  return moments;
+}
+
+Outcome validate(const Problem& problem, const Choices& choices) {
+  const std::vector<Bytes> moments = moments_of(problem, choices);
+  const auto peak = std::ranges::max_element(moments);
+  Outcome outcome{.peak_bytes = *peak, .peak_moment = static_cast<int>(peak - moments.begin())};
+  for (std::size_t at = 0; at < problem.knobs.size(); ++at) {
+    const Option& option = problem.knobs[at].options[choices[at]];
     outcome.seconds += option.seconds;
     outcome.lower_bytes += option.lower;
-  }
-  Bytes bytes = 0;
-  for (int moment = 0; moment < std::ssize(changes); ++moment) {
-    bytes += changes[moment];
-    if (bytes + problem.base_bytes[moment] > outcome.peak_bytes) {
-      outcome.peak_bytes = bytes + problem.base_bytes[moment];
-      outcome.peak_moment = moment;
-    }
   }
   outcome.fits = outcome.peak_bytes <= problem.budget_bytes &&
                  outcome.lower_bytes <= problem.lower_budget_bytes;

@@ -6,15 +6,15 @@ from typing import Any
 
 from . import _core, _torch
 from ._batch import Batch, Cut
+from ._core import Aim, Move, Planned
 from ._job import Habits, Job, Rig
 from ._oom import is_out_of_memory, release_frames
-from ._savings.steering import Course, Demand
+from ._savings.steering import Course
 from ._split.pieces import run_whole
 from ._split.splitter import Splitter
 from ._step import Outcome, Shortage, Step, Terms
 
 _WORKLOADS_KEPT = 64
-_MOST_PLANS_AFTER_WAITS = 3
 
 
 @dataclass
@@ -54,9 +54,7 @@ class Engine:
         return self._gauge.cap(self.budget_bytes)
 
     def read_room(self, new_step: bool) -> _core.Room:
-        supply = self.rig.memory.supply()
-        budget_bytes = min(self.budget_bytes, self.rig.limit.outer_bytes + supply.overhead_bytes)
-        self.room = self._gauge.read(supply, budget_bytes, new_step)
+        self.room = self.rig.limit.read_room(self._gauge, self.budget_bytes, new_step)
         return self.room
 
     def run(
@@ -66,6 +64,8 @@ class Engine:
         finish: Callable[[int], Any] | None,
     ) -> Outcome:
         """Trains if there is a `finish`, which gets the limit and may still make the try fail."""
+        if self.rig.steering.is_stranded:
+            self.forget_savings()
         inner = getattr(function, "func", function)  # a partial is made anew for each step
         identity: Any = getattr(inner, "__code__", type(inner))
         key: Hashable = identity, finish is None, self.rig.model.training, batch.tree.structure
@@ -76,9 +76,9 @@ class Engine:
         return _Run(self, workload, batch, function, finish)()
 
     def forget_savings(self) -> None:
-        self.rig.steering.forget()
         for workload in self._workloads.values():
             workload.course = Course()
+        self.rig.steering.forget()
 
     def _new_way(self) -> _Way:
         return _Way(_core.Controller(self.policy), Splitter(approximate=self.split == "always"))
@@ -103,29 +103,37 @@ class _Run:
         self._function = function
         self._finish = finish
         self._is_first_reading = True
-        self._has_surveyed = False
-        self._last_tries = 0
+        self._escalation = _core.Escalation(engine.may_save, finish is not None)
 
     def __call__(self) -> Outcome:
-        engine, course = self._engine, self._workload.course
-        can_save, retries = engine.may_save, 0
-        wants_least = (
-            engine.smallest and can_save and not (course.plan and course.plan.saves_nothing)
-        )
-        if self._finish and (self._steering.saver or wants_least):
-            can_save = self._plan()
+        engine, course, escalation = self._engine, self._workload.course, self._escalation
+        is_plain = course.plan is not None and course.plan.saves_nothing
+        wants_least = engine.smallest and engine.may_save and not is_plain
+        move = escalation.begin(wants_least or self._steering.saver is not None)
+        retries, refusal = 0, None
         try:
-            while True:
-                try:
-                    outcome = self._step(can_save).run()
-                    return (
-                        outcome._replace(retries=outcome.retries + retries) if retries else outcome
-                    )
-                except Shortage as shortage:
-                    retries, refusal = retries + shortage.retries, shortage.refusal
-                can_save = self._tighten()
-                if refusal and self._has_surveyed and course.planner is None:
-                    raise refusal  # not even the leanest try has fitted
+            while move is not Move.refuse:
+                if move is Move.plan:
+                    move = escalation.planned(self._plan())
+                elif move is Move.tighten:
+                    move = escalation.tightened(bool(course.planner and course.planner.failed()))
+                elif move is Move.leave:
+                    self._leave()
+                    move = escalation.left()
+                else:
+                    try:
+                        outcome = self._step().run()
+                    except Shortage as shortage:
+                        retries, refusal = retries + shortage.retries, shortage.refusal
+                        move = escalation.fell_short(refusal is not None)
+                    else:
+                        return (
+                            outcome._replace(retries=outcome.retries + retries)
+                            if retries
+                            else outcome
+                        )
+            assert refusal is not None
+            raise refusal
         except _core.DoesNotFit:
             self._rig.limit.set(_core.UNLIMITED)
             self._steering.disengage()
@@ -133,18 +141,15 @@ class _Run:
         finally:
             refusal = None  # whose traceback holds this frame
 
-    def _step(self, reports_shortage: bool) -> Step:
+    def _step(self) -> Step:
         engine, workload, saver = self._engine, self._workload, self._steering.saver
         way = workload.saving if saver else workload.plain
         is_whole = bool(self._finish and saver and saver.plan and not saver.plan.piece_samples)
         obstacle = self._obstacle() if saver or engine.split == "never" else ""
         if is_whole and not engine.policy.max_micro_batch:
             obstacle = obstacle or "savings are faster than pieces."
-        is_last = not reports_shortage and engine.may_save and self._finish is not None
-        self._last_tries += is_last
-        self._has_surveyed &= not is_last
-        relief = is_last and self._last_tries <= _MOST_PLANS_AFTER_WAITS
-        terms = Terms(self._read_room, engine.smallest, obstacle, reports_shortage, relief)
+        reports = self._escalation.reports_shortage, self._escalation.reports_relief
+        terms = Terms(self._read_room, engine.smallest, obstacle, *reports)
         return Step(terms, self._job(way.controller), way.splitter, self._batch, self._finish)
 
     def _job(self, controller: _core.Controller) -> Job:
@@ -163,54 +168,48 @@ class _Run:
             never or self._batch.obstacle or ways[0].splitter.obstacle or ways[1].splitter.obstacle
         )
 
-    def _demand(self) -> Demand:
+    def _demand(self) -> _core.Demand:
         recipe = self._workload.plain.splitter.recipe
         fewest = max(recipe.fewest_samples if recipe else 1, self._engine.policy.min_micro_batch)
-        return Demand(
+        return _core.Demand(
             self._batch.samples,
             self._batch.elements_per_sample,
             0 if self._obstacle() else fewest,
             self._read_room().calm_bytes,
-            self._engine.smallest,
         )
 
-    def _tighten(self) -> bool:
-        """False if all that can leave the device has, and only waiting is left."""
-        course = self._workload.course
-        if self._finish is not None:
-            before, was_engaged = course.plan, self._steering.saver is not None
-            if self._plan():
-                assert course.planner and course.plan
-                is_engaged = self._steering.saver is not None
-                if is_engaged != was_engaged or not (
-                    before and before.does_the_same_as(course.plan)
-                ):
-                    return True
-                if course.planner.failed():
-                    return self._plan()
+    def _leave(self) -> None:
         self._rig.limit.set(_core.UNLIMITED)
         self._steering.engage().leave_device()
-        way = self._workload.saving
-        way.controller, course.plan = _core.Controller(self._engine.policy), None
-        if self._finish is not None:
-            way.controller.limit_samples(1)
-        return False
+        self._workload.course.plan = None
+        self._restart_controller(int(self._finish is not None))
 
-    def _plan(self) -> bool:
-        """Follows the best plan for the room there is now. False if none is known to fit."""
-        course, way = self._workload.course, self._workload.saving
+    def _restart_controller(self, most_samples: int) -> None:
+        controller = self._workload.saving.controller = _core.Controller(self._engine.policy)
+        if most_samples:
+            controller.limit_samples(most_samples)
+
+    def _plan(self) -> Planned:
+        """Follows the best plan for the room there is now."""
+        course, steering = self._workload.course, self._steering
+        before, was_engaged = course.plan, steering.saver is not None
         self._rig.limit.set(_core.UNLIMITED)
         self._rig.gradients.clear()
-        if not self._has_surveyed and course.wants_survey(self._demand()):
-            self._has_surveyed = True
-            self._steering.survey(course, self._demand(), self._try_samples)
+        demand, aim = self._demand(), Aim.least if self._engine.smallest else Aim.fit
+        is_due = course.planner is None or course.yardstick.wants_survey(
+            demand, course.piece_samples
+        )
+        if is_due and self._escalation.claim_survey():
+            steering.survey(course, demand, aim, self._try_samples)
+            demand = self._demand()  # a survey is long enough for a neighbour to come
         if course.planner is None:
-            return False
-        if self._steering.follow(course, self._demand()):
-            way.controller = _core.Controller(self._engine.policy)
-            if course.plan and course.plan.piece_samples:
-                way.controller.limit_samples(course.plan.piece_samples)
-        return bool(course.plan and course.plan.fits)
+            return Planned.nothing
+        if steering.follow(course, demand, aim):
+            self._restart_controller(course.piece_samples)
+        if not (course.plan and course.plan.fits):
+            return Planned.no_fit
+        is_same = before is not None and before.does_the_same_as(course.plan)
+        return Planned.same if is_same and was_engaged == bool(steering.saver) else Planned.other
 
     def _try_samples(self, samples: int) -> bool:
         rig, batch = self._rig, self._batch

@@ -1,4 +1,4 @@
-"""Shares a device's one limit among the governors that are open on it."""
+"""Shares a device's one limit among the governors and wrapped models that are open on it."""
 
 from collections import defaultdict
 
@@ -9,22 +9,31 @@ _open: dict[Memory, list["Limit"]] = defaultdict(list)  # the last to be set com
 
 
 class Limit:
-    """The last one set is in force. One that is set within another's step cannot exceed that."""
+    """Of governors' limits, the last one set is in force, and one that is set within another's step
+    cannot exceed that. One that `stands`, as a wrapped model's does, is in force until it closes.
+    """
 
-    def __init__(self, memory: Memory, keep_free_bytes: int | None) -> None:
+    def __init__(self, memory: Memory, keep_free_bytes: int | None, stands: bool = False) -> None:
         self._memory = memory
         self._all = _open[memory]
         self._bytes: int = _core.UNLIMITED
+        self._stands = stands
         self.in_step = False
         memory.open(keep_free_bytes)
         self._all.insert(0, self)
 
     @property
     def outer_bytes(self) -> int:
+        """What the others leave, whatever this one is set to."""
         if len(self._all) == 1:
             return _core.UNLIMITED
-        outer = (one._bytes for one in self._all if one.in_step and one is not self)
-        return min(outer, default=_core.UNLIMITED)
+        others = self._in_force() if self._stands else self._binding()
+        return min((one._bytes for one in others if one is not self), default=_core.UNLIMITED)
+
+    def read_room(self, gauge: _core.RoomGauge, budget_bytes: int, new_step: bool) -> _core.Room:
+        supply = self._memory.supply()
+        budget_bytes = min(budget_bytes, self.outer_bytes + supply.overhead_bytes)
+        return gauge.read(supply, budget_bytes, new_step)
 
     def set(self, limit_bytes: int) -> None:
         self._bytes = limit_bytes
@@ -44,8 +53,12 @@ class Limit:
 
     def close(self) -> None:
         self._all.remove(self)
-        if self._all:
-            self._all[-1].rest(self._all[-1]._bytes)
-        else:
-            self._memory.set_limit(_core.UNLIMITED)
+        left = (one._bytes for one in self._in_force())
+        self._memory.set_limit(min(left, default=_core.UNLIMITED))
         self._memory.close()
+
+    def _binding(self) -> list["Limit"]:
+        return [one for one in self._all if one.in_step or one._stands]
+
+    def _in_force(self) -> list["Limit"]:
+        return self._binding() + [one for one in self._all if not one._stands][-1:]

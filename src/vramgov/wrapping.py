@@ -1,7 +1,11 @@
 """Savings for the user's own loop."""
 
+import functools
+import gc
 import logging
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -13,14 +17,16 @@ from ._core import Aim, DoesNotFit, InvalidInput, format_size
 from ._limit import Limit
 from ._oom import is_out_of_memory, release_frames
 from ._savings.saver import Saver, saver_of, take_over
-from ._savings.summary import Plan, describe_peak, summarise
+from ._savings.summary import Plan, describe_pass, describe_peak, summarise
 from .policy import Size, read_budget
 
 log = logging.getLogger("vramgov")
 M = TypeVar("M", bound=nn.Module)
 
-# A batch may be so much larger than the measured one before it is measured in turn.
-_MOST_GROWTH = 1.1
+Budget = int | str | None
+
+_PAGE_BYTES = 2 << 20
+_wrappers: "weakref.WeakSet[_Wrapper]" = weakref.WeakSet()
 
 
 def wrap(
@@ -84,7 +90,7 @@ class _Wrapper:
         self,
         model: nn.Module,
         optimizer: Optimizer | None,
-        budget: int | str | None,
+        budget: Budget,
         device: torch.device,
         compact: bool,
     ) -> None:
@@ -92,89 +98,106 @@ class _Wrapper:
         self.is_compact = compact
         self._memory = _memory.attach(device, may_fall_back=False)
         self._gauge = _core.RoomGauge(_arguments.read_policy(None))
-        self._measured_elements = 0
-        self._most_elements = 0
+        self._yardstick = _core.Yardstick()
+        self._surveyed: set[Tensor] = set()  # the parameters that were trained then
+        self._without_gradient: list[Tensor] = []
         self._accumulates = False
-        self._has_expanded = False
-        self._budget: int | str | None = None
-        if compact and optimizer is not None:
-            self._check_compact_floor(
-                model, budget, device
-            )  # first, since rounding cannot be undone
-            _compact.make_compact(model, optimizer)
-        self.saver = saver = Saver(model, optimizer, device, self._memory)
-        self._memory.adopt(one for p in model.parameters() for one in saver.weights.tensors_of(p))
-        self._check_floor(budget)
-        self._limit = Limit(self._memory, None)
-        self._limit.in_step = True  # so that no other limit lifts it
+        self._expands = False
+        self._budget = budget
+        self._limit = Limit(self._memory, None, stands=True)
         self._release = weakref.finalize(self, self._limit.close)
         self._release.atexit = False
-        saver.owner = self
-        saver.before_round = self._before_round
-        saver.on_failure = self._explain
+        try:
+            if self._limit.outer_bytes < _core.UNLIMITED:
+                gc.collect()  # a model that was dropped while wrapped has its budget until then
+            room = self._room(budget)
+            if compact and optimizer is not None:
+                self._check_compact_floor(model, budget, device)  # rounding cannot be undone
+                _compact.make_compact(model, optimizer)
+            self.saver = saver = Saver(model, optimizer, device, self._memory)
+            self._memory.adopt(
+                t for one in model.parameters() for t in saver.weights.tensors_of(one)
+            )
+            self._check_floor(budget, self._situation(room))
+        except BaseException:
+            self._release()
+            raise
+        saver.owner, saver.before_round = self, self._before_round
+        saver.passes.on_failure = lambda error: self.explain(error, saver.passes.place[0], False)
         saver.install()
+        _wrappers.add(self)
+        _watch_backward_passes()
         try:
             if any(one.device != device for one in model.parameters()):
                 saver.arrive()
-            self.set_budget(budget)
+            self._enforce(budget, self._situation(room))
         except BaseException:
             self.close()
             raise
 
-    def set_budget(self, budget: int | str | None) -> None:
-        self._check_floor(budget)
-        self._budget = budget
-        # Tensors that come and go fragment fixed segments, and the user's loop cannot retry a step.
-        is_capped = isinstance(budget, int) and self.saver.mover.on_gpu
-        if is_capped and not _torch.uses_expandable_segments():
-            _torch.configure_allocator("expandable_segments:True")
-            self._has_expanded = True
-        self._limit.rest(_core.UNLIMITED)
-        if self.saver.planner is not None:
-            self._follow()
-        elif self._memory.usage().allocated_bytes > self._cap_bytes(budget):
-            self.saver.leave_device()
-        self.saver.room_bytes = min(self.saver.room_bytes, self._cap_bytes(budget))
-        self._limit.rest(self._cap_bytes(budget))
+    def set_budget(self, budget: Budget) -> None:
+        situation = self._situation(self._room(budget))
+        self._check_floor(budget, situation)
+        self._enforce(budget, situation)
 
     def close(self) -> None:
         self._limit.rest(_core.UNLIMITED)
-        self.saver.remove()
+        try:
+            self.saver.remove()
+        except BaseException:
+            self.saver.leave_device()
+            self._limit.rest(self._cap_bytes(self._budget))
+            raise
         self._release()
-        if self._has_expanded:
+        _wrappers.discard(self)
+        if self._expands and not any(one._expands for one in _wrappers):
             _torch.configure_allocator("expandable_segments:False")
         if self.is_compact and self.optimizer is not None:
             _compact.undo_compact(self.saver.model, self.optimizer)
 
-    def _room(self, budget: int | str | None) -> _core.Room:
-        budget_bytes = budget if isinstance(budget, int) else _core.UNLIMITED
-        return self._gauge.read(self._memory.supply(), budget_bytes, True)
+    def _enforce(self, budget: Budget, situation: _core.Situation) -> None:
+        saver, cap_bytes = self.saver, self._cap_bytes(budget)
+        self._budget = budget
+        # Tensors that come and go fragment fixed segments, and the user's loop cannot retry a step.
+        if isinstance(budget, int) and saver.mover.on_gpu and not self._expands:
+            is_ours = any(one._expands for one in _wrappers)
+            self._expands = is_ours or not _torch.uses_expandable_segments()
+            _torch.configure_allocator("expandable_segments:True")
+        self._limit.rest(_core.UNLIMITED)
+        if saver.planner is not None:
+            self._follow(situation)
+        elif self._memory.usage().allocated_bytes > cap_bytes:
+            saver.leave_device()
+        self._limit.rest(cap_bytes)
 
-    def _cap_bytes(self, budget: int | str | None) -> int:
-        self._room(budget)
+    def _room(self, budget: Budget) -> _core.Room:
+        budget_bytes = budget if isinstance(budget, int) else _core.UNLIMITED
+        return self._limit.read_room(self._gauge, budget_bytes, new_step=True)
+
+    def _cap_bytes(self, budget: Budget) -> int:
         return self._gauge.cap(budget if isinstance(budget, int) else _core.UNLIMITED)
 
-    def _situation(self, budget: int | str | None) -> _core.Situation:
-        situation = self.saver.situation(self._room(budget).calm_bytes)
+    def _situation(self, room: _core.Room) -> _core.Situation:
+        situation = self.saver.sizes.situation(room.calm_bytes)
         situation.accumulates = self._accumulates
-        # Attention may grow with the square of the length.
-        situation.scale = max(self._most_elements / max(self._measured_elements, 1), 1) ** 2
-        return situation
+        return self._yardstick.sized(situation, self._yardstick.largest_demand())
 
-    def _check_floor(self, budget: int | str | None) -> None:
+    def _check_floor(self, budget: Budget, situation: _core.Situation) -> None:
         if not isinstance(budget, int):
             return
-        saver, situation = self.saver, self._situation(budget)
+        saver = self.saver
         if saver.planner is None:
-            floor_bytes, cause = saver.least_bytes(situation)
+            floor_bytes, cause = saver.sizes.floor(saver.model, situation)
         else:
             least = saver.planner.plan(situation, Aim.least)
-            floor_bytes = least.peak_bytes
-            cause = describe_peak(saver, least.peak_visit, least.peaks_in_backward)
+            floor_bytes, cause = (
+                least.least_room_bytes(situation.on_gpu),
+                describe_peak(saver, least),
+            )
         if floor_bytes > self._cap_bytes(budget):
             raise self._refusal(budget, floor_bytes, cause)
 
-    def _check_compact_floor(self, model: nn.Module, budget: Any, device: torch.device) -> None:
+    def _check_compact_floor(self, model: nn.Module, budget: Budget, device: torch.device) -> None:
         floor_bytes = self._memory.usage().allocated_bytes + _compact.STEP_TEMPORARY_BYTES
         for one in model.parameters():
             floor_bytes += 2 * one.numel() - one.nbytes * (one.device == device)
@@ -194,32 +217,63 @@ class _Wrapper:
         )
 
     def _before_round(self, inputs: list[Tensor]) -> None:
-        saver = self.saver
+        saver, trained = self.saver, self.saver.weights.trained
         elements = sum(one.numel() for one in inputs)
-        self._most_elements = max(self._most_elements, elements)
-        self._accumulates |= any(one.grad is not None for one in saver.trained)
-        has_grown = elements > _MOST_GROWTH * self._measured_elements
-        if saver.planner is None or has_grown or saver.has_new_visits:
-            self._measured_elements = self._most_elements = elements
-            saver.planner = None
-            saver.survey()
+        self._without_gradient = [one for one in trained if one.grad is None]
+        self._accumulates |= len(self._without_gradient) < len(trained)
+        is_outgrown = self._yardstick.is_outgrown_by(elements)
+        room = self._room(self._budget)
+        saver.room_bytes = room.calm_bytes
+        is_known = self._surveyed.issuperset(trained) and not saver.has_new_visits
+        if saver.planner is not None and is_known and not is_outgrown:
+            self._follow(self._situation(room))
         else:
-            self._follow()
+            self._yardstick.surveyed(1, elements)
+            self._surveyed.update(trained)
+            saver.survey()
 
-    def _follow(self) -> None:
-        assert self.saver.planner is not None
+    def _follow(self, situation: _core.Situation) -> None:
+        saver = self.saver
+        assert saver.planner is not None
         aim = {None: Aim.thrifty, "min": Aim.least}.get(self._budget, Aim.fit)  # type: ignore[arg-type]
-        if self.saver.follow(self.saver.planner.follow(self._situation(self._budget), aim)):
-            log.info("New plan:\n%s", summarise(self.saver))
+        saver.room_bytes = situation.room_bytes
+        if saver.follow(saver.planner.follow(situation, aim)):
+            log.info("New plan:\n%s", summarise(saver))
 
-    def _explain(self, error: Exception) -> None:
-        usage = self._memory.usage()
-        if not is_out_of_memory(error, refused=usage.refused_bytes > 0):
+    def explain(self, error: Exception, block: nn.Module | None, in_backward: bool) -> None:
+        """Makes the next plan leaner, or raises `DoesNotFit` if none is and the budget is why."""
+        saver, refused_bytes = self.saver, self.saver.refused_bytes()
+        if not is_out_of_memory(error, refused=refused_bytes > 0):
             return
-        if self.saver.planner is not None:
-            self.saver.planner.failed()
-        elif isinstance(self._budget, int):
+        if saver.planner is not None and saver.planner.failed():
+            return
+        cap_bytes = self._cap_bytes(self._budget)
+        if isinstance(self._budget, int) and refused_bytes and cap_bytes <= self._limit.outer_bytes:
             release_frames(error)
-            floor_bytes = max(usage.refused_bytes, self._cap_bytes(self._budget) + 1)
-            cause = f"the forward pass of {self.saver.last_block_name()} on this batch"
+            for one in self._without_gradient if in_backward else ():
+                one.grad = None
+            cause = f"{describe_pass(saver.model, block, in_backward)} on this batch"
+            # A request within the cap is refused when a card's cache is in fragments.
+            floor_bytes = refused_bytes if refused_bytes > cap_bytes else cap_bytes + _PAGE_BYTES
             raise self._refusal(self._budget, floor_bytes, cause) from None
+
+
+@functools.cache
+def _watch_backward_passes() -> None:
+    """The user calls `backward`, so that is the only place where its failure can be seen."""
+    _torch.around_backward(_explaining)
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        for one in [] if _torch.in_backward() else [*_wrappers]:
+            block, is_reached = one.saver.passes.place
+            if is_reached:
+                one.saver.mover.synchronize()
+                one.saver.passes.abandon_round()
+            if is_reached or one.saver.plan is not None or one.saver.passes.is_open:
+                one.explain(error, block if is_reached else None, True)
+        raise

@@ -5,8 +5,11 @@
 #include <utility>
 
 #include "check.h"
+#include "plan/floor.h"
+#include "plan/forecast.h"
 #include "plan/planner.h"
 #include "plan/survey.h"
+#include "plan/yardstick.h"
 #include "transfer/lower_tier.h"
 #include "transfer/schedule.h"
 
@@ -123,7 +126,9 @@ TEST(a_plan_stays_through_small_changes_and_tightens_after_a_failure) {
   const Plan first = planner.follow(situation, Aim::kFit);
   situation.room_bytes += 50 * kMiB;
   CHECK(planner.follow(situation, Aim::kFit).Savings::operator==(first));
-  Bytes peak_bytes = first.peak_bytes;
+  situation.other_bytes += 7;
+  Bytes peak_bytes = planner.follow(situation, Aim::kFit).peak_bytes;
+  CHECK(peak_bytes == first.peak_bytes + 7);
   int failures = 0;
   for (; planner.failed(); ++failures) {
     const Bytes next_bytes = planner.follow(situation, Aim::kFit).peak_bytes;
@@ -145,19 +150,20 @@ TEST(a_survey_works_out_what_would_have_stayed) {
     return lap;
   });
   survey.begin_visit();
-  survey.fetching_weight(0, 7);
+  const int weight = survey.add_weight(0, 7);
+  survey.fetching(weight);
   change(7);
-  for (int storage = 0; storage < 3; ++storage) {
+  for (int storage = 1; storage <= 3; ++storage) {
     change(100);
     survey.saved(survey.add_storage(100));
     survey.died(storage);
     change(-100);
   }
   survey.end_visit(1);
-  survey.dropped_weight(0, 7);
+  survey.died(weight);
   change(-7);
   survey.begin_backward(0);
-  for (int storage = 2; storage >= 0; --storage) {
+  for (int storage = 3; storage >= 1; --storage) {
     survey.fetching(storage);
     change(100 + 30);
     change(-130);
@@ -165,6 +171,78 @@ TEST(a_survey_works_out_what_would_have_stayed) {
   const Visit visit = survey.finish(false).visits.at(0);
   CHECK(visit.forward_bytes == 100 && visit.kept_forward_bytes == 200 && visit.kept_bytes == 300);
   CHECK(visit.backward_bytes == 130 && visit.kept_backward_bytes == 200);
+}
+
+TEST(the_forecast_counts_only_what_is_on_its_way) {
+  // Three visits save 100 bytes each. The middle one's backward pass takes 1,000 more.
+  Usage usage;
+  const auto change = [&](Bytes bytes) {
+    usage.allocated_bytes += bytes;
+    usage.peak_bytes = std::max(usage.peak_bytes, usage.allocated_bytes);
+  };
+  Survey survey(
+      {}, [&] { return std::exchange(usage, {usage.allocated_bytes, 0, usage.allocated_bytes}); });
+  for (int visit = 0; visit < 3; ++visit) {
+    survey.begin_visit();
+    change(100);
+    survey.saved(survey.add_storage(100));
+    survey.died(visit);
+    change(-100);
+    survey.end_visit(1);
+  }
+  survey.end_forward();
+  for (int visit = 2; visit >= 0; --visit) {
+    survey.begin_backward(visit);
+    survey.fetching(visit);
+    change(visit == 1 ? 1100 : 100);
+    change(-usage.allocated_bytes);
+  }
+  const Profile profile = survey.finish(false);
+  const auto peak = [&](Keeping keeping, Bytes window_bytes) {
+    Savings savings;
+    savings.keeping.assign(3, keeping);
+    savings.is_chunked.resize(3);
+    savings.window_bytes = window_bytes;
+    return forecast_peak(profile, savings, std::vector<Bytes>(7, 5), false);
+  };
+  CHECK(peak(Keeping::kKeep, 0) == 1205 && peak(Keeping::kOffload, 0) == 1105);
+  CHECK(peak(Keeping::kOffload, 99) == 1105 && peak(Keeping::kOffload, 5000) == 1205);
+}
+
+TEST(the_floor_is_what_stays_and_the_largest_pass) {
+  const std::vector<Group> parameters{{10, 10, 20, false}, {50, 0, 0, true}, {30, 30, 60, true}};
+  const WeightsFloor floor = floor_of(parameters, {.other_bytes = 1, .slice_bytes = 55});
+  CHECK(floor.bytes == 101 && floor.staying_bytes == 41 && floor.parameter == 2);
+  CHECK(floor_of(parameters, {.slice_bytes = 70}).parameter == -1);
+
+  using enum Home;
+  CHECK(homes_away(parameters, {kDevice, kDevice, kDevice}, 169) ==
+        std::vector({kDevice, kStreamed, kDevice}));
+  CHECK(homes_away(parameters, {kDevice, kDevice, kLower}, 0) ==
+        std::vector({kDevice, kDevice, kStreamed}));
+}
+
+TEST(a_yardstick_scales_by_samples_and_the_square_of_a_greater_length) {
+  Yardstick yardstick;
+  yardstick.surveyed(2, 100);
+  CHECK(yardstick.sized({}, {8, 100}).scale == 4 && yardstick.sized({}, {2, 50}).scale == 0.5);
+  CHECK(yardstick.sized({}, {2, 300, 1}).scale == 9);
+  yardstick.surveyed(1, 100);
+  CHECK(!yardstick.is_outgrown_by(110) && !yardstick.is_outgrown_by(10));
+  CHECK(yardstick.largest_demand().elements_per_sample == 110 && yardstick.is_outgrown_by(111));
+}
+
+TEST(a_rough_survey_is_repeated_when_there_is_more_room) {
+  Yardstick yardstick;
+  CHECK(yardstick.begin_survey({64, 10, 0, 1000}) == std::vector({64, 2}));
+  CHECK(yardstick.second_survey({64, 10, 0, 1000}, 0) == 0);
+  CHECK(yardstick.begin_survey({64, 10, 2, 1000}) == std::vector({2}));
+  yardstick.surveyed(2, 10);
+  CHECK(yardstick.second_survey({64, 10, 2}, 7) == 0 &&
+        yardstick.second_survey({64, 10, 2}, 8) == 8);
+  CHECK(yardstick.second_survey({64, 10, 2}, 0) == 64);
+  CHECK(!yardstick.wants_survey({64, 20, 2, 1250}, 8) && yardstick.wants_survey({64, 21, 2, 0}, 1));
+  CHECK(yardstick.wants_survey({64, 10, 2, 1300}, 8) && !yardstick.wants_survey({64, 10, 2}, 4));
 }
 
 TEST(a_schedule_fetches_ahead_within_its_window) {

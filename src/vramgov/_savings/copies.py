@@ -1,7 +1,7 @@
 """The copies of weights that are on the device, and fetching ahead of need."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _core, _torch, dryrun
+from .. import _core, _torch
 from .._core import Home
 from .held import Held
 from .mover import Mover
-from .table import device_copy, was_written
+from .table import device_copy
 from .weights import Weights
+from .writes import Writes
 
 
 class Copies:
@@ -25,7 +26,7 @@ class Copies:
         self.is_watched = False  # by a governor, which must see where each tensor comes from
         self._weights = weights
         self._current: dict[Tensor, tuple[Tensor, Held]] = {}
-        self._versions: dict[Tensor, int] = {}
+        self.writes = Writes(weights, mover, self.on_device, self._forget)
         self._ahead: dict[Tensor, weakref.ref[Held]] = {}
         self._expected: list[Held | None] = []
         self._order: list[Tensor] = []  # in which this forward pass has used the weights
@@ -39,26 +40,20 @@ class Copies:
             is_kept = parameter is not None and parameter not in self._weights.group_of
             return parameter.to(self.mover.device) if is_kept and parameter.is_cpu else parameter
         copy, held = self._current.get(parameter, (None, None))
+        if held is not None and held.is_stale:  # written to through `parameters()`
+            self._forget(parameter)
+            copy = held = None
         wants_gradient = parameter.requires_grad and torch.is_grad_enabled()
         if copy is None or (wants_gradient and not copy.requires_grad):
-            if copy is not None:
-                self.check_for_writes(by_value=False)
-            ahead = self._ahead.pop(parameter, None)
-            held = held or (ahead and ahead()) or self._held_for(parameter)
+            held = held or self._fetched_ahead(parameter) or self._held_for(parameter)
             copy = device_copy(parameter, held, self.mover, self.is_watched)
             self.used(held)
             self._order.append(parameter)
-            self._current[parameter], self._versions[parameter] = (copy, held), _torch.version(copy)
+            self._current[parameter] = copy, held
+            held.whole = weakref.ref(copy)
+            self.writes.lend(parameter, copy)
             if not self.users:
                 self.drop()
-        return copy
-
-    def in_lower_tier(self, parameter: Tensor) -> Tensor:
-        """A copy of its present values."""
-        if self.mover.is_lower(parameter):
-            return self.mover.lower_like(parameter).copy_(parameter.detach())
-        copy = self.mover.send(parameter.detach())[0]
-        self.mover.synchronize()
         return copy
 
     def tied_bytes(self, layer: torch.nn.Module, weight: Tensor) -> int:
@@ -68,17 +63,25 @@ class Copies:
 
     def drop(self) -> None:
         """Autograd keeps what it has saved of them, unless they are streamed."""
-        self.check_for_writes(by_value=self.survey is not None and not _torch.in_backward())
+        self.collect_writes()
+        self.writes.recall(for_good=not self.users)
         for parameter, (_, held) in self._current.items():
             if self._weights.group_of[parameter].home is Home.streamed:
                 held.let_go()
         self._current.clear()
 
+    def collect_writes(self) -> None:
+        for parameter in [one for one, (_, held) in self._current.items() if held.is_stale]:
+            self._forget(parameter)
+        self.writes.collect(by_value=self.survey is not None and not _torch.in_backward())
+
     @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self, kept: Iterable[Held] = ()) -> Iterator[None]:
+        self._ahead.update((one.source, weakref.ref(one)) for one in kept if one.source is not None)
         self.users += 1
         try:
-            yield
+            with _torch.watching_data(self.writes):
+                yield
         finally:
             self.users -= 1
             self.drop()
@@ -91,10 +94,17 @@ class Copies:
         )
         self.expect([self._held_for(one) for one in away])
 
-    def for_recomputation(self) -> list[Callable[[], Held]]:
-        """The weights of the block that has just run, last first."""
-        parameters = reversed(self._current) if self.mover.window_bytes else ()
-        return [partial(self._held_for, one) for one in parameters]
+    def for_recomputation(self) -> tuple[list[Held], list[Callable[[], Held]]]:
+        """The weights of the block that has just run: those that stay until it runs again, and
+        those to fetch for that, last first."""
+        kept: list[Held] = []
+        streamed: list[Callable[[], Held]] = []
+        for parameter, (_, held) in reversed(self._current.items()):
+            if self._weights.group_of[parameter].home is Home.lower:
+                kept.append(held)
+            elif self.mover.window_bytes:
+                streamed.append(partial(self._held_for, parameter))
+        return kept, streamed
 
     def expect(self, needed: list[Held]) -> None:
         self._expected = [*needed] if self.mover.window_bytes else []
@@ -112,19 +122,20 @@ class Copies:
             self._expected[position] = None
             self._fetch_ahead(position)
 
-    def check_for_writes(self, by_value: bool) -> bool:
-        """Code that changes a weight has changed our copy, so the weight had better stay."""
-        has_written = False
-        for parameter, (copy, _) in self._current.items():
-            version = self._versions.get(parameter)
-            is_compared = by_value and not dryrun.active()
-            if _torch.version(copy) != version or (is_compared and was_written(copy, parameter)):
-                self.mover.synchronize()
-                parameter.data.copy_(copy.detach())
-                self._versions[parameter] = _torch.version(copy)
-                self._weights.group_of[parameter].is_movable = False
-                has_written = True
-        return has_written
+    def _forget(self, parameter: Tensor) -> None:
+        """The next use fetches it anew."""
+        self.writes.collect()
+        self.writes.recall(parameter)
+        self._current.pop(parameter, None)
+        if ahead := self._fetched_ahead(parameter):
+            self.used(ahead)
+
+    def _fetched_ahead(self, parameter: Tensor) -> Held | None:
+        held = self._ahead.pop(parameter, lambda: None)()
+        if held is not None and held.is_stale:
+            self.used(held)
+            return None
+        return held
 
     def _fetch_ahead(self, position: int) -> None:
         for due in self.mover.schedule.use(position):
@@ -135,8 +146,9 @@ class Copies:
         held = Held(self.mover, parameter.nbytes)
         held.copy_of(parameter)
         if survey := self.survey:
-            weight = self._weights.group_of[parameter].index, parameter.nbytes
-            held.on_fetch = partial(survey.fetching_weight, *weight)
-            held.on_gradient = partial(survey.sent_gradient, *weight)
-            held.on_arrival = lambda copy: weakref.finalize(copy, survey.dropped_weight, *weight)
+            group = self._weights.group_of[parameter].index
+            held.number = number = survey.add_weight(group, parameter.nbytes)
+            held.on_fetch = partial(survey.fetching, number)
+            held.on_gradient = partial(survey.sent_gradient, number)
+            held.on_arrival = lambda copy: weakref.finalize(copy, survey.died, number)
         return held

@@ -19,7 +19,7 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_retired:
             return self._forward(*args, **kwargs)
-        call = self.saver.call
+        call = self.saver.passes.call
         if torch.compiler.is_compiling():
             call = torch.compiler.disable(call)
         return call(self._module, self._forward, args, kwargs)

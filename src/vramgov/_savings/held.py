@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._layout import Layout, layout_of
 from .mover import Mover, Ready
 
 LEAST_MOVED_BYTES = 64 << 10
@@ -21,13 +22,16 @@ class Held:
         self.version = 0
         self.base: Callable[[], Tensor | None] = lambda: None  # whose version that is
         self.position = -1  # in the order of fetching
+        self.number = -1  # in a survey
         self.source: Tensor | None = None  # the parameter, if this is a copy of its weights
+        self.whole: Callable[[], Tensor | None] = lambda: None  # the tensor that stands for it
         self.on_fetch: Callable[[], None] | None = None
         self.on_arrival: Callable[[torch.UntypedStorage], object] | None = None
         self.on_gradient: Callable[[], None] | None = None
         self._device: torch.UntypedStorage | None = None
         self._original: Callable[[], torch.UntypedStorage | None] = lambda: None
         self._lower: Tensor | None = None
+        self._stays = False
         self._sent: Ready = None
         self._fetched: Ready = None
 
@@ -48,12 +52,25 @@ class Held:
         self.source, self.version = parameter, _torch.version(parameter)
         self._lower = _torch.bytes_of(parameter.untyped_storage())
 
+    @property
+    def is_stale(self) -> bool:
+        """The parameter has been written to, or given other memory, since this copy was planned."""
+        assert self.source is not None and self._lower is not None
+        has_moved = _torch.storage_id(self.source) != _torch.storage_id(self._lower)
+        return has_moved or _torch.version(self.source) != self.version
+
     def let_go(self) -> None:
         """Others may still hold the storage on the device, and then it need not come back."""
+        if self._stays:
+            return
         if self._lower is None and self._device is not None:
             self._lower, self._sent = self._mover.send(_torch.bytes_of(self._device))
         self._arrive()
         self._device = None
+
+    def stay(self, storage: torch.UntypedStorage) -> None:
+        """It may be written to unseen, so a copy that was sent is of no use."""
+        self._stays, self._device = True, storage
 
     def start_fetching(self) -> None:
         self._device = self._original() if self._device is None else self._device
@@ -66,14 +83,12 @@ class Held:
             if self.on_arrival:
                 self.on_arrival(copy.untyped_storage())
 
-    def tensor(self, like: "Layout") -> Tensor:
+    def tensor(self, like: Layout) -> Tensor:
         self.start_fetching()
         self._arrive()
         assert self._device is not None
-        shape, strides, offset, dtype = like
         with _torch.unobserved():
-            empty = torch.empty(0, dtype=dtype, device=self._mover.device)
-            return empty.set_(self._device, offset, shape, strides)
+            return like.over(_torch.bytes_of(self._device))
 
     def _arrive(self) -> None:
         self._mover.wait(self._fetched)
@@ -83,26 +98,21 @@ class Held:
         self._arrive()
 
 
-Layout = tuple[tuple[int, ...], tuple[int, ...], int, torch.dtype]
-
-
-def layout_of(tensor: Tensor) -> Layout:
-    return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype
-
-
 class Saved:
     """One saved tensor. Under hooks autograd does not notice a write in place, so this does."""
 
-    __slots__ = ("_layout", "_tensor", "_version", "held")
+    __slots__ = ("_layout", "_source", "_tensor", "_version", "held")
 
     def __init__(self, tensor: Tensor, held: Held | None) -> None:
         self.held = held
         self._version = _torch.version(tensor)
         with _torch.unobserved():
-            self._tensor = tensor.detach()
+            # What is assigned to a parameter's `.data` later is what autograd would see.
+            self._source = held.source if held and held.whole() is tensor else None
+            self._tensor = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
             if held is not None:
                 self._layout = layout_of(tensor)
-                self._tensor.data = tensor.new_empty(0)  # it still shares the version
+                _torch.set_data(self._tensor, tensor.new_empty(0))  # it still shares the version
 
     def unpack(self) -> Tensor:
         held = self.held
@@ -113,6 +123,8 @@ class Saved:
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation"
             )
+        if held and self._source is not None and held.is_stale:
+            return self._source.detach().to(self._tensor.device)
         return self._tensor if held is None else held.tensor(self._layout)
 
 

@@ -24,10 +24,16 @@ _POINTWISE = {*_CASTS, "tanh", "div", "mul", "__truediv__", "__mul__", "__rmul__
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 
-def is_output_layer(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and module.out_features >= max(
-        _LEAST_CLASSES, 2 * module.in_features
-    )
+def output_layers(model: nn.Module) -> set[nn.Module]:
+    """Wide linear layers, less those that a later one seems to go on from."""
+    found, later_widths = set[nn.Module](), set()
+    for one in reversed([*model.modules()]):
+        if type(one) is nn.Linear:
+            is_wide = one.out_features >= max(_LEAST_CLASSES, 2 * one.in_features)
+            if is_wide and one.out_features not in later_widths:
+                found.add(one)
+            later_widths.add(one.in_features)
+    return found
 
 
 class Head:
@@ -104,6 +110,7 @@ class Logits(Tensor):
         return self._real
 
     @classmethod
+    @_torch.uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -121,7 +128,8 @@ class Logits(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @_torch.uncompiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = _torch.map_tensors(
             Logits, lambda one: one.real_values().detach(), (args, kwargs)
         )
@@ -143,7 +151,12 @@ class Logits(Tensor):
                 return None
             if name in _CASTS and sample.dtype == self.dtype:
                 return self
+            apply.saves_result = name == "tanh"  # type: ignore[attr-defined]
             like, pointwise = like.to(sample.dtype), (*pointwise, apply)
+        elif name in ("add", "__add__") and self._is_bias(args, kwargs):
+            bias = args[0].flatten().clone()
+            like = like.to(torch.promote_types(self.dtype, bias.dtype))
+            pointwise = (*pointwise, lambda logits: logits + bias)
         elif name in ("transpose", "permute") and self.ndim == 3 and not is_transposed:
             if apply(torch.empty(0, 1, 2)).shape != (0, 2, 1):
                 return None
@@ -170,6 +183,15 @@ class Logits(Tensor):
 
         return _lazy(head, hidden, pointwise, is_transposed, like, make)
 
+    def _is_bias(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """A fixed one, as BART adds."""
+        if kwargs or self._is_transposed or len(args) != 1 or type(args[0]) is not Tensor:
+            return False
+        bias = args[0]
+        is_row = 0 < bias.ndim <= self.ndim and bias.numel() == bias.shape[-1] == self.shape[-1]
+        is_fixed = bias.is_floating_point() and not bias.requires_grad
+        return bool(is_row and is_fixed and bias.device == self.device)
+
     def _loss(self, arguments: dict[str, Any]) -> Tensor | None:
         del arguments["input"]
         target = arguments.pop("target")
@@ -184,8 +206,9 @@ class Logits(Tensor):
         loss = chunked_cross_entropy(
             self._hidden, weight, bias, head.dtype, finish, target, arguments
         )
-        # Its logarithms, their gradient and that of the logits.
-        head.loss_bytes += 3 * self.numel() * loss.element_size()
+        # Its logarithms, their gradient and that of the logits, and what `tanh` saves.
+        tensors = 3 + sum(getattr(one, "saves_result", False) for one in self._pointwise)
+        head.loss_bytes += tensors * self.numel() * loss.element_size()
         head.on_result(loss)
         return loss
 

@@ -41,7 +41,16 @@ class Mover:
                     tensor.shape, strides, dtype=tensor.dtype, device="cpu", pin_memory=True
                 )
             flat = torch.from_numpy(_core.file_buffer(tensor.nbytes)).view(tensor.dtype)
-            return flat.as_strided(tensor.shape, strides).data
+            return _torch.data_of(flat.as_strided(tensor.shape, strides))
+
+    def copy_to_lower(self, tensor: Tensor) -> Tensor:
+        """It has arrived when this returns."""
+        with _torch.unobserved():
+            if tensor.is_cpu:
+                return self.lower_like(tensor).copy_(tensor)
+            copy = self.send(tensor)[0]
+        self.synchronize()
+        return copy
 
     def send(self, tensor: Tensor, to: Tensor | None = None) -> tuple[Tensor, Ready]:
         to = self.lower_like(tensor) if to is None else to

@@ -1,9 +1,13 @@
 """Runs a block so that its activations are made again in the backward pass, and nothing else is."""
 
+import contextvars
+import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from enum import Enum
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,9 +15,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from .. import _core, _torch, dryrun
+from .._attributes import DEEPEST, MOST_ITEMS, PLAIN, Container, Contents, Snapshot, tensors_within
 from .._oom import is_out_of_memory
 from .._state import ALWAYS_COPIED_BYTES, RandomState
-from .snapshot import Snapshot, as_it_is
+from .effects import Effects
 from .weights import uses_data
 
 _ATTENTIONS = (
@@ -29,8 +34,16 @@ _CHECKPOINT_OPTIONS = inspect.signature(checkpoint).parameters
 class Call:
     """One call of a block, with the state from before it."""
 
-    def __init__(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        block: nn.Module,
+        forward: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        around: Iterable[Container] = (),
+    ) -> None:
         self._forward = forward
+        self._context = contextvars.copy_context()
         self._modules = list(block.modules())
         self._count = len(args)
         self._names = list(kwargs)
@@ -39,7 +52,9 @@ class Call:
         # Inputs go through autograd, which may put them in the lower tier.
         self._others = [Tensor if isinstance(one, Tensor) else one for one in values]
         self.arguments_before = as_it_is(self._others)
-        self.before = Snapshot(self._modules, ())
+        self.before = Contents(self._modules)
+        for one in around:
+            self.before.add(one)
         self._generators = [
             *self.before.generators,
             *(one for one in values if isinstance(one, torch.Generator)),
@@ -61,10 +76,14 @@ class Call:
         kwargs = dict(zip(self._names, values[self._count :], strict=True))
         return self._forward(*values[: self._count], **kwargs)
 
+    def run_again(self, *inputs: Tensor) -> Any:
+        return self._context.copy().run(self.run, *inputs)
+
     @contextmanager
     def as_before(self) -> Iterator[None]:
         """What the block changes meanwhile is thrown away."""
-        now, random = self.before.restore(), RandomState(self._generators, foreign=False)
+        now, random = Snapshot(self.before.containers), RandomState(self._generators, foreign=False)
+        self.before.restore()
         self._random.restore()
         try:
             with _torch.unobserved():
@@ -86,7 +105,7 @@ class Call:
                 has_run = True
                 return self.run(*inputs)
             with again(), self.as_before():
-                return self.run(*inputs)
+                return self.run_again(*inputs)
 
         options: dict[str, Any] = {}
         if selective:
@@ -98,6 +117,22 @@ class Call:
         return checkpoint(run, *inputs, use_reentrant=False, **options)
 
 
+def as_it_is(value: Any, depth: int = 0) -> Any:
+    """A copy that shares the tensors. One of a key-value cache holds no later block's entries."""
+    kind = type(value)
+    if kind in PLAIN or isinstance(value, Tensor | Enum) or callable(value) or depth > DEEPEST:
+        return value
+    if kind in (list, tuple) and len(value) <= MOST_ITEMS:
+        return kind([as_it_is(one, depth + 1) for one in value])
+    if kind is dict and len(value) <= MOST_ITEMS:
+        return {key: as_it_is(one, depth + 1) for key, one in value.items()}
+    if isinstance(value, ModuleType) or not getattr(value, "__dict__", None):
+        return value
+    twin = copy.copy(value)
+    vars(twin).update(as_it_is(vars(value), depth + 1))
+    return twin
+
+
 class Rehearsal:
     """Runs a block a second time, to see whether recomputing it would change anything."""
 
@@ -106,10 +141,13 @@ class Rehearsal:
         self._clock = clock
         hooks = (hook for one in [*block.modules()][1:] for hook in _torch.forward_hooks(one))
         # The user's would be called twice.
-        self._has_hooks = not all(
+        self._has_hooks = _torch.has_global_forward_hooks() or not all(
             str(getattr(hook, "func", hook).__module__).startswith("vramgov.") for hook in hooks
         )
-        self._may_write = any(map(uses_data, block.modules()))
+        # Nothing would show a write through `.data` to a buffer that is too large to copy.
+        self._may_write = any(one.nbytes > ALWAYS_COPIED_BYTES for one in block.buffers()) and any(
+            uses_data(one, in_methods=True) for one in block.modules()
+        )
         devices = {one.device.index for one in call.inputs if one.is_cuda}
         self._generators = [
             torch.default_generator,
@@ -122,17 +160,20 @@ class Rehearsal:
             for one in (
                 *call.inputs,
                 *call.before.tensors,
-                *Snapshot((), call.arguments_before).tensors,
+                *tensors_within(*call.arguments_before),
             )
             if id(one) not in small
         ]
         watched += block.parameters()
         self._versions = [(one, _torch.version(one)) for one in watched]
+        self.effects = Effects(block, call.before, call.arguments_before)
 
     def after(self, outputs: Any) -> _core.Rehearsal | None:
         """Nothing if the block must not be recomputed."""
         has_written = any(_torch.version(one) != version for one, version in self._versions)
         if self._has_hooks or self._may_write or has_written or self._random.foreign_has_moved():
+            return None
+        if self.effects.mentions_data or self.effects.were_seen():
             return None
         if not self._call.inputs:  # which torch needs to find the device's generator
             return None
@@ -145,7 +186,7 @@ class Rehearsal:
         try:
             with self._call.as_before(), dropping, _torch.observer(products.dispatch, False):
                 began = self._clock()
-                again = self._call.run(*self._call.inputs)
+                again = self._call.run_again(*self._call.inputs)
                 seconds = self._clock() - began
         except Exception as error:  # such as a block that cannot work on copies of its arguments
             if is_out_of_memory(error, refused=False):
@@ -153,7 +194,7 @@ class Rehearsal:
             return None
         finally:
             random_after.restore()
-        first, second = (Snapshot((), [one]).tensors for one in (outputs, again))
+        first, second = tensors_within(outputs), tensors_within(again)
         if len(first) != len(second) or not all(map(_agree, first, second)):
             return None
         return _core.Rehearsal(seconds, products.seconds, products.kept_bytes(), products.operators)
@@ -176,7 +217,7 @@ class _Products:
         began = self._clock()
         result = op(*args, **kwargs)
         self.seconds += self._clock() - began
-        for one in Snapshot((), [result]).tensors:
+        for one in tensors_within(result):
             one.untyped_storage().vramgov_product = True  # type: ignore[attr-defined]
             self._bytes += one.nbytes
         return result

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core, _torch
+from .._attributes import tensors_within
 from .._core import Keeping
 from .copies import Copies
+from .effects import Surroundings
 from .held import Held, Saved, can_move
-from .logits import Head, Logits, is_output_layer
+from .logits import Head, Logits
 from .recompute import Call, Rehearsal
-from .snapshot import Snapshot
 
 Visit = tuple[nn.Module, int]  # a block, and how often it has been called before
 _SENDING = (Keeping.offload, Keeping.recompute_from_lower)
@@ -34,6 +35,14 @@ class Orders:
     may_chunk: bool = True
 
 
+@dataclass
+class Traits:
+    """What is known of the blocks under any plan."""
+
+    output_layers: set[nn.Module]
+    surroundings: dict[Visit, Surroundings] = field(default_factory=dict)  # from a survey
+
+
 class _Pass:
     """It lives as long as the graph of one forward pass."""
 
@@ -48,12 +57,14 @@ class Round:
         self,
         orders: Orders,
         copies: Copies,
+        traits: Traits,
         survey: _core.Survey | None,
         on_end: Callable[["Round"], None],
     ) -> None:
         self._orders = orders
         self._copies = copies
         self._mover = copies.mover
+        self._traits = traits
         self.survey = survey
         self._on_end = on_end
         self.visits: list[Visit] = []
@@ -64,7 +75,7 @@ class Round:
         self._passes: list[weakref.ref[_Pass]] = []
         self._pass = _Pass()
         self._heads: list[tuple[int, Head, Callable[[], Any], int]] = []
-        self._in_backward = False
+        self.reached: nn.Module | None = None  # by the backward pass
 
     @property
     def goes_on(self) -> bool:
@@ -83,6 +94,8 @@ class Round:
         finally:
             self._pass = _Pass()
             self._mover.finish_sending()
+            if self.survey:
+                self.survey.end_forward()
 
     def visit(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if _torch.saving_hook() not in (None, self._pack):  # the model checkpoints itself
@@ -95,7 +108,9 @@ class Round:
         if self.survey:
             self.survey.begin_visit()
 
-        is_chunked = visit in self._orders.chunked if is_known else is_output_layer(block)
+        is_chunked = (
+            visit in self._orders.chunked if is_known else block in self._traits.output_layers
+        )
         if is_chunked and self._orders.may_chunk and len(args) == 1 and type(args[0]) is Tensor:
             return self._lazy_logits(block, args[0], index)
         if self.survey:
@@ -104,38 +119,59 @@ class Round:
             outputs = self._recomputed(block, forward, args, kwargs)
         else:
             outputs = forward(*args, **kwargs)
-        self._watch(self._pass, index, *Snapshot((), [outputs]).tensors)
+        self._watch(self._pass, index, *tensors_within(outputs))
         return outputs
 
-    def _recomputed(self, block: nn.Module, forward: Any, *arguments: Any) -> Any:
-        versions = [*map(_torch.version, block.parameters())]
-        call = Call(block, forward, *arguments)
-        outputs = call.checkpointed(self._keeping is Keeping.selective, self._copies.in_use)
-        has_written = self._copies.check_for_writes(by_value=False)
-        if has_written or versions != [*map(_torch.version, block.parameters())]:
+    def _recomputed(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        around = self._traits.surroundings.get(self.visits[-1]) or Surroundings()
+        versions = around.versions() + [(one, _torch.version(one)) for one in block.parameters()]
+        writes, place, kept = self._copies.writes, len(self._needed), list[Held]()
+        unforeseen, before = writes.unforeseen, dict[Tensor, Tensor]()
+
+        @contextmanager
+        def again() -> Iterator[None]:
+            helds, kept[:] = [*kept], []
+            with writes.as_before(before), self._copies.in_use(helds):
+                yield
+
+        call, writes.before = Call(block, forward, args, kwargs, around.containers), before
+        try:
+            outputs = call.checkpointed(self._keeping is Keeping.selective, again)
+        finally:
+            writes.before = None
+        self._copies.collect_writes()
+        has_written = any(_torch.version(one) != version for one, version in versions)
+        if has_written or writes.unforeseen > unforeseen:
             raise _core.Error(
-                f"A {type(block).__name__} has written to its weights, which it did not do in the "
-                "first step, and recomputing it would write twice. Do that outside `forward`."
+                f"A {type(block).__name__} has written to its weights or to a tensor outside it, "
+                "which it did not do in the first step, and recomputing it would write twice. Do "
+                "that outside `forward`."
             )
-        self._needed += self._copies.for_recomputation()
+        kept[:], self._needed[place:place] = self._copies.for_recomputation()
         return outputs
 
     def _surveyed(
         self, survey: _core.Survey, block: nn.Module, forward: Any, *arguments: Any
     ) -> Any:
-        call = Call(block, forward, *arguments)
-        # Recomputation would keep these, and the survey's figures must hold under any plan.
-        self._pass.arguments[len(self.visits) - 1] = call.arguments_before
+        call, writes = Call(block, forward, *arguments), self._copies.writes.count
         has_parts = any(True for _ in block.children())
         rehearsal = Rehearsal(block, call, self._mover.clock) if has_parts else None
         for one in call.inputs:
             if can_move(one, self._mover.device):
                 survey.is_input(self._number(survey, one.untyped_storage()))
         began = self._mover.clock()
-        outputs = call.run(*call.inputs)
-        survey.end_visit(self._mover.clock() - began)
-        has_written = self._copies.check_for_writes(by_value=True)
-        found = rehearsal.after(outputs) if rehearsal and not has_written else None
+        with rehearsal.effects.watching() if rehearsal else nullcontext():
+            outputs = call.run(*call.inputs)
+        survey.end_visit(
+            self._mover.clock() - began - (rehearsal.effects.seconds if rehearsal else 0)
+        )
+        found = None
+        self._copies.collect_writes()
+        if rehearsal and self._copies.writes.count == writes:
+            self._traits.surroundings[self.visits[-1]] = rehearsal.effects.surroundings()
+            found = rehearsal.after(outputs)
+        if found:  # recomputation would keep these, and the figures must hold under any plan
+            self._pass.arguments[len(self.visits) - 1] = call.arguments_before
         survey.rehearsed(found or _core.Rehearsal(0, 0, 0, 0))
         return outputs
 
@@ -159,8 +195,8 @@ class Round:
             return
         for place, head, _, _ in self._heads:
             head.is_spent |= place == index and not _torch.keeps_graph()
-        if not self._in_backward:
-            self._in_backward = True
+        is_first, self.reached = self.reached is None, self.visits[index][0]
+        if is_first:
             _torch.after_backward(self._end)
             self._copies.drop()
             needed = [one for held in reversed(self._needed) if (one := held()) and one.is_away]
@@ -179,7 +215,7 @@ class Round:
         self._copies.expect([])
         while self._heads:
             if head := self._close_head(*self._heads.pop())():
-                head.outlive_the_step(self._copies.in_lower_tier)
+                head.outlive_the_step(self._mover.copy_to_lower)
         self._mover.synchronize()
         self._on_end(self)
 
@@ -192,6 +228,7 @@ class Round:
             self.survey.chunked(index, head.loss_bytes, lasting_bytes, tied_bytes, flops)
         return weakref.ref(head)
 
+    @_torch.uncompiled
     def _pack(self, tensor: Tensor) -> Saved:
         if not can_move(tensor, self._mover.device):
             return Saved(tensor, None)
@@ -211,9 +248,12 @@ class Round:
                 held.on_fetch = partial(self.survey.fetching, number)
             if self._keeping in _SENDING:
                 held.let_go()
+        elif self.survey and held.number >= 0:
+            self.survey.saved(held.number)
         self._needed.append(weakref.ref(held))
         return Saved(tensor, held)
 
+    @_torch.uncompiled
     def _unpack(self, saved: Saved) -> Tensor:
         tensor = saved.unpack()
         if saved.held:

@@ -130,7 +130,7 @@ class Slicer:
     def _step(self, weights: Weights, free_bytes: int) -> None:
         mover = self._mover
         overlaps = mover.window_bytes > 0
-        slice_bytes = _core.slice_bytes(free_bytes, self.state_tensors, overlaps)
+        slice_bytes = _core.slice_bytes(free_bytes, self.state_tensors, mover.window_bytes)
         mover.synchronize()
         for group in self.groups:
             slices = self._slices(group, weights, slice_bytes)

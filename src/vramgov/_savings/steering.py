@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from .. import _core
-from .._core import Aim
+from .._core import Aim, Demand
 from .._memory import Memory
 from .._oom import is_out_of_memory, release_frames
 from .round import Visit
@@ -25,27 +26,12 @@ class Course:
 
     planner: _core.Planner | None = None
     visits: list[Visit] = field(default_factory=list)
-    surveyed: tuple[int, int] = (1, 1)  # samples, and elements in each
+    yardstick: _core.Yardstick = field(default_factory=_core.Yardstick)
     plan: _core.SavingsPlan | None = None  # the last one followed
-    surveyed_room_bytes: int = 0
 
-    def wants_survey(self, demand: "Demand") -> bool:
-        """Figures that are scaled far up are too high, so measure again once there is room."""
-        samples, elements = self.surveyed
-        planned = (self.plan and self.plan.piece_samples) or demand.samples
-        is_rough = planned >= 4 * samples and demand.room_bytes > 1.25 * self.surveyed_room_bytes
-        return self.planner is None or is_rough or demand.elements_per_sample > 2 * elements
-
-
-@dataclass(frozen=True)
-class Demand:
-    """One step's batch, and the room that it has."""
-
-    samples: int
-    elements_per_sample: int
-    fewest_samples: int  # in a piece; 0 if it cannot be split
-    room_bytes: int
-    smallest: bool
+    @property
+    def piece_samples(self) -> int:
+        return self.plan.piece_samples if self.plan else 0
 
 
 class Steering:
@@ -54,6 +40,7 @@ class Steering:
     ) -> None:
         self._parts = model, optimizer, device, memory
         self._saver: Saver | None = None
+        self.is_stranded = False  # with weights away that must be on the device
 
     @property
     def saver(self) -> Saver | None:
@@ -70,40 +57,35 @@ class Steering:
 
     def disengage(self) -> bool:
         """False if the weights do not fit the device, and so stay where they are."""
-        try:
-            if saver := self.saver:
-                saver.remove()
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error, refused=False):
-                raise
-            release_frames(error)
-            return False
-        return True
+        saver = self.saver
+        return saver is None or (not self.is_stranded and _fits(saver.remove))
 
     def forget(self) -> None:
-        """The model's parameters have changed."""
-        if self.disengage():
-            self._saver = None
+        """The model's parameters have changed. A new saver takes over the weights that are away."""
+        saver = None if self.disengage() else self.saver
+        self._saver = None
+        if saver is not None:
+            saver.abandon()
+            self.is_stranded = not _fits(self.engage().arrive)
+        if self.is_stranded:
+            raise _core.DoesNotFit(
+                "The model's parameters have changed, and those that must now stay on the device "
+                "do not fit it. Train fewer, or give them all to one of torch's own optimizers."
+            )
 
-    def survey(self, course: Course, demand: Demand, run: Callable[[int], bool]) -> None:
+    def survey(self, course: Course, demand: Demand, aim: Aim, run: Callable[[int], bool]) -> None:
         """`run` tries so many samples, undoes them, and says whether they fitted."""
-        course.surveyed_room_bytes = demand.room_bytes
-        # A batch that can be split is here because its smallest piece does not fit as it is.
-        sizes = [demand.fewest_samples] if demand.fewest_samples else [demand.samples, 2]
-        sizes = list(dict.fromkeys(min(one, demand.samples) for one in sizes))
-        if any(self._measure(course, demand, run, one) for one in sizes) and demand.fewest_samples:
-            # What does not grow with the batch looks too large when a small one is scaled up.
-            self.follow(course, demand)
-            planned = (course.plan and course.plan.piece_samples) or demand.samples
+        measure = partial(self._measure, course, demand, run)
+        if any(map(measure, course.yardstick.begin_survey(demand))):
+            piece_samples = self._best_plan(course, demand, aim).piece_samples
             course.plan = None
-            if planned >= 4 * course.surveyed[0]:
-                self._measure(course, demand, run, planned)
+            if samples := course.yardstick.second_survey(demand, piece_samples):
+                measure(samples)
 
     def _measure(
         self, course: Course, demand: Demand, run: Callable[[int], bool], samples: int
     ) -> bool:
         saver = self.engage()
-        saver.planner = None
         saver.survey()
         try:
             fits = run(samples)
@@ -111,38 +93,36 @@ class Steering:
             saver.leave_device()
         if fits:
             course.planner, course.visits = saver.planner, saver.visits
-            course.surveyed = samples, demand.elements_per_sample
+            course.yardstick.surveyed(samples, demand.elements_per_sample)
         return fits and course.planner is not None
 
-    def follow(self, course: Course, demand: Demand) -> bool:
-        """Puts the best plan into effect, and says whether that is a new one."""
+    def _best_plan(self, course: Course, demand: Demand, aim: Aim) -> _core.SavingsPlan:
         assert course.planner is not None
-        saver = self.engage()
-        situation = saver.situation(demand.room_bytes)
-        samples, elements = course.surveyed
-        longer = demand.elements_per_sample / elements
-        # Attention may grow with the square of the length.
-        situation.scale = demand.samples / samples * longer * max(longer, 1)
-        situation.samples, situation.fewest_samples = demand.samples, demand.fewest_samples
-        plan = course.planner.follow(situation, Aim.least if demand.smallest else Aim.fit)
+        situation = self.engage().situation(demand.room_bytes)
+        return course.planner.follow(course.yardstick.sized(situation, demand), aim)
+
+    def follow(self, course: Course, demand: Demand, aim: Aim) -> bool:
+        """Puts the best plan into effect, and says whether that is a new one."""
+        plan, saver = self._best_plan(course, demand, aim), self.engage()
         is_new = course.plan is None or not plan.does_the_same_as(course.plan)
         course.plan = plan
         if saver.visits is not course.visits:
             saver.visits, saver.plan = course.visits, None
-        if not plan.fits:
+        is_plain = plan.fits and plan.saves_nothing and self.disengage()
+        # A neighbour may be quicker than the weights.
+        if not (is_plain or (plan.fits and _fits(partial(saver.follow, plan)))):
             saver.leave_device()
-        elif not (plan.saves_nothing and self.disengage()):
-            self._settle(saver, plan)
         if is_new:
             log.info("New plan:\n%s", summarise(saver) or "No savings.")
         return is_new
 
-    @staticmethod
-    def _settle(saver: Saver, plan: _core.SavingsPlan) -> None:
-        try:
-            saver.follow(plan)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error, refused=False):
-                raise
-            release_frames(error)
-            saver.leave_device()  # a neighbour was quicker
+
+def _fits(move: Callable[[], object]) -> bool:
+    try:
+        move()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error, refused=False):
+            raise
+        release_frames(error)
+        return False
+    return True

@@ -4,7 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-from .._core import Home, Keeping, format_size
+from torch import nn
+
+from .._core import Home, Keeping, SavingsPlan, format_size
 from .._text import table
 from .saver import Saver
 
@@ -110,13 +112,15 @@ def summarise(saver: Saver) -> Plan | None:
     )
 
 
-def describe_peak(saver: Saver, plan_visit: int, in_backward: bool) -> str:
-    if not 0 <= plan_visit < len(saver.visits):
-        return "the optimizer's step"
-    name = next(
-        name for name, one in saver.model.named_modules() if one is saver.visits[plan_visit][0]
-    )
+def describe_pass(model: nn.Module, block: nn.Module | None, in_backward: bool) -> str:
+    name = next((name for name, one in model.named_modules() if one is block), "")
     return f"the {'backward' if in_backward else 'forward'} pass of {name or 'the model'}"
+
+
+def describe_peak(saver: Saver, plan: SavingsPlan) -> str:
+    if not 0 <= plan.peak_visit < len(saver.visits):
+        return "the optimizer's step"
+    return describe_pass(saver.model, saver.visits[plan.peak_visit][0], plan.peaks_in_backward)
 
 
 def _shorten(names: tuple[str, ...]) -> str:

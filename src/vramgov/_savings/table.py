@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .held import Held, layout_of
+from .._layout import layout_of
+from .held import Held
 from .mover import Mover, Ready
-
-_COMPARED_ELEMENTS = 1 << 18
 
 
 class Table(dict[str, Any]):
@@ -24,6 +23,7 @@ class Table(dict[str, Any]):
         self._device = device
         self._substitute = substitute
 
+    @_torch.uncompiled
     def __getitem__(self, name: str) -> Any:
         return self._substitute(super().__getitem__(name))
 
@@ -66,7 +66,7 @@ def device_copy(parameter: Tensor, held: Held, mover: Mover, openly: bool) -> Te
 class _Fetch(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, parameter: Tensor, fetch: Any, held: Held, *parts: Any) -> Any:
-        context.parts = parameter.data, held.on_gradient, *parts
+        context.parts = _torch.data_of(parameter), held.on_gradient, *parts
         return fetch()
 
     @staticmethod
@@ -79,14 +79,3 @@ class _Fetch(torch.autograd.Function):
             on_gradient()
         sent += [ready] if ready else []
         return lower, None, None, None, None
-
-
-def was_written(copy: Tensor, parameter: Tensor) -> bool:
-    """Compares values, since a write through `.data` leaves no other sign."""
-    rows = max(1, _COMPARED_ELEMENTS * len(copy) // copy.numel())
-    with _torch.unobserved():
-        pairs = zip(copy.split(rows), parameter.split(rows), strict=True)
-        return not all(
-            torch.allclose(ours, theirs.to(ours.device), 0, 0, equal_nan=True)
-            for ours, theirs in pairs
-        )

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _core
-from .._core import Home
+from .. import _torch
+from .._attributes import Contents
+from .._core import Home, InvalidInput
 from .held import LEAST_MOVED_BYTES
 from .mover import Mover
 
@@ -44,6 +45,7 @@ class Weights:
         self._optimizer = optimizer
         self.groups = [Group(0, None)]
         self.group_of: dict[Tensor, Group] = {}
+        self.first = next(model.parameters(), None)
         stay = {
             one for module in model.modules() if _must_stay(module) for one in module.parameters()
         }
@@ -51,9 +53,18 @@ class Weights:
             one: block for block in reversed(blocks) for one in block.parameters()
         }
         for module in model.modules():
-            if uses_data(module):  # a write through `.data` would go unnoticed
+            if uses_data(module, in_methods=False):  # it may keep what it gets
                 near = [module, *module.children()]
                 stay.update(one for each in near for one in each.parameters(recurse=False))
+        # A view that a module keeps would not follow the weight.
+        viewed = {
+            _torch.storage_id(one)
+            for one in Contents(model.modules()).tensors
+            if type(one) is Tensor and _torch.has_storage(one)
+        }
+        stay.update(
+            one for one in model.parameters() if _is_plain(one) and _torch.storage_id(one) in viewed
+        )
         for block in blocks:
             group = Group(len(self.groups), block, is_movable=True)
             for one in block.parameters():
@@ -69,6 +80,10 @@ class Weights:
     def _add(self, parameter: nn.Parameter, group: Group) -> None:
         group.parameters.append(parameter)
         self.group_of[parameter] = group
+
+    @property
+    def trained(self) -> list[Tensor]:
+        return [one for one in self.group_of if one.requires_grad]
 
     def is_away(self, parameter: Any) -> bool:
         group = self.group_of.get(parameter)
@@ -102,8 +117,25 @@ class Weights:
                 self.move(one, home is not Home.device)
             group.home = home
 
+    def adopt_away(self) -> None:
+        """Notes the groups that another saver has left in the lower tier."""
+        for group in self.groups:
+            if group.is_movable and all(map(self._is_in_lower_tier, group.parameters)):
+                for one in group.parameters:
+                    self.move(one, away=True)
+                group.home = Home.streamed
+
     def repair(self) -> None:
         """`model.to()` moves parameters, or makes new tensors for them."""
+        if (
+            self.first is not None
+            and not self.first.is_cpu
+            and self.first.device != self._mover.device
+        ):
+            raise InvalidInput(
+                f"The model was moved to {self.first.device} while its savings were set up for "
+                f"{self._mover.device}. Move it first, or pass device= to wrap or the Governor."
+            )
         for group in self.groups:
             for one in group.parameters if group.home is not Home.device else ():
                 if not self._mover.is_lower(one):
@@ -113,12 +145,12 @@ class Weights:
         """All or nothing."""
         state = self.state_of(parameter)
         keys = [key for key, one in state.items() if getattr(one, "shape", None) == parameter.shape]
-        data = self._moved(parameter.data, away)
+        data = self._moved(_torch.data_of(parameter), away)
         gradient = None if parameter.grad is None else self._moved(parameter.grad, away)
         moved = {key: self._moved(state[key], away) for key in keys}
         self._mover.synchronize()
         parameter.grad = None
-        parameter.data = data
+        _torch.set_data(parameter, data)
         parameter.grad = gradient
         state.update(moved)
 
@@ -129,23 +161,14 @@ class Weights:
             return tensor if is_there else tensor.to(mover.device, copy=True)
         if not tensor.is_cpu:
             return mover.send(tensor)[0]
-        is_there = tensor.is_pinned() if mover.on_gpu else mover.is_lower(tensor)
-        return tensor if is_there else mover.lower_like(tensor).copy_(tensor)
+        return tensor if self._is_in_lower_tier(tensor) else mover.copy_to_lower(tensor)
+
+    def _is_in_lower_tier(self, tensor: Tensor) -> bool:
+        return self._mover.is_lower(tensor) and (not self._mover.on_gpu or tensor.is_pinned())
 
     def state_of(self, parameter: Tensor) -> dict[str, Any]:
         state = self._optimizer.state.get(parameter) if self._optimizer else None
         return state if isinstance(state, dict) else {}
-
-    def describe(self, state_bytes: Callable[[Tensor], int]) -> list[_core.Group]:
-        return [
-            _core.Group(
-                sum(one.nbytes for one in group.parameters),
-                sum(one.nbytes for one in group.parameters if one.requires_grad),
-                sum(state_bytes(one) for one in group.parameters if one.requires_grad),
-                group.is_movable,
-            )
-            for group in self.groups
-        ]
 
 
 def _must_stay(module: nn.Module) -> bool:
@@ -154,13 +177,13 @@ def _must_stay(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase) or (bool(is_special) and hasattr(module, "weight"))
 
 
-def uses_data(module: nn.Module) -> bool:
+def uses_data(module: nn.Module, in_methods: bool) -> bool:
     kind: Any = type(module)
-    return _mentions_data(kind)
+    return _mentions_data(kind, in_methods)
 
 
 @functools.cache
-def _mentions_data(kind: Any) -> bool:
+def _mentions_data(kind: Any, in_methods: bool) -> bool:
     """Whether `forward`, or a method that it calls, has that attribute in its code."""
     seen, names = set(), ["forward"]
     while names:
@@ -171,7 +194,7 @@ def _mentions_data(kind: Any) -> bool:
         code = getattr(
             inspect.unwrap(method) if inspect.isfunction(method) else None, "__code__", None
         )
-        names += code.co_names if code else ()
+        names += code.co_names if code and (in_methods or name == "forward") else ()
     return "data" in seen
 
 

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple, Protocol, TypeGuard
 import torch
 from torch import Tensor
 
+from ..._layout import Layout as Layout
+from ..._layout import layout_of as layout_of
+
 MOST_ELEMENTS = 1 << 24
 _DEEPEST = 60
 
@@ -27,17 +30,6 @@ class Dropped:
 
 
 DROPPED = Dropped()
-
-
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-
-    def over(self, data: Tensor) -> Tensor:
-        empty = torch.empty(0, dtype=self.dtype)
-        return empty.set_(data.untyped_storage(), self.offset, self.shape, self.stride)
 
 
 class Origin(Protocol):
@@ -106,10 +98,6 @@ class Operand(NamedTuple):
 
 def is_real(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
-
-
-def layout_of(tensor: Tensor) -> Layout:
-    return Layout(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
 
 def contents_of(tensor: Tensor) -> Contents | Dropped | bool | None:

@@ -1,0 +1,43 @@
+// A surveyed step, event by event.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/units.h"
+
+namespace vramgov::plan {
+
+struct Timeline {
+  // The storage of an activation, or one copy of a weight.
+  struct Item {
+    Bytes bytes = 0;
+    int group = -1;  // of a weight
+  };
+  enum class What : std::uint8_t {
+    kMark,
+    // `which` is a visit.
+    kVisit,
+    kEndOfVisit,
+    kEndOfForward,
+    kBackward,
+    // `which` is an item.
+    kInput,
+    kSaved,
+    kDied,
+    kFetching,
+    kGradient,
+  };
+  // Bytes are above those at the start of the step, and leave out the copies of weights.
+  struct Event {
+    What what = What::kMark;
+    int which = 0;
+    Bytes peak_bytes = 0;  // since the event before
+    Bytes now_bytes = 0;
+  };
+
+  std::vector<Item> items;
+  std::vector<Event> events;
+};
+
+}  // namespace vramgov::plan

@@ -1,0 +1,21 @@
+"""Where a tensor's elements lie in its storage."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    def over(self, data: Tensor) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=data.device)
+        return empty.set_(data.untyped_storage(), self.offset, self.shape, self.stride)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return Layout(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)

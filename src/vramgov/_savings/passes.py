@@ -1,0 +1,120 @@
+"""Takes the calls of a model and of its blocks, and groups them into rounds."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from .copies import Copies
+from .laps import Laps
+from .round import Round
+from .weights import Weights
+
+
+class Passes:
+    """`begin_round` gets the inputs, and gives nothing if there is nothing to save."""
+
+    def __init__(
+        self,
+        blocks: list[nn.Module],
+        weights: Weights,
+        copies: Copies,
+        begin_round: Callable[[list[Tensor]], Round | None],
+    ) -> None:
+        self.blocks = set(blocks)
+        self.on_failure: Callable[[Exception], None] | None = None
+        self.laps: Laps | None = None  # of the last round, if that was a survey
+        self._weights = weights
+        self._copies = copies
+        self._mover = copies.mover
+        self._begin_round = begin_round
+        self._round: Callable[[], Round | None] = lambda: None
+        self._running: Round | None = None
+        self._in_block = False
+        self._last_block: nn.Module | None = None
+        self.takes_host_inputs = False
+
+    @property
+    def place(self) -> tuple[nn.Module | None, bool]:
+        """The block that the round has got to, and whether in its backward pass."""
+        running = self._round()
+        reached = running.reached if running else None
+        return (self._last_block, False) if reached is None else (reached, True)
+
+    @property
+    def is_open(self) -> bool:
+        """A round awaits its backward pass."""
+        return self._round() is not None
+
+    def abandon_round(self) -> None:
+        self._round = lambda: None
+        self._copies.survey = self._mover.time_copies = None
+        if self.laps:
+            self.laps.close()
+        self._copies.expect([])
+
+    def call(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._copies.users:
+            return self._outermost(module, forward, args, kwargs)
+        if self._in_block or module not in self.blocks:
+            return forward(*args, **kwargs)
+        self._copies.drop()
+        self._in_block, self._last_block = True, module
+        try:
+            if self._running is None or not torch.is_grad_enabled() or _torch.in_backward():
+                return forward(*args, **kwargs)
+            return self._running.visit(module, forward, args, kwargs)
+        finally:
+            self._in_block = False
+
+    def _outermost(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (is_recomputed := _torch.in_backward()):
+            self._weights.repair()
+            args, kwargs = self._on_device(args, kwargs)
+        trains = torch.is_grad_enabled() and not is_recomputed
+        running = self._round_for(args, kwargs) if trains else None
+        try:
+            if not is_recomputed:
+                self._copies.begin_forward()
+            with self._copies.in_use():
+                if running is None:
+                    return self.call(module, forward, args, kwargs)
+                self._running = running
+                with running.forward():
+                    return self.call(module, forward, args, kwargs)
+        except Exception as error:
+            if trains:
+                self.abandon_round()
+                if self.on_failure:
+                    self.on_failure(error)
+            raise
+        finally:
+            self._running = None
+            if not is_recomputed:
+                self._copies.expect([])
+                self._mover.finish_fetching()
+
+    def _on_device(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A model whose first weights are on the host says that it is too, so inputs may be."""
+        self.takes_host_inputs |= self._weights.is_away(self._weights.first)
+        if not (self._mover.on_gpu and self.takes_host_inputs):
+            return args, kwargs
+        is_placed = any(torch.is_tensor(one) and one.is_cuda for one in (*args, *kwargs.values()))
+
+        def moved(one: Tensor) -> Tensor:
+            """The lengths of packed sequences belong on the host."""
+            is_meant = is_placed and one.ndim < 2 and not one.is_floating_point()
+            return one.to(self._mover.device) if one.is_cpu and not is_meant else one
+
+        return _torch.map_tensors(Tensor, moved, (args, kwargs))
+
+    def _round_for(self, args: Any, kwargs: dict[str, Any]) -> Round | None:
+        running = self._round()
+        if running is None or not running.goes_on:
+            self.abandon_round()
+            if running := self._begin_round(_torch.tensors_in((args, kwargs))):
+                self._round = weakref.ref(running)
+        return running
