@@ -51,6 +51,7 @@ class Search {
           const double cost = other.seconds - now.seconds;
           if (cost <= 0) continue;
           const double relief = std::min(now_bytes - bytes_at(knob, other, moment), excess);
+          if (relief <= 0) continue;
           const double gain = relief * moments_relieved(knob, now, other);
           if (gain * best_cost <= best_gain * cost || !has_lower_room(now, other)) continue;
           best = {at, option};
