@@ -78,8 +78,8 @@ def main(device: str) -> None:
             counts["different"] += digest != unbroken.digest()
     torch.set_num_threads(threads)
     print(
-        f"{KILLS} kills over {committed} steps on the CPU, {counts['mid-save']} of them with a save "
-        f"or a removal unfinished: {counts['lost']} committed checkpoints lost, "
+        f"{KILLS} kills over {committed} steps on the CPU, {counts['mid-save']} of them with "
+        f"a save or a removal unfinished: {counts['lost']} committed checkpoints lost, "
         f"{counts['damaged']} damaged, {counts['crashed']} crashes, and {counts['different']} "
         "loads that differ from an unbroken run."
     )

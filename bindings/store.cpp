@@ -43,6 +43,7 @@ void bind_writing(nb::module_& module) {
       .def_prop_ro("folder", &Store::folder)
       .def("choose", &Store::choose, WithoutGil(),
            nb::sig("def choose(self, path: pathlib.Path, /) -> CheckpointChoice"))
+      .def("unlock", &Store::unlock)
       .def("continue_from", &Store::continue_from);
 
   nb::class_<Saved>(module, "Saved")

@@ -9,6 +9,7 @@ import random
 import resource
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -102,6 +103,19 @@ def test_a_save_whose_state_is_written_meanwhile_is_made_again(tmp_path, slow_st
     assert "made again" in caplog.text
     with Run(tmp_path, seed=1) as run:
         assert run.gov.resume() == 1 and run.state() == expected
+
+
+def test_ctrl_c_while_waiting_for_a_save_spoils_neither_it_nor_the_next(tmp_path, slow_state):
+    with Run(tmp_path) as run:
+        run.step()
+        run.gov.save()
+        threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            run.gov.save()
+            signal.pause()
+        run.gov.save(wait=True)
+    assert steps_in(tmp_path)[:2] == [1, 1]
+    assert cli.main(["checkpoints", str(tmp_path), "--verify"]) == 0
 
 
 def test_no_due_save_is_dropped_and_three_are_kept(tmp_path, slow_state, caplog):

@@ -1,9 +1,13 @@
 """Signals, `vramgov run --restart` and chaos, with real processes."""
 
+import contextlib
+import math
 import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -59,6 +63,59 @@ def test_a_signal_saves_a_whole_step_and_runs_the_users_handler(
         run.gov.resume()
         actual = run.train(shuffled()).state()
     assert actual == unbroken()
+
+
+@needs_values
+def test_a_signal_during_an_evaluation_has_it_done_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 0.05)
+
+    def train(run, hangs):
+        loader = shuffled()
+        for _ in range(run.gov.epoch, 2):
+            run.train(loader, None)
+            hangs and signal.raise_signal(signal.SIGTERM)
+            while hangs:
+                signal.pause()
+            run.notes["order"].append("evaluated")
+        return run.state()
+
+    with Run(tmp_path) as run, pytest.raises(SystemExit):
+        train(run, True)
+    with Run(tmp_path) as run:
+        assert run.gov.resume() == 4
+        actual = train(run, False)
+    with Run(None) as run:
+        assert actual == train(run, False)
+
+
+@needs_values
+def test_a_run_in_a_thread_saves_a_whole_step(tmp_path):
+    def train():
+        with contextlib.suppress(SystemExit):
+            run.train(shuffled(), math.inf)
+
+    with Run(tmp_path) as run, pytest.raises(SystemExit):
+        (thread := threading.Thread(target=train)).start()
+        while run.gov.steps < 3:
+            time.sleep(0.01)
+        signal.raise_signal(signal.SIGTERM)
+        try:
+            while True:
+                time.sleep(0.01)
+        finally:
+            thread.join()
+    with Run(tmp_path, seed=1) as resumed:
+        resumed.gov.resume()
+        assert resumed.state() == run.state()
+
+
+def test_two_governors_stop_at_the_end_of_one_body(tmp_path):
+    with Run(tmp_path / "a") as first, Run(tmp_path / "b") as second, pytest.raises(SystemExit):
+        for batch in second.gov.batches(shuffled(), 3):
+            signal.raise_signal(signal.SIGTERM)
+            first.step(batch)
+            second.step(batch)
+    assert steps_in(tmp_path / "a") == steps_in(tmp_path / "b") == [1]
 
 
 JOB = """

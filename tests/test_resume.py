@@ -63,8 +63,9 @@ def test_a_stop_at_every_step_of_three_epochs(tmp_path, name):
 @pytest.mark.parametrize("name", ["no workers", "persistent workers", "own generator", "torchdata"])
 @pytest.mark.parametrize("when", ["before the step", "after the step", "after the epoch"])
 def test_a_save_anywhere_in_a_loop_over_epochs(tmp_path, name, when):
-    def train(run, saves):
+    def train(run, saves, source=None):
         loader = LOADERS[name]()
+        run.gov.resume(source)
         for _ in range(run.gov.epoch, 2):
             for batch in run.gov.batches(loader):
                 saves and when == "before the step" and run.gov.save()
@@ -80,8 +81,7 @@ def test_a_save_anywhere_in_a_loop_over_epochs(tmp_path, name, when):
         if name == "torchdata" and checkpoint.name.endswith("step-0"):
             continue  # it draws its seed when it is made, and has no state before its first batch
         with Run(tmp_path / "again", seed=1) as run:
-            run.gov.resume(checkpoint)
-            assert train(run, False) == expected, checkpoint
+            assert train(run, False, checkpoint) == expected, checkpoint
 
 
 @needs_values
@@ -235,3 +235,46 @@ def test_resume_mends_a_half_updated_run(tmp_path):
         assert run.gov.resume() == 1
         run.step()
     assert steps_in(tmp_path) == [1, 2]
+
+
+@needs_values
+@pytest.mark.parametrize("seed", ["of the epoch", "the same", "global"])
+def test_data_that_is_made_anew_for_each_epoch(tmp_path, seed):
+    def train(run):
+        for epoch in range(run.gov.epoch, 4):
+            if seed == "global":
+                data = [(torch.randn(4, 6), torch.randperm(4)) for _ in range(2)]
+            else:
+                generator = torch.Generator().manual_seed(epoch * (seed == "of the epoch"))
+                data = shuffled(generator=generator)
+            run.train(data, None).gov.save()
+        return run.state()
+
+    with Run(tmp_path / "whole") as whole:
+        expected = train(whole)
+    with Run(tmp_path / "again", seed=1) as run:
+        run.gov.resume(checkpoints(tmp_path / "whole")[0])
+        assert train(run) == expected
+
+
+def test_an_exception_between_a_step_and_its_average_saves_nothing_torn(tmp_path):
+    with pytest.raises(KeyboardInterrupt), Run(tmp_path, checkpoint_every=2) as run:
+        for batch in run.gov.batches(shuffled(), 3):
+            run.gov.step(batch, run.loss)
+            if run.gov.steps == 4:
+                raise KeyboardInterrupt
+    assert steps_in(tmp_path) == [2]
+
+
+@needs_values
+def test_sparse_state_and_parameters_in_a_registered_dict(tmp_path):
+    def train():
+        model, extra = nn.Embedding(9, 4, sparse=True), {"scale": [nn.Parameter(torch.ones(()))]}
+        optimizer = torch.optim.SGD([*model.parameters(), *extra["scale"]], 0.1, 0.9)
+        with vramgov.Governor(model, optimizer, run_dir=tmp_path, checkpoint_every=3) as gov:
+            gov.register(extra=extra)
+            for _ in range(gov.resume(), 5):
+                gov.step(torch.randint(9, (3,)), lambda b: (model(b) * extra["scale"][0]).sum())
+        return model.weight.tolist(), extra["scale"][0].item()
+
+    assert train() == train()

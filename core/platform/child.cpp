@@ -129,6 +129,19 @@ std::optional<Ending> Child::ending() {
 
 bool has_received(int signal) { return received.at(signal) && !was_ignored.at(signal); }
 
+void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+void end_descendants() {
+  for (bool found = true; found;) {
+    found = false;
+    for (const int pid : Descendants(getpid()).list()) {
+      found |= pid != getpid() && kill(pid, SIGKILL) == 0;
+    }
+    while (waitpid(-1, nullptr, WNOHANG) > 0) continue;
+    if (found) usleep(10000);
+  }
+}
+
 void terminate(int pid) { kill(pid, SIGTERM); }
 
 void end_by_signal(int number) {

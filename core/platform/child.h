@@ -40,6 +40,11 @@ class Child {
 // it.
 bool has_received(int signal);
 
+// From now on, processes that descend from this one still do when their parents die.
+void adopt_orphans();
+// Kills all that descend from this one, and waits until they are gone.
+void end_descendants();
+
 // Asks the process to end.
 void terminate(int pid);
 // Ends this process by the signal, without a core dump.

@@ -33,10 +33,12 @@ FileLock::FileLock(const std::filesystem::path& path) {
   locks().all.insert(this);
 }
 
+FileLock::~FileLock() { release(); }
+
 // A child that has only just been forked may not have dropped its copy yet.
-FileLock::~FileLock() {
+void FileLock::release() {
   const std::lock_guard guard(locks().mutex);
-  if (is_held_) flock(file_.number(), LOCK_UN);
+  if (std::exchange(is_held_, false)) flock(file_.number(), LOCK_UN);
   locks().all.erase(this);
 }
 

@@ -16,6 +16,7 @@ class FileLock {
   FileLock& operator=(const FileLock&) = delete;
   ~FileLock();
 
+  void release();
   bool is_held() const { return is_held_; }
 
  private:

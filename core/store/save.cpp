@@ -152,6 +152,7 @@ Saved Save::commit() {
   } catch (const Error& error) {
     saved.warning = error.what();
   }
+  store_->end_save();
   return saved;
 }
 
@@ -163,7 +164,7 @@ void Save::abandon() noexcept {
   }
   stop_writer();
   open_files_.clear();
-  store_->sweep();
+  if (!staged_.empty()) store_->end_save();
 }
 
 void Save::fail(const std::string& cause) {

@@ -44,9 +44,24 @@ Choice Store::choose(const Path& path) {
 }
 
 Path Store::stage(Bytes size_bytes) {
-  if (!lock_.is_held()) throw Error("A forked process cannot save for its parent.");
+  if (!lock_.is_held()) throw Error("This process does not hold the folder's lock.");
+  if (is_taken_.exchange(true)) throw Error("Another save is under way.");
+  try {
+    return make_staged(size_bytes);
+  } catch (const Error&) {
+    is_taken_ = false;
+    throw;
+  }
+}
+
+void Store::end_save() noexcept {
+  if (!staged_.empty()) sweep();
+  is_taken_ = false;
+}
+
+Path Store::make_staged(Bytes size_bytes) {
   make_folders(*disk_, folder_);
-  sweep();
+  sweep();  // what a crash has left half made or half removed
   if (const Bytes free = disk_->free_bytes(folder_); free >= 0 && free < size_bytes) {
     throw Error("No space: it takes " + format_size(size_bytes) + ", and that disk has " +
                 format_size(free) + " free.");
@@ -67,6 +82,7 @@ Path Store::commit(std::int64_t step, std::vector<FileEntry> files) {
   const std::vector<Checkpoint> all = list_checkpoints(folder_);
   Path target = folder_ / checkpoint_name(all.empty() ? 1 : all.front().number + 1, step);
   if (disk_->rename(staged_, target) != 0) throw system_failure("Cannot make " + target.string());
+  staged_.clear();
   sync_folder(*disk_, folder_);
   return target;
 }

@@ -1,6 +1,7 @@
 // The checkpoints of one live run: who may write them, how they are committed, and which stay.
 #pragma once
 
+#include <atomic>
 #include <set>
 #include <string>
 
@@ -28,22 +29,28 @@ class Store {
   // A run removes only its own checkpoints, and those of the runs that it continues.
   void continue_from(const Checkpoint& checkpoint) { run_ = checkpoint.manifest.run; }
 
-  // An empty folder for the files. It throws if the disk lacks the room.
+  void unlock() { lock_.release(); }
+
+  // An empty folder for the files. It throws if the disk lacks the room, or a save has not ended.
   Path stage(Bytes size_bytes);
   // The files must be flushed. Once it has returned, the checkpoint survives any crash.
   Path commit(std::int64_t step, std::vector<FileEntry> files);
-  // Removes what is staged, and what a crash has left half made or half removed.
-  void sweep() noexcept;
+  // Removes what is staged, and lets the next save begin.
+  void end_save() noexcept;
   // Only after a commit.
   void prune();
 
  private:
+  Path make_staged(Bytes size_bytes);
+  void sweep() noexcept;
+
   Disk* disk_;
   Path folder_;
   FileLock lock_;
   int keep_;
   std::uint64_t run_;
   Path staged_;
+  std::atomic<bool> is_taken_ = false;
   std::set<Path> damaged_;
 };
 

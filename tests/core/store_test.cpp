@@ -191,6 +191,16 @@ TEST(a_kill_at_any_moment_loses_nothing) {
   }
 }
 
+TEST(a_second_save_is_refused_and_leaves_the_first_alone) {
+  const FakeRoot root;
+  Store store(root.path(), 1);
+  Save first(store, 1, {{"a", 1}}, 0);
+  first.claim(1)[0] = {};
+  CHECK(check::throws<CheckpointError>([&] { save(store, 2); }, "Another save is under way"));
+  first.commit();
+  CHECK(find_problem(list_checkpoints(root.path()).at(0)).empty());
+}
+
 TEST(a_full_disk_is_named_before_anything_is_written) {
   const FakeRoot root;
   FaultyDisk disk;

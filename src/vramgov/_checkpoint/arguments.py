@@ -4,7 +4,6 @@ import gc
 import numbers
 import os
 import re
-import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 from .. import _core
 from .._core import InvalidInput
 from ..policy import read_seconds
-from .writer import THREAD_NAME
+from .writer import wait_for_all_saves
 
 _ALL = 2**31 - 1
 
@@ -54,8 +53,6 @@ def open_store(run_dir: Any, every: Any, keep: Any) -> _core.Store | None:
         return _core.Store(folder, count)
     except _core.FolderInUse:
         # Perhaps by a governor of this process that was dropped, and in the middle of a save.
-        for thread in threading.enumerate():
-            if thread.name == THREAD_NAME:
-                thread.join()
+        wait_for_all_saves()
         gc.collect()
     return _core.Store(folder, count)

@@ -21,6 +21,7 @@ class Contents:
     model: nn.Module
     optimizer: Optimizer | None
     objects: dict[str, Any] = field(default_factory=dict)  # the scheduler and scaler among them
+    has_registered: bool = False
     steps: int = 0
     is_whole: bool = True  # not while the optimizer steps, nor after it has failed to
 
@@ -31,7 +32,7 @@ class Contents:
             encode(state_of(name, value), name, TensorFile())
         except CheckpointError as error:
             raise InvalidInput(str(error)) from None
-        self.objects[name] = value
+        self.objects[name], self.has_registered = value, True
 
     def parameter_names(self) -> list[list[str | None]]:
         """In the optimizer's groups; nothing for one that is not the model's."""
@@ -74,14 +75,29 @@ def set_state(value: Any, state: Any) -> None:
         value.load_state_dict(state)
     elif isinstance(value, generators.KINDS):
         generators.set_state(value, state)
-    elif isinstance(value, Tensor):
-        with torch.no_grad():
-            value.copy_(state)
-    elif isinstance(value, dict):
-        value.clear()
-        value.update(state)
     else:
-        value[:] = state
+        _merged(value, state)
+
+
+@torch.no_grad()
+def _merged(live: Any, saved: Any) -> Any:
+    """Others may refer to the tensors and containers in it, so those stay if they can."""
+    if isinstance(live, Tensor) and isinstance(saved, Tensor):
+        is_alike = all(
+            getattr(live, it) == getattr(saved, it) for it in ("shape", "dtype", "layout")
+        )
+        return live.copy_(saved) if is_alike else saved
+    if isinstance(live, dict) and isinstance(saved, dict):
+        entries = {key: _merged(live.get(key), one) for key, one in saved.items()}
+        live.clear()
+        live.update(entries)
+        return live
+    if isinstance(live, list) and isinstance(saved, list):
+        live[:] = [*map(_merged, live, saved), *saved[len(live) :]]
+        return live
+    if type(live) is tuple and type(saved) is tuple and len(live) == len(saved):
+        return tuple(map(_merged, live, saved))
+    return saved
 
 
 class Snapshot:

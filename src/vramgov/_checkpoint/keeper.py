@@ -1,6 +1,10 @@
 """When a governed run is saved, and how it is resumed."""
 
+import atexit
 import logging
+import os
+import sys
+import threading
 import time
 import traceback
 import weakref
@@ -19,7 +23,7 @@ from . import signals
 from .contents import Contents, Snapshot
 from .loading import Loaded
 from .position import Position
-from .writer import Writer
+from .writer import Pace, Writer
 
 log = logging.getLogger("vramgov")
 # A loop that takes more steps from one batch than this has been left.
@@ -59,6 +63,10 @@ class Keeper:
         self.unclaimed: set[str] = set()
         self._steps_in_body = 0
         self._is_busy = False
+        self._lock = threading.RLock()  # a signal is handled in the main thread, wherever steps run
+        self._is_between = False
+        self._has_stopped = False
+        self._pid = os.getpid()
         self._is_fresh = True  # neither resumed nor stepped
         self._is_giving_up = False
         optimizer = contents.optimizer
@@ -66,6 +74,7 @@ class Keeper:
         position.between_steps = _weakly(self.between_steps)
         position.loop_was_left = _weakly(self._loop_was_left)
         signals.watch(self)
+        self._at_exit = atexit.register(_weakly(self._before_exit))
 
     @property
     def store(self) -> _core.Store:
@@ -76,15 +85,18 @@ class Keeper:
     @contextmanager
     def busy(self) -> Iterator[None]:
         """A signal waits for its end."""
-        was_busy, self._is_busy = self._is_busy, True
-        try:
-            yield
-        finally:
-            self._is_busy = was_busy
+        with self._lock:
+            was_busy, self._is_busy = self._is_busy, True
+            try:
+                yield
+            finally:
+                self._is_busy = was_busy
 
     def run(self, action: Callable[[], Any], trains: bool) -> Any:
         """Around a step or a map."""
         self.writer.raise_failure()
+        if self._has_stopped and threading.current_thread() is not threading.main_thread():
+            raise SystemExit(_core.SAVED_STATUS)
         signals.watch(self)
         try:
             with self.busy():
@@ -96,12 +108,11 @@ class Keeper:
             raise
         except GivenUp:
             self._is_giving_up = True
-            signals.stop_if_asked()
+            signals.stop_if_asked(at_once=True)
             raise
         finally:
             self._is_giving_up = False
-        is_in_body = self._position.is_in_loop and self._steps_in_body < _MOST_STEPS_IN_A_BODY
-        if trains and not is_in_body:
+        if trains and not self.is_in_body():
             self.between_steps()
         return result
 
@@ -120,7 +131,8 @@ class Keeper:
         self._steps_in_body += 1
         if self._is_fresh:
             self._is_fresh = False
-            if found := _core.list_checkpoints(self.store.folder):
+            found = _core.list_checkpoints(self.store.folder)
+            if found := [one for one in found if one.step > 0]:
                 log.warning(
                     "This run starts from step 0, though %s holds step %d of an earlier one, which "
                     "stays. Call resume() before the first step to go on from there.",
@@ -135,35 +147,58 @@ class Keeper:
         self._steps_in_body = 0
         if self._store is None:
             return
-        signals.stop_if_asked()
+        self._is_between = True
+        try:
+            signals.stop_if_asked()
+        finally:
+            self._is_between = False
         self._save_if_due()
 
+    def is_in_body(self) -> bool:
+        is_in_loop = self._position.is_in_loop and not self._is_between
+        return is_in_loop and self._steps_in_body < _MOST_STEPS_IN_A_BODY
+
+    def _may_be_torn(self, error: BaseException | None) -> bool:
+        """An exception may have come between a step and the update of a registered object."""
+        is_failure = error is not None and not isinstance(error, SystemExit)
+        return is_failure and self._contents.has_registered
+
+    def _before_exit(self) -> None:
+        is_open = self._store is not None and not self._is_busy and os.getpid() == self._pid
+        if is_open and not self._may_be_torn(getattr(sys, "last_value", None)):
+            self._save_if_due(wait=True)
+
     def _loop_was_left(self) -> None:
-        """Python would only print what is raised here."""
+        """By `break` or by an exception. Python would only print what is raised here."""
         try:
-            if self._store is not None and not self._is_busy:
+            if self._store and not (self._is_busy or self._contents.has_registered):
                 self._save_if_due()
         except CheckpointError as error:
             self.writer.note_failure(self._contents.steps, error)
 
-    def _save_if_due(self) -> None:
+    def _save_if_due(self, wait: bool = False) -> None:
         is_due = self.writer.must_repeat or self._cadence.is_due(
             self._contents.steps, time.monotonic()
         )
         if is_due and self._contents.is_whole:
-            self.save()
+            self._save(wait)
 
-    def save(self, wait: bool = False) -> None:
+    def save(self, wait: bool) -> None:
+        self._position.end_epoch()
+        self._save(wait)
+
+    def _save(self, wait: bool) -> None:
         writer, steps = self.writer, self._contents.steps
         with self.busy():
             writer.wait()
             self._cadence.restart(steps, time.monotonic())
             # Tensors in a spill tier move to another address when there is room.
-            defer = not (wait or self._rig.memory.usage().spilled_bytes)
+            may_move = self._rig.memory.usage().spilled_bytes > 0
+            how = Pace.DURABLE if wait else Pace.COPIED if may_move else Pace.DEFERRED
             try:
                 snapshot = Snapshot(self._contents, self._position.mark(self._is_giving_up))
                 writer.start(
-                    self.store, snapshot, self._residence.spare_ram_bytes(self._peak_bytes), defer
+                    self.store, snapshot, self._residence.spare_ram_bytes(self._peak_bytes), how
                 )
             except CheckpointError as error:
                 writer.note_failure(steps, error)
@@ -175,7 +210,7 @@ class Keeper:
         with suppress(CheckpointError):  # which is logged; the disk may have room again
             self.writer.wait()
         if self._contents.steps != self.writer.saved_step and self._contents.is_whole:
-            self.save(wait=True)
+            self._save(wait=True)
 
     def _save_before_giving_up(self) -> None:
         self._is_giving_up = True
@@ -191,8 +226,12 @@ class Keeper:
             raise GivenUp
 
     def save_and_wait(self, reason: str) -> None:
-        self._on_event("stopping", step=self._contents.steps, signal=reason)
-        self._save_what_is_new()
+        with self.busy():
+            if self._has_stopped and self._contents.steps == self.writer.saved_step:
+                return
+            self._has_stopped = True
+            self._on_event("stopping", step=self._contents.steps, signal=reason)
+            self._save_what_is_new()
         log.warning("Stopping on %s after step %d.", reason, self._contents.steps)
 
     def resume(self, source: Path | None) -> int:
@@ -234,13 +273,17 @@ class Keeper:
         if self._store is None:
             return
         try:
-            self.between_steps()
+            if not self._may_be_torn(sys.exc_info()[1]):
+                self.between_steps()
             self.writer.wait()
             if self.writer.must_repeat and self._contents.is_whole:
-                self.save(wait=True)
-            signals.stop_if_asked()
+                self._save(wait=True)
+            signals.stop_if_asked(at_once=True)
         finally:
+            atexit.unregister(self._at_exit)
             signals.unwatch(self)
             if self._hook is not None:
                 self._hook.remove()
+            if not self.writer.is_saving:
+                self.store.unlock()
             self._store = None

@@ -23,6 +23,8 @@ from .position import Mark
 
 log = logging.getLogger("vramgov")
 _MOST_STATE_BYTES = 1 << 30
+# Once they have been checked here, these cannot refuse their state.
+_TAKE_ANY = (nn.Module, Tensor, dict, list)
 _COUNTERS = ("step", "mu_product")
 _PLACE_KEYS = {"epoch", "batches", "length", "start", "generators", "is_finished"}
 
@@ -121,6 +123,8 @@ class Loaded:
                 self._objects[name] = self._module_state(name, value, nodes[name], names.REST)
             else:
                 self._objects[name] = saved = decode(nodes[name], self._copy, state_of(name, value))
+                if any(isinstance(value, it) > isinstance(saved, it) for it in (dict, list)):
+                    raise self._refusal(f"{name} is a {type(saved).__name__} there")
                 if isinstance(value, Tensor):
                     self._require_alike(name, {name: saved}, {name: value})
         for name in sorted(self.unclaimed):
@@ -133,9 +137,8 @@ class Loaded:
         try:
             set_states(generators, self.mark.random)
             for name, state in self._objects.items():
-                if not isinstance(value := self._contents.objects[name], (nn.Module, Tensor)):
-                    before = state_of(name, value)
-                    done.append((value, before.copy() if before is value else before))
+                if not isinstance(value := self._contents.objects[name], _TAKE_ANY):
+                    done.append((value, state_of(name, value)))
                     set_state(value, state)
         except Exception as error:
             for each in done:
@@ -151,7 +154,7 @@ class Loaded:
                 set_state(one, saved)
         set_state(contents.model, self._model)
         for name, state in self._objects.items():
-            if isinstance(value := contents.objects[name], (nn.Module, Tensor)):
+            if isinstance(value := contents.objects[name], _TAKE_ANY):
                 set_state(value, state)
 
     def _restore_optimizer(self, optimizer: Optimizer, residence: Residence) -> None:

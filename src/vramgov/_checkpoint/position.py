@@ -33,6 +33,10 @@ class Position:
         self._after_step: States | None = None
         self._loop: object = None
         self._is_resumed = False
+        # From an epoch's last batch until the user has saved or gone on: a run that is stopped in
+        # that time must do what comes after the epoch, such as an evaluation, again.
+        self._epilogue: Mark | None = None
+        self._is_renewed = False  # the loader has been another object in an earlier epoch
 
     @property
     def epoch(self) -> int:
@@ -43,17 +47,25 @@ class Position:
     def mark(self, before_step: bool = False) -> Mark:
         """`before_step` leaves out what has been drawn for a step that did not happen."""
         random = self._after_step if before_step else None
-        return self._before or Mark(random or states_of(self.generators), self._where())
+        return (
+            self._before
+            or self._epilogue
+            or Mark(random or states_of(self.generators), self._where())
+        )
+
+    def end_epoch(self) -> None:
+        self._epilogue = None
 
     def stepped(self) -> None:
-        self._before, self._unused = None, []
+        self._before, self._unused, self._epilogue = None, [], None
         self._after_step = None if self.is_in_loop else states_of(self.generators)
 
     def restore(self, mark: Mark) -> None:
         set_states(self.generators, mark.random)
         self.close()
         self._place, self._epoch, self._after_step = mark.place, 0, mark.random
-        self._before, self._is_resumed = mark if mark.place else None, True
+        is_within = mark.place is not None and not mark.place["is_finished"]
+        self._before, self._epilogue, self._is_resumed = mark if is_within else None, None, True
 
     def close(self) -> None:
         """Lets the loader's workers go."""
@@ -77,6 +89,7 @@ class Position:
     def _run(self, loader: Iterable[Any], epochs: float | None) -> Iterator[Any]:
         if epochs is not None and epochs <= self.epoch:
             return
+        self.end_epoch()
         source = self._take_up(loader, sets_epoch=epochs is not None)
         end = self.epoch + 1 if epochs is None else epochs
         self._loop = loop = object()
@@ -122,12 +135,14 @@ class Position:
                     "iterator that can be used only once."
                 )
             self._place = {**before.place, "is_finished": True}
+            self._epilogue = before if self.epoch >= end else None
         return False
 
     def _take_up(self, loader: Iterable[Any], sets_epoch: bool) -> Source:
         if self._source is not None and self._source.loader is loader:
             return self._source
         is_next_phase = self._source is not None
+        self._is_renewed |= is_next_phase
         mark = self.mark()
         place = mark.place
         is_same = place is not None and place["length"] == length_of(loader)
@@ -139,7 +154,8 @@ class Position:
             )
         self.close()
         source = source_for(loader, self.generators)
-        if place and is_same and not (is_next_phase and place["is_finished"]):
+        is_new = place and place["is_finished"] and (is_next_phase or not source.continues(place))
+        if place and is_same and not is_new:
             self._epoch = place["epoch"]
             if sets_epoch:
                 source.set_epoch(self._epoch)
@@ -156,4 +172,9 @@ class Position:
     def _where(self) -> Place | None:
         if self._source is None or not self._is_open:
             return self._place
-        return {**self._source.place(), "epoch": self._epoch, "is_finished": False}
+        return {
+            **self._source.place(),
+            "epoch": self._epoch,
+            "is_finished": False,
+            "is_renewed": self._is_renewed,
+        }

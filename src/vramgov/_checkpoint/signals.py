@@ -20,6 +20,9 @@ class Run(Protocol):
     def can_stop(self) -> bool:
         """Whether its state is that of a whole step."""
 
+    def is_in_body(self) -> bool:
+        """Whether the user's loop still has something to do for the last step."""
+
     def hurry(self, frame: FrameType | None) -> None:
         """May raise, to give up the step that is under way."""
 
@@ -28,8 +31,10 @@ class Run(Protocol):
 
 _runs: weakref.WeakSet[Run] = weakref.WeakSet()
 _previous: dict[int, Any] = {}
+_original: dict[int, Any] = {}  # from before any handler could know of ours
 _request: tuple[signal.Signals, float] | None = None
 _is_stopping = False
+_is_saved = False  # by the thread that trains, which is not the main one
 
 
 def watch(run: Run) -> None:
@@ -39,6 +44,7 @@ def watch(run: Run) -> None:
         for number in _SIGNALS:
             if signal.getsignal(number) not in (_handle, signal.SIG_IGN, None):
                 _previous[number] = signal.signal(number, _handle)
+                _original.setdefault(number, _previous[number])
 
 
 def unwatch(run: Run) -> None:
@@ -51,26 +57,39 @@ def _step_aside() -> None:
     if threading.current_thread() is threading.main_thread():
         for number in [*_previous]:
             if signal.getsignal(number) is _handle:
-                signal.signal(number, _previous.pop(number))
+                signal.signal(number, theirs := _previous.pop(number))
+                if theirs is _original[number]:
+                    del _original[number]
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
     global _request
     if _is_stopping:
         return
-    if _request is None and not _runs:  # its governor was dropped
-        _step_aside()
-        signal.raise_signal(number)
+    if _request is None and not _runs:
+        _pass_on(number, frame)
     elif _request is None:
         _request = signal.Signals(number), time.monotonic()
         # Slurm signals a loader's workers too, and torch would raise here when they die.
         if callable(signal.getsignal(signal.SIGCHLD)):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         threading.Thread(target=_insist, args=(_request,), daemon=True).start()
-    elif time.monotonic() - _request[1] >= GRACE_SECONDS:
-        stop_if_asked(frame)
+    elif _is_saved or time.monotonic() - _request[1] >= GRACE_SECONDS:
+        stop_if_asked(at_once=True, frame=frame)
         for run in [*_runs]:
             run.hurry(frame)
+
+
+def _pass_on(number: int, frame: FrameType | None) -> None:
+    """The governor was dropped, or a later handler calls the one that it has found."""
+    if signal.getsignal(number) is _handle:
+        _step_aside()
+    elif callable(original := _original.get(number)):
+        original(number, frame)
+        return
+    else:
+        signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 def _insist(request: tuple[signal.Signals, float]) -> None:
@@ -81,14 +100,24 @@ def _insist(request: tuple[signal.Signals, float]) -> None:
         time.sleep(_RETRY_SECONDS)
 
 
-def stop_if_asked(frame: FrameType | None = None) -> None:
-    is_main = threading.current_thread() is threading.main_thread()
-    if _request and is_main and not _is_stopping and all(run.can_stop() for run in _runs):
-        _stop(_request[0], frame)
+def stop_if_asked(at_once: bool = False, frame: FrameType | None = None) -> None:
+    global _is_saved
+    if _request is None or _is_stopping:
+        return
+    if not all(run.can_stop() and (at_once or not run.is_in_body()) for run in _runs):
+        return
+    number, main = _request[0], threading.main_thread()
+    if threading.current_thread() is main:
+        _stop(number, frame)
+    for run in [*_runs]:
+        run.save_and_wait(number.name)
+    _is_saved = True
+    signal.pthread_kill(main.ident or 0, number)
+    raise SystemExit(SAVED_STATUS)
 
 
 def _stop(number: signal.Signals, frame: FrameType | None) -> NoReturn:
-    global _request, _is_stopping
+    global _request, _is_stopping, _is_saved
     _is_stopping = True
     try:
         for run in [*_runs]:
@@ -98,7 +127,7 @@ def _stop(number: signal.Signals, frame: FrameType | None) -> NoReturn:
             if callable(theirs := _previous.get(number)):
                 theirs(number, frame)
         finally:
-            _request, _is_stopping = None, False
+            _request, _is_stopping, _is_saved = None, False, False
     raise SystemExit(SAVED_STATUS)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from .. import _torch
@@ -39,6 +40,13 @@ def _generators_of(holder: object, name: str) -> dict[str, Any]:
     return {path: one for each in found for path, one in each.items()}
 
 
+def _digest_of(loader: object) -> int:
+    """Of the start of a list of batches."""
+    first = _torch.tensors_in(loader[:1]) if isinstance(loader, (list, tuple)) else []
+    dense = (one for one in first if one.layout is torch.strided and one.is_cpu)
+    return zlib.crc32(repr([one.flatten()[:64].tolist() for one in dense]).encode())
+
+
 def length_of(loader: object) -> int | None:
     with suppress(TypeError, NotImplementedError):
         return len(loader) if isinstance(loader, Sized) else None
@@ -56,15 +64,25 @@ class Source:
         self._all = {**outer, **self._own}
         self._start: States = {}
         self._iterator: Iterator[Any] = iter(())
+        self._digest = 0
 
     def set_epoch(self, epoch: int) -> None:
         for _, part in _parts_of(self.loader, "loader"):
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(epoch)
 
+    def continues(self, place: Place) -> bool:
+        """Whether the loader of an epoch that has ended was this one, and not that epoch's own."""
+        return not place.get("is_renewed") and place.get("seeds") == self._seeds()
+
+    def _seeds(self) -> list[int]:
+        return [
+            one.initial_seed() for one in self._own.values() if isinstance(one, torch.Generator)
+        ]
+
     def begin(self) -> None:
         self._start, self.taken = states_of(self._all), 0
-        self._iterator = iter(self.loader)
+        self._iterator, self._digest = iter(self.loader), _digest_of(self.loader)
 
     def go_on(self, place: Place) -> None:
         """It leaves the outer generators in no particular state."""
@@ -76,11 +94,19 @@ class Source:
         if place["is_finished"]:
             return iter(())
         set_states(self._all, self._start)
-        iterator = iter(self.loader)
+        iterator, self._digest = iter(self.loader), _digest_of(self.loader)
+        self._check_order(place)
         if self.taken and not isinstance(self.loader, (list, tuple)):
             log.info("Loading %d batches again to find the place in the data.", self.taken)
         deque(islice(iterator, self.taken), maxlen=0)
         return iterator
+
+    def _check_order(self, place: Place) -> None:
+        if self._digest != place.get("digest", self._digest) and not place["is_finished"]:
+            log.warning(
+                "The data comes in another order than before, so in this epoch some samples come "
+                "twice and some not at all. Let a sampler draw the order at the epoch's start."
+            )
 
     def __next__(self) -> Any:
         batch = next(self._iterator)
@@ -93,6 +119,8 @@ class Source:
             "length": self.length,
             "start": self._start,
             "generators": states_of(self._own),
+            "seeds": self._seeds(),
+            "digest": self._digest,
         }
 
 
@@ -100,6 +128,9 @@ class _Stateful(Source):
     """Such as torchdata's `StatefulDataLoader`."""
 
     loader: Any
+
+    def _seeds(self) -> list[int]:
+        return []  # it may draw its own when it is made
 
     def _skip(self, place: Place) -> Iterator[Any]:
         if "loader" not in place:
@@ -178,7 +209,6 @@ class _Indexed(Source):
         self._indices = vars(twin)[name] = _Indices(getattr(loader, name))
         self._workers = _Workers(loader.collate_fn, loader.worker_init_fn)
         self._count = loader.num_workers
-        self._digest = 0
         self._epochs = 0  # that the workers have begun
         if self._count:
             twin.collate_fn, twin.worker_init_fn = self._workers.collate, self._workers.start
@@ -205,11 +235,7 @@ class _Indexed(Source):
         iterator = self._open(self.taken)
         self._indices.skip()
         self._digest = self._indices.skipped_digest
-        if self._digest != place.get("digest", self._digest):
-            log.warning(
-                "The sampler gives another order than before, so in this epoch some samples come "
-                "twice and some not at all. Let it draw from a generator at the epoch's start."
-            )
+        self._check_order(place)
         return iterator
 
     def __next__(self) -> Any:
@@ -223,7 +249,6 @@ class _Indexed(Source):
     def place(self) -> Place:
         return {
             **super().place(),
-            "digest": self._digest,
             "worker_count": self._count,
             "workers": dict(self._workers.states),
             "is_warm": self._epochs > 1,
@@ -231,7 +256,8 @@ class _Indexed(Source):
 
 
 def source_for(loader: Iterable[Any], outer: Generators) -> Source:
-    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+    has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    if has_state and getattr(loader, "use_stateful_dataloader", True):  # Accelerate's may not
         return _Stateful(loader, outer)
     is_torchs = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     if is_torchs and not isinstance(loader.dataset, IterableDataset):  # type: ignore[attr-defined]

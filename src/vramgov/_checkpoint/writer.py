@@ -1,5 +1,6 @@
 """Gets one snapshot at a time onto the disk, mostly in the background."""
 
+import enum
 import logging
 import threading
 import time
@@ -16,7 +17,19 @@ from .contents import Snapshot
 from .tensor_file import copy_bytes
 
 log = logging.getLogger("vramgov")
-THREAD_NAME = "vramgov-save"
+_THREAD_NAME = "vramgov-save"
+
+
+def wait_for_all_saves() -> None:
+    """Until their threads have let go of their folders."""
+    while any(one.name == _THREAD_NAME for one in threading.enumerate()):
+        time.sleep(0.005)
+
+
+class Pace(enum.Enum):
+    DEFERRED = "the optimizer's state is copied in the background"
+    COPIED = "only the disk's part is"
+    DURABLE = "nothing is"
 
 
 class Writer:
@@ -26,7 +39,9 @@ class Writer:
     def __init__(self, device: torch.device, report: Callable[..., None]) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._report = report
-        self._thread: threading.Thread | None = None
+        # Not `Thread.join`, which after a Ctrl-C may take a live thread for one that has ended.
+        self._is_over = threading.Event()
+        self._is_over.set()
         self._is_copied = threading.Event()
         self._is_copied.set()
         self._failure: CheckpointError | None = None
@@ -38,7 +53,11 @@ class Writer:
     def is_copying(self) -> bool:
         return not self._is_copied.is_set()
 
-    def start(self, store: _core.Store, snapshot: Snapshot, room_bytes: int, defer: bool) -> None:
+    @property
+    def is_saving(self) -> bool:
+        return not self._is_over.is_set()
+
+    def start(self, store: _core.Store, snapshot: Snapshot, room_bytes: int, how: Pace) -> None:
         """The one before it must be over."""
         began = time.monotonic()
         sizes = {names.STATE: len(snapshot.text)}
@@ -46,7 +65,9 @@ class Writer:
         entries = [_core.FileEntry(*one) for one in sizes.items()]
         self.must_repeat = False
         save = _core.Save(store, snapshot.step, entries, _core.staging_bytes(room_bytes))
-        deferred = snapshot.files[names.OPTIMIZER] if defer and self._may_defer else None
+        deferred = (
+            snapshot.files[names.OPTIMIZER] if how is Pace.DEFERRED and self._may_defer else None
+        )
         try:
             copy_bytes(snapshot.text, save)
             for file in snapshot.files.values():
@@ -75,12 +96,22 @@ class Writer:
             facts = {"size_bytes": sum(sizes.values()), "seconds": time.monotonic() - began}
             return self._report("saved", step=snapshot.step, path=str(saved.path), **facts)
 
-        self._is_copied.clear()
+        if how is Pace.DURABLE:
+            self._guard(finish, save, snapshot.step)
+            return
         # Not a daemon, so a program that ends without close() still waits for it.
-        self._thread = threading.Thread(
-            target=self._guard, args=(finish, save, snapshot.step), name=THREAD_NAME, daemon=False
+        thread = threading.Thread(
+            target=self._guard, args=(finish, save, snapshot.step), name=_THREAD_NAME, daemon=False
         )
-        self._thread.start()
+        try:
+            self._is_copied.clear()
+            self._is_over.clear()
+            thread.start()
+        except BaseException as error:
+            if thread.ident is None:  # none is to be had, as at exit
+                thread.run()
+            if not isinstance(error, RuntimeError):
+                raise
 
     def _own_stream(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
@@ -101,6 +132,7 @@ class Writer:
         finally:
             save.abandon()
             self._is_copied.set()
+            self._is_over.set()
 
     def note_failure(self, step: int, error: Exception) -> None:
         is_ours = isinstance(error, CheckpointError)
@@ -114,8 +146,7 @@ class Writer:
         self._is_copied.wait()
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+        self._is_over.wait()
         self.raise_failure()
 
     def raise_failure(self) -> None:
