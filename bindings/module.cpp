@@ -9,6 +9,7 @@ NB_MODULE(_core, module) {
   bind_run(module);
   bind_store(module);
   bind_control(module);
+  bind_ranks(module);
   bind_split(module);
   bind_plan(module);
   bind_estimate(module);

@@ -2,11 +2,15 @@
 
 from itertools import chain
 from operator import is_
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from . import _core
+
+if TYPE_CHECKING:
+    from ._ranks.team import Team
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -19,6 +23,8 @@ class Gradients:
         # Leaves of the loss that belong to neither; their owners expect gradients to add up.
         self._foreign: dict[Tensor, Tensor | None] = {}
         self.scans = 0
+        self.team: Team | None = None  # whose ranks sum theirs
+        self.are_lent = False  # to a framework, which needs them between our steps
         self._scan()
 
     def refresh(self) -> bool:
@@ -31,6 +37,8 @@ class Gradients:
         stale = not same or any(one.requires_grad for one in self._frozen)
         if stale:
             self._scan()
+            if self.team is not None:
+                self.team.rescan()
         return stale
 
     def _scan(self) -> None:
@@ -110,6 +118,8 @@ class Gradients:
 
     def release(self) -> bool:
         """Drops what the last step left behind, and says whether there was anything."""
+        if self.are_lent:
+            return False
         found = any(one.grad is not None for one in self.parameters)
         for one in self.parameters:
             one.grad = None

@@ -57,6 +57,10 @@ class Update:
 
     def prepare(self, limit_bytes: int) -> Tensor | None:
         """Unscales and clips the gradients, and returns their norm. Changes nothing else."""
+        self.secure(limit_bytes)
+        return self.clip()
+
+    def secure(self, limit_bytes: int) -> None:
         rig = self._rig
         if (saver := rig.steering.saver) and saver.steps_in_slices():
             self._measured = self._claimed_at = None
@@ -64,7 +68,10 @@ class Update:
             self._updated = [one for one in rig.gradients.optimized if one.grad is not None]
             self._require(saver.least_step_bytes(), limit_bytes, claim=True)
         elif not self.needs_closure:
-            self._secure(limit_bytes)
+            self._secure_at_once(limit_bytes)
+
+    def clip(self) -> Tensor | None:
+        rig = self._rig
         if self._max_grad_norm is None:
             return None
         try:
@@ -86,11 +93,15 @@ class Update:
             with optimizer.register_step_post_hook(lambda *_: stepped.append(True)):
                 rig.scaler.step(optimizer)
             rig.scaler.update()
+        return self.learn(states) if stepped[-1] else rig.memory.usage().peak_bytes
 
+    def learn(self, states: int) -> int:
+        """From the step that has just ended, which began with so many. Returns its peak."""
+        rig, optimizer = self._rig, self._optimizer
         usage = rig.memory.usage()
         is_sliced = (saver := rig.steering.saver) and saver.steps_in_slices()
         # Otherwise its peak says nothing of the next.
-        if stepped[-1] and len(optimizer.state) == states and not is_sliced:
+        if len(optimizer.state) == states and not is_sliced:
             temporary_bytes = usage.peak_bytes - usage.allocated_bytes
             if not rig.memory.exact:
                 temporary_bytes = max(temporary_bytes, rig.gradients.bytes)
@@ -107,7 +118,7 @@ class Update:
     def apply_with(self, closure: Callable[[], Any]) -> None:
         self._optimizer.step(closure)
 
-    def _secure(self, limit_bytes: int) -> None:
+    def _secure_at_once(self, limit_bytes: int) -> None:
         memory, gradients, measured = self._rig.memory, self._rig.gradients, self._measured
         if measured and (measured.scans, measured.states) != (
             gradients.scans,
@@ -208,4 +219,7 @@ def _shrunken(parameter: Tensor, by: float) -> Tensor:
 
 def _bytes_in(state: dict[str, Any], parameter: Tensor) -> int:
     tensors = [one for one in state.values() if isinstance(one, Tensor)]
+    tensors = [
+        part for one in tensors for part in (_torch.sparse_parts(one) if one.is_sparse else [one])
+    ]
     return sum(one.nbytes for one in tensors if one.device == parameter.device)

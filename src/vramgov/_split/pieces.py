@@ -48,6 +48,7 @@ class Run:
     def __call__(self) -> Any:
         # A hook on a parameter may clip its gradient, so it must see the whole batch's.
         trained = self.job.rig.gradients.trained if self.backward else []
+        self._has_hooks = bool(self.job.rig.gradients.team) and _torch.has_gradient_hooks(trained)
         with _torch.suspended_hooks(trained) as run_hooks:
             output = self._run()
             run_hooks()
@@ -58,15 +59,10 @@ class Run:
         self._first_signature: int | None = None
         self._numbers: dict[int, list[float]] = {}
         self._outputs = Outputs(self.recipe.method, self.batch.samples)
+        self._team = job.rig.gradients.team if self.backward and not self.checking else None
+        self._weighing = self._team and self._team.weighing
         job.enter("count of the targets")
-        self._totals: dict[int, Tensor] = {}
-        self._weights: Sequence[float | Tensor] = [
-            1.0 if self.recipe.method.adds_up else self._share(cut) for cut in self.cuts
-        ]
-        if self.recipe.programs is None:
-            self._count_in_a_pass()
-        else:
-            self._count_by(self.recipe.programs)
+        self._weigh()
         measured = self.backward is not None or not job.training
         widen = self.backward is not None and len(self.cuts) > _core.PIECES_PER_WIDE_SUM
 
@@ -75,6 +71,8 @@ class Run:
             job.enter(
                 "forward pass", len(cut.rows), self._elements(cut), index > 0 or self.accumulating
             )
+            if self._team and index == len(self.cuts) - 1:
+                self._team.before_last_backward(not (widen or self._has_hooks))
             self._run_piece(index, cut, *next(pieces))
             if measured:
                 job.measure()
@@ -93,15 +91,35 @@ class Run:
         return self.batch.elements_per_sample - trimmed // self.batch.samples
 
     def _share(self, cut: Cut) -> float:
-        return len(cut.rows) / self.batch.samples
+        return len(cut.rows) / self._samples
 
-    def _count_by(self, programs: dict[int, Program]) -> None:
+    def _weigh(self) -> None:
+        recipe = self.recipe
+        self._samples = self.batch.samples  # of all ranks
+        self._totals: dict[int, Tensor] = {}
+        counts = None if recipe.programs is None else self._count_by(recipe.programs)
+        sums = totals = counts and {i: one.sum(dtype=torch.float64) for i, one in counts.items()}
+        if self._weighing:
+            self._samples, totals = self._weighing.agree(self._samples, recipe, sums)
+            if totals is None:
+                recipe.programs = None
+        self._weights: Sequence[float | Tensor] = [
+            1.0 if recipe.method.adds_up else self._share(cut) for cut in self.cuts
+        ]
+        if totals is None:
+            self._count_in_a_pass()
+        elif not recipe.weighs_by_targets:
+            self._totals = totals
+        elif counts and sums:
+            self._weights = _shares_of_targets(counts[0], self.cuts, self.batch.samples)
+            if self._weighing:
+                total = float(totals[0])
+                share = float(sums[0]) / total if total else self.batch.samples / self._samples
+                self._weights = [one * share for one in self._weights]
+
+    def _count_by(self, programs: dict[int, Program]) -> dict[int, Tensor]:
         try:
-            counts = {i: program.run(self.batch.tree.leaves) for i, program in programs.items()}
-            if self.recipe.weighs_by_targets:
-                self._weights = _shares_of_targets(counts[0], self.cuts, self.batch.samples)
-            else:
-                self._totals = {i: one.sum(dtype=torch.float64) for i, one in counts.items()}
+            return {i: program.run(self.batch.tree.leaves) for i, program in programs.items()}
         except (RuntimeError, IndexError) as error:
             if is_device_fault(error) or is_out_of_memory(error, refused=False):
                 raise
@@ -111,7 +129,7 @@ class Run:
     def _count_in_a_pass(self) -> None:
         recipe = self.recipe
         random_state = self.job.rig.state.random_state()
-        for _ in range(recipe.method.count_depth):
+        for depth in range(recipe.method.count_depth):
             sums: dict[int, Tensor] = {}
             pieces = self.batch.pieces(self.cuts)
             for cut in self.cuts:
@@ -121,7 +139,7 @@ class Run:
                     self.job.forward(*next(pieces), watch.over)
                 sums |= {i: sums.get(i, 0) + count for i, count in watch.counts.items()}
                 self.job.rig.state.restore_tensors()
-            self._totals = sums
+            self._totals = self._weighing.total(depth, sums) if self._weighing else sums
             random_state.restore()
 
     def _run_piece(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> None:
@@ -140,6 +158,8 @@ class Run:
 
     def _forward(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> Any:
         job, recipe = self.job, self.recipe
+        if self._weighing and len(self.cuts) == 1 and not recipe.needs_watch:
+            return job.forward(tree, leaves)  # a rank's whole batch needs only its weight
         first = self._first_signature
         quick = first is not None and not self.checking
         foreign = job.habits.draws_outside_torch is not False

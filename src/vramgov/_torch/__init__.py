@@ -3,5 +3,6 @@
 from .allocator import *  # noqa: F403
 from .loading import *  # noqa: F403
 from .modes import *  # noqa: F403
+from .ranks import *  # noqa: F403
 from .tensors import *  # noqa: F403
 from .training import *  # noqa: F403

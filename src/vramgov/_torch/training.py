@@ -79,3 +79,15 @@ def make_step_hooks_innermost(before: Any, after: Any) -> None:
 def keeps_graph() -> bool:
     """Whether the backward pass under way has `retain_graph`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def has_gradient_hooks(parameters: list[Tensor]) -> bool:
+    return any(one._backward_hooks or one._post_accumulate_grad_hooks for one in parameters)
+
+
+def scale_each(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_add_(targets, sources)

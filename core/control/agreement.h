@@ -1,0 +1,34 @@
+// What data-parallel ranks conclude from each other's reports. Every rank gets the same answer.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace vramgov {
+
+// From best to worst. The worst rank's is the step's.
+enum class Standing : std::uint8_t { kFine, kSpoiled, kDoesNotFit, kFailed };
+
+// In one exchange, whose size must not depend on what a rank has found.
+inline constexpr int kExchangedNumbers = 64;
+
+// Of one rank's batch.
+struct RankReport {
+  std::int64_t samples = 0;
+  std::int64_t method = 0;  // names how its loss adds up; 0 if that is not known
+  int passes = 0;           // that it needs before it knows its counts
+  std::vector<double> counts;
+};
+
+struct Agreement {
+  std::int64_t samples = 0;
+  // The first rank whose loss does not add up as the others' do, or -1. With one, no rank splits,
+  // and losses are weighed by their samples.
+  int dissenter = -1;
+  int passes = 0;
+  std::vector<double> totals;  // if no pass is needed
+};
+
+Agreement agree(const std::vector<RankReport>& reports);
+
+}  // namespace vramgov

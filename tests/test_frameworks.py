@@ -1,0 +1,124 @@
+"""Trainer, Lightning and Accelerate learn and log with a governor what they do without."""
+
+import logging
+
+import pytest
+import torch
+from torch import nn
+from training import DEVICE, assert_match, at_most, classify, held_bytes, mlp, table
+
+import vramgov
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+
+from accelerate import Accelerator  # noqa: E402
+from accelerate.state import AcceleratorState  # noqa: E402
+from framework_runs import fit_module, fit_trainer  # noqa: E402
+
+from vramgov import accelerate, hf  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    AcceleratorState._reset_state(True)
+
+
+def assert_same_logs(actual, expected):
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        for key, value in theirs.items():
+            if not any(part in key for part in ("runtime", "second", "flos")):
+                assert ours[key] == pytest.approx(value, rel=1e-4), key
+
+
+@pytest.mark.parametrize("kind", ["plain", "lora", "own loss", "sft"])
+def test_a_trainer_learns_and_logs_the_same(tmp_path, kind):
+    plain = fit_trainer(tmp_path, kind)
+    ours = fit_trainer(tmp_path, kind, policy=at_most(3))
+    assert_match(ours.model.parameters(), plain.model.parameters(), 1e-5)
+    assert_same_logs(ours.state.log_history, plain.state.log_history)
+    assert ours.state.log_history[0]["vramgov/micro_batch"] <= 3
+    assert ours.largest_eval_batch <= 3 < plain.largest_eval_batch
+    assert hf.governor_of(ours) is None
+
+
+def test_a_trainer_resumes_and_meets_a_budget_that_falls(tmp_path):
+    class Squeeze(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, optimizer, **_):
+            governor = hf.governor_of(self.trainer)
+            governor.budget = held_bytes() + (5 << 20) if state.global_step == 2 else None
+
+    plain = fit_trainer(tmp_path, "plain", width=128, save_steps=2)
+    ours = fit_trainer(
+        tmp_path, "plain", width=128, resume=tmp_path / "checkpoint-2", hook=Squeeze(), split="auto"
+    )
+    assert_match(ours.model.parameters(), plain.model.parameters(), 1e-5)
+    assert max(one.get("vramgov/pieces", 0) for one in ours.state.log_history) > 1
+
+
+def test_what_is_not_supported_is_refused_by_name(tmp_path, monkeypatch):
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=DEVICE == "cpu")
+    trainer = transformers.Trainer(mlp(2, 2), arguments)
+    with pytest.raises(vramgov.InvalidInput, match="max_grad_norm is not an option"):
+        hf.govern(trainer, max_grad_norm=1)
+    kinds = type(trainer.accelerator.distributed_type)
+    monkeypatch.setattr(trainer.accelerator.state, "distributed_type", kinds.DEEPSPEED)
+    with pytest.raises(vramgov.InvalidInput, match=r"DeepSpeed.*DistributedDataParallel"):
+        hf.govern(trainer)
+
+
+@pytest.mark.parametrize("coupled", [False, True])
+def test_lightning_learns_and_logs_the_same(coupled):
+    pytest.importorskip("lightning")
+    plain, plain_logs = fit_module(coupled)
+    ours, logs = fit_module(coupled, policy=at_most(3))
+    assert_match(ours.state_dict().values(), plain.state_dict().values())
+    figures = [one for one in logs if "vramgov/pieces" in one]
+    assert [one["vramgov/micro_batch"] for one in figures] == [8 if coupled else 3] * 4
+    assert_same_logs([one for one in logs if one not in figures], plain_logs)
+
+
+def test_a_logged_value_that_does_not_add_up_does_not_prevent_splitting():
+    pytest.importorskip("lightning")
+    plain, _ = fit_module(False, logs_perplexity=True)
+    ours, logs = fit_module(False, logs_perplexity=True, policy=at_most(3))
+    assert_match(ours.parameters(), plain.parameters())
+    assert [one for one in logs if "vramgov/pieces" in one][-1]["vramgov/micro_batch"] == 3
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_an_accelerate_loop_with_accumulation_and_a_scaled_loss(budget):
+    def train(governed):
+        torch.manual_seed(0)
+        accelerator = Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=3)
+        model = mlp(6, 128, 128, 128, 5)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        governor = governed and accelerate.Governor(accelerator, model, optimizer, budget=budget)
+        losses = []
+        for _ in range(6):
+            batch = {key: one.to(DEVICE) for key, one in table().items()}
+            with accelerator.accumulate(model):
+                function = lambda piece: classify(model, piece)  # noqa: E731
+                losses.append(governor.loss(batch, function) if governed else function(batch))
+                accelerator.backward(0.5 * losses[-1])
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+        if governed:
+            assert governor.map(batch, lambda piece: model(piece["x"])).shape == (11, 5)
+            governor.close()
+        return *model.parameters(), *losses
+
+    assert_match(train(True), train(False))
+
+
+def test_a_scaler_is_applied_once():
+    model, scaler = nn.Linear(4, 1).to(DEVICE), torch.amp.GradScaler(DEVICE)
+    accelerator = Accelerator(cpu=DEVICE == "cpu")
+    accelerator.scaler = scaler
+    with accelerate.Governor(accelerator, model, torch.optim.SGD(model.parameters())) as governor:
+        accelerator.backward(governor.loss(torch.ones(2, 4), lambda piece: model(piece).mean()))
+    assert model.bias.grad.item() == scaler.get_scale()
