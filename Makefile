@@ -8,7 +8,8 @@ TORCH ?=
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(notdir $(VENV))
 SOURCES := pyproject.toml CMakeLists.txt \
-	$(shell find core bindings src -name '*.h' -o -name '*.cpp' -o -name '*.py' -o -name '*.txt')
+	$(shell find core bindings src -name '*.h' -o -name '*.cpp' -o -name '*.py' -o -name '*.txt' \
+	-o -name '*.html' -o -name '*.css' -o -name '*.js')
 CXX_FILES := $(shell find core bindings tests -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
@@ -32,8 +33,14 @@ demo: setup
 
 test: lint test-core test-python
 
+# For the report's page: the system's Chromium, or else Playwright's own.
+$(VENV)/.browser: | setup
+	command -v chromium || (apt-get update -qq && apt-get install -y -qq chromium) || \
+		playwright install chromium
+	touch $@
+
 # Each worker and its children take about 3 GiB. Tests that watch free RAM run alone.
-test-python: setup
+test-python: setup $(VENV)/.browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not alone'
 	$(BIN)/pytest -q -m alone
 

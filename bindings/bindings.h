@@ -17,5 +17,6 @@ void bind_split(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_estimate(nb::module_& module);
 void bind_recording(nb::module_& module);
+void bind_journal(nb::module_& module);
 
 }  // namespace vramgov::bindings

@@ -27,6 +27,7 @@ void vramgov::bindings::bind_memory(nb::module_& module) {
       .def_prop_ro("name", &Device::name)
       .def_prop_ro("heap", &Device::heap)
       .def_prop_ro("sampler", &Device::sampler)
+      .def_prop_ro("budget_bytes", &Device::budget_bytes)
       .def_prop_ro("spill_bytes", &Device::spill_bytes)
       .def("supply", &Device::supply)
       .def("check_limit", check_limit)

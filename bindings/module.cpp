@@ -14,4 +14,5 @@ NB_MODULE(_core, module) {
   bind_plan(module);
   bind_estimate(module);
   bind_recording(module);
+  bind_journal(module);
 }

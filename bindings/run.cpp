@@ -50,6 +50,7 @@ void vramgov::bindings::bind_run(nb::module_& module) {
               const Allowance& allowance) { new (run) Run(as_texts(command), choice, allowance); })
       .def_prop_ro("terms", [](const Run& run) { return run.terms().text(); })
       .def_prop_ro("board_path", [](const Run& run) { return run.terms().board_path; })
+      .def("record_in", [](Run& run, const nb::bytes& run_dir) { run.record_in(run_dir.c_str()); })
       .def("reserve", &Run::reserve, WithoutGil())
       .def("allow_restarts", &Run::allow_restarts, WithoutGil())
       .def("execute", [](Run& run, const std::vector<nb::bytes>& environment) {
@@ -60,5 +61,6 @@ void vramgov::bindings::bind_run(nb::module_& module) {
       .def_static("join", &Member::join, nb::rv_policy::reference)
       .def_prop_ro("is_on_cpu", &Member::is_on_cpu)
       .def("enlist", &Member::enlist)
+      .def("leave_autopsy", &Member::leave_autopsy)
       .def("note_failure", &Member::note_failure);
 }

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 
-from vramgov.demo.neighbour import Neighbour
+from vramgov.chaos import Neighbour
 
 MIB = 1 << 20
 

@@ -8,14 +8,20 @@ from vramgov.demo.text import read_words
 
 
 @pytest.mark.alone
-def test_the_demo_sees_all_that_it_claims():
-    done = subprocess.run([sys.executable, "-m", "vramgov", "demo"], capture_output=True, text=True)
+def test_the_demo_sees_all_that_it_claims(tmp_path):
+    pytest.importorskip("plotly")
+    command = [sys.executable, "-m", "vramgov", "demo", "-o", tmp_path / "demo.html"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("  yes  ") == 4
+    assert done.stdout.endswith("demo.html\n")
+    assert "other processes took memory" in (tmp_path / "demo.html").read_text()
 
 
-def test_the_demo_on_a_card(gpu):
-    output = gpu.run_python("import sys, vramgov.cli; sys.exit(vramgov.cli.main(['demo']))").stdout
+def test_the_demo_on_a_card(gpu, tmp_path):
+    pytest.importorskip("plotly")
+    code = "import sys, vramgov.cli; sys.exit(vramgov.cli.main())"
+    output = gpu.run_python(code, args=["demo", "-o", str(tmp_path / "demo.html")]).stdout
     assert ("dry-run GPU" in output) != gpu.real
     assert output.count("  yes  ") == (4 if gpu.real else 2)
 

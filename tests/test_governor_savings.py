@@ -13,7 +13,7 @@ from training import DEVICE, assert_match, plain_step
 
 import vramgov
 from vramgov._savings.saver import saver_of
-from vramgov.demo.neighbour import Neighbour
+from vramgov.chaos import Neighbour
 
 MIB = 2**20
 

@@ -13,7 +13,7 @@ from training import DEVICE, assert_match, plain_step, sgd
 
 import vramgov
 from vramgov import _memory
-from vramgov.demo.neighbour import Neighbour
+from vramgov.chaos import Neighbour
 
 pytestmark = pytest.mark.alone
 

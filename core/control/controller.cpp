@@ -15,7 +15,13 @@ constexpr Bytes kSegmentBytes = 20 * kMiB;  // torch's CUDA allocator rounds req
 
 }  // namespace
 
+void Controller::set_policy(const Policy& policy) {
+  policy_ = policy;
+  if (most_samples_) limit_samples(*most_samples_);
+}
+
 void Controller::limit_samples(int samples) {
+  most_samples_ = samples;
   policy_.max_micro_batch =
       std::clamp(samples, policy_.min_micro_batch,
                  policy_.max_micro_batch.value_or(std::max(samples, policy_.min_micro_batch)));

@@ -27,6 +27,8 @@ class Controller {
  public:
   explicit Controller(const Policy& policy) : policy_(policy) {}
 
+  // Counts from the next decision. What has been learned stays.
+  void set_policy(const Policy& policy);
   // No piece is larger from now on, unless the policy demands it.
   void limit_samples(int samples);
 
@@ -81,6 +83,7 @@ class Controller {
                            const std::string& obstacle);
 
   Policy policy_;
+  std::optional<int> most_samples_;
   MemoryModel model_;
   Setbacks setbacks_;
   Bytes slack_bytes_ = 0;  // the most that torch's allocator was seen to lose to fragmentation

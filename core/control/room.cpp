@@ -14,7 +14,8 @@ Bytes RoomGauge::cap(Bytes budget_bytes) const {
 Room RoomGauge::read(const Supply& supply, Bytes budget_bytes, bool new_step) {
   const Bytes keep_free = keep_free_bytes_.value_or(supply.keep_free_bytes);
   overhead_bytes_ = supply.overhead_bytes;
-  const Bytes cap_bytes = cap(std::min(budget_bytes, supply.budget_bytes));
+  budget_bytes = std::min(budget_bytes, supply.budget_bytes);
+  const Bytes cap_bytes = cap(budget_bytes);
   const Bytes spill = supply.spill_bytes;
   const auto limit = [&](Bytes bytes) {
     return std::min(std::max(bytes - keep_free, supply.reservation_bytes), cap_bytes);
@@ -34,7 +35,9 @@ Room RoomGauge::read(const Supply& supply, Bytes budget_bytes, bool new_step) {
           .cap_bytes = cap_bytes + spill,
           .overhead_bytes = supply.overhead_bytes,
           .keep_free_bytes = keep_free,
-          .spill_bytes = spill};
+          .spill_bytes = spill,
+          .budget_bytes = budget_bytes,
+          .neighbour_bytes = std::max<Bytes>(supply.alone_bytes - lows_.front(), 0)};
 }
 
 void RoomGauge::adapt_patience(Bytes low_bytes, Bytes now_bytes) {

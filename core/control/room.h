@@ -19,6 +19,9 @@ struct Room {
   Bytes overhead_bytes = 0;
   Bytes keep_free_bytes = 0;
   Bytes spill_bytes = 0;
+  // For the record: the lowest budget in force, and the most that others held since the last step.
+  Bytes budget_bytes = kUnlimited;
+  Bytes neighbour_bytes = 0;
 
   Bytes on_device_bytes() const { return now_bytes - spill_bytes; }
 };
@@ -31,6 +34,7 @@ class RoomGauge {
   static constexpr int kLongestPatience = 8;
 
   explicit RoomGauge(const Policy& policy) : keep_free_bytes_(policy.keep_free_bytes) {}
+  void set_policy(const Policy& policy) { keep_free_bytes_ = policy.keep_free_bytes; }
 
   // `new_step` is false for further readings within a step.
   Room read(const Supply& supply, Bytes budget_bytes, bool new_step);

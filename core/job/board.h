@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,10 +28,34 @@ struct Terms {
 struct Board {
   static constexpr std::size_t kMostDevices = 64;
 
+  // One process on one device.
+  struct Seat {
+    void vacate();
+
+    std::atomic<int> pid;  // 0 while it is free
+    std::atomic<std::size_t> device;
+    Gauge gauge;
+  };
+
+  // Why a process ran out of memory.
+  struct Autopsy {
+    std::string text;
+    std::string json;
+  };
+
+  // Null if all are taken.
+  Gauge* take_seat(std::size_t device);
+  // Does nothing if one is there already, or if it is too long.
+  void leave(const Autopsy& autopsy);
+  std::optional<Autopsy> take_autopsy();
+
   std::atomic<bool> python_started;  // first, where sitecustomize.py sets it
   std::atomic<int> members;          // that have imported torch
   std::atomic<int> failures;
   std::array<Tally, kMostDevices + 1> tallies;  // the last is for cards that are not listed
+  std::array<Seat, 1024> seats;
+  std::atomic<int> autopsy_state;
+  std::array<char, 64 * kKiB> autopsy_texts;  // each ends with a zero
 };
 
 }  // namespace vramgov

@@ -12,13 +12,13 @@ constexpr int kSlots = 64;  // for one scope and device
 enum Question : std::int64_t { kHowMuch, kMakeWay, kHandOver };
 enum Answer : std::int64_t { kEnd, kParcel, kReceived };
 
-std::string address_of(const std::string& scope, const Device& device, int slot) {
-  return scope + "/" + device.identity() + "/" + std::to_string(slot);
+std::string address_of(const std::string& scope, const std::string& identity, int slot) {
+  return scope + "/" + identity + "/" + std::to_string(slot);
 }
 
 LocalSocket listen_in_free_slot(const std::string& scope, const Device& device) {
   for (int slot = 0; slot < kSlots; ++slot) {
-    if (auto socket = LocalSocket::listen(address_of(scope, device, slot)))
+    if (auto socket = LocalSocket::listen(address_of(scope, device.identity(), slot)))
       return std::move(*socket);
   }
   throw Error("Cannot hold memory of " + device.name() + ": it has " + std::to_string(kSlots) +
@@ -50,7 +50,7 @@ Bytes ask_all(const std::string& scope, const Device& device, Question question,
               Heap* receiver = nullptr) {
   Bytes left_bytes = 0;
   for (int slot = 0; slot < kSlots; ++slot) {
-    const auto holder = LocalSocket::connect(address_of(scope, device, slot));
+    const auto holder = LocalSocket::connect(address_of(scope, device.identity(), slot));
     if (!holder) continue;
     const Bytes most_bytes = receiver ? device.budget_bytes() - receiver->reservation_bytes() : 0;
     try {
@@ -114,6 +114,24 @@ std::string Holder::holdings() const {
     }
   }
   return text;
+}
+
+std::vector<Hold> list_holds(const std::string& identity) {
+  constexpr double kPatienceSeconds = 0.1;
+  std::vector<Hold> holds;
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const auto holder = LocalSocket::connect(address_of(kAnyJob, identity, slot));
+    if (!holder) continue;
+    try {
+      holder->send(std::array<std::int64_t, 2>{kHowMuch, 0});
+      holds.push_back({holder->peer_pid(), holder->receive(kPatienceSeconds).numbers.back()});
+    } catch (const HungUp&) {
+      continue;
+    } catch (const Error&) {
+      holds.push_back({holder->peer_pid(), std::nullopt});
+    }
+  }
+  return holds;
 }
 
 void ask_holders_to_make_way(const std::string& scope, const Device& device) {

@@ -41,6 +41,15 @@ class Holder {
   std::vector<std::pair<Device*, LocalSocket>> listeners_;
 };
 
+// What one `vramgov hold` has of a device. It is unknown if that is suspended or busy.
+struct Hold {
+  int pid = 0;
+  std::optional<Bytes> bytes;
+};
+
+// Those of this user, on the device with that identity.
+std::vector<Hold> list_holds(const std::string& identity);
+
 // The job's side. They throw Error if a holder fails them.
 
 // A job needs a context before it can take anything over, so holders give up theirs.

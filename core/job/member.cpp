@@ -21,6 +21,9 @@ void Member::enlist(Device& device) {
   device.heap().report_to(listed != terms_.devices.end()
                               ? board_->tallies.at(listed - terms_.devices.begin())
                               : board_->tallies.back());
+  if (Gauge* gauge = board_->take_seat(listed - terms_.devices.begin())) {
+    device.heap().show_on(*gauge);
+  }
   device.bound(terms_.allowance);
 
   const auto with_holders = [this, &device](const auto& action) {

@@ -19,6 +19,10 @@ class Member {
   void enlist(Device& device);
   // Makes the job fail, whatever its status.
   void note_failure() { ++board_->failures; }
+  // For `run` to print at its end.
+  void leave_autopsy(const std::string& text, const std::string& json) {
+    board_->leave({text, json});
+  }
 
  private:
   explicit Member(const std::string& terms);

@@ -59,6 +59,10 @@ Run::Run(std::vector<std::string> command, const DeviceChoice& choice, const All
   }
 }
 
+void Run::record_in(const journal::Path& run_dir) {
+  watcher_.emplace(run_dir, terms_, device_names_, command_);
+}
+
 void Run::reserve(const Request& request, const Pause& pause) {
   holder_.top_up(request, pause);
   reserves_ = true;
@@ -100,9 +104,11 @@ Ending Run::execute(const std::vector<std::string>& environment) {
     const std::string held = holder_.holdings();
     say("the job " + *reason + ". Restart " + counts +
         (held.empty() ? "." : ", with " + held + "."));
+    if (watcher_) watcher_->note("restart", "The job " + *reason + ". Restart " + counts + ".");
     if (!reason_to_restart(ending, has_received)) break;  // taking RAM back takes a while
     ending = run_once(environment, restarts);
   }
+  if (!autopsy_.empty()) say(autopsy_);
   if (board().members > 0) {
     report_use();
   } else if (board().python_started && board().failures == 0) {
@@ -111,6 +117,7 @@ Ending Run::execute(const std::vector<std::string>& environment) {
     say("could not attach to " + command_.front() + ", so no limit was in force. " + kHowToAttach);
   }
   if (ending.status == 0 && board().failures > 0) ending.status = kFailed;
+  close_journal(ending);
   return ending;
 }
 
@@ -118,8 +125,30 @@ Ending Run::run_once(std::vector<std::string> environment, int restarts) {
   if (most_restarts_ > 0) {
     environment.insert(environment.begin(), "VRAMGOV_RESTARTS=" + std::to_string(restarts));
   }
+  autopsy_.clear();
   Child child(command_, environment);
   return watch(child);
+}
+
+void Run::record() {
+  if (watcher_) watcher_->look(board());
+  if (const auto autopsy = board().take_autopsy()) {
+    autopsy_ = autopsy->text;
+    if (watcher_) {
+      watcher_->note("out_of_memory", autopsy_.substr(0, autopsy_.find('\n')),
+                     journal::Fields().add_json("report", autopsy->json));
+    }
+  }
+  if (const auto failure = watcher_ ? watcher_->take_failure() : std::nullopt) say(*failure);
+}
+
+void Run::close_journal(const Ending& ending) {
+  if (!watcher_) return;
+  watcher_->close(ending.signal != 0
+                      ? "The job was killed by signal " + std::to_string(ending.signal) + "."
+                      : "The job ended with status " + std::to_string(ending.status) + ".",
+                  journal::Fields().add("status", ending.status).add("signal", ending.signal));
+  if (const auto failure = watcher_->take_failure()) say(*failure);
 }
 
 Ending Run::watch(Child& child) {
@@ -131,6 +160,7 @@ Ending Run::watch(Child& child) {
     const std::optional<Ending> ending = child.ending();
     if (!ending && now_seconds() < next_look_seconds) continue;
     next_look_seconds = now_seconds() + kLookSeconds;
+    record();
     const bool unattached = board().members == 0;
     for (const auto& [command, pid] : lookout.look(now_seconds(), unattached)) {
       say("cannot attach to `" + command.substr(0, 200) +

@@ -8,6 +8,7 @@
 #include "job/board.h"
 #include "job/devices.h"
 #include "job/holder.h"
+#include "job/watcher.h"
 #include "platform/child.h"
 #include "platform/shared_page.h"
 
@@ -20,6 +21,8 @@ class Run {
   Run(std::vector<std::string> command, const DeviceChoice& choice, const Allowance& allowance);
 
   const Terms& terms() const { return terms_; }
+  // Journals the job's memory there. Throws InvalidInput if it cannot write to the folder.
+  void record_in(const journal::Path& run_dir);
   // Takes the memory now, and keeps it until the job's first use of each device.
   void reserve(const Request& request, const Pause& pause);
   // The job is brought back so many times at most, and what is held for it is only lent. That
@@ -33,13 +36,17 @@ class Run {
   std::string where() const;
   Ending run_once(std::vector<std::string> environment, int restarts);
   Ending watch(Child& child);
+  void record();
   void report_use() const;
+  void close_journal(const Ending& ending);
 
   std::vector<std::string> command_;
   Terms terms_;
   std::vector<std::string> device_names_;  // as in `terms_.devices`
   SharedPage page_;
   Holder holder_;
+  std::optional<Watcher> watcher_;
+  std::string autopsy_;  // of the last run
   bool reserves_ = false;
   int most_restarts_ = 0;
 };

@@ -92,6 +92,7 @@ void CardHeap::publish() noexcept {
   tally().overhead.raise_to(overhead_bytes_);
   tally().spilled.raise_to(ledger_.usage().spilled_bytes);
   tally().reservation.raise_to(pool_.target_bytes());
+  gauge().show(held_bytes() + overhead_bytes_, ledger_.usage().spilled_bytes);
 }
 
 std::optional<Address> CardHeap::allocate(Bytes size_bytes, const Take& take) noexcept try {
@@ -186,6 +187,7 @@ void CardHeap::free(Address start, const Give& give) noexcept {
   } else if (give()) {
     ledger_.credit(start, 1);
   }
+  publish();
 }
 
 bool CardHeap::holds(Address address) noexcept {

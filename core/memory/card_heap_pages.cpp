@@ -62,6 +62,7 @@ void CardHeap::note_unmapped(Address start, Bytes size_bytes) noexcept {
     loan->second.start = 0;
     settle(loan);
   }
+  publish();
 }
 
 bool CardHeap::release(PageHandle handle) noexcept {

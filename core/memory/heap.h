@@ -53,8 +53,9 @@ class Heap {
   // Adds what was lent to the reservation again. Its borrowers must be gone.
   virtual void take_back() = 0;
 
-  // Call these two before any other thread uses the heap. `action` must not throw.
+  // Call these three before any other thread uses the heap. `action` must not throw.
   void report_to(Tally& tally) { tally_ = &tally; }
+  void show_on(Gauge& gauge) { gauge_ = &gauge; }
   void at_first_use(std::function<void()> action) {
     first_use_ = std::move(action);
     unused_ = true;
@@ -68,11 +69,15 @@ class Heap {
  protected:
   Tally& tally() { return *tally_; }
   bool lends() const { return lends_; }
+  Gauge& gauge() { return *gauge_; }
   void forget_first_use() { unused_ = false; }
+  void forget_gauge() { gauge_ = &own_gauge_; }
 
  private:
   Tally own_tally_{};
   std::atomic<Tally*> tally_ = &own_tally_;
+  Gauge own_gauge_{};
+  std::atomic<Gauge*> gauge_ = &own_gauge_;
   std::function<void()> first_use_;
   std::atomic<bool> lends_ = false;
   std::atomic<bool> unused_ = false;

@@ -71,11 +71,13 @@ void HostHeap::deallocate(void* block) noexcept {
   if (arena_.contains(address)) {
     arena_block_bytes_ -= arena_.deallocate(block);
     settle();
-  } else if (!file_tier_.deallocate(address)) {
-    outside_.remove_at(address);
-    guard.unlock();
-    std::free(block);
+    return;
   }
+  const bool is_from_malloc = !file_tier_.deallocate(address);
+  if (is_from_malloc) outside_.remove_at(address);
+  gauge().show(ram_bytes(), file_tier_.spilled_bytes());
+  guard.unlock();
+  if (is_from_malloc) std::free(block);
 }
 
 void HostHeap::set_allowance(const Allowance& allowance) {
@@ -213,6 +215,7 @@ void HostHeap::settle() noexcept {
   peak_spilled_bytes_ = std::max(peak_spilled_bytes_, file_tier_.spilled_bytes());
   tally().on_device.raise_to(ram_bytes() - inherited_bytes_);
   tally().spilled.raise_to(file_tier_.spilled_bytes());
+  gauge().show(ram_bytes(), file_tier_.spilled_bytes());
   trim(caches() ? reserved_ram_bytes() - cap_bytes() - slack_bytes() : kUnlimited);
 }
 
@@ -235,6 +238,7 @@ void HostHeap::restart_in_child() noexcept {
   arena_.drop_floor();
   file_tier_.restart_in_child();
   forget_first_use();
+  forget_gauge();
   inherited_bytes_ = ram_bytes();
   forked_ = true;
   opens_ = 0;

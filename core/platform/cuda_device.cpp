@@ -50,6 +50,11 @@ int CudaDevice::count() {
   return works ? count : 0;
 }
 
+int CudaDevice::driver_version() {
+  int version = 0;
+  return DriverCall<int*>{"cuDriverGetVersion"}.succeeds(&version) ? version : 0;
+}
+
 CudaDevice::CudaDevice(int index) : index_(index) {
   DriverCall<unsigned>{"cuInit"}(0);
   handle_ = handle_of(index);

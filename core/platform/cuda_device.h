@@ -55,6 +55,8 @@ class CudaDevice {
 
   // 0 without a driver that works.
   static int count();
+  // The newest CUDA that the driver runs, as 1000 * major + 10 * minor; 0 without a driver.
+  static int driver_version();
 
   // `index` counts visible devices, as torch's does. Throws Error if there is no such device.
   explicit CudaDevice(int index);

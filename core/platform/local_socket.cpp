@@ -15,9 +15,6 @@
 namespace vramgov {
 namespace {
 
-// A job may make its CUDA context between two messages.
-constexpr std::chrono::seconds kPatience(60);
-
 Descriptor new_socket() {
   Descriptor made(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!made) throw system_failure("Cannot make a socket");
@@ -72,8 +69,10 @@ std::optional<LocalSocket> LocalSocket::if_ours(Descriptor socket) {
   socklen_t length = sizeof peer;
   const bool known = getsockopt(socket.number(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0;
   if (!known || peer.uid != geteuid()) return std::nullopt;
-  return LocalSocket(std::move(socket));
+  return LocalSocket(std::move(socket), peer.pid);
 }
+
+void LocalSocket::shut() const { shutdown(socket_.number(), SHUT_RDWR); }
 
 void LocalSocket::send(std::span<const std::int64_t> numbers,
                        std::span<const Descriptor> descriptors) const {
@@ -92,10 +91,11 @@ void LocalSocket::send(std::span<const std::int64_t> numbers,
   }
 }
 
-Message LocalSocket::receive() const {
+Message LocalSocket::receive(double patience_seconds) const {
   Message message{std::vector<std::int64_t>(Message::kMostEntries)};
   Envelope envelope(message.numbers.data(), Message::kMostEntries, Message::kMostEntries);
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline =
+      std::chrono::steady_clock::now() + std::chrono::duration<double>(patience_seconds);
   ssize_t length = 0;
   while ((length = recvmsg(socket_.number(), &envelope.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC)) <
          0) {
@@ -103,7 +103,7 @@ Message LocalSocket::receive() const {
     if (std::chrono::steady_clock::now() > deadline) {
       throw Error("The other process does not answer. Is it suspended?");
     }
-    wait_for_any({&socket_}, 1);
+    wait_for_any({&socket_}, std::min(patience_seconds, 1.0));
   }
   if (cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
     const std::span numbers(reinterpret_cast<const int*>(CMSG_DATA(rights)),

@@ -37,15 +37,21 @@ class LocalSocket {
   // These throw HungUp if the other end is gone, and Error if it is silent for long.
   void send(std::span<const std::int64_t> numbers,
             std::span<const Descriptor> descriptors = {}) const;
-  Message receive() const;
+  // By default it allows for a job that makes its CUDA context between two messages.
+  Message receive(double patience_seconds = 60) const;
+  // Wakes whoever waits for it, and takes no more calls.
+  void shut() const;
 
+  int peer_pid() const { return peer_pid_; }
   const Descriptor& descriptor() const { return socket_; }
 
  private:
-  explicit LocalSocket(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit LocalSocket(Descriptor socket, int peer_pid = 0)
+      : socket_(std::move(socket)), peer_pid_(peer_pid) {}
   static std::optional<LocalSocket> if_ours(Descriptor socket);
 
   Descriptor socket_;
+  int peer_pid_;
 };
 
 // Returns when one of them can be read, a signal arrives, or the time is over.

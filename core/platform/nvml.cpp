@@ -1,7 +1,5 @@
 #include "platform/nvml.h"
 
-#include <unistd.h>
-
 #include <cstdint>
 #include <map>
 #include <string>
@@ -28,18 +26,35 @@ struct ProcessInfo {
   unsigned compute_instance_id;
 };
 
-std::vector<ProcessInfo> list_processes(const Library& nvml, const char* query, void* device) {
+std::optional<std::vector<ProcessInfo>> list_processes(const Library& nvml, const char* query,
+                                                       void* device) {
   auto* list = nvml.find<int(void*, unsigned*, ProcessInfo*)>(query);
-  if (list == nullptr) return {};
-  for (unsigned room = 32; room <= 8192; room *= 4) {
+  for (unsigned room = 32; list != nullptr && room <= 8192; room *= 4) {
     std::vector<ProcessInfo> found(room);
     unsigned count = room;
     const int status = list(device, &count, found.data());
     if (status == kInsufficientSize) continue;
-    found.resize(status == kSuccess ? count : 0);
+    if (status != kSuccess) break;
+    found.resize(count);
     return found;
   }
-  return {};
+  return std::nullopt;
+}
+
+std::optional<Library> start_nvml() {
+  const auto nvml = Library::load("libnvidia-ml.so.1");
+  auto* init = nvml ? nvml->find<int()>("nvmlInit_v2") : nullptr;
+  return init != nullptr && init() == kSuccess ? nvml : std::nullopt;
+}
+
+template <class... Subject>
+std::optional<std::string> ask_text(const Library& nvml, const char* name, Subject... subject) {
+  auto* query = nvml.find<int(Subject..., char*, unsigned)>(name);
+  std::array<char, 96> text{};
+  if (query == nullptr || query(subject..., text.data(), text.size()) != kSuccess) {
+    return std::nullopt;
+  }
+  return text.data();
 }
 
 }  // namespace
@@ -54,42 +69,85 @@ std::string uuid_text(const Uuid& uuid) {
   return text;
 }
 
-std::optional<NvmlDevice> NvmlDevice::find(const Uuid& uuid) {
-  const auto nvml = Library::load("libnvidia-ml.so.1");
+std::optional<NvmlDevice> NvmlDevice::find(const std::string& identity) {
+  const auto nvml = start_nvml();
   if (!nvml) return std::nullopt;
-  auto* init = nvml->find<int()>("nvmlInit_v2");
   auto* by_uuid = nvml->find<int(const char*, void**)>("nvmlDeviceGetHandleByUUID");
-  if (init == nullptr || by_uuid == nullptr || init() != kSuccess) return std::nullopt;
+  if (by_uuid == nullptr) return std::nullopt;
   for (const char* kind : {"GPU-", "MIG-"}) {
     void* handle = nullptr;
-    if (by_uuid((kind + uuid_text(uuid)).c_str(), &handle) == kSuccess) {
-      return NvmlDevice(*nvml, handle);
-    }
+    if (by_uuid((kind + identity).c_str(), &handle) == kSuccess) return NvmlDevice(*nvml, handle);
   }
   return std::nullopt;
 }
 
-std::optional<Bytes> NvmlDevice::free_bytes() const {
+std::vector<NvmlDevice> NvmlDevice::all() {
+  const auto nvml = start_nvml();
+  if (!nvml) return {};
+  auto* count_them = nvml->find<int(unsigned*)>("nvmlDeviceGetCount_v2");
+  auto* by_index = nvml->find<int(unsigned, void**)>("nvmlDeviceGetHandleByIndex_v2");
+  unsigned count = 0;
+  if (count_them == nullptr || by_index == nullptr || count_them(&count) != kSuccess) return {};
+  std::vector<NvmlDevice> devices;
+  for (unsigned index = 0; index < count; ++index) {
+    void* handle = nullptr;  // with which every query fails
+    by_index(index, &handle);
+    devices.push_back(NvmlDevice(*nvml, handle));
+  }
+  return devices;
+}
+
+std::optional<std::string> NvmlDevice::driver_release() {
+  const auto nvml = start_nvml();
+  return nvml ? ask_text(*nvml, "nvmlSystemGetDriverVersion") : std::nullopt;
+}
+
+std::optional<std::string> NvmlDevice::identity() const {
+  const auto text = ask_text(library_, "nvmlDeviceGetUUID", handle_);
+  return text ? std::optional(text->substr(text->find('-') + 1)) : std::nullopt;
+}
+
+std::optional<std::string> NvmlDevice::model() const {
+  return ask_text(library_, "nvmlDeviceGetName", handle_);
+}
+
+std::optional<CardMemory> NvmlDevice::memory() const {
   auto* query = library_.find<int(void*, Memory*)>("nvmlDeviceGetMemoryInfo");
   Memory memory{};
   if (query == nullptr || query(handle_, &memory) != kSuccess) return std::nullopt;
-  return static_cast<Bytes>(memory.free);
+  return CardMemory{static_cast<Bytes>(memory.free), static_cast<Bytes>(memory.total)};
+}
+
+std::optional<Bytes> NvmlDevice::free_bytes() const {
+  const auto found = memory();
+  return found ? std::optional(found->free_bytes) : std::nullopt;
+}
+
+std::optional<std::vector<Tenant>> NvmlDevice::tenants() const {
+  // A process that computes and draws is in both lists, with the same figure.
+  std::map<unsigned, std::uint64_t> used_by_pid;
+  bool has_answer = false;
+  for (const char* query :
+       {"nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"}) {
+    const auto found = list_processes(library_, query, handle_);
+    if (!found) continue;
+    has_answer = true;
+    for (const ProcessInfo& info : *found) used_by_pid.emplace(info.pid, info.used_gpu_memory);
+  }
+  if (!has_answer) return std::nullopt;
+  std::vector<Tenant> tenants;
+  tenants.reserve(used_by_pid.size());
+  for (const auto& [pid, used] : used_by_pid) {
+    tenants.push_back(
+        {static_cast<int>(pid), used == kNotAvailable ? std::nullopt : std::optional<Bytes>(used)});
+  }
+  return tenants;
 }
 
 std::vector<CardProcess> NvmlDevice::processes() const {
-  // A process that computes and draws is in both lists, with the same figure.
-  std::map<unsigned, std::uint64_t> used_by_pid;
-  for (const char* query :
-       {"nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"}) {
-    for (const ProcessInfo& info : list_processes(library_, query, handle_)) {
-      used_by_pid.emplace(info.pid, info.used_gpu_memory);
-    }
-  }
   std::vector<CardProcess> processes;
-  processes.reserve(used_by_pid.size());
-  for (const auto& [pid, used] : used_by_pid) {
-    processes.push_back({pid == static_cast<unsigned>(getpid()),
-                         used == kNotAvailable ? std::nullopt : std::optional<Bytes>(used)});
+  for (const Tenant& tenant : tenants().value_or(std::vector<Tenant>{})) {
+    processes.push_back({tenant.pid == own_pid(), tenant.used_bytes});
   }
   return processes;
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "platform/card.h"
+#include "platform/census.h"
 #include "platform/library.h"
 
 namespace vramgov {
@@ -19,9 +20,20 @@ std::string uuid_text(const Uuid& uuid);
 class NvmlDevice {
  public:
   // By UUID, since NVML numbers devices its own way and ignores CUDA_VISIBLE_DEVICES.
-  static std::optional<NvmlDevice> find(const Uuid& uuid);
+  static std::optional<NvmlDevice> find(const Uuid& uuid) { return find(uuid_text(uuid)); }
+  static std::optional<NvmlDevice> find(const std::string& identity);
+  // In NVML's order.
+  static std::vector<NvmlDevice> all();
+  // "580.65.06"
+  static std::optional<std::string> driver_release();
 
+  // As `uuid_text` has it.
+  std::optional<std::string> identity() const;
+  std::optional<std::string> model() const;
+  std::optional<CardMemory> memory() const;
   std::optional<Bytes> free_bytes() const;
+  // Without their names. In a container, the PIDs may be the host's.
+  std::optional<std::vector<Tenant>> tenants() const;
   std::vector<CardProcess> processes() const;
 
  private:

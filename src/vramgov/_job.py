@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from . import _core, _torch
+from ._autopsy.coroner import Coroner
 from ._batch import to_device
 from ._core import Error, InvalidInput
 from ._gradients import Gradients
+from ._journal.scribe import Scribe
 from ._limit import Limit
 from ._memory import Memory
 from ._savings.steering import Steering
@@ -31,6 +33,8 @@ class Rig:
     gradients: Gradients
     scaler: torch.amp.GradScaler | None
     steering: Steering
+    scribe: Scribe
+    coroner: Coroner
 
 
 @dataclass
@@ -53,13 +57,14 @@ class Job:
     peak_spilled_bytes: int = 0
     # Where the job is, in case it runs out of memory there.
     phase: str = "forward pass"
+    samples: int = 0
     shape: _core.Shape = field(default_factory=lambda: _core.Shape(0, 0, False))
     spoiled_batch: bool = False
 
     def enter(
         self, phase: str, samples: int = 0, elements: int = 0, accumulating: bool = False
     ) -> None:
-        self.phase = phase
+        self.phase, self.samples = phase, samples
         self.shape = _core.Shape(samples, elements, accumulating and self.training)
         self.restart_peak()
 

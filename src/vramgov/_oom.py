@@ -18,7 +18,7 @@ _NO_ALGORITHM = re.compile("unable to find (an engine|a valid)|could not (create
 _DEVICE_FAULT = re.compile("CUDA error|device-side assert|illegal memory access|CUBLAS_|CUDNN_")
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -36,16 +36,16 @@ def is_out_of_memory(error: BaseException, refused: bool) -> bool:
                 _OUT_OF_MEMORY.search(str(cause)) or (refused and _NO_ALGORITHM.search(str(cause)))
             )
         )
-        for cause in _causes(error)
+        for cause in causes(error)
     )
 
 
 def is_device_fault(error: BaseException) -> bool:
-    return any(_DEVICE_FAULT.search(str(cause)) for cause in _causes(error))
+    return any(_DEVICE_FAULT.search(str(cause)) for cause in causes(error))
 
 
 def release_frames(error: BaseException) -> None:
     """Frees the activations that the traceback holds, without waiting for the collector."""
-    for cause in _causes(error):
+    for cause in causes(error):
         traceback.clear_frames(cause.__traceback__)
         cause.__traceback__ = None

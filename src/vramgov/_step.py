@@ -19,8 +19,6 @@ from ._split.recipe import Refusal
 from ._split.splitter import Splitter, cuts_of
 from ._update import Lack
 
-log = logging.getLogger("vramgov")
-
 
 class Shortage(Exception):
     """No split fits, or a wait is over. The savings should be planned again."""
@@ -99,8 +97,10 @@ class Step:
             if decision.reason and self._terms.reports_shortage:
                 raise Shortage(self._retries)
             if decision.reason:
-                self._wait(decision)
+                self._wait(decision, room)
                 continue
+            if self._waiting:
+                rig.scribe.note("relief", "There is room again, and the step goes on.")
             if self._waiting and self._terms.reports_relief:
                 raise Shortage(self._retries)
             self._waiting = False
@@ -168,11 +168,13 @@ class Step:
         self._job.rig.gradients.describe(work, self._job.training)
         return work
 
-    def _wait(self, decision: _core.Decision) -> None:
+    def _wait(self, decision: _core.Decision, room: _core.Room) -> None:
+        rig = self._job.rig
         if not self._waiting:
             self._waiting = True
-            log.warning("Waiting for memory: %s.", decision.reason)
-            self._job.rig.memory.release_cache()
+            rig.scribe.note("wait", f"Waiting for memory: {decision.reason}.", logging.WARNING)
+            rig.memory.release_cache()
+        rig.scribe.wait(room)
         time.sleep(decision.wait_seconds)
 
     def _try(self, plan: _core.Plan, axes: list[Axis], limit_bytes: int) -> Outcome | None:
@@ -213,9 +215,11 @@ class Step:
                 splitter.may_trim = False
             else:
                 job.enter("check that the batch may be split")
+                job.rig.coroner.examine(None, job.phase)
                 job.controller.failed(job.shape, lack.usage, job.phase)
         except Lack as lack:
-            self._retries += 1
+            job.phase = lack.phase
+            self._note_retry(None)
             job.controller.lacks(lack.needed_bytes, lack.phase)
         except BaseException as error:
             if not self._note_out_of_memory(error):
@@ -231,8 +235,7 @@ class Step:
         usage = job.rig.memory.usage()
         if not is_out_of_memory(error, refused=usage.refused_bytes > 0):
             return False
-        log.info("Out of memory in the %s; trying again.", job.phase)
-        self._retries += 1
+        self._note_retry(error)
         self._met_limit |= usage.refused_bytes > 0
         self._splitter.memory_ran_out()
         if not job.training and job.rig.gradients.release():
@@ -243,6 +246,15 @@ class Step:
             self._undo()
             job.rig.memory.release_cache()  # blocks of other sizes would fragment the next try
         return True
+
+    def _note_retry(self, error: BaseException | None) -> None:
+        job = self._job
+        self._retries += 1
+        samples = 0 if error is None else job.samples
+        job.rig.coroner.examine(error, job.phase, samples)
+        of_samples = f" of {samples} sample{'s' * (samples > 1)}" if samples else ""
+        text = f"Out of memory in the {job.phase}{of_samples}; trying again."
+        job.rig.scribe.note("retry", text, phase=job.phase, samples=samples or None)
 
     def _conclude(
         self, output: Any, pieces: list[int], limit_bytes: int, trimmed: bool = False

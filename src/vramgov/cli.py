@@ -15,6 +15,10 @@ _COMMANDS = {
     "hold": "hold memory until a job of yours takes it over",
     "checkpoints": "list, verify or export the checkpoints of a run",
     "bench": "measure peak memory and step time, plain and with savings",
+    "top": "watch a run, or the devices and their processes",
+    "report": "write a run's journal as one HTML page, or serve it",
+    "set": "change the budget or policy of a running job",
+    "doctor": "try which features work on this machine",
     "demo": "train beside a process that takes memory, and compare",
 }
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from . import _arguments, _core, _memory
+from ._autopsy.coroner import Coroner
 from ._batch import Batch, CustomBatch, SplitFunction
 from ._checkpoint.arguments import open_store, read_cadence, read_folder
 from ._checkpoint.contents import Contents
@@ -24,6 +25,7 @@ from ._core import Error, InvalidInput
 from ._engine import Engine
 from ._gradients import Gradients
 from ._job import Rig, without_autocast
+from ._journal.scribe import Scribe
 from ._limit import Limit
 from ._oom import is_out_of_memory
 from ._residence import Residence
@@ -97,7 +99,11 @@ class Governor:
         self._close.atexit = False
         steering = Steering(model, optimizer, device, memory)
         state = ForwardState(model, device)
-        self._rig = Rig(model, device, memory, limit, state, gradients, scaler, steering)
+        scribe = Scribe(memory, policy or Policy(), self._follow)
+        coroner = Coroner(model, optimizer, device, memory)
+        self._rig = Rig(
+            model, device, memory, limit, state, gradients, scaler, steering, scribe, coroner
+        )
         may_save = savings and optimizer is not None and memory.exact
         self._engine = Engine(self._rig, core_policy, mode, may_save)
         self._update = Update(self._rig, optimizer, max_grad_norm) if optimizer else None
@@ -119,10 +125,10 @@ class Governor:
         )
         self._position = Position(run_generators(model, device))
         self._keeper: Keeper | None = None
+        scribe.open(run_dir, device)
         if store is not None:
-            self._keeper = Keeper(
-                self._rig, self._residence, self._contents, self._position, store, cadence, _ignore
-            )
+            run = self._rig, self._residence, self._contents, self._position
+            self._keeper = Keeper(*run, store, cadence, scribe.note_checkpoint)
 
     @property
     def plan(self) -> Plan | None:
@@ -152,7 +158,21 @@ class Governor:
 
     @budget.setter
     def budget(self, value: Size | None) -> None:
-        self._budget = budget = read_budget(value)
+        budget = read_budget(value)
+        self._rig.scribe.set_budget(budget)
+        self._set_budget(budget)
+
+    def _follow(self, budget: int | str | None, policy: _core.Policy) -> None:
+        """What `vramgov set` has given."""
+        self._engine.policy = policy
+        _core.set_policy(self._engine._gauge, policy)
+        for workload in self._engine._workloads.values():
+            for way in workload.plain, workload.saving:
+                _core.set_policy(way.controller, policy)
+        self._set_budget(budget)
+
+    def _set_budget(self, budget: int | str | None) -> None:
+        self._budget = budget
         self._engine.smallest = budget == "min"
         self._engine.budget_bytes = budget if isinstance(budget, int) else _core.UNLIMITED
         if not self._rig.limit.in_step and self._close.alive:
@@ -216,12 +236,14 @@ class Governor:
         finally:
             self._position.close()
             self._close()
+            self._rig.scribe.close()
             self._rig.steering.disengage()
 
     def __enter__(self) -> "Governor":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._rig.scribe.note_failure(error)
         self.close()
 
     def _map(self, batch: Batch, function: Callable[[Any], Any]) -> Any:
@@ -265,7 +287,12 @@ class Governor:
             retries += outcome.retries
             peak_bytes = max(peak_bytes, outcome.peak_bytes)
         spilled_bytes = self._spill.after_step(outcomes, self._engine.room)
-        return StepResult(loss, pieces, retries, peak_bytes, extras, grad_norm, note, spilled_bytes)
+        result = StepResult(
+            loss, pieces, retries, peak_bytes, extras, grad_norm, note, spilled_bytes
+        )
+        saver = self._rig.steering.saver
+        self._rig.scribe.end_step(result, batch.elements_per_sample, self._engine.room, saver)
+        return result
 
     def _accumulate(self, update: Update, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
         gradients = self._rig.gradients
@@ -306,12 +333,18 @@ class Governor:
         if not callable(function):
             kind = type(function).__name__
             raise InvalidInput(f"Expected a function of the batch after the batch, not a {kind}.")
-        if self._keeper is None:
-            return self._govern(batch, function, action)
-        return self._keeper.run(partial(self._govern, batch, function, action), trains)
+        govern = partial(self._govern, batch, function, action, trains)
+        try:
+            return self._keeper.run(govern, trains) if self._keeper else govern()
+        except Exception as error:
+            self._rig.coroner.explain(error, batch, self._engine.budget_bytes)
+            self._rig.scribe.note_failure(error)
+            raise
 
-    def _govern(self, batch: Any, function: Any, action: Action) -> Any:
+    def _govern(self, batch: Any, function: Any, action: Action, trains: bool) -> Any:
         rig, split = self._rig, self._split_function
+        rig.scribe.begin_step(self.steps + trains)
+        rig.coroner.evidence = None
         rig.limit.in_step, fits = True, True
         try:
             rig.limit.set(_core.UNLIMITED)
@@ -321,11 +354,9 @@ class Governor:
             return action(CustomBatch(batch, split) if split else Batch(batch), function)
         except (_core.DoesNotFit, HalfUpdated):
             fits = False
-            raise
+            if not (self._contents.is_whole and rig.scribe.take_back()):
+                raise
         finally:
             self._rig.limit.in_step = False
             self._residence.hold_budget(fits)
-
-
-def _ignore(kind: str, **fields: object) -> None:
-    pass
+        return self._govern(batch, function, action, trains)

@@ -41,6 +41,15 @@ def read_budget(value: Size | None) -> int | str | None:
     return None if value is None else read_size(value, "budget")
 
 
+def budget_as_number(budget: int | str | None) -> int:
+    """As the journal's settings have it."""
+    return _core.UNLIMITED if budget is None else 0 if budget == "min" else int(budget)
+
+
+def budget_from_number(number: int) -> int | str | None:
+    return None if number >= _core.UNLIMITED else number or "min"
+
+
 def read_seconds(value: float | str, what: str) -> float:
     """Seconds, from a number of them or from text such as "10 min"."""
     return _core.parse_seconds(_text(value, what), what)
@@ -58,6 +67,12 @@ def read_allowance(
         0 if spill is None else read_size(spill, "spill", zero_allowed=True),
         "" if spill_dir is None else os.path.abspath(os.path.expanduser(spill_dir)),
     )
+
+
+def read_folder(value: object, what: str) -> str:
+    if not isinstance(value, (str, os.PathLike)) or not str(value).strip() or "\0" in str(value):
+        raise InvalidInput(f"{what} must be a folder's path, not {value!r}.")
+    return os.path.abspath(os.path.expanduser(value))
 
 
 def read_request(size: Size, wait: float | str | None, zero_allowed: bool = False) -> _core.Request:
@@ -81,16 +96,31 @@ class Policy:
 
     `keep_free` is memory that is left to others when following what is free; None is the device's
     default. `max_wait` is how long a step may wait for a neighbour to leave, in seconds or as text
-    such as "10min"; None waits for ever.
+    such as "10min"; None waits for ever. `vramgov set` may narrow these four, and may move the
+    budget between `min_budget` and `max_budget`.
     """
 
     min_micro_batch: int = 1
     max_micro_batch: int | None = None
     keep_free: Size | None = None
     max_wait: float | str | None = "1h"
+    min_budget: Size | None = None
+    max_budget: Size | None = None
 
     def __post_init__(self) -> None:
         self.to_core().validate()
+        self.budget_range()
+
+    def budget_range(self) -> tuple[int, int]:
+        least, most = self.min_budget, self.max_budget
+        least = 0 if least is None else read_size(least, "min_budget")
+        most = _core.UNLIMITED if most is None else read_size(most, "max_budget")
+        if most < least:
+            raise InvalidInput(
+                f"max_budget ({_core.format_size(most)}) is below min_budget "
+                f"({_core.format_size(least)})."
+            )
+        return least, most
 
     def to_core(self) -> _core.Policy:
         largest, keep_free, wait = self.max_micro_batch, self.keep_free, self.max_wait

@@ -48,6 +48,13 @@ VRAMGOV_EXPORT int cuMemcpyDtoH_v2(Address to, Address from, std::size_t bytes) 
   return copy_and_wait(to, from, bytes);
 }
 
+VRAMGOV_EXPORT int cuMemcpyAsync(Address to, Address from, std::size_t bytes) {
+  return driver_call([&](Process& process) {
+    Process::current();
+    process.memory().copy(to, from, bytes);
+  });
+}
+
 VRAMGOV_EXPORT int cuMemsetD8_v2(Address start, unsigned char value, std::size_t bytes) {
   return driver_call(
       [&](Process& process) { process.memory().fill(start, std::byte{value}, bytes); });

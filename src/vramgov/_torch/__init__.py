@@ -1,6 +1,7 @@
 """Every use of torch's private interface."""
 
 from .allocator import *  # noqa: F403
+from .graph import *  # noqa: F403
 from .loading import *  # noqa: F403
 from .modes import *  # noqa: F403
 from .ranks import *  # noqa: F403

@@ -54,3 +54,7 @@ def free_cublas_workspaces() -> None:
 
 def when_cuda_starts(function: Callable[[], None]) -> None:
     torch.cuda._lazy_call(function)
+
+
+def current_raw_stream(index: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(index))

@@ -6,7 +6,7 @@ import shutil
 
 from .. import _attach, _core
 from .._core import InvalidInput
-from ..policy import read_allowance, read_request
+from ..policy import read_allowance, read_folder, read_request
 from . import _holding
 
 
@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0,
         help="bring the job back up to N times if it is killed or loses its CUDA context",
     )
+    add(
+        "--run-dir", metavar="FOLDER", help="journal the job's memory there, for `top` and `report`"
+    )
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -45,10 +48,13 @@ def run(options: argparse.Namespace) -> int:
     job = _core.Run(
         list(map(os.fsencode, command)), _core.choose_devices(options.device), allowance
     )
+    base = {**os.environ, "VRAMGOV_RUN": job.terms}
+    if options.run_dir is not None:
+        base["VRAMGOV_RUN_DIR"] = read_folder(options.run_dir, "--run-dir")
+        job.record_in(os.fsencode(base["VRAMGOV_RUN_DIR"]))
     if request is not None:
         job.reserve(request, _holding.pause)
     job.allow_restarts(options.restart)
-    base = {**os.environ, "VRAMGOV_RUN": job.terms}
     variables = _attach.environ(base, "vramgov._member:join", job.board_path)
     if options.restart:
         variables = _attach.environ(variables, "vramgov._lost_context:report_at_exit")

@@ -1,8 +1,10 @@
 """Trains one model three times: undisturbed, governed beside a neighbour, and plainly beside it."""
 
 import itertools
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -10,11 +12,12 @@ from rich.progress import track
 
 from .. import _core, _memory, dryrun
 from .._core import Error, format_size
+from .._journal import page
 from .._oom import is_out_of_memory
+from ..chaos import Neighbour
 from ..governor import Governor
 from ..policy import Policy
 from .model import BATCH, batches, start
-from .neighbour import Neighbour
 
 _MIB = 1 << 20
 _SHARED_BYTES = 1280 * _MIB
@@ -25,7 +28,7 @@ _UNDISTURBED_SECONDS = 12
 _MATCH = 1e-3  # of a loss, at any step
 
 
-def run(words: list[int], device_name: str | None) -> int:
+def run(words: list[int], device_name: str | None, report: Path) -> int:
     """The exit status: 0 if everything that the demo claims was seen."""
     began = time.monotonic()
     device = torch.device(device_name or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -46,7 +49,12 @@ def run(words: list[int], device_name: str | None) -> int:
         expected = _undisturbed(console, words, device)
         memory.release_cache()
         keep_free = memory.supply().now_bytes - _SHARED_BYTES
-        sizes, losses = _governed(console, words, device, neighbour, keep_free, expected)
+        with tempfile.TemporaryDirectory() as folder:
+            run_dir = Path(folder) / "demo"
+            sizes, losses = _governed(
+                console, words, device, neighbour, keep_free, expected, run_dir
+            )
+            page.write(run_dir, report)
         neighbour.hold(max(_TAKEN_BYTES))
         died = _plain_under_limit(console, words, device, memory, keep_free)
 
@@ -63,6 +71,7 @@ def run(words: list[int], device_name: str | None) -> int:
     console.print(f"\nMeasured on {label} in {time.monotonic() - began:.0f} s:", style="bold")
     for claim, held in claims.items():
         console.print(f"  {'yes' if held else 'NO '}  {claim}", style="green" if held else "red")
+    console.print(f"\nThe governed run's report, for a browser: {report}")
     return 0 if all(claims.values()) else 1
 
 
@@ -97,13 +106,15 @@ def _governed(
     neighbour: Neighbour,
     keep_free: int,
     expected: list[float],
+    run_dir: Path,
 ) -> tuple[list[int], list[float]]:
     title = f"2. vramgov, sharing {format_size(_SHARED_BYTES)} with a second process"
     console.print(f"\n{title}", style="bold")
     console.print(f"   step  neighbour   our peak  {'micro-batch':<20}    loss  undisturbed")
     model, optimizer = start(device)
     sizes, losses = [], []
-    with Governor(model, optimizer, policy=Policy(keep_free=keep_free, max_wait=20)) as governor:
+    policy = Policy(keep_free=keep_free, max_wait=20)
+    with Governor(model, optimizer, policy=policy, run_dir=run_dir) as governor:
         for step, (batch, theirs) in enumerate(zip(batches(words), expected, strict=False)):
             taken_bytes = _TAKEN_BYTES[step * len(_TAKEN_BYTES) // len(expected)]
             neighbour.hold(taken_bytes)

@@ -1,0 +1,1 @@
+"""`vramgov doctor`. Only `trials`, which runs in a child, imports torch."""

@@ -1,0 +1,1 @@
+"""Writing the journal, and presenting it. Only `scribe` imports torch."""
