@@ -94,6 +94,7 @@ void bind_control(nb::module_& module) {
   nb::class_<Homing>(module, "Homing").def(nb::init<>()).def("is_due", &Homing::is_due);
   nb::class_<RoomGauge>(module, "RoomGauge")
       .def(nb::init<const Policy&>())
+      .def("set_policy", &RoomGauge::set_policy)
       .def("read", &RoomGauge::read)
       .def("cap", &RoomGauge::cap);
   nb::class_<Decision>(module, "Decision")
@@ -102,6 +103,7 @@ void bind_control(nb::module_& module) {
       .def_ro("reason", &Decision::reason);
   nb::class_<Controller>(module, "Controller")
       .def(nb::init<const Policy&>())
+      .def("set_policy", &Controller::set_policy)
       .def("limit_samples", &Controller::limit_samples)
       .def("begin_step", &Controller::begin_step)
       .def("decide", &Controller::decide)

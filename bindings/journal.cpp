@@ -8,7 +8,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "control/controller.h"
 #include "job/overview.h"
 #include "journal/reader.h"
 #include "journal/recorder.h"
@@ -77,8 +76,6 @@ void bind_recorder(nb::module_& module) {
            })
       .def("take_back", &Recorder::take_back);
 
-  module.def("set_policy", &Controller::set_policy);
-  module.def("set_policy", &RoomGauge::set_policy);
   module.attr("DEVICE_DEFAULT") = kDeviceDefault;
   module.def("check_change", nb::overload_cast<const Change&>(journal::validate));
   module.def(

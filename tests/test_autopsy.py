@@ -58,6 +58,18 @@ def test_does_not_fit_says_where_what_who_and_what_would(tmp_path):
     assert [one["report"] for one in records(tmp_path, "out_of_memory")] == [report]
 
 
+def test_wrap_reports_too():
+    model = greedy_model()
+    vramgov.wrap(model, sgd(model), held_bytes() + 256 * MIB)
+    try:
+        with pytest.raises(vramgov.DoesNotFit, match="Heaviest modules") as raised:
+            model(torch.ones(1, 4096, 64, device=DEVICE))
+    finally:
+        vramgov.unwrap(model)
+    report = raised.value.report
+    assert (report["phase"], report["batch"][0]["shape"]) == ("forward pass", [1, 4096, 64])
+
+
 @pytest.mark.parametrize("phase", ["forward pass", "backward pass", "optimizer step"])
 def test_a_plain_loops_failure_is_placed(phase):
     model = nn.Sequential(nn.Linear(4096, 4096), nn.Tanh()).to(DEVICE)

@@ -75,6 +75,13 @@ class Engine:
             del self._workloads[next(iter(self._workloads))]
         return _Run(self, workload, batch, function, finish)()
 
+    def set_policy(self, policy: _core.Policy) -> None:
+        self.policy = policy
+        self._gauge.set_policy(policy)
+        for workload in self._workloads.values():
+            for way in workload.plain, workload.saving:
+                way.controller.set_policy(policy)
+
     def forget_savings(self) -> None:
         for workload in self._workloads.values():
             workload.course = Course()

@@ -164,11 +164,7 @@ class Governor:
 
     def _follow(self, budget: int | str | None, policy: _core.Policy) -> None:
         """What `vramgov set` has given."""
-        self._engine.policy = policy
-        _core.set_policy(self._engine._gauge, policy)
-        for workload in self._engine._workloads.values():
-            for way in workload.plain, workload.saving:
-                _core.set_policy(way.controller, policy)
+        self._engine.set_policy(policy)
         self._set_budget(budget)
 
     def _set_budget(self, budget: int | str | None) -> None:

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _arguments, _compact, _core, _memory, _torch
+from ._autopsy.coroner import Coroner
 from ._core import Aim, DoesNotFit, InvalidInput, format_size
 from ._limit import Limit
 from ._oom import is_out_of_memory, release_frames
 from ._savings.saver import Saver, saver_of, take_over
-from ._savings.summary import Plan, describe_pass, describe_peak, summarise
+from ._savings.summary import Plan, describe_pass, describe_peak, list_savings, summarise
 from .policy import Size, read_budget
 
 log = logging.getLogger("vramgov")
@@ -78,6 +79,10 @@ def plan_of(model: nn.Module) -> Plan | None:
     return summarise(saver) if saver else None
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def _wrapper_of(model: Any) -> "_Wrapper | None":
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
@@ -97,6 +102,8 @@ class _Wrapper:
         self.optimizer = optimizer
         self.is_compact = compact
         self._memory = _memory.attach(device, may_fall_back=False)
+        self._coroner = Coroner(model, optimizer, device, self._memory)
+        self._inputs: list[Tensor] = []  # of the last round, without their values
         self._gauge = _core.RoomGauge(_arguments.read_policy(None))
         self._yardstick = _core.Yardstick()
         self._surveyed: set[Tensor] = set()  # the parameters that were trained then
@@ -210,15 +217,18 @@ class _Wrapper:
         context = f", with {format_size(overhead_bytes)} for the CUDA context" * bool(
             overhead_bytes
         )
-        return DoesNotFit(
+        refusal = DoesNotFit(
             f"The budget of {format_size(budget)} is below the floor of at least "
             f"{format_size(floor_bytes + overhead_bytes)}{context}, which is set by {cause}. Raise "
             "the budget, or use a smaller batch."
         )
+        self._coroner.explain(refusal, self._inputs, budget)
+        return refusal
 
     def _before_round(self, inputs: list[Tensor]) -> None:
         saver, trained = self.saver, self.saver.weights.trained
         elements = sum(one.numel() for one in inputs)
+        self._inputs = [torch.empty_like(one, device="meta") for one in inputs if _is_plain(one)]
         self._without_gradient = [one for one in trained if one.grad is None]
         self._accumulates |= len(self._without_gradient) < len(trained)
         is_outgrown = self._yardstick.is_outgrown_by(elements)
@@ -238,7 +248,7 @@ class _Wrapper:
         aim = {None: Aim.thrifty, "min": Aim.least}.get(self._budget, Aim.fit)  # type: ignore[arg-type]
         saver.room_bytes = situation.room_bytes
         if saver.follow(saver.planner.follow(situation, aim)):
-            log.info("New plan:\n%s", summarise(saver))
+            log.info("New plan: %s.", list_savings(summarise(saver)) or "no savings")
 
     def explain(self, error: Exception, block: nn.Module | None, in_backward: bool) -> None:
         """Makes the next plan leaner, or raises `DoesNotFit` if none is and the budget is why."""
@@ -249,6 +259,7 @@ class _Wrapper:
             return
         cap_bytes = self._cap_bytes(self._budget)
         if isinstance(self._budget, int) and refused_bytes and cap_bytes <= self._limit.outer_bytes:
+            self._coroner.examine(error, "backward pass" if in_backward else "forward pass")
             release_frames(error)
             for one in self._without_gradient if in_backward else ():
                 one.grad = None

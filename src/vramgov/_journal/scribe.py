@@ -18,7 +18,7 @@ from .. import _core, _torch, dryrun
 from .._core import format_size
 from .._memory import Memory
 from .._savings.saver import Saver
-from .._savings.summary import summarise
+from .._savings.summary import list_savings, summarise
 from .._text import printable
 from ..policy import Policy, budget_as_number, budget_from_number, read_folder
 
@@ -167,7 +167,7 @@ class Scribe:
         plan = summarise(saver) if saver else None
         savings = plan.savings if plan else ()
         number = self._recorder.set_plan(sum(one.saved_bytes for one in savings) if plan else None)
-        what = "; ".join(f"{one.what} ({format_size(one.saved_bytes)})" for one in savings)
+        what = list_savings(plan)
         self.note(
             "plan",
             f"With room for {format_size(room.calm_bytes)} of tensors, "

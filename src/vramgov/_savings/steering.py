@@ -113,7 +113,7 @@ class Steering:
         if not (is_plain or (plan.fits and _fits(partial(saver.follow, plan)))):
             saver.leave_device()
         if is_new:
-            log.info("New plan:\n%s", summarise(saver) or "No savings.")
+            log.debug("New plan:\n%s", summarise(saver) or "No savings.")
         return is_new
 
 

@@ -117,6 +117,12 @@ def describe_pass(model: nn.Module, block: nn.Module | None, in_backward: bool) 
     return f"the {'backward' if in_backward else 'forward'} pass of {name or 'the model'}"
 
 
+def list_savings(plan: Plan | None) -> str:
+    """On one line."""
+    savings = plan.savings if plan else ()
+    return "; ".join(f"{one.what} ({format_size(one.saved_bytes)})" for one in savings)
+
+
 def describe_peak(saver: Saver, plan: SavingsPlan) -> str:
     if not 0 <= plan.peak_visit < len(saver.visits):
         return "the optimizer's step"
