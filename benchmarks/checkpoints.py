@@ -58,7 +58,7 @@ class Bench:
         self.batch = torch.randn(ROWS, WIDTH)
 
     def step(self) -> None:
-        self.gov.step(self.batch, lambda piece: self.model(piece).square().mean())
+        self.gov.step(self.batch, lambda piece: (self.model(piece) - piece).square().mean())
 
     def state(self) -> dict:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}

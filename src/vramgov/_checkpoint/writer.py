@@ -18,6 +18,7 @@ from .tensor_file import copy_bytes
 
 log = logging.getLogger("vramgov")
 _THREAD_NAME = "vramgov-save"
+_PIPELINE_BYTES = 64 << 20
 
 
 def wait_for_all_saves() -> None:
@@ -64,6 +65,8 @@ class Writer:
         sizes |= {name: one.seal() for name, one in snapshot.files.items()}
         entries = [_core.FileEntry(*one) for one in sizes.items()]
         self.must_repeat = False
+        if how is Pace.DURABLE:  # running ahead of the disk would only cost page faults
+            room_bytes = min(room_bytes, _PIPELINE_BYTES)
         save = _core.Save(store, snapshot.step, entries, _core.staging_bytes(room_bytes))
         deferred = (
             snapshot.files[names.OPTIMIZER] if how is Pace.DEFERRED and self._may_defer else None
