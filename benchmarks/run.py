@@ -18,6 +18,8 @@ NAMES = (
     "savings",
     "compact",
     "checkpoints",
+    "journal",
+    "frameworks",
     "kills",
     "endurance",
 )

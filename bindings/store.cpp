@@ -63,6 +63,12 @@ void bind_writing(nb::module_& module) {
           },
           nb::rv_policy::reference)
       .def_prop_ro("most_claim_bytes", &Save::most_claim_bytes)
+      .def(
+          "append",
+          [](Save& save, std::uintptr_t address, std::size_t size_bytes) {
+            save.append({reinterpret_cast<const std::byte*>(address), size_bytes});
+          },
+          WithoutGil())
       .def("commit", &Save::commit, WithoutGil())
       .def("abandon", &Save::abandon, WithoutGil());
 

@@ -170,6 +170,13 @@ def test_restarts_are_counted_and_a_bug_gets_none(code, lives, status):
     assert (len(done.stdout), done.returncode) == (lives, status)
 
 
+def test_what_a_killed_shell_leaves_is_ended_before_the_restart(tmp_path):
+    script = "if [ $VRAMGOV_RESTARTS = 0 ]; then flock lock sleep 60 & sleep 0.3; kill -9 $$; fi"
+    job = ["sh", "-c", f"{script}; flock -n lock {sys.executable} -c pass"]
+    command = [*RUN, "--device", "cpu", "--restart", "1", "--", *job]
+    assert subprocess.run(command, cwd=tmp_path, env=ENV).returncode == 0
+
+
 LOSES_CONTEXT = """
 import os, sys
 if os.environ["VRAMGOV_RESTARTS"] == "1":

@@ -71,6 +71,7 @@ void Run::reserve(const Request& request, const Pause& pause) {
 void Run::allow_restarts(int count) {
   most_restarts_ = count;
   if (count == 0) return;
+  adopt_orphans();
   if (!reserves_) holder_.top_up({.size_bytes = 0}, nullptr);
   for (const auto& device : holder_.devices()) {
     take_from_holders(kAnyJob, *device);
@@ -100,6 +101,7 @@ Ending Run::execute(const std::vector<std::string>& environment) {
       say("the job " + *reason + ", and no restart is left.");
       break;
     }
+    end_descendants();  // of a shell that was killed, say
     for (const auto& device : holder_.devices()) device->heap().take_back();
     const std::string held = holder_.holdings();
     say("the job " + *reason + ". Restart " + counts +

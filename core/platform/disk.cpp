@@ -6,7 +6,10 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdint>
 #include <cstdio>
+
+#include "base/rounding.h"
 
 namespace vramgov {
 
@@ -49,16 +52,28 @@ NewFile::NewFile(Disk& disk, Path path)
 }
 
 void NewFile::append(std::span<const std::byte> data) {
-  const Bytes start_bytes = size_bytes_;
   while (!data.empty()) {
-    const Bytes done = disk_->write(file_.number(), data);
-    if (done < 0 && errno == EINTR) continue;
+    const Bytes lag_bytes = size_bytes_ % kBlockBytes;
+    const bool is_in_step = reinterpret_cast<std::intptr_t>(data.data()) % kBlockBytes == lag_bytes;
+    Bytes part_bytes = std::ssize(data);
+    const bool is_large = may_go_direct_ && is_in_step && part_bytes >= kMiB;
+    if (is_large) {
+      part_bytes = lag_bytes > 0 ? kBlockBytes - lag_bytes : round_down(part_bytes, kBlockBytes);
+    }
+    const bool is_direct = is_large && lag_bytes == 0;
+    const Bytes done = fcntl(file_.number(), F_SETFL, is_direct ? O_DIRECT : 0) != 0 && is_direct
+                           ? -1
+                           : disk_->write(file_.number(), data.first(part_bytes));
+    if (done < 0 && (errno == EINTR || (errno == EINVAL && is_direct))) {
+      may_go_direct_ &= errno == EINTR;
+      continue;
+    }
     if (done == 0) errno = ENOSPC;
     if (done <= 0) throw system_failure("Cannot write " + path_.string());
+    if (done >= kMiB) sync_file_range(file_.number(), size_bytes_, done, SYNC_FILE_RANGE_WRITE);
     data = data.subspan(done);
     size_bytes_ += done;
   }
-  sync_file_range(file_.number(), start_bytes, size_bytes_ - start_bytes, SYNC_FILE_RANGE_WRITE);
 }
 
 // A failed fsync may have dropped the pages, so it is never tried again.

@@ -32,10 +32,13 @@ class Disk {
 
 // All of these throw Error, with the path and the cause.
 
+inline constexpr Bytes kBlockBytes = 4 * kKiB;
+
 class NewFile {
  public:
   NewFile(Disk& disk, Path path);
-  // The disk starts on it at once, so that `sync` has little left to wait for.
+  // The disk starts on it at once, so that `sync` has little left to wait for. Large data whose
+  // address lies in a block as its offset does goes past the page cache, where it can.
   void append(std::span<const std::byte> data);
   void sync();
 
@@ -43,6 +46,7 @@ class NewFile {
   Disk* disk_;
   Path path_;
   Descriptor file_;
+  bool may_go_direct_ = true;
   Bytes size_bytes_ = 0;
 };
 

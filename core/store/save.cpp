@@ -9,8 +9,11 @@
 namespace vramgov::store {
 namespace {
 
-constexpr Bytes kAlignment = 64;
 constexpr Bytes kLargestClaim = 8 * kMiB;
+
+using Clock = std::chrono::steady_clock;
+
+void blend(Clock::duration& usual, Clock::duration last) { usual += (last - usual) / 4; }
 
 }  // namespace
 
@@ -32,7 +35,7 @@ Save::Save(Store& store, std::int64_t step, std::vector<FileEntry> files, Bytes 
     if (file.size_bytes <= 0) fail(file.name + " is empty.");
   }
   // Twice the largest claim, so that at least half of each slab is used.
-  slab_bytes_ = std::min(2 * most_claim_bytes_, total_bytes + kAlignment);
+  slab_bytes_ = std::min(2 * most_claim_bytes_, total_bytes + kBlockBytes);
   slabs_left_ = std::max<Bytes>(most_staged_bytes / slab_bytes_, 2);
   try {
     staged_ = store.stage(total_bytes);
@@ -50,10 +53,35 @@ Save::Slab Save::new_slab() const {
   }
   if (slab.start != nullptr) {
     slab.pages->hide_from_children(0, slab_bytes_);
+    slab.pages->commit(0, slab_bytes_, true);
   } else {
     slab.plain.resize(slab_bytes_);
     slab.start = slab.plain.data();
   }
+  return slab;
+}
+
+// New pages can cost more than the disk takes to free a slab, above all in a virtual machine.
+Save::Slab Save::next_slab() {
+  std::unique_lock lock(mutex_);
+  pass_on(lock);
+  const auto is_over = [&] { return !empty_.empty() || !failure_.empty(); };
+  if (slabs_left_ == 0) changed_.wait(lock, is_over);
+  if (writing_time_ < 2 * making_time_) changed_.wait_for(lock, 4 * making_time_, is_over);
+  if (const std::string failure = failure_; !failure.empty()) {
+    lock.unlock();
+    fail(failure);
+  }
+  if (!empty_.empty()) {
+    Slab slab = std::move(empty_.back());
+    empty_.pop_back();
+    return slab;
+  }
+  lock.unlock();
+  --slabs_left_;
+  const Clock::time_point began = Clock::now();
+  Slab slab = new_slab();
+  blend(making_time_, Clock::now() - began);
   return slab;
 }
 
@@ -65,20 +93,8 @@ std::span<std::byte> Save::claim(Bytes size_bytes) {
   }
   if (filling_.start == nullptr || claimed_bytes_ == 0 ||
       filling_.end_bytes + size_bytes > slab_bytes_) {
-    std::unique_lock lock(mutex_);
-    pass_on(lock);
-    changed_.wait(lock, [&] { return !empty_.empty() || slabs_left_ > 0 || !failure_.empty(); });
-    if (const std::string failure = failure_; !failure.empty()) {
-      lock.unlock();
-      fail(failure);
-    }
-    if (empty_.empty()) {
-      empty_.push_back(new_slab());
-      --slabs_left_;
-    }
-    filling_ = std::move(empty_.back());
-    empty_.pop_back();
-    filling_.begin_bytes = filling_.end_bytes = claimed_bytes_ % kAlignment;
+    filling_ = next_slab();
+    filling_.begin_bytes = filling_.end_bytes = claimed_bytes_ % kBlockBytes;
   }
   const std::span place(filling_.start + filling_.end_bytes, size_bytes);
   filling_.end_bytes += size_bytes;
@@ -88,6 +104,14 @@ std::span<std::byte> Save::claim(Bytes size_bytes) {
     claimed_bytes_ = 0;
   }
   return place;
+}
+
+void Save::append(std::span<const std::byte> data) {
+  while (!data.empty()) {
+    const std::span<std::byte> place = claim(std::min(std::ssize(data), most_claim_bytes_));
+    std::ranges::copy(data.first(place.size()), place.begin());
+    data = data.subspan(place.size());
+  }
 }
 
 void Save::pass_on(std::unique_lock<std::mutex>& /*held*/) {
@@ -113,8 +137,10 @@ void Save::write_all() try {
     Slab slab = std::move(full_.front());
     full_.pop_front();
     lock.unlock();
+    const Clock::time_point began = Clock::now();
     write({slab.start + slab.begin_bytes, slab.start + slab.end_bytes});
     lock.lock();
+    blend(writing_time_, Clock::now() - began);
     if (!is_closing_) empty_.push_back(std::move(slab));
     changed_.notify_all();
   }

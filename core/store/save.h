@@ -1,6 +1,7 @@
 // One checkpoint on its way to the disk.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -36,6 +37,8 @@ class Save {
   // The place for the next bytes, which all belong to one file. They must be there before the next
   // call. It is aligned as the file's offset is.
   std::span<std::byte> claim(Bytes size_bytes);
+  // Claims room for them, and copies them.
+  void append(std::span<const std::byte> data);
   Saved commit();
   void abandon() noexcept;
 
@@ -49,6 +52,7 @@ class Save {
   };
 
   Slab new_slab() const;
+  Slab next_slab();
   void pass_on(std::unique_lock<std::mutex>& lock);
   void stop_writer();
   void write_all();
@@ -65,6 +69,7 @@ class Save {
   bool is_over_ = false;
   // The caller's.
   Slab filling_;
+  std::chrono::steady_clock::duration making_time_{};  // of a slab
   std::size_t claimed_files_ = 0;
   Bytes claimed_bytes_ = 0;  // of the file after those
   // The writer's.
@@ -75,6 +80,7 @@ class Save {
   std::condition_variable changed_;
   std::deque<Slab> full_;
   std::vector<Slab> empty_;
+  std::chrono::steady_clock::duration writing_time_{};
   bool is_closing_ = false;
   std::string failure_;
   std::thread writer_;

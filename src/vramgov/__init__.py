@@ -51,8 +51,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "chaos":
-        return importlib.import_module(".chaos", __name__)
+    if name in ("accelerate", "chaos", "hf", "lightning"):
+        return importlib.import_module(f".{name}", __name__)
     for module, names in _LAZY.items():
         if name in names:
             return getattr(importlib.import_module(f".{module}", __name__), name)

@@ -25,7 +25,8 @@ def check_training(
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel) or hasattr(module, "unshard"):
             raise InvalidInput(
-                f"{type(module).__name__} is not supported: a governor serves one process."
+                f"{type(module).__name__} is not supported here. What works across processes is a "
+                "Governor on a whole model in DistributedDataParallel."
             )
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
         raise InvalidInput(

@@ -85,6 +85,8 @@ class Gradients:
 
     def clear(self) -> None:
         self._wide_sums.clear()
+        if self.team is not None:
+            self.team.reducer.stop_overlapping()
         for one in chain(self.parameters, self._foreign):
             one.grad = None
 

@@ -13,6 +13,7 @@ from ._batch import Batch
 from ._job import Job
 from ._oom import is_out_of_memory, release_frames
 from ._padding import Axis, find_axes
+from ._ranks.weighing import Dissent
 from ._split.check import CheckDoesNotFit
 from ._split.pieces import Run, StaleCounts, Unchecked, run_whole
 from ._split.recipe import Refusal
@@ -63,6 +64,8 @@ class Step:
         self._splitter = splitter
         self._batch = batch
         self._finish = finish
+        self._team = job.rig.gradients.team if job.training else None
+        self._weighing = self._team and self._team.weighing
         self._retries = 0
         self._spilled_before_bytes = 0
         self._unchecked: Unchecked | None = None
@@ -105,7 +108,7 @@ class Step:
                 raise Shortage(self._retries)
             self._waiting = False
             if saver := rig.steering.saver:
-                saver.expect_pieces(not plan.is_whole)
+                saver.expect_pieces(not plan.is_whole or self._watches_whole())
             rig.limit.set(room.on_device_bytes)
             retries = self._retries
             outcome = self._try(plan, axes if plan.order else [], room.now_bytes)
@@ -140,7 +143,29 @@ class Step:
             self._job.undo()
 
     def _obstacle(self) -> str:
-        return self._terms.obstacle or self._batch.obstacle or self._splitter.obstacle
+        return self._terms.obstacle or self._unsoundness()
+
+    def _unsoundness(self) -> str:
+        of_others = self._weighing.obstacle if self._weighing else ""
+        return self._batch.obstacle or self._splitter.obstacle or of_others
+
+    def _is_piece(self, plan: _core.Plan) -> bool:
+        """Even a rank's whole batch is a piece of that of all ranks."""
+        return not plan.is_whole or bool(self._weighing and not self._unsoundness())
+
+    def _watches_whole(self) -> bool:
+        recipe = self._splitter.recipe
+        is_weighed = self._weighing and not self._unsoundness()
+        return bool(is_weighed and (recipe is None or recipe.needs_watch))
+
+    def _run_whole(self) -> Any:
+        job = self._job
+        backward: Callable[[Any], None] | None = job.backward if job.training else None
+        if self._weighing:
+            backward = self._weighing.whole(self._batch.samples, job.backward)
+        if self._team:
+            self._team.before_last_backward(job.rig.steering.saver is None)
+        return run_whole(job, self._batch, backward)
 
     def _axes(self) -> list[Axis]:
         if self._batch.custom or not self._splitter.may_trim:
@@ -182,15 +207,15 @@ class Step:
         job, splitter = self._job, self._splitter
         try:
             job.enter("start of the step")
-            checks = not plan.is_whole and (bool(self._unchecked) or not splitter.is_ready(axes))
+            is_piece = self._is_piece(plan)
+            checks = is_piece and (bool(self._unchecked) or not splitter.is_ready(axes))
             foreign_random = bool(job.habits.draws_outside_torch)
             made_copies = job.rig.state.save(checks or self._first_step, foreign_random)
             self._saved = True
             if made_copies:
                 return None  # the plan did not allow for them
-            if plan.is_whole:
-                output = run_whole(job, self._batch, job.backward if job.training else None)
-                return self._conclude(output, [self._batch.samples], limit_bytes)
+            if not is_piece:
+                return self._conclude(self._run_whole(), [self._batch.samples], limit_bytes)
             if self._unchecked is not None:
                 seen, self._unchecked = self._unchecked, None
                 splitter.reconsider(job, self._batch, seen)
@@ -206,7 +231,7 @@ class Step:
         except Unchecked as seen:
             release_frames(seen)
             self._unchecked = seen
-        except StaleCounts:
+        except (StaleCounts, Dissent):
             pass
         except Refusal as refusal:
             splitter.refuse(refusal, self._batch, trimmed=bool(axes))

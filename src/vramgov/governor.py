@@ -3,9 +3,11 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from . import _arguments, _core, _memory
 from ._autopsy.coroner import Coroner
 from ._batch import Batch, CustomBatch, SplitFunction
-from ._checkpoint.arguments import open_store, read_cadence, read_folder
+from ._checkpoint.arguments import open_store, read_cadence
 from ._checkpoint.contents import Contents
 from ._checkpoint.generators import run_generators
 from ._checkpoint.keeper import Keeper
@@ -28,6 +30,8 @@ from ._job import Rig, without_autocast
 from ._journal.scribe import Scribe
 from ._limit import Limit
 from ._oom import is_out_of_memory
+from ._ranks.step import run_together
+from ._ranks.team import Team, find_ddp
 from ._residence import Residence
 from ._savings.saver import take_over
 from ._savings.steering import Steering
@@ -36,7 +40,7 @@ from ._spill import Spill, lasting_tensors
 from ._state import ForwardState
 from ._step import Outcome
 from ._update import Update
-from .policy import Always, Policy, Size, read_budget
+from .policy import Always, Policy, Size, read_budget, read_folder
 
 T = TypeVar("T")
 Action = Callable[[Batch, Any], Any]
@@ -65,6 +69,8 @@ class Governor:
     set `budget`.
     """
 
+    _keeps_checkpoints = True
+
     def __init__(
         self,
         model: nn.Module,
@@ -82,12 +88,17 @@ class Governor:
         checkpoint_every: int | str | timedelta | None = None,
         keep_checkpoints: int | None = 3,
     ) -> None:
+        ddp = find_ddp(model)
+        model = model if ddp is None else ddp.module
         _arguments.check_training(model, optimizer, scheduler, scaler, max_grad_norm)
         mode, self._split_function = _arguments.read_split(split)
         core_policy = _arguments.read_policy(policy)
         self._budget = read_budget(budget)
         cadence = read_cadence(checkpoint_every)
-        store = open_store(run_dir, checkpoint_every, keep_checkpoints)
+        saves_in = run_dir if self._keeps_checkpoints else None
+        if ddp is not None and saves_in is not None:
+            raise InvalidInput("run_dir is not supported with DistributedDataParallel yet.")
+        store = open_store(saves_in, checkpoint_every, keep_checkpoints)
         take_over(model)
         must_move, device = device is not None, _arguments.read_device(model, device)
 
@@ -97,6 +108,8 @@ class Governor:
         limit = Limit(memory, core_policy.keep_free_bytes)
         self._close = weakref.finalize(self, limit.close)
         self._close.atexit = False
+        if ddp is not None:
+            gradients.team = Team(ddp, device, partial(limit.set, _core.UNLIMITED))
         steering = Steering(model, optimizer, device, memory)
         state = ForwardState(model, device)
         scribe = Scribe(memory, policy or Policy(), self._follow)
@@ -220,7 +233,7 @@ class Governor:
         `source` is another run's folder, or one checkpoint's.
         """
         keeper = self._require_keeper("resume")
-        return keeper.resume(None if source is None else read_folder(source, "source"))
+        return keeper.resume(None if source is None else Path(read_folder(source, "source")))
 
     def close(self) -> None:
         """Waits for a save, lifts the budget and stops the sensors. Closing twice is harmless."""
@@ -230,10 +243,10 @@ class Governor:
             if self._keeper:
                 self._keeper.close()
         finally:
-            self._position.close()
             self._close()
             self._rig.scribe.close()
             self._rig.steering.disengage()
+            self._position.close()
 
     def __enter__(self) -> "Governor":
         return self
@@ -243,9 +256,14 @@ class Governor:
         self.close()
 
     def _map(self, batch: Batch, function: Callable[[Any], Any]) -> Any:
-        outcome = self._engine.run(batch, function, finish=None)
+        return self._evaluate(batch, function).output
+
+    def _evaluate(self, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
+        team = self._rig.gradients.team
+        with team.apart() if team else nullcontext():
+            outcome = self._engine.run(batch, function, finish=None)
         self._spill.after_step([outcome], self._engine.room)
-        return outcome.output
+        return outcome
 
     def _step(self, update: Update, batch: Batch, function: Callable[[Any], Any]) -> StepResult:
         outcomes: list[Outcome] = []
@@ -294,7 +312,10 @@ class Governor:
         gradients = self._rig.gradients
         gradients.begin()
         try:
-            outcome = self._engine.run(batch, function, update.prepare)
+            if gradients.team is None:
+                outcome = self._engine.run(batch, function, update.prepare)
+            else:
+                outcome = run_together(gradients.team, self._engine, update, batch, function)
         finally:
             gradients.end()
         # A neighbour that comes now must not make us refuse memory to the optimizer. With a spill
@@ -350,7 +371,8 @@ class Governor:
             return action(CustomBatch(batch, split) if split else Batch(batch), function)
         except (_core.DoesNotFit, HalfUpdated):
             fits = False
-            if not (self._contents.is_whole and rig.scribe.take_back()):
+            # The other ranks have raised already, so this one cannot try again.
+            if not (self._contents.is_whole and rig.scribe.take_back()) or rig.gradients.team:
                 raise
         finally:
             self._rig.limit.in_step = False

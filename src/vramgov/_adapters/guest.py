@@ -1,7 +1,6 @@
 """A governor in a loop that a framework owns: it makes the gradients, and the framework does the
 rest."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -80,6 +79,8 @@ class _Delivery(torch.autograd.Function):
 
 
 class Guest(Governor):
+    _keeps_checkpoints = False  # those and the signals are the framework's
+
     def __init__(
         self,
         model: nn.Module,
@@ -87,14 +88,9 @@ class Guest(Governor):
         scaler: torch.amp.GradScaler | None,
         options: dict[str, Any],
     ) -> None:
-        if int(os.environ.get("RANK", "0")) or _torch.rank():
-            options = {**options, "run_dir": None}  # the journal is the first rank's
         self._hooks: list[Any] = []
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
         super().__init__(model, optimizer, scaler=scaler, **options)
-        if self._keeper is not None:  # checkpoints and signals are the framework's
-            self._keeper.close()
-            self._keeper = None
         self._rig.gradients.are_lent = True
         if team := self._rig.gradients.team:
             team.weighs = False
@@ -133,8 +129,7 @@ class Guest(Governor):
         return _Delivery.apply(result.loss.detach().requires_grad_(), deliver), result.extras
 
     def _map(self, batch: Batch, function: Callable[[Any], Any]) -> Any:
-        outcome = self._engine.run(batch, function, finish=None)
-        self._spill.after_step([outcome], self._engine.room)
+        outcome = self._evaluate(batch, function)
         self.last_run = outcome.pieces, outcome.note
         return outcome.output
 

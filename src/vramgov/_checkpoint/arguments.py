@@ -2,7 +2,6 @@
 
 import gc
 import numbers
-import os
 import re
 import time
 from datetime import timedelta
@@ -11,16 +10,10 @@ from typing import Any
 
 from .. import _core
 from .._core import InvalidInput
-from ..policy import read_seconds
+from ..policy import read_folder, read_seconds
 from .writer import wait_for_all_saves
 
 _ALL = 2**31 - 1
-
-
-def read_folder(value: Any, what: str) -> Path:
-    if not isinstance(value, (str, os.PathLike)) or not str(value).strip() or "\0" in str(value):
-        raise InvalidInput(f"{what} must be a folder's path, not {value!r}.")
-    return Path(os.path.abspath(os.path.expanduser(value)))
 
 
 def read_cadence(every: Any) -> _core.Cadence:
@@ -48,7 +41,7 @@ def open_store(run_dir: Any, every: Any, keep: Any) -> _core.Store | None:
         if every is not None:
             raise InvalidInput("checkpoint_every needs a run_dir to save in.")
         return None
-    folder, count = read_folder(run_dir, "run_dir"), min(int(keep or _ALL), _ALL)
+    folder, count = Path(read_folder(run_dir, "run_dir")), min(int(keep or _ALL), _ALL)
     try:
         return _core.Store(folder, count)
     except _core.FolderInUse:

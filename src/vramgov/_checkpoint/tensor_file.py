@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,15 +70,15 @@ class TensorFile:
 
 
 def copy_bytes(data: bytes, save: _core.Save) -> None:
-    for begin in range(0, len(data), save.most_claim_bytes):
-        part = data[begin : begin + save.most_claim_bytes]
-        save.claim(len(part)).data[:] = part
+    save.append(np.frombuffer(data, np.uint8).ctypes.data, len(data))
 
 
 def _copy(tensor: Tensor, save: _core.Save) -> None:
     if not tensor.is_cpu and not tensor.is_contiguous():
         tensor = tensor.cpu()  # which keeps the strides, so the card needs no room for a copy
-    if tensor.nbytes > save.most_claim_bytes:
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        save.append(tensor.data_ptr(), tensor.nbytes)  # torch's threads would slow the step's
+    elif tensor.nbytes > save.most_claim_bytes:
         rows = tensor.view(-1) if tensor.is_contiguous() else tensor.squeeze()
         for part in rows.split(max(save.most_claim_bytes // rows[0].nbytes, 1)):
             _copy(part, save)

@@ -72,7 +72,9 @@ class Run:
                 "forward pass", len(cut.rows), self._elements(cut), index > 0 or self.accumulating
             )
             if self._team and index == len(self.cuts) - 1:
-                self._team.before_last_backward(not (widen or self._has_hooks))
+                self._team.before_last_backward(
+                    not (widen or self._has_hooks or job.rig.steering.saver)
+                )
             self._run_piece(index, cut, *next(pieces))
             if measured:
                 job.measure()

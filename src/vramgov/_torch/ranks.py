@@ -4,12 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-
-
-def rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def ignored_by_ddp(model: DistributedDataParallel) -> set[str]:
@@ -19,17 +14,14 @@ def ignored_by_ddp(model: DistributedDataParallel) -> set[str]:
 @contextmanager
 def bypassed(model: DistributedDataParallel) -> Iterator[None]:
     """Its `forward` calls the module, and neither makes a collective nor prepares one."""
-    stand_ins = {"_pre_forward": lambda *args, **kwargs: (args, kwargs), "_post_forward": _same}
-    vars(model).update(stand_ins)
+    own = vars(model).get("forward")
+    vars(model)["forward"] = model.module
     try:
         yield
     finally:
-        for name in stand_ins:
-            del vars(model)[name]
-
-
-def _same(value: Any) -> Any:
-    return value
+        del vars(model)["forward"]
+        if own is not None:
+            vars(model)["forward"] = own
 
 
 def broadcast_buffers(model: DistributedDataParallel) -> None:

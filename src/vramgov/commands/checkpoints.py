@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from .. import _core
 from .._checkpoint import names
 from .._core import CheckpointError, InvalidInput
+from ..policy import read_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    folder = _path(options.folder)
+    folder = Path(read_folder(options.folder, "RUN_DIR"))
     if not folder.is_dir():
         raise InvalidInput(f"{folder} is not a folder.")
     found = _core.list_checkpoints(folder)
@@ -35,7 +35,8 @@ def run(options: argparse.Namespace) -> int:
                 f"{folder} has no checkpoint of step {options.step}. It has: {steps}."
             )
     if options.export is not None:
-        return _export(folder if options.step is None else found[0].path, _path(options.export))
+        target = Path(read_folder(options.export, "--export"))
+        return _export(folder if options.step is None else found[0].path, target)
 
     problems = [_core.find_problem(one) if options.verify else one.problem for one in found]
     # A live run may have removed one meanwhile.
@@ -52,10 +53,6 @@ def run(options: argparse.Namespace) -> int:
             state = problem or ("whole" if options.verify else "not verified")
             print(f"{one.step:>10}  {when!s:19}  {size:>10}  {one.path.name:22}  {state}")
     return int(any(problem for _, problem in rows))
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))
 
 
 def _as_json(one: _core.Checkpoint, problem: str, is_verified: bool) -> dict[str, object]:
