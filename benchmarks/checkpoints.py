@@ -138,7 +138,7 @@ def main(device: str) -> None:
             bench = Bench(size * GIB, device, Path(folder))
             with bench.gov:
                 began = time.monotonic()
-                while len(times["ours", "stall"]) < 5 and time.monotonic() < began + 100:
+                while len(times["ours", "stall"]) < 5 and time.monotonic() < began + 30:
                     for side, figures in zip(("ours", "peer"), bench.round(), strict=True):
                         for name, value in figures.items():
                             times[side, name].append(value)
