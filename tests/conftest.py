@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -74,6 +75,18 @@ def make_gpu() -> Iterator[type[Gpu]]:
 def gpu(make_gpu: type[Gpu]) -> Gpu:
     """A card of at least 8 GiB."""
     return make_gpu()
+
+
+_LIVE_BYTES: dict[object, int] = {}
+
+
+@pytest.fixture(autouse=True)
+def _no_garbage() -> None:
+    """Tensors that an earlier test has left in cycles would be freed at any moment of this one."""
+    memories = getattr(sys.modules.get("vramgov._memory"), "_attached", {}).values()
+    if any(one.usage().allocated_bytes > _LIVE_BYTES.get(one, 0) + (1 << 20) for one in memories):
+        gc.collect()
+    _LIVE_BYTES.update({one: one.usage().allocated_bytes for one in memories})
 
 
 @pytest.fixture(autouse=True)

@@ -126,7 +126,6 @@ def fit_module(coupled, logs_perplexity=False, trainer_options=None, **options):
     trainer = lightning.Trainer(
         accelerator=DEVICE,
         max_epochs=1,
-        accumulate_grad_batches=2,
         gradient_clip_val=0.1,
         log_every_n_steps=1,
         logger=Logger(),
@@ -134,7 +133,7 @@ def fit_module(coupled, logs_perplexity=False, trainer_options=None, **options):
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **trainer_options or {"devices": 1},
+        **trainer_options or {"devices": 1, "accumulate_grad_batches": 2},
     )
     trainer.fit(module, DataLoader(rows, 8), DataLoader(rows, 16))
     return module, logs

@@ -196,6 +196,7 @@ def test_the_optimizer_never_starts_without_its_memory(name, savings):
 @cpu_only
 def test_the_first_update_is_refused_only_when_it_would_fail():
     def peak(budget):
+        gc.collect()
         model = nn.Sequential(nn.Linear(64, 1024), nn.Linear(1024, 512), nn.Linear(512, 64))
         held = held_bytes()
         with vramgov.Governor(
