@@ -70,7 +70,8 @@ struct FaultyDisk : Disk {
   bool strikes(const std::string& what) {
     log.push_back(what);
     errno = error;
-    return countdown-- == 0 || (countdown < 0 && stays_broken);
+    --countdown;
+    return countdown == -1 || (countdown < 0 && stays_broken);
   }
   bool fails(const std::string& what) { return strikes(what) && error != 0; }
   static std::string name_of(int file) {
@@ -106,7 +107,7 @@ struct FaultyDisk : Disk {
 
 TEST(the_checksum_is_crc32c_however_the_bytes_are_cut) {
   CHECK(sum_of("123456789") == 0xE3069283);
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::string text(200000, 0);
   for (char& one : text) one = static_cast<char>(random());
   std::uint32_t by_byte = 0;
@@ -165,7 +166,7 @@ TEST(a_fault_at_any_call_loses_nothing_and_is_reported) {
 
 TEST(a_kill_at_any_moment_loses_nothing) {
   const FakeRoot root;
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   for (int round = 0; round < 25; ++round) {
     std::array<int, 2> ends{};
     CHECK(pipe(ends.data()) == 0);
@@ -258,7 +259,7 @@ TEST(a_manifest_cannot_point_outside_or_claim_absurd_sizes) {
 
 TEST(a_mutated_manifest_is_refused_or_means_what_it_says) {
   const std::string text = Manifest{77, 123, 456, {{"a.b", 10, 1}, {"c", 1 << 30, 2}}}.text();
-  std::mt19937 random(3);
+  std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed)
   int accepted = 0;
   for (int round = 0; round < 20000; ++round) {
     const bool reseals = round % 2 == 0;
