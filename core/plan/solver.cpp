@@ -19,6 +19,7 @@ class Search {
       const auto cheapest = std::ranges::min_element(knob.options, {}, &Option::seconds);
       choices_.push_back(cheapest - knob.options.begin());
       change(knob, {}, *cheapest);
+      best_rates_.push_back(best_rate(knob, *cheapest));
     }
   }
 
@@ -29,6 +30,7 @@ class Search {
     const Knob& knob = problem_->knobs[at];
     change(knob, knob.options[choices_[at]], knob.options[option]);
     choices_[at] = option;
+    best_rates_[at] = best_rate(knob, knob.options[option]);
   }
 
   // Each move costs time, so it ends. The knob `fixed` stays.
@@ -41,7 +43,9 @@ class Search {
       std::pair best(-1, -1);
       double best_gain = 0;
       double best_cost = 1;
+      const double most_moments = excesses_.back();
       for (int at = 0; at < std::ssize(choices_); ++at) {
+        if (best_rates_[at] * most_moments * best_cost <= best_gain) continue;
         const Knob& knob = problem_->knobs[at];
         const Option& now = knob.options[choices_[at]];
         const Bytes now_bytes = bytes_at(knob, now, moment);
@@ -95,6 +99,20 @@ class Search {
   };
 
   const Option& chosen(int at) const { return problem_->knobs[at].options[choices_[at]]; }
+
+  // The most bytes for a second that any move of the knob frees at any moment.
+  static double best_rate(const Knob& knob, const Option& from) {
+    double rate = 0;
+    for (const Option& to : knob.options) {
+      if (to.seconds <= from.seconds) continue;
+      const Bytes relief = std::max({from.before - to.before, from.forward - to.forward,
+                                     from.between - to.between, from.backward - to.backward,
+                                     from.after - to.after,
+                                     from.after + from.update - to.after - to.update});
+      rate = std::max(rate, relief / (to.seconds - from.seconds));
+    }
+    return rate;
+  }
 
   Bytes bytes_at(const Knob& knob, const Option& option, int moment) const {
     const int back = problem_->backward_moment(knob.place);
@@ -154,6 +172,7 @@ class Search {
   const Problem* problem_;
   std::vector<Bytes> bytes_;   // at each moment
   std::vector<int> excesses_;  // how many moments before each are over the budget
+  std::vector<double> best_rates_;  // of each knob, so that most need no look
   Choices choices_;
   Bytes lower_bytes_ = 0;
   double seconds_ = 0;
