@@ -33,6 +33,7 @@ void bind_survey(nb::module_& module) {
       .def("add_weight", &Survey::add_weight)
       .def("saved", &Survey::saved)
       .def("is_input", &Survey::is_input)
+      .def("is_retained", &Survey::is_retained)
       .def("died", &Survey::died)
       .def("fetching", &Survey::fetching)
       .def("sent_gradient", &Survey::sent_gradient)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <queue>
 #include <utility>
 
 #include "transfer/schedule.h"
@@ -11,6 +12,10 @@ namespace {
 
 using Event = Timeline::Event;
 using What = Timeline::What;
+
+bool recomputes(Keeping keeping) {
+  return keeping != Keeping::kKeep && keeping != Keeping::kOffload;
+}
 
 // In the survey everything left the device at once and came back at the last moment. This adds
 // what the plan keeps meanwhile, has not finished sending, or has fetched early.
@@ -48,6 +53,7 @@ class Forecast {
   struct State {
     bool is_gone = false;  // in the survey
     bool is_held = false;
+    bool is_retained = false;
     bool is_sending = false;
     bool was_sent = false;
     bool came_back = false;
@@ -63,9 +69,7 @@ class Forecast {
   };
 
   Keeping keeping() const { return savings_.keeping[visit_]; }
-  bool is_recomputed() const {
-    return keeping() != Keeping::kKeep && keeping() != Keeping::kOffload;
-  }
+  bool is_recomputed() const { return recomputes(keeping()); }
   Home home(int item) const { return savings_.homes[items_[item].group]; }
   bool is_weight(int item) const { return items_[item].group >= 0; }
   Bytes product_bytes() const {
@@ -80,7 +84,7 @@ class Forecast {
     const State& state = states_[item];
     const bool is_there = is_weight(item)
                               ? home(item) != Home::kDevice && (state.is_held || !state.is_gone)
-                              : state.is_gone && (state.is_held || state.is_sending);
+                              : state.is_gone && (state.is_held || state.is_retained || state.is_sending);
     return is_there ? items_[item].bytes : 0;
   }
 
@@ -124,6 +128,7 @@ class Forecast {
         break;
       case What::kDied:
         set(which, &State::is_gone, true);
+        retain(which);
         break;
       case What::kFetching:
         fetch(which);
@@ -143,6 +148,16 @@ class Forecast {
     if (sends && !is_weight(item) && !std::exchange(states_[item].was_sent, true)) {
       set(item, &State::is_sending, true);
       send({item, items_[item].bytes});
+    }
+  }
+
+  void retain(int item) {
+    const int last = std::min(items_[item].last_retainer, visit_);
+    for (int visit = items_[item].first_retainer; visit >= 0 && visit <= last; ++visit) {
+      if (!recomputes(savings_.keeping[visit])) continue;
+      set(item, &State::is_retained, true);
+      retained_.emplace(visit, item);
+      return;
     }
   }
 
@@ -205,7 +220,8 @@ class Forecast {
     for (const int item : order) {
       State& state = states_[item];
       const bool is_resident = is_weight(item) && home(item) == Home::kDevice;
-      if (is_resident || !state.is_gone || state.is_held || state.position >= 0) continue;
+      const bool is_there = is_resident || !state.is_gone || state.is_held || state.is_retained;
+      if (is_there || state.position >= 0) continue;
       state.position = std::ssize(expected_);
       expected_.push_back(item);
       sizes_bytes.push_back(items_[item].bytes);
@@ -227,6 +243,9 @@ class Forecast {
   void begin_backward(const Event& event) {
     for (const int item : std::exchange(remade_, {})) set(item, &State::is_held, false);
     visit_ = event.which;
+    for (; !retained_.empty() && retained_.top().first > visit_; retained_.pop()) {
+      set(retained_.top().second, &State::is_retained, false);
+    }
     const bool is_first = !std::exchange(is_backward_, true);
     reach(event.now_bytes + whole_logits_bytes() * 2 / 3);  // the loss's own backward pass
     if (is_first) expect({needed_.rbegin(), needed_.rend()});
@@ -277,6 +296,7 @@ class Forecast {
   std::vector<int> needed_;          // by the backward pass, last first
   std::vector<int> expected_;
   std::vector<int> remade_;  // held for the visit that is being recomputed
+  std::priority_queue<std::pair<int, int>> retained_;  // items, after the visits that retain them
   std::deque<Send> sends_;
   std::ptrdiff_t needed_before_ = 0;  // this visit
   int at_ = 0;

@@ -1,6 +1,7 @@
 #include "plan/survey.h"
 
 #include <algorithm>
+#include <queue>
 #include <utility>
 
 namespace vramgov::plan {
@@ -24,7 +25,8 @@ void make_nominal(Profile& profile) {
   }
 }
 
-// Works out each visit's figures, and takes the copies of weights out of the events'.
+// Works out each visit's figures, and takes the copies of weights out of the events'. The
+// figures must hold under any plan, so they have all that a recomputed visit could retain.
 class Reader {
  public:
   explicit Reader(Profile& profile)
@@ -43,7 +45,7 @@ class Reader {
       case What::kVisit:
         visit_ = event.which;
         is_inside_ = true;
-        level_bytes_ = event.now_bytes - weights_[visit_];
+        level_bytes_ = event.now_bytes + retained_bytes_ - weights_[visit_];
         break;
       case What::kEndOfVisit:
         is_inside_ = false;
@@ -66,8 +68,8 @@ class Reader {
         fetching(event.which);
         break;
       case What::kGradient:
-        if (const auto [bytes, group] = items_[event.which]; groups_[group].visit == visit_) {
-          gradient_bytes_ += bytes;
+        if (const Timeline::Item& item = items_[event.which]; groups_[item.group].visit == visit_) {
+          gradient_bytes_ += item.bytes;
         }
         break;
       case What::kEndOfForward:
@@ -81,7 +83,8 @@ class Reader {
   void add_up_saved() {
     for (Group& group : groups_) group.unsaved_bytes = group.weight_bytes;
     for (std::size_t item = 0; item < items_.size(); ++item) {
-      const auto [bytes, group] = items_[item];
+      const Bytes bytes = items_[item].bytes;
+      const int group = items_[item].group;
       if (storages_[item].saver < 0) continue;
       if (group < 0) {
         visits_[storages_[item].saver].sent_bytes += bytes;
@@ -109,7 +112,7 @@ class Reader {
     const bool is_leaving = event.what == What::kDied || event.what == What::kGradient;
     leaving_bytes_ = is_leaving ? items_[event.which].bytes : 0;
     Visit& visit = visits_[visit_];
-    const Bytes bytes = event.peak_bytes - weights_[visit_];
+    const Bytes bytes = event.peak_bytes + retained_bytes_ - weights_[visit_];
     const Bytes kept_bytes = bytes + away_[visit_];
     raise(is_backward_ ? visit.backward_bytes : visit.forward_bytes, bytes);
     raise(is_backward_ ? visit.kept_backward_bytes : visit.kept_forward_bytes, kept_bytes);
@@ -121,8 +124,15 @@ class Reader {
     visit_ = event.which;
     is_backward_ = true;
     gradient_bytes_ = 0;
-    visits_[visit_].backward_start_bytes = event.now_bytes;
-    visits_[visit_].remade_backward_bytes = event.now_bytes + rises_[visit_];
+    while (!retained_.empty() && retained_.top().first > visit_) {
+      const int item = retained_.top().second;
+      retained_.pop();
+      retained_bytes_ -= items_[item].bytes;
+      leave(item);
+    }
+    const Bytes start_bytes = event.now_bytes + retained_bytes_;
+    visits_[visit_].backward_start_bytes = start_bytes;
+    visits_[visit_].remade_backward_bytes = start_bytes + rises_[visit_];
   }
 
   void count_weight(int group, Bytes bytes) {
@@ -131,7 +141,8 @@ class Reader {
   }
 
   void fetching(int item) {
-    const auto [bytes, group] = items_[item];
+    const Bytes bytes = items_[item].bytes;
+    const int group = items_[item].group;
     Storage& storage = storages_[item];
     if (group >= 0) {
       count_weight(group, bytes);
@@ -141,10 +152,21 @@ class Reader {
   }
 
   void died(int item) {
-    const auto [bytes, group] = items_[item];
+    const Timeline::Item& dead = items_[item];
+    if (dead.group >= 0) {
+      count_weight(dead.group, -dead.bytes);
+    } else if (dead.first_retainer >= 0 && dead.first_retainer <= visit_) {
+      retained_.emplace(dead.first_retainer, item);
+      retained_bytes_ += dead.bytes;
+    } else {
+      leave(item);
+    }
+  }
+
+  void leave(int item) {
+    const Bytes bytes = items_[item].bytes;
     Storage& storage = storages_[item];
-    if (group >= 0) count_weight(group, -bytes);
-    if (group >= 0 || storage.is_fetched) return;
+    if (storage.is_fetched) return;
     if (storage.saver >= 0) {
       storage.is_away = true;
       away_[storage.saver] += bytes;
@@ -164,6 +186,8 @@ class Reader {
   std::vector<Bytes> away_;     // each visit's activations that are off the device
   std::vector<Bytes> weights_;  // copies of those of the groups that each visit is the last to use
   std::vector<Bytes> rises_;    // of each visit's forward pass, with its activations kept
+  std::priority_queue<std::pair<int, int>> retained_;  // dead items, after their first retainers
+  Bytes retained_bytes_ = 0;
   int visit_ = 0;
   bool is_inside_ = false;
   bool is_backward_ = false;
@@ -245,6 +269,12 @@ int Survey::add_weight(int group, Bytes bytes) {
 
 void Survey::saved(int item) {
   if (!profile_.visits.empty()) log(What::kSaved, item);
+}
+
+void Survey::is_retained(int item) {
+  Timeline::Item& retained = profile_.timeline.items.at(item);
+  retained.last_retainer = std::ssize(profile_.visits) - 1;
+  if (retained.first_retainer < 0) retained.first_retainer = retained.last_retainer;
 }
 
 void Survey::is_input(int item) { log(What::kInput, item); }

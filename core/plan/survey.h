@@ -33,6 +33,8 @@ class Survey {
   int add_storage(Bytes bytes);
   int add_weight(int group, Bytes bytes);
   void is_input(int item);
+  // Recomputing the last visit would keep it on the device.
+  void is_retained(int item);
   void saved(int item);
   void died(int item);
   void fetching(int item);

@@ -13,6 +13,10 @@ struct Timeline {
   struct Item {
     Bytes bytes = 0;
     int group = -1;  // of a weight
+    // The visits whose other arguments, such as a key-value cache, have it. One that is recomputed
+    // retains those until its backward pass is over.
+    int first_retainer = -1;
+    int last_retainer = -1;
   };
   enum class What : std::uint8_t {
     kMark,

@@ -209,6 +209,33 @@ TEST(the_forecast_counts_only_what_is_on_its_way) {
   CHECK(peak(Keeping::kOffload, 99) == 1105 && peak(Keeping::kOffload, 5000) == 1205);
 }
 
+TEST(only_recomputation_retains_a_cache) {
+  // The first visit puts 100 bytes into the second's cache. That one's backward pass takes 1,000.
+  Bytes bytes = 0;
+  Survey survey({}, [&] { return Usage{bytes, 0, bytes}; });
+  survey.begin_visit();
+  bytes = 100;
+  survey.end_visit(1);
+  survey.begin_visit();
+  survey.end_visit(1);
+  survey.is_retained(survey.add_storage(100));
+  survey.end_forward();
+  survey.died(0);
+  bytes = 0;
+  survey.begin_backward(1);
+  bytes = 1000;
+  survey.begin_backward(0);
+  const Profile profile = survey.finish(false);
+  CHECK(profile.visits[1].backward_bytes == 1100 && profile.visits[0].backward_bytes == 1000);
+  const auto peak = [&](Keeping second) {
+    Savings savings;
+    savings.keeping = {Keeping::kOffload, second};
+    savings.is_chunked.resize(2);
+    return forecast_peak(profile, savings, std::vector<Bytes>(5), false);
+  };
+  CHECK(peak(Keeping::kOffload) == 1000 && peak(Keeping::kRecompute) == 1100);
+}
+
 TEST(the_floor_is_what_stays_and_the_largest_pass) {
   const std::vector<Group> parameters{{10, 10, 20, false}, {50, 0, 0, true}, {30, 30, 60, true}};
   const WeightsFloor floor = floor_of(parameters, {.other_bytes = 1, .slice_bytes = 55});

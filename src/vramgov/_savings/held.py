@@ -128,6 +128,10 @@ class Saved:
         return self._tensor if held is None else held.tensor(self._layout)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and _torch.has_storage(tensor)
+
+
 def can_move(tensor: Tensor, device: torch.device) -> bool:
     return (
         type(tensor) is Tensor

@@ -16,7 +16,7 @@ from .._attributes import tensors_within
 from .._core import Keeping
 from .copies import Copies
 from .effects import Surroundings
-from .held import Held, Saved, can_move
+from .held import Held, Saved, can_move, is_plain
 from .logits import Head, Logits
 from .recompute import Call, Rehearsal
 
@@ -45,9 +45,6 @@ class Traits:
 
 class _Pass:
     """It lives as long as the graph of one forward pass."""
-
-    def __init__(self) -> None:
-        self.arguments: dict[int, Any] = {}  # by visit
 
 
 class Round:
@@ -170,8 +167,9 @@ class Round:
         if rehearsal and self._copies.writes.count == writes:
             self._traits.surroundings[self.visits[-1]] = rehearsal.effects.surroundings()
             found = rehearsal.after(outputs)
-        if found:  # recomputation would keep these, and the figures must hold under any plan
-            self._pass.arguments[len(self.visits) - 1] = call.arguments_before
+        for one in tensors_within(*call.arguments_before) if found else ():
+            if is_plain(one) and one.device == self._mover.device:
+                survey.is_retained(self._number(survey, one.untyped_storage()))
         survey.rehearsed(found or _core.Rehearsal(0, 0, 0, 0))
         return outputs
 
@@ -203,15 +201,12 @@ class Round:
             self._copies.expect(list(dict.fromkeys(needed)))
             self._needed.clear()
         if self.survey:
-            of_pass.arguments = {key: one for key, one in of_pass.arguments.items() if key <= index}
             if _torch.keeps_graph():
                 self.survey.retains_graph()
             self.survey.begin_backward(index)
 
     def _end(self) -> None:
         self.is_over = True
-        for one in filter(None, (each() for each in self._passes)):
-            one.arguments.clear()
         self._copies.expect([])
         while self._heads:
             if head := self._close_head(*self._heads.pop())():
