@@ -90,6 +90,35 @@ def test_an_unwrapped_model_is_freed():
     assert alive() is None
 
 
+def test_torch_is_as_it_was_once_a_model_is_unwrapped_or_dropped():
+    def patches():
+        gc.collect()
+        entry = torch.autograd._engine_run_backward
+        return "data" in vars(torch.Tensor), entry.__module__.startswith("vramgov")
+
+    with wrapped(stack(samples=16)) as (model, *rest):
+        train(model, *rest, steps=1)
+        assert all(patches())
+    assert not any(patches())
+    train(vramgov.wrap(model, rest[0]), *rest, steps=1)
+    del model, rest
+    assert not any(patches())
+
+
+def test_weights_of_eight_bits_are_streamed():
+    class Quantised(Block):
+        def __init__(self):
+            super().__init__()
+            self.codes = nn.Parameter(torch.rand(128, 512).to(torch.float8_e4m3fn), False)
+
+        def forward(self, x):
+            return super().forward(x * self.codes.float().mean(1))
+
+    with wrapped(stack(Quantised, 16)) as (model, *rest):
+        train(model, *rest, steps=1)
+        assert saver_of(model).weights.is_away(model[0].codes)
+
+
 def test_bad_input():
     model = stack()[0].to(DEVICE)
     for arguments, cause in [

@@ -139,6 +139,20 @@ def test_after_a_planned_backward_pass_has_failed_the_plan_is_leaner():
         assert vramgov.plan_of(model).peak_bytes < before.peak_bytes
 
 
+@cpu_only
+def test_another_models_failure_leaves_a_wrapped_one_alone():
+    with wrapped(stack(samples=16), held_bytes() + 64 * MIB) as (model, *rest):
+        train(model, *rest, steps=2)
+        loss = nn.Linear(1, 1)(torch.ones(1))
+        loss.register_hook(lambda _: torch.empty(64 * MIB))
+        for _ in range(30):  # each would make the plan leaner, down to a refusal
+            with pytest.raises(RuntimeError, match="memory"):
+                loss.backward()
+        assert all(one.grad is not None for one in model.parameters())
+        train(model, *rest, steps=1)
+        assert not vramgov.plan_of(model).savings
+
+
 def test_thawed_parameters_are_measured():
     made = stack()
     made[0][:4].requires_grad_(False)

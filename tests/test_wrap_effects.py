@@ -312,6 +312,21 @@ def test_a_write_to_a_streamed_weight_is_kept(write, first):
     assert "data" not in vars(torch.Tensor)
 
 
+@needs_values
+@pytest.mark.parametrize("write", [halve, lambda layer: layer.weight.mul_(0.5)])
+def test_a_write_in_inference_mode_is_kept_and_planned_for(write):
+    with wrapped(pair(id)) as (model, optimizer, batch, loss_of):
+        train(model, optimizer, batch, loss_of, steps=1)
+        before, planner = model[0].up.weight.detach().clone(), saver_of(model).planner
+        model[0].action = lambda x: write(model[0].up)
+        with torch.inference_mode():
+            model(batch["x"])
+        assert model[0].up.weight.equal(before / 2)
+        model[0].action = id
+        train(model, optimizer, batch, loss_of, steps=1)
+        assert saver_of(model).planner is not planner
+
+
 def test_weights_that_are_swapped_for_a_pass():
     def swapped(layer, x):
         kept, layer.weight.data = layer.weight.data, layer.weight.data.sign() / 100

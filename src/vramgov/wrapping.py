@@ -1,6 +1,5 @@
 """Savings for the user's own loop."""
 
-import functools
 import gc
 import logging
 import weakref
@@ -108,11 +107,12 @@ class _Wrapper:
         self._yardstick = _core.Yardstick()
         self._surveyed: set[Tensor] = set()  # the parameters that were trained then
         self._without_gradient: list[Tensor] = []
+        self._awaits_backward = False
         self._accumulates = False
         self._expands = False
         self._budget = budget
         self._limit = Limit(self._memory, None, stands=True)
-        self._release = weakref.finalize(self, self._limit.close)
+        self._release = weakref.finalize(self, _release, self._limit)
         self._release.atexit = False
         try:
             if self._limit.outer_bytes < _core.UNLIMITED:
@@ -133,7 +133,7 @@ class _Wrapper:
         saver.passes.on_failure = lambda error: self.explain(error, saver.passes.place[0], False)
         saver.install()
         _wrappers.add(self)
-        _watch_backward_passes()
+        _backward_watch.start()
         try:
             if any(one.device != device for one in model.parameters()):
                 saver.arrive()
@@ -155,8 +155,8 @@ class _Wrapper:
             self.saver.leave_device()
             self._limit.rest(self._cap_bytes(self._budget))
             raise
-        self._release()
         _wrappers.discard(self)
+        self._release()
         if self._expands and not any(one._expands for one in _wrappers):
             _torch.configure_allocator("expandable_segments:False")
         if self.is_compact and self.optimizer is not None:
@@ -230,11 +230,12 @@ class _Wrapper:
         elements = sum(one.numel() for one in inputs)
         self._inputs = [torch.empty_like(one, device="meta") for one in inputs if _is_plain(one)]
         self._without_gradient = [one for one in trained if one.grad is None]
+        self._awaits_backward = True
         self._accumulates |= len(self._without_gradient) < len(trained)
         is_outgrown = self._yardstick.is_outgrown_by(elements)
         room = self._room(self._budget)
         saver.room_bytes = room.calm_bytes
-        is_known = self._surveyed.issuperset(trained) and not saver.has_new_visits
+        is_known = self._surveyed.issuperset(trained) and not saver.has_changed
         if saver.planner is not None and is_known and not is_outgrown:
             self._follow(self._situation(room))
         else:
@@ -249,6 +250,23 @@ class _Wrapper:
         saver.room_bytes = situation.room_bytes
         if saver.follow(saver.planner.follow(situation, aim)):
             log.info("New plan: %s.", list_savings(summarise(saver)) or "no savings")
+
+    def after_backward(self) -> None:
+        """It may have been another model's."""
+        if self._awaits_backward and self._without_gradient:
+            self._awaits_backward = all(one.grad is None for one in self._without_gradient)
+        else:
+            self._awaits_backward = False
+
+    def after_failed_backward(self, error: Exception) -> None:
+        passes = self.saver.passes
+        block, is_reached = passes.place
+        if is_reached:
+            self.saver.mover.synchronize()
+            passes.abandon_round()
+        # A plan that saves nothing has no rounds.
+        if is_reached or passes.is_open or self._awaits_backward:
+            self.explain(error, block if is_reached else None, True)
 
     def explain(self, error: Exception, block: nn.Module | None, in_backward: bool) -> None:
         """Makes the next plan leaner, or raises `DoesNotFit` if none is and the budget is why."""
@@ -269,22 +287,25 @@ class _Wrapper:
             raise self._refusal(self._budget, floor_bytes, cause) from None
 
 
-@functools.cache
-def _watch_backward_passes() -> None:
-    """The user calls `backward`, so that is the only place where its failure can be seen."""
-    _torch.around_backward(_explaining)
+def _release(limit: Limit) -> None:
+    limit.close()
+    if not [*_wrappers]:  # its length still counts one that is being collected
+        _backward_watch.stop()
+        _torch.stop_watching_data()
 
 
 @contextmanager
 def _explaining() -> Iterator[None]:
+    """The user calls `backward`, so that is the only place where its failure can be seen."""
+    wrappers = [] if _torch.in_backward() else [*_wrappers]
     try:
         yield
     except Exception as error:
-        for one in [] if _torch.in_backward() else [*_wrappers]:
-            block, is_reached = one.saver.passes.place
-            if is_reached:
-                one.saver.mover.synchronize()
-                one.saver.passes.abandon_round()
-            if is_reached or one.saver.plan is not None or one.saver.passes.is_open:
-                one.explain(error, block if is_reached else None, True)
+        for one in wrappers:
+            one.after_failed_backward(error)
         raise
+    for one in wrappers:
+        one.after_backward()
+
+
+_backward_watch = _torch.BackwardWatch(_explaining)

@@ -31,6 +31,7 @@ _CONSUMED = (Iterator, random.Random, np.random.Generator, np.random.RandomState
 # A card's backward pass has a thread of its own.
 _HIDDEN = (*_CONSUMED, threading.local)
 _ARRAYS = (np.ndarray, bytearray, array.array)
+_MOST_ARRAY_BYTES = 64 << 20
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
@@ -112,7 +113,7 @@ class Reach:
             if issubclass(kind, nn.Parameter):
                 self._table(vars(value))
         elif issubclass(kind, _ARRAYS):
-            self.arrays.append(value)
+            self._array(value)
         elif issubclass(kind, _HIDDEN):
             self.has_hidden_state |= not any(value is one for one in self._own.generators)
         elif issubclass(kind, ModuleType):
@@ -128,6 +129,16 @@ class Reach:
             self._function(value)
             self._container(value)
             self._instance(value)
+
+    def _array(self, value: Any) -> None:
+        """A mapped data set would be read twice for each block."""
+        is_numpy = issubclass(type(value), np.ndarray)
+        if is_numpy and not value.flags.writeable:
+            return
+        if (value if is_numpy else memoryview(value)).nbytes > _MOST_ARRAY_BYTES:
+            self.has_hidden_state = True
+        else:
+            self.arrays.append(value)
 
     def _owner(self, owner: Any) -> None:
         self._owners.append(owner)

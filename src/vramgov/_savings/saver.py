@@ -59,7 +59,8 @@ class Saver:
         self.planner: _core.Planner | None = None
         self.plan: _core.SavingsPlan | None = None
         self.visits: list[Visit] = []
-        self.has_new_visits = False
+        self._has_new_visits = False
+        self._staying: list[int] = []  # the groups that the planner knows must stay
         self.orders = Orders()
         self._traits = Traits(output_layers(model))
         self._surveys = False
@@ -103,6 +104,14 @@ class Saver:
 
     def knows_every_parameter(self) -> bool:
         return self.weights.group_of.keys() == {*self.model.parameters()}
+
+    @property
+    def has_changed(self) -> bool:
+        """Since the survey, in a way that no plan allows for."""
+        return self._has_new_visits or self._staying != self._staying_now()
+
+    def _staying_now(self) -> list[int]:
+        return [one.index for one in self.weights.groups if not one.is_movable]
 
     def leave_device(self) -> None:
         """As far as the lower tier has room."""
@@ -195,13 +204,13 @@ class Saver:
 
     def _end_round(self, ended: Round) -> None:
         if ended.survey is None:
-            self.has_new_visits |= not self.orders.keeping.keys() >= {*ended.visits}
+            self._has_new_visits |= not self.orders.keeping.keys() >= {*ended.visits}
         else:
-            for group in self.weights.groups:
-                if not group.is_movable:
-                    ended.survey.must_stay(group.index)
+            self._staying = self._staying_now()
+            for group in self._staying:
+                ended.survey.must_stay(group)
             self.planner = _core.Planner(ended.survey.finish(dryrun.active()))
-            self.visits, self.has_new_visits, self._surveys = ended.visits, False, False
+            self.visits, self._has_new_visits, self._surveys = ended.visits, False, False
         self.passes.abandon_round()
 
 

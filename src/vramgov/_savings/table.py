@@ -53,7 +53,10 @@ def device_copy(parameter: Tensor, held: Held, mover: Mover, openly: bool) -> Te
         return copy
 
     if not (parameter.requires_grad and torch.is_grad_enabled()):
-        return fetch()
+        if not torch.is_inference_mode_enabled():
+            return fetch()
+        with torch.inference_mode(False), torch.no_grad():  # or no version would show a write
+            return fetch()
     sent: list[Ready] = []
     if mover.on_gpu:
         # Autograd calls this on the host's thread, so the card's goes on to the next block.

@@ -12,11 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch, dryrun
 from .._layout import layout_of
-from .held import Held
+from .held import Held, is_plain
 from .mover import Mover
 from .weights import Weights
 
-_COMPARED_ELEMENTS = 1 << 18
+_COMPARED_BYTES = 1 << 20
 
 
 @dataclass
@@ -148,28 +148,26 @@ class Writes:
                 return one
         if (held := _held(tensor)) and held.source in known:
             return held.source
-        if not _is_plain(tensor):
+        if not is_plain(tensor):
             return None
         storage = _torch.storage_id(tensor)
         lent = (one for one in self._loans if _torch.storage_id(one.tensor) == storage)
         return next((one.parameter for one in lent), None)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and _torch.has_storage(tensor)
-
-
 def _held(tensor: Tensor) -> Held | None:
-    return Held.of(tensor.untyped_storage()) if _is_plain(tensor) else None
+    return Held.of(tensor.untyped_storage()) if is_plain(tensor) else None
 
 
 def _differs(copy: Tensor, parameter: Tensor) -> bool:
-    if copy.shape != parameter.shape:
+    """Bit by bit, which is quick and works for every type."""
+    if layout_of(copy) != layout_of(parameter):
         return False
-    rows = max(1, _COMPARED_ELEMENTS * len(copy) // copy.numel())
     with _torch.unobserved():
-        pairs = zip(copy.split(rows), parameter.split(rows), strict=True)
-        return not all(
-            torch.allclose(ours, theirs.to(ours.device), 0, 0, equal_nan=True)
-            for ours, theirs in pairs
-        )
+        pairs = zip(_words(copy), _words(parameter), strict=True)
+        return not all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in pairs)
+
+
+def _words(tensor: Tensor) -> list[Tensor]:
+    parts = _torch.bytes_of(tensor.untyped_storage())[: tensor.nbytes].split(_COMPARED_BYTES)
+    return [one if len(one) % 8 else one.view(torch.int64) for one in parts]
