@@ -82,9 +82,9 @@ class Forecast {
 
   Bytes added_by(int item) const {
     const State& state = states_[item];
-    const bool is_there = is_weight(item)
-                              ? home(item) != Home::kDevice && (state.is_held || !state.is_gone)
-                              : state.is_gone && (state.is_held || state.is_retained || state.is_sending);
+    const bool is_there =
+        is_weight(item) ? home(item) != Home::kDevice && (state.is_held || !state.is_gone)
+                        : state.is_gone && (state.is_held || state.is_retained || state.is_sending);
     return is_there ? items_[item].bytes : 0;
   }
 

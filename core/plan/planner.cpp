@@ -17,6 +17,11 @@ int most_pieces(const Situation& situation) {
                                       : 1;
 }
 
+// Margins are shares of this, so that a plan does not depend on unrelated tensors.
+Bytes own_bytes(Bytes bytes, const Situation& situation) {
+  return std::max<Bytes>(bytes - situation.other_bytes, 0);
+}
+
 int tensors_in_a_slice(int state_tensors) { return 2 + state_tensors + kTemporaryTensors; }
 
 }  // namespace
@@ -56,15 +61,16 @@ Plan Planner::leanest(const Situation& situation) const {
   Plan best = std::ranges::min({all_savings(1), all_savings(most_pieces(situation))}, {},
                                &Plan::bound_bytes);
   // Most of the savings do nothing for the worst moment. A full lower tier allows fewer.
-  for (Bytes bytes = best.bound_bytes + best.bound_bytes / 200; bytes < kUnlimited;
-       bytes += bytes / 16 + 1) {
+  for (Bytes bytes = best.bound_bytes + own_bytes(best.bound_bytes, situation) / 200;
+       bytes < kUnlimited; bytes += own_bytes(bytes, situation) / 16 + 1) {
     if (const std::optional<Plan> plan = fastest(situation, bytes)) return *plan;
   }
   return best;
 }
 
 Plan Planner::thriftiest(const Situation& situation, Plan best) const {
-  for (Bytes fails = 0; best.bound_bytes - fails > best.bound_bytes / 50 + 1;) {
+  for (Bytes fails = situation.other_bytes;
+       best.bound_bytes - fails > own_bytes(best.bound_bytes, situation) / 50 + 1;) {
     const Bytes middle = fails + (best.bound_bytes - fails) / 2;
     const std::optional<Plan> plan = fastest(situation, middle);
     if (plan && plan->added_seconds <= kThriftyShare * plan->plain_seconds) {

@@ -105,10 +105,10 @@ class Search {
     double rate = 0;
     for (const Option& to : knob.options) {
       if (to.seconds <= from.seconds) continue;
-      const Bytes relief = std::max({from.before - to.before, from.forward - to.forward,
-                                     from.between - to.between, from.backward - to.backward,
-                                     from.after - to.after,
-                                     from.after + from.update - to.after - to.update});
+      const Bytes relief =
+          std::max({from.before - to.before, from.forward - to.forward, from.between - to.between,
+                    from.backward - to.backward, from.after - to.after,
+                    from.after + from.update - to.after - to.update});
       rate = std::max(rate, relief / (to.seconds - from.seconds));
     }
     return rate;
@@ -170,8 +170,8 @@ class Search {
   }
 
   const Problem* problem_;
-  std::vector<Bytes> bytes_;   // at each moment
-  std::vector<int> excesses_;  // how many moments before each are over the budget
+  std::vector<Bytes> bytes_;        // at each moment
+  std::vector<int> excesses_;       // how many moments before each are over the budget
   std::vector<double> best_rates_;  // of each knob, so that most need no look
   Choices choices_;
   Bytes lower_bytes_ = 0;

@@ -107,6 +107,15 @@ TEST(large_plans_fit_both_tiers_and_cost_more_in_less_room) {
   CHECK(thrifty.peak_bytes < plain.peak_bytes * 0.7);
 }
 
+TEST(unrelated_tensors_do_not_change_a_plan) {
+  std::mt19937 random(6);  // NOLINT(bugprone-random-generator-seed): tests must repeat
+  const Planner planner(random_profile(random, 12));
+  for (const Aim aim : {Aim::kLeast, Aim::kThrifty}) {
+    const Plan beside = planner.plan({.other_bytes = 100 * kGiB}, aim);
+    CHECK(beside.Savings::operator==(planner.plan({}, aim)));
+  }
+}
+
 TEST(pieces_are_used_where_they_are_cheaper) {
   std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed): tests must repeat
   const Planner planner(random_profile(random, 12));
