@@ -38,6 +38,8 @@ void bind_job(nb::module_& module) {
       .def_rw("checkpointing", &Job::checkpointing)
       .def_rw("lora_rank", &Job::lora_rank)
       .def_rw("expandable_segments", &Job::expandable_segments)
+      .def_rw("world_size", &Job::world_size)
+      .def_rw("parallel", &Job::parallel)
       .def("checked", checked);
   module.def("parse_count", parse_count);
 }
@@ -83,16 +85,19 @@ void bind_answer(nb::module_& module) {
       .def_ro("fragmentation_bytes", &Answer::fragmentation_bytes)
       .def_ro("context_bytes", &Answer::context_bytes)
       .def_ro("cudnn_bytes", &Answer::cudnn_bytes)
+      .def_ro("nccl_bytes", &Answer::nccl_bytes)
       .def_ro("growth_bytes", &Answer::growth_bytes);
   nb::class_<Question>(module, "Inquiry")
       .def(nb::init<>())
       .def_rw("gpu", &Question::gpu, nb::arg().none())
+      .def_rw("world_size", &Question::world_size)
       .def_rw("gaps", &Question::gaps)
       .def_rw("ends_with_a_step", &Question::ends_with_a_step)
       .def_rw("outputs_may_be_kept", &Question::outputs_may_be_kept);
   nb::class_<Floor>(module, "Floor")
       .def_ro("bytes", &Floor::bytes)
       .def_ro("context_bytes", &Floor::context_bytes)
+      .def_ro("nccl_bytes", &Floor::nccl_bytes)
       .def_ro("total_bytes", &Floor::total_bytes)
       .def_ro("fits", &Floor::fits);
   module.def("assess_floor", assess_floor, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

@@ -217,6 +217,10 @@ def test_a_broken_config(tmp_path, config, cause):
         ("gpt2 --input-shape 3,-2", "not like 3,224,224"),
         ("gpt2 --inference --checkpointing", "belong to training"),
         ("gpt2 --timeout 0", "positive"),
+        ("gpt2 --world-size 0", "world size must be from 1"),
+        ("gpt2 --parallel fsdp2", "needs a world size"),
+        ("gpt2 --world-size 2 --parallel deepspeed", "not one of ddp, fsdp2"),
+        ("gpt2 --world-size 2 --budget 1G", "budget cannot be set for several ranks"),
         ("--params 7,000", "without commas"),
         ("--params 7B --checkpointing", "checkpointing cannot be set"),
         ("-d bf16 -- python train.py", "dtype cannot be set for a script"),
@@ -256,6 +260,8 @@ def test_a_count_is_a_floor_that_never_fits(cli):
     assert floor("7e9") == (0, None, 16 * 7e9)
     assert floor(" 7 b", "-d", "Float16", "-g", "rtx3090") == (1, False, 8 * 7e9)
     assert floor("7B", "-d", "INT8", "--inference", "-g", "rtx3090") == (3, None, 7e9)
+    assert floor("7B", "--world-size", "8") == (0, None, 20 * 7e9)
+    assert floor("7B", "--world-size", "8", "--parallel", " FSDP") == (0, None, 2 * 7e9)
     assert floor("7B", "-d", "int8") == (0, None, 7 * 7e9)
     assert "counted as for fp16" in cli("estimate", "--params", "7B", "-d", "int8")[1]
     assert floor("350M", "-o", "AdamW-8bit", "-g", "h100") == (3, None, 10 * 350e6)

@@ -250,3 +250,26 @@ def test_a_script_that_hangs_is_ended_with_all_that_it_started(script):
 def test_a_missing_command(script):
     with pytest.raises(vramgov.InvalidInput, match="no such command"):
         vramgov.estimate(command=["no-such-python", "train.py"])
+
+
+def test_under_torchrun_the_first_rank_runs_alone(script):
+    script("""
+import os, torch, torch.distributed as dist
+from torch import nn
+dist.init_process_group("nccl", device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+dist.barrier(dist.new_group(backend="gloo"))
+length = torch.tensor([dist.get_world_size()], device="cuda")
+lengths = length.new_empty(dist.get_world_size())
+dist.all_gather_into_tensor(lengths, length)
+model = nn.parallel.DistributedDataParallel(nn.Linear(1024, 1024, bias=False).cuda())
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    model(torch.ones(int(lengths.sum()) * 256, 1024, device="cuda")).sum().backward()
+    optimizer.step()
+""")
+    launcher = ["-m", "torch.distributed.run", "--nnodes", "2", "--nproc-per-node", "4", "train.py"]
+    found = vramgov.estimate(command=[sys.executable, *launcher], gpu="8GiB")
+    assert (found.fits, found.settings["world_size"]) == (True, 8)
+    assert found.at_most["gradients_bytes"] == 2 * 4 * MIB
+    assert found.at_most["activations_bytes"] == pytest.approx(64 * MIB, rel=0.01)
+    assert "For each of 8 ranks" in str(found)

@@ -65,6 +65,13 @@ Bytes context_bytes(const std::optional<Gpu>& gpu) {
   return (gpu ? *gpu : find_gpu("24 GiB")).context_bytes;
 }
 
+Bytes nccl_bytes(const std::optional<Gpu>& gpu, std::int64_t world_size) {
+  if (world_size == 1) return 0;
+  // It grows with the number of channels, of which the NVLink of Hopper and later takes most.
+  const bool has_many_channels = gpu && gpu->major >= 9 && gpu->major < 12;
+  return (has_many_channels ? 1536 : 768) * kMiB;
+}
+
 std::optional<Answer> assess(const Recording& recording, const Question& question,
                              Allocator& torch) {
   std::optional<Trace> seen = recording.trace();
@@ -77,7 +84,8 @@ std::optional<Answer> assess(const Recording& recording, const Question& questio
   answer.context_bytes = context_bytes(question.gpu);
   // cuDNN's fast kernels work on copies of a convolution's operands in their own layout.
   answer.cudnn_bytes = recording.convolution_bytes();
-  const Bytes allowance_bytes = answer.context_bytes + answer.cudnn_bytes;
+  answer.nccl_bytes = nccl_bytes(question.gpu, question.world_size);
+  const Bytes allowance_bytes = answer.context_bytes + answer.cudnn_bytes + answer.nccl_bytes;
 
   const auto ties = ties_of(recording);
   const auto need_of = [&](Trace variant) {
@@ -120,8 +128,9 @@ Floor assess_floor(const Job& job, std::int64_t parameters, std::int64_t trainab
                    const std::optional<Gpu>& gpu) {
   Floor floor{.bytes = floor_bytes(job, parameters, trainable),
               .context_bytes = context_bytes(gpu),
+              .nccl_bytes = nccl_bytes(gpu, job.world_size),
               .fits = {}};
-  floor.total_bytes = sum(floor.bytes) + floor.context_bytes;
+  floor.total_bytes = sum(floor.bytes) + floor.context_bytes + floor.nccl_bytes;
   if (gpu && floor.total_bytes > gpu->usable_bytes) floor.fits = false;
   return floor;
 }

@@ -23,6 +23,7 @@ struct Need {
 
 struct Question {
   std::optional<Gpu> gpu;
+  std::int64_t world_size = 1;
   bool ends_with_a_step = true;  // so that the last one may be repeated
   bool outputs_may_be_kept = true;
   std::vector<std::string> gaps;  // each a sentence on why the real job may take more than the run
@@ -41,6 +42,7 @@ struct Answer {
   Bytes fragmentation_bytes = 0;
   Bytes context_bytes = 0;
   Bytes cudnn_bytes = 0;
+  Bytes nccl_bytes = 0;
   Bytes growth_bytes = 0;  // of each step; 0 if too small to matter
 };
 
@@ -49,6 +51,9 @@ std::optional<bool> verdict_with_a_gap(std::optional<bool> fits);
 
 // The allowance for the context, which is that of a common card if none is named.
 Bytes context_bytes(const std::optional<Gpu>& gpu);
+
+// The allowance for NCCL's own buffers, for one communicator. They lie outside torch's allocator.
+Bytes nccl_bytes(const std::optional<Gpu>& gpu, std::int64_t world_size);
 
 // `torch` is the allocator that the recording was made with. It must not be recording any more.
 // Nothing if the job was stopped after one step, and that does not tell what the next one takes.
@@ -59,6 +64,7 @@ std::optional<Answer> assess(const Recording& recording, const Question& questio
 struct Floor {
   BytesByKind bytes{};
   Bytes context_bytes = 0;
+  Bytes nccl_bytes = 0;
   Bytes total_bytes = 0;
   std::optional<bool> fits;
 };

@@ -35,6 +35,10 @@ constexpr std::array kOptimizers{
     Choice{"adafactor", "|adafactor|", 0},
     Choice{"none", "|none|", 0},
 };
+constexpr std::array kParallels{
+    Choice{"ddp", "|ddp|distributeddataparallel|", 0},
+    Choice{"fsdp2", "|fsdp2|fsdp|fullyshard|", 0},
+};
 
 std::string lower_case_without(std::string_view text, std::string_view dropped) {
   std::string plain;
@@ -69,6 +73,23 @@ void require_range(std::int64_t value, std::int64_t least, std::int64_t most, co
                      std::to_string(most) + ", not " + std::to_string(value) + ".");
 }
 
+void check_ranks(Job& job) {
+  require_range(job.world_size, 1, kMaxWorldSize, "the world size");
+  if (job.world_size == 1 && job.parallel.empty()) return;
+  job.parallel = choose(kParallels, job.parallel.empty() ? "ddp" : job.parallel, "parallel").name;
+  if (job.world_size == 1) {
+    throw InvalidInput(job.parallel + " needs a world size of 2 or more, as in --world-size 8.");
+  }
+  if (job.parallel == "ddp" && job.inference) {
+    throw InvalidInput(
+        "in inference each rank of DDP takes what one process does. Leave the world size out, or "
+        "shard the weights with --parallel fsdp2.");
+  }
+  if (job.parallel == "fsdp2" && job.dtype == "int8") {
+    throw InvalidInput("FSDP2 cannot be estimated with int8 weights. Use -d bf16, or DDP.");
+  }
+}
+
 }  // namespace
 
 Job checked(Job job) {
@@ -86,6 +107,7 @@ Job checked(Job job) {
     }
     job.optimizer = "none";
   }
+  check_ranks(job);
   return job;
 }
 
@@ -112,7 +134,12 @@ BytesByKind floor_bytes(const Job& job, std::int64_t parameters, std::int64_t tr
   if (job.inference || job.lora_rank > 0) trainable = 0;
   const int gradient_width = std::max(width, 2);  // there are no 8-bit gradients
   const int state_width = job.optimizer == "8-bit" ? 1 : gradient_width;
-  return {parameters * width, trainable * gradient_width,
+  if (job.parallel == "fsdp2") {
+    parameters = (parameters + job.world_size - 1) / job.world_size;
+    trainable = (trainable + job.world_size - 1) / job.world_size;
+  }
+  const int gradient_copies = job.parallel == "ddp" ? 2 : 1;  // its buckets are the second
+  return {parameters * width, trainable * gradient_width * gradient_copies,
           trainable * state_width * choose(kOptimizers, job.optimizer, "optimizer").amount};
 }
 

@@ -11,6 +11,7 @@ namespace vramgov::estimate {
 
 inline constexpr std::int64_t kMaxBatchSize = std::int64_t{1} << 30;
 inline constexpr int kMaxAccumulation = 1 << 20;
+inline constexpr int kMaxWorldSize = 1 << 14;
 
 struct Job {
   std::int64_t batch_size = 1;
@@ -22,6 +23,8 @@ struct Job {
   bool checkpointing = false;
   std::int64_t lora_rank = 0;
   bool expandable_segments = false;  // a setting of torch's allocator
+  std::int64_t world_size = 1;       // the batch and all figures are each rank's
+  std::string parallel;              // "ddp" or "fsdp2"; empty for one rank
 };
 
 // The job with its names spelled one way ("BFloat16" is "bf16"). Throws InvalidInput.
@@ -30,7 +33,7 @@ Job checked(Job job);
 // "7e9", "7B", "350 M". Throws InvalidInput.
 std::int64_t parse_count(std::string_view text);
 
-// Weights, gradients and optimizer state alone. With LoRA, only the frozen weights.
+// A rank's weights, gradients and optimizer state alone. With LoRA, only the frozen weights.
 BytesByKind floor_bytes(const Job& job, std::int64_t parameters, std::int64_t trainable);
 
 }  // namespace vramgov::estimate

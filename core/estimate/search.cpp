@@ -33,6 +33,8 @@ std::vector<Change> changes_to(const Job& job, const Gpu& gpu, bool is_fragmente
       [](Job& other) { other.expandable_segments = true; });
   add(trains && !job.checkpointing, "gradient checkpointing", "--checkpointing", true,
       [](Job& other) { other.checkpointing = true; });
+  add(job.parallel == "ddp" && job.dtype != "int8", "FSDP2", "--parallel fsdp2", true,
+      [](Job& other) { other.parallel = "fsdp2"; });
   const std::string fused = job.optimizer + "-fused";
   add(is_adam, "a fused optimizer", "-o " + fused, true,
       [&](Job& other) { other.optimizer = fused; });
@@ -43,8 +45,8 @@ std::vector<Change> changes_to(const Job& job, const Gpu& gpu, bool is_fragmente
   add(is_fp32, half + " weights", "-d " + half, false, [&](Job& other) { other.dtype = half; });
   add(trains && job.lora_rank == 0, "LoRA of rank 8", "--lora 8", false,
       [](Job& other) { other.lora_rank = 8; });
-  add((!trains || job.lora_rank > 0) && job.dtype != "int8", "int8 weights", "-d int8", false,
-      [](Job& other) { other.dtype = "int8"; });
+  add((!trains || job.lora_rank > 0) && job.dtype != "int8" && job.parallel != "fsdp2",
+      "int8 weights", "-d int8", false, [](Job& other) { other.dtype = "int8"; });
   return changes;
 }
 
@@ -138,7 +140,8 @@ std::vector<Remedy> remedies(const Job& job, const Answer& asked, const Gpu& gpu
   }
   const Bytes allocated_bytes = asked.outputs_kept.value_or(asked.as_run).peaks.allocated_bytes;
   const bool is_fragmented =
-      allocated_bytes + asked.context_bytes + asked.cudnn_bytes < gpu.usable_bytes;
+      allocated_bytes + asked.context_bytes + asked.cudnn_bytes + asked.nccl_bytes <
+      gpu.usable_bytes;
   for (const Change& change : changes_to(job, gpu, is_fragmented)) {
     // Weights that are left as they are may be narrower than fp32.
     Job narrowest = change.job;

@@ -16,7 +16,7 @@ from .. import _core
 from .._core import InvalidInput
 from ..policy import read_budget
 from .request import Request, read_shape, settings_of, whole_number
-from .result import Estimate, gpu_fields
+from .result import Estimate, allowance_fields, gpu_fields
 
 if TYPE_CHECKING:
     import torch
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _LORA_RANK = 8
 _FACTORY = re.compile(r"([\w.]+|.+\.py)\s*:\s*[\w.-]+\s*(\(.*)?", re.DOTALL)
 # What each kind of estimate can make use of, beside the card.
-_FOR_FLOORS = {"dtype", "optimizer", "inference", "lora"}
-_FOR_SCRIPTS = {"batch_size", "steps"}
+_FOR_FLOORS = {"dtype", "optimizer", "inference", "lora", "world_size", "parallel"}
+_FOR_SCRIPTS = {"batch_size", "steps", "world_size"}
 
 
 def estimate(
@@ -49,6 +49,8 @@ def estimate(
     checkpointing: bool = False,
     accumulation: int | None = None,
     padded: bool = False,
+    world_size: int | None = None,
+    parallel: str | None = None,
     steps: int | None = None,
     budget: int | str | None = None,
     compact: bool = False,
@@ -102,6 +104,8 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
     from .models import estimate_model
 
     _refuse(given & {"steps"}, "a model")
+    if request.job().parallel:
+        _refuse(given & {"budget", "compact"}, "several ranks, since wrap works in one process")
     if asked.inputs is not None:
         _refuse(given & {"seq_len", "input_shape", "padded"}, "a model with its own inputs")
     _describe_model(request, asked)
@@ -122,6 +126,8 @@ def _job(asked: SimpleNamespace) -> _core.Job:
     job.checkpointing = bool(asked.checkpointing)
     is_usual = asked.lora is True or (asked.lora_targets and not asked.lora)
     job.lora_rank = whole_number(_LORA_RANK if is_usual else asked.lora or 0, "LoRA's rank", 0)
+    ranks = 1 if asked.world_size is None else asked.world_size
+    job.world_size, job.parallel = whole_number(ranks, "the world size"), str(asked.parallel or "")
     settings = " ".join(os.environ.get(f"PYTORCH{part}_ALLOC_CONF", "") for part in ("", "_CUDA"))
     job.expandable_segments = "expandable_segments:True" in settings
     return job.checked()
@@ -212,6 +218,7 @@ def _floor(job: _core.Job, parameters: int, card: _core.Gpu | None) -> dict[str,
         "This is a floor, without activations, temporaries or fragmentation, which are often the "
         "larger part. Name the model for the whole figure."
     ]
+    allowances = allowance_fields(floor.context_bytes, floor.nccl_bytes)
     if job.dtype == "int8" and gradients_bytes:
         notes.append("int8 weights cannot be trained as they are: the rest is counted as for fp16.")
     return {
@@ -224,9 +231,9 @@ def _floor(job: _core.Job, parameters: int, card: _core.Gpu | None) -> dict[str,
             "parameters_bytes": weights_bytes,
             "gradients_bytes": gradients_bytes,
             "optimizer_state_bytes": state_bytes,
-            "context_bytes": floor.context_bytes,
+            **allowances,
         },
-        "allowances": {"context_bytes": floor.context_bytes},
+        "allowances": allowances,
         "parameters": parameters,
         "trainable_parameters": parameters if gradients_bytes else 0,
         "notes": notes,

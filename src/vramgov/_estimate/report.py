@@ -38,6 +38,9 @@ def render(result: Estimate) -> str:
 def _job(result: Estimate) -> Iterator[str]:
     settings = result.settings
     counts = f"{result.parameters:,} parameters, {result.trainable_parameters:,} trainable"
+    if settings["world_size"] > 1:
+        how = f" of {settings['parallel'].upper()}" if "parallel" in settings else ""
+        yield f"For each of {settings['world_size']} ranks{how}:"
     if "steps" in settings:
         yield f"{result.name}: {settings['steps']} optimizer steps, {counts}"
         return
@@ -62,7 +65,7 @@ def _job(result: Estimate) -> Iterator[str]:
 
 
 def _memory(result: Estimate) -> Iterator[str]:
-    remarks = {"context_bytes": "an allowance"}
+    remarks = dict.fromkeys(("context_bytes", "nccl_bytes"), "an allowance")
     if cudnn_bytes := result.allowances.get("cudnn_bytes"):
         remarks["workspaces_bytes"] = f"with an allowance of {format_size(cudnn_bytes)} for cuDNN"
     rows = []

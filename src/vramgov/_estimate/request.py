@@ -21,6 +21,8 @@ _JOB_FIELDS = (
     "checkpointing",
     "lora_rank",
     "expandable_segments",
+    "world_size",
+    "parallel",
 )
 
 

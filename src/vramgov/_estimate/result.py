@@ -63,6 +63,10 @@ def gpu_fields(gpu: _core.Gpu) -> dict[str, Any]:
     }
 
 
+def allowance_fields(context_bytes: int, nccl_bytes: int) -> dict[str, int]:
+    return {"context_bytes": context_bytes} | ({"nccl_bytes": nccl_bytes} if nccl_bytes else {})
+
+
 def largest_fields(largest: _core.Largest, notes: list[str]) -> dict[str, Any]:
     flat = "Memory stops growing with the batch, as when the data run out, so none is the largest."
     return {"largest_batch": largest.size, "notes": notes + [flat] * largest.stops_growing}

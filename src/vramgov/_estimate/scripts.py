@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import _attach, _core
 from .._core import Error, InvalidInput
+from . import torchrun
 from .launch import Outcome, launch
 from .request import Request
 from .result import largest_fields, remedy_fields
@@ -91,7 +92,7 @@ class Script:
         return f"Given a roomy card, it needs {_core.format_size(size_bytes)}."
 
     def _launch(self, job: _core.Job, room_bytes: int | None) -> Outcome:
-        env = dict(os.environ)
+        env = dict(os.environ) | (torchrun.environ(1, job.world_size) if job.parallel else {})
         if job.expandable_segments and not self._request.settings["expandable_segments"]:
             env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         return launch(

@@ -3,6 +3,7 @@
 from .allocator import *  # noqa: F403
 from .graph import *  # noqa: F403
 from .loading import *  # noqa: F403
+from .lone_rank import *  # noqa: F403
 from .modes import *  # noqa: F403
 from .ranks import *  # noqa: F403
 from .tensors import *  # noqa: F403

@@ -51,6 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", help='also show the plan of vramgov.wrap for this size, "min" or "auto"')
     add("--compact", action="store_true", help="that plan with bf16 weights and 8-bit state")
 
+    add = parser.add_argument_group("several GPUs: the memory of each rank").add_argument
+    add("--world-size", type=int, metavar="N", help="the ranks; -b is each one's batch")
+    add("--parallel", metavar="KIND", help="ddp (default) or fsdp2")
+
     add = parser.add_argument_group("a script").add_argument
     add("--steps", type=int, metavar="N", help="optimizer steps before it is stopped (default: 3)")
     add("--allow-network", action="store_true", help="it may download, and so could also upload")

@@ -8,6 +8,7 @@ import torch
 
 from ... import _core
 from ..._core import Kind, Phase
+from ..result import allowance_fields
 from . import doubts
 from .allocator import TorchAllocator
 from .recorder import Recorder
@@ -16,7 +17,7 @@ PLENTY_BYTES = 64 << 40
 
 
 def assess(
-    recorder: Recorder, gpu: _core.Gpu | None, gaps: Sequence[str] = (), **options: bool
+    recorder: Recorder, gpu: _core.Gpu | None, gaps: Sequence[str] = (), **options: int
 ) -> _core.Answer | None:
     recording = recorder.finish()
     inquiry = _core.Inquiry()
@@ -56,6 +57,7 @@ def fields(answer: _core.Answer, recorder: Recorder) -> dict[str, Any]:
         )
     parameters, trainable = count_parameters(recorder)
     phase = Phase.forward if breakdown.peak_phase is Phase.let_go else breakdown.peak_phase
+    allowances = allowance_fields(answer.context_bytes, answer.nccl_bytes)
     libraries = ("torch", "transformers", "torchvision", "timm", "peft")
     return {
         **_need(answer.as_run),
@@ -66,10 +68,10 @@ def fields(answer: _core.Answer, recorder: Recorder) -> dict[str, Any]:
         "at_peak": {
             **at_peak,
             "fragmentation_bytes": answer.fragmentation_bytes,
-            "context_bytes": answer.context_bytes,
+            **allowances,
         },
         "at_most": _by_kind(breakdown.most),
-        "allowances": {"context_bytes": answer.context_bytes, "cudnn_bytes": answer.cudnn_bytes},
+        "allowances": {**allowances, "cudnn_bytes": answer.cudnn_bytes},
         "parameters": parameters,
         "trainable_parameters": trainable,
         "heaviest_layers": layers,

@@ -86,6 +86,10 @@ class Recorder:
             owners = self._owners()
             self._label(Kind.gradients, ((one.grad, owners.get(id(one))) for one in parameters))
 
+    def label_bucket(self, bucket: Tensor) -> None:
+        with _torch.without_function_modes():
+            self._label(Kind.gradients, [(bucket, None)])
+
     def after_update(self, optimizer: Optimizer) -> None:
         self.enter(Phase.optimizer)
         with _torch.without_function_modes():
@@ -168,7 +172,8 @@ class Recorder:
         return self._owner_layers
 
     def _label(self, kind: Kind, tensors: Iterable[tuple[Any, int | None]]) -> None:
-        found = {one.data_ptr(): layer for one, layer in tensors if _has_memory(one)}
+        shards = ((_torch.own_shard(one), layer) for one, layer in tensors)
+        found = {one.data_ptr(): layer for one, layer in shards if _has_memory(one)}
         layers = [_core.NO_LAYER if layer is None else layer for layer in found.values()]
         self.recording.label(list(found), layers, kind)
 
@@ -196,6 +201,9 @@ class Recorder:
         is_outermost = self.is_recording and not self._entered and not _torch.in_backward()
         if is_outermost:
             self.enter(Phase.backward)
+            if torch.distributed.is_initialized():  # FSDP2 keeps the root's gathered until now
+                with _torch.without_function_modes():
+                    self._label(Kind.parameters, self._weights())
         # Recomputed blocks must take the branches that they took the first time.
         with nullcontext() if self.values in _torch.function_modes() else self.values:
             yield

@@ -21,7 +21,7 @@ from ... import _torch
 from ..._core import Error, Phase
 from ..request import Request
 from ..values import jobs_line
-from . import answers, kernels
+from . import answers, kernels, ranks
 from .failures import message_for, send
 from .recorder import Recorder
 from .threads import watch_threads
@@ -51,6 +51,7 @@ class _Watch:
             self._refuse(str(error))
         kernels.prepare(self._refuse)
         self._recorder = Recorder()
+        self._world_size = ranks.join(self._recorder)
         self._recorder.values.__enter__()  # type: ignore[no-untyped-call]
         self._recorder.after_backward = self._after_backward
         watch_threads(self._recorder.values, self._add_gap)
@@ -144,6 +145,7 @@ class _Watch:
                 recorder,
                 self._request.card(),
                 list(self._gaps),
+                world_size=self._world_size,
                 ends_with_a_step=ends_with_a_step,
                 outputs_may_be_kept=False,
             )
@@ -154,7 +156,7 @@ class _Watch:
             outcome["backward_passes"] = self._backward_passes
             outcome["has_worked"] = bool(steps or recorder.has_run_a_module)
             outcome["fields"] = answers.fields(answer, recorder) | {
-                "settings": {"steps": int(steps)}
+                "settings": {"steps": int(steps), "world_size": self._world_size}
             }
         return outcome
 

@@ -47,7 +47,8 @@ class Host:
         ]
         self._built, self._tensors = {}, []
         is_plain = not any(nn.parameter.is_lazy(one) or one.is_cuda for _, _, one in slots)
-        if is_plain and not built.loose:
+        # FSDP2 replaces the tensors by shards, and the whole ones would stay on the device.
+        if is_plain and not built.loose and not job.parallel:
             self._built = {key: built}
             self._tensors = [(table, name, one, one.data) for table, name, one in slots]
         return built
@@ -92,14 +93,14 @@ def optimizer_for(model: nn.Module, job: Job) -> Optimizer | None:
 def _checkpoint(model: Any) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    elif blocks := _repeated_blocks(model):
+    elif blocks := repeated_blocks(model):
         for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     else:
         raise InvalidInput(f"checkpointing needs repeated blocks; {type(model).__name__} has none.")
 
 
-def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
+def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     """The outermost modules that have children, and siblings of their own class in a list."""
     children = [one for one in module.children() if any(True for _ in one.children())]
     counts = Counter(map(type, children))
@@ -107,7 +108,7 @@ def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
     blocks = []
     for child in children:
         is_block = is_list and counts[type(child)] > 1 and not isinstance(child, nn.ModuleList)
-        blocks += [child] if is_block else _repeated_blocks(child)
+        blocks += [child] if is_block else repeated_blocks(child)
     return blocks
 
 

@@ -11,7 +11,7 @@ from ..._core import Error, InvalidInput, Job
 from ..request import Request, settings_of
 from ..result import largest_fields, remedy_fields
 from ..values import Doubt
-from . import answers, batches, doubts, examples, generation, setup, sources, tasks
+from . import answers, batches, doubts, examples, generation, ranks, setup, sources, tasks
 from .failures import message_for
 from .loop import Loop
 from .recorder import Recorder
@@ -28,13 +28,15 @@ class Study:
         self._host = setup.Host(sources.builder(request, config), request.lora_targets)
         self._fields: dict[str, Any] = {}
         self._stage = "while it was built"
-        self._steps = 1  # the core works out the next ones, where the first allows
+        # The core works out the next ones, where the first allows. DDP's second makes new buckets.
+        self._steps = 3 if request.job().parallel else 1
+        self._has_unused = False
 
     def answers(self) -> Iterator[dict[str, Any]]:
         """The fields of an `Estimate`, and again each time that a search has added to them."""
         job = self._request.job()
         try:
-            asked = self._run(job, is_asked=True)
+            asked = self._run_asked(job)
         except (Error, ImportError):
             raise
         except Exception as error:
@@ -55,6 +57,17 @@ class Study:
             most = fields["largest_batch"] or 0
             found = _core.remedies(job, asked, self._gpu, size, most, self._try_change)
             yield fields | {"remedies": remedy_fields(found)}
+
+    def _run_asked(self, job: Job) -> _core.Answer:
+        try:
+            return self._run(job, is_asked=True)
+        except RuntimeError as error:
+            if not ranks.tells_of_unused(error):
+                raise
+        self._has_unused = True
+        answer = self._run(job, is_asked=True)
+        self._fields["notes"].append("DDP needs find_unused_parameters=True for this model.")
+        return answer
 
     def _try_size(self, job: Job) -> _core.Answer | None:
         try:
@@ -91,13 +104,15 @@ class Study:
         doubts.take_refusal()  # an earlier run's
         recorder.start(with_layers=is_asked)
         built = self._host.model_for(job)
+        kind = type(built.model).__name__  # which FSDP2 changes
         with recorder.values:
-            model = built.model.to("cuda").train(not job.inference)
+            model = built.model.train(not job.inference)
+            called = ranks.spread(model, job, recorder, self._has_unused)
             while built.loose:
                 _move(built.loose.pop())
             batch = batch_for(built, request, job)
             self._stage = f"on {batch.describe() or 'its inputs'}{self._hint(built)}"
-            loop = Loop(recorder, model, job, batch)
+            loop = Loop(recorder, called, job, batch)
             if any(map(torch.nn.parameter.is_lazy, model.parameters())):
                 loop.infer(new_tokens=0)
             optimizer = setup.optimizer_for(model, job)
@@ -113,11 +128,12 @@ class Study:
         answer = answers.assess(
             recorder,
             self._gpu,
+            world_size=job.world_size,
             outputs_may_be_kept=not request.new_tokens,
         )
         if answer is None:
             self._steps = 3
-            del built, model, batch, loop, optimizer
+            del built, model, called, batch, loop, optimizer
             return self._run(job, is_asked)
         if is_asked:
             self._fields = answers.fields(answer, recorder)
@@ -128,7 +144,7 @@ class Study:
             self._fields["settings"] = {
                 **settings_of(job),
                 "dtype": job.dtype or setup.name_of(weights.dtype),
-                "model": type(model).__name__,
+                "model": kind,
                 "inputs": batch.describe(),
                 "new_tokens": request.new_tokens,
             }

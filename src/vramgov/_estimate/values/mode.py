@@ -81,6 +81,11 @@ class Values(torch.overrides.TorchFunctionMode):
             _forget(out)
         if rule is Rule.WRITE:
             self._write(func, args, kwargs)
+        elif rule is Rule.GATHER and is_on_device(args[1]) and args[1].numel():
+            whole, own = args[:2]
+            parts = whole if isinstance(whole, list) else [whole.view(-1, *own.shape)]
+            for part in parts:
+                self._write(Tensor.copy_, (part, own), {})
         elif rule is Rule.CONVOLUTION and result.is_cuda:
             operands = filter(is_on_device, (*args[:2], *kwargs.values(), result))
             self.on_convolution(sum(one.numel() for one in operands) * result.element_size())

@@ -21,6 +21,7 @@ class Rule(enum.Enum):
     CLASSES = enum.auto()
     HOST_LENGTHS = enum.auto()
     SUPPRESSION = enum.auto()  # of overlapping boxes, which at worst keeps them all
+    GATHER = enum.auto()  # from all ranks, which are taken to hold the same
 
 
 _NAMES = {
@@ -45,6 +46,7 @@ _NAMES = {
     Rule.CLASSES: "one_hot",
     Rule.HOST_LENGTHS: "ctc_loss",
     Rule.SUPPRESSION: "nms",
+    Rule.GATHER: "all_gather all_gather_into_tensor all_gather_single",
 }
 _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 
