@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
-project(vramgov LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(vramgov VERSION ${version} LANGUAGES CXX)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "vramgov runs on Linux and WSL2 only. On Windows, install it inside WSL2.")
@@ -7,6 +9,7 @@ endif()
 
 option(VRAMGOV_PYTHON "Build the Python extension" OFF)
 option(VRAMGOV_TESTS "Build the core's tests" OFF)
+option(VRAMGOV_UNITY "Compile each folder as one unit, which halves a full build" OFF)
 set(VRAMGOV_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -23,14 +26,27 @@ if(VRAMGOV_SANITIZE)
   add_link_options(-fsanitize=${VRAMGOV_SANITIZE})
 endif()
 
+# Gives the target every source in these folders.
+function(vramgov_add_folders target)
+  foreach(folder ${ARGN})
+    file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+    target_sources(${target} PRIVATE ${sources})
+    get_filename_component(group ${folder} NAME)
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${VRAMGOV_UNITY} UNITY_BUILD_MODE GROUP)
+  # GCC takes the sources that a unit includes for headers.
+  target_compile_options(${target} PRIVATE ${VRAMGOV_WARNINGS}
+                         $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endfunction()
+
 find_package(Threads REQUIRED)
-file(GLOB core_sources CONFIGURE_DEPENDS
-     core/base/*.cpp core/platform/*.cpp core/memory/*.cpp core/control/*.cpp core/split/*.cpp
-     core/job/*.cpp core/estimate/*.cpp core/plan/*.cpp core/transfer/*.cpp core/store/*.cpp
-     core/journal/*.cpp)
-add_library(vramgov_core STATIC ${core_sources})
-target_include_directories(vramgov_core PUBLIC core)
-target_compile_options(vramgov_core PRIVATE ${VRAMGOV_WARNINGS})
+set(core_folders base platform memory control split job estimate plan transfer store journal)
+list(TRANSFORM core_folders PREPEND core/)
+add_library(vramgov_core STATIC)
+vramgov_add_folders(vramgov_core ${core_folders})
+target_include_directories(vramgov_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/core>)
+target_compile_features(vramgov_core PUBLIC cxx_std_20)
 target_link_libraries(vramgov_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 add_subdirectory(core/dryrun)
@@ -48,6 +64,11 @@ if(VRAMGOV_PYTHON)
                     PYTHON_PATH $<TARGET_FILE_DIR:_core>)
   install(TARGETS _core LIBRARY DESTINATION vramgov)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION vramgov)
+  install(TARGETS vramgov_dryrun vramgov_dryrun_cuda vramgov_dryrun_nvidia-ml
+          LIBRARY DESTINATION vramgov/dryrun_libs)
+  install(TARGETS vramgov-sandbox RUNTIME DESTINATION vramgov)
+else()
+  include(cmake/package.cmake)
 endif()
 
 if(VRAMGOV_TESTS)

@@ -7,31 +7,39 @@ TORCH ?=
 
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(notdir $(VENV))
+SANITIZED := $(BUILD)/address $(BUILD)/thread
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find core bindings src -name '*.h' -o -name '*.cpp' -o -name '*.py' -o -name '*.txt' \
 	-o -name '*.html' -o -name '*.css' -o -name '*.js')
-CXX_FILES := $(shell find core bindings tests -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find core bindings tests examples -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test test-core test-python lint format bench gpu-check gpu-bench clean
+.PHONY: setup demo test test-core test-python test-install lint lint-python lint-core format \
+	bench gpu-check gpu-bench clean $(SANITIZED)
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: $(SOURCES)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --progress-bar off '.[test]' $(TORCH)
 	touch $@
 
-# Installing '.[lint]' would build the core again.
-$(VENV)/.linters: pyproject.toml | setup
-	sed -n 's/^lint = \[\(.*\)\]/\1/p' pyproject.toml | tr -d , | \
+# Installing '.[tools]' would build the core and wait for torch.
+$(VENV)/.tools: pyproject.toml | $(BIN)/python
+	sed -n 's/^tools = \[\(.*\)\]/\1/p' pyproject.toml | tr -d , | \
 		xargs $(BIN)/python -m pip install --quiet
 	touch $@
 
 demo: setup
 	$(BIN)/vramgov demo $(ARGS)
 
-test: lint test-core test-python
+# The compilers, at a low priority, fill the time that pip leaves. Tests run on a quiet machine.
+test: $(VENV)/.tools
+	$(MAKE) -j --output-sync=target lint $(SANITIZED) $(VENV)/.browser
+	$(MAKE) test-core
+	$(MAKE) test-python
 
 # For the report's page: the system's Chromium, or else Playwright's own.
 $(VENV)/.browser: | setup
@@ -41,31 +49,46 @@ $(VENV)/.browser: | setup
 
 # Each worker and its children take about 3 GiB. Tests that watch free RAM run alone.
 test-python: setup $(VENV)/.browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not alone'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not alone' --durations=10
 	$(BIN)/pytest -q -m alone
 
-test-core: setup
-	set -e; for sanitizers in address,undefined thread; do \
-		folder=$(BUILD)/$${sanitizers%,*}; \
-		cmake -S . -B $$folder -G Ninja -DVRAMGOV_TESTS=ON -DVRAMGOV_SANITIZE=$$sanitizers; \
-		cmake --build $$folder -j $(JOBS); \
-		ctest --test-dir $$folder --output-on-failure; \
+$(BUILD)/address: SANITIZERS := address,undefined
+$(BUILD)/thread: SANITIZERS := thread
+$(SANITIZED): $(VENV)/.tools
+	$(BIN)/cmake -S . -B $@ -G Ninja -DVRAMGOV_TESTS=ON -DVRAMGOV_UNITY=ON \
+		-DVRAMGOV_SANITIZE=$(SANITIZERS)
+	nice $(BIN)/cmake --build $@ -j $(JOBS) -- --quiet
+
+test-core: $(SANITIZED)
+	set -e; for folder in $^; do \
+		$(BIN)/ctest --test-dir $$folder -j $(JOBS) --output-on-failure; \
 	done
 
-lint: $(VENV)/.linters
-	ruff check
-	ruff format --check
-	mypy
-	clang-format --dry-run --Werror $(CXX_FILES)
-	cmake -S . -B $(BUILD)/tidy -G Ninja -DVRAMGOV_TESTS=ON -DVRAMGOV_PYTHON=ON \
-		-DPython_EXECUTABLE=$(BIN)/python
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
-		xargs -P $(JOBS) -n 4 clang-tidy --quiet -p $(BUILD)/tidy
+lint: lint-core lint-python
 
-format: $(VENV)/.linters
-	ruff format
-	ruff check --fix
-	clang-format -i $(CXX_FILES)
+lint-python: setup $(VENV)/.tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/mypy tests/install/typed.py
+
+# The link lets the example find the headers by their installed names.
+lint-core: $(VENV)/.tools
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/cmake -S . -B $(BUILD)/tidy -G Ninja -DVRAMGOV_TESTS=ON -DVRAMGOV_PYTHON=ON \
+		-DPython_EXECUTABLE=$(BIN)/python
+	ln -sfn $(CURDIR)/core $(BUILD)/tidy/vramgov
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | nice xargs -P $(JOBS) -n 4 \
+		$(BIN)/clang-tidy --quiet -p $(BUILD)/tidy \
+		--extra-arg=-I$(abspath $(BUILD))/tidy --extra-arg=-I$(CURDIR)/core
+
+format: $(VENV)/.tools
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+test-install:
+	PYTHON=$(PYTHON) tests/install/run.sh $(ARGS)
 
 bench: setup
 	$(BIN)/python benchmarks/run.py $(ARGS)

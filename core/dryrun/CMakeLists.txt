@@ -1,9 +1,8 @@
 include(CheckLinkerFlag)
 
-file(GLOB books_sources CONFIGURE_DEPENDS books/*.cpp)
-add_library(vramgov_dryrun_books STATIC ${books_sources})
+add_library(vramgov_dryrun_books STATIC)
+vramgov_add_folders(vramgov_dryrun_books books)
 target_include_directories(vramgov_dryrun_books PUBLIC ..)
-target_compile_options(vramgov_dryrun_books PRIVATE ${VRAMGOV_WARNINGS})
 
 # A sanitizer's runtime must be the first library of a process, which a preloaded one prevents.
 if(VRAMGOV_SANITIZE)
@@ -32,6 +31,3 @@ foreach(name cuda nvidia-ml)
   set_target_properties(vramgov_dryrun_${name} PROPERTIES OUTPUT_NAME ${name} SUFFIX .so.1)
   target_link_options(vramgov_dryrun_${name} PRIVATE LINKER:--as-needed)
 endforeach()
-
-install(TARGETS vramgov_dryrun vramgov_dryrun_cuda vramgov_dryrun_nvidia-ml
-        LIBRARY DESTINATION vramgov/dryrun_libs)

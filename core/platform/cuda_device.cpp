@@ -3,12 +3,12 @@
 #include <string>
 
 #include "base/error.h"
+#include "platform/cuda_status.h"
 #include "platform/library.h"
 
 namespace vramgov {
 namespace {
 
-constexpr int kOutOfMemory = 2;
 constexpr int kAttributeIntegrated = 18;
 
 int handle_of(int index) {

@@ -7,7 +7,7 @@
 namespace vramgov {
 namespace {
 
-constexpr int kSuccess = 0;
+constexpr int kNvmlSuccess = 0;
 constexpr int kInsufficientSize = 7;
 constexpr std::uint64_t kNotAvailable = ~std::uint64_t{0};
 
@@ -34,7 +34,7 @@ std::optional<std::vector<ProcessInfo>> list_processes(const Library& nvml, cons
     unsigned count = room;
     const int status = list(device, &count, found.data());
     if (status == kInsufficientSize) continue;
-    if (status != kSuccess) break;
+    if (status != kNvmlSuccess) break;
     found.resize(count);
     return found;
   }
@@ -44,14 +44,14 @@ std::optional<std::vector<ProcessInfo>> list_processes(const Library& nvml, cons
 std::optional<Library> start_nvml() {
   const auto nvml = Library::load("libnvidia-ml.so.1");
   auto* init = nvml ? nvml->find<int()>("nvmlInit_v2") : nullptr;
-  return init != nullptr && init() == kSuccess ? nvml : std::nullopt;
+  return init != nullptr && init() == kNvmlSuccess ? nvml : std::nullopt;
 }
 
 template <class... Subject>
 std::optional<std::string> ask_text(const Library& nvml, const char* name, Subject... subject) {
   auto* query = nvml.find<int(Subject..., char*, unsigned)>(name);
   std::array<char, 96> text{};
-  if (query == nullptr || query(subject..., text.data(), text.size()) != kSuccess) {
+  if (query == nullptr || query(subject..., text.data(), text.size()) != kNvmlSuccess) {
     return std::nullopt;
   }
   return text.data();
@@ -76,7 +76,8 @@ std::optional<NvmlDevice> NvmlDevice::find(const std::string& identity) {
   if (by_uuid == nullptr) return std::nullopt;
   for (const char* kind : {"GPU-", "MIG-"}) {
     void* handle = nullptr;
-    if (by_uuid((kind + identity).c_str(), &handle) == kSuccess) return NvmlDevice(*nvml, handle);
+    if (by_uuid((kind + identity).c_str(), &handle) == kNvmlSuccess)
+      return NvmlDevice(*nvml, handle);
   }
   return std::nullopt;
 }
@@ -87,7 +88,7 @@ std::vector<NvmlDevice> NvmlDevice::all() {
   auto* count_them = nvml->find<int(unsigned*)>("nvmlDeviceGetCount_v2");
   auto* by_index = nvml->find<int(unsigned, void**)>("nvmlDeviceGetHandleByIndex_v2");
   unsigned count = 0;
-  if (count_them == nullptr || by_index == nullptr || count_them(&count) != kSuccess) return {};
+  if (count_them == nullptr || by_index == nullptr || count_them(&count) != kNvmlSuccess) return {};
   std::vector<NvmlDevice> devices;
   for (unsigned index = 0; index < count; ++index) {
     void* handle = nullptr;  // with which every query fails
@@ -114,7 +115,7 @@ std::optional<std::string> NvmlDevice::model() const {
 std::optional<CardMemory> NvmlDevice::memory() const {
   auto* query = library_.find<int(void*, Memory*)>("nvmlDeviceGetMemoryInfo");
   Memory memory{};
-  if (query == nullptr || query(handle_, &memory) != kSuccess) return std::nullopt;
+  if (query == nullptr || query(handle_, &memory) != kNvmlSuccess) return std::nullopt;
   return CardMemory{static_cast<Bytes>(memory.free), static_cast<Bytes>(memory.total)};
 }
 

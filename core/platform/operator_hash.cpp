@@ -22,14 +22,14 @@ struct Callback {
   std::array<bool, 104> flags{true};
 };
 
-std::atomic<const char* (*)(const void*)> name_of;
+std::atomic<const char* (*)(const void*)> operator_name;
 thread_local std::uint64_t hash;
 thread_local int depth;
 
 // Only the outermost operators count: what they call in turn depends on sizes.
 std::unique_ptr<char> on_start(const void* record) {
   if (depth++ == 0)
-    hash = hash * 0x100000001b3 + std::hash<std::string_view>{}(name_of.load()(record));
+    hash = hash * 0x100000001b3 + std::hash<std::string_view>{}(operator_name.load()(record));
   return nullptr;
 }
 
@@ -47,7 +47,7 @@ OperatorHash::OperatorHash(const std::string& library) {
   if (add_ == nullptr || remove_ == nullptr || name == nullptr) {
     throw Error(library + " has no profiler callbacks.");
   }
-  name_of = reinterpret_cast<const char* (*)(const void*)>(name);
+  operator_name = reinterpret_cast<const char* (*)(const void*)>(name);
 }
 
 void OperatorHash::start() {

@@ -17,7 +17,7 @@ int hooked_posix_memalign(void** block, std::size_t alignment, std::size_t size)
   return *block != nullptr ? 0 : ENOMEM;
 }
 
-void hooked_free(void* block) {
+void hooked_host_free(void* block) {
   if (block != nullptr) host_allocator.load()->deallocate(block);
 }
 
@@ -31,7 +31,7 @@ void hook_torch_cpu(HostAllocator& allocator) {
   }
   host_allocator = &allocator;
   // In this order, no block of ours can reach the real free().
-  c10->rebind("free", hooked_free);
+  c10->rebind("free", hooked_host_free);
   c10->rebind("posix_memalign", hooked_posix_memalign);
 }
 

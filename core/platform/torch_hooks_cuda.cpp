@@ -7,16 +7,13 @@
 #include <string>
 
 #include "base/error.h"
+#include "platform/cuda_status.h"
 #include "platform/library.h"
 #include "platform/page_properties.h"
 #include "platform/torch_hooks.h"
 
 namespace vramgov {
 namespace {
-
-// The runtime and the driver agree on these.
-constexpr int kSuccess = 0;
-constexpr int kOutOfMemory = 2;
 
 using Handle = PageHandle;
 using Flags = unsigned long long;

@@ -7,7 +7,12 @@ from ._core import CheckpointError, DoesNotFit, Error, InvalidInput
 from .policy import Always, Policy
 
 if TYPE_CHECKING:
+    # Not in __all__, where a star import would need their libraries.
+    from . import accelerate as accelerate
     from . import chaos
+    from . import dryrun as dryrun
+    from . import hf as hf
+    from . import lightning as lightning
     from ._estimate.api import estimate
     from ._estimate.result import Estimate
     from ._savings.summary import Plan
@@ -50,10 +55,14 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> object:
-    if name in ("accelerate", "chaos", "hf", "lightning"):
+def _import_lazily(name: str) -> object:
+    if name in ("accelerate", "chaos", "dryrun", "hf", "lightning"):
         return importlib.import_module(f".{name}", __name__)
     for module, names in _LAZY.items():
         if name in names:
             return getattr(importlib.import_module(f".{module}", __name__), name)
     raise AttributeError(f"module 'vramgov' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+    __getattr__ = _import_lazily

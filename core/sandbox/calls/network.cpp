@@ -13,19 +13,19 @@
 namespace vramgov::sandbox {
 namespace {
 
-using Address = decltype(Endpoint::address);
+using IpAddress = decltype(Endpoint::address);
 
 constexpr std::size_t kVersion4At = 12;
-constexpr Address kAny4 = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
-constexpr Address kAny6 = {};
-constexpr Address kLoopback4 = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0, 0, 1};
-constexpr Address kLoopback6 = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1};
+constexpr IpAddress kAny4 = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+constexpr IpAddress kAny6 = {};
+constexpr IpAddress kLoopback4 = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0, 0, 1};
+constexpr IpAddress kLoopback6 = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1};
 
-bool is_version4(const Address& address) {
+bool is_version4(const IpAddress& address) {
   return std::memcmp(address.data(), kAny4.data(), kVersion4At) == 0;
 }
 
-bool is_this_machine(const Address& address) {
+bool is_this_machine(const IpAddress& address) {
   if (address == kLoopback6 || (is_version4(address) && address[kVersion4At] == 127)) return true;
   ifaddrs* interfaces = nullptr;
   if (getifaddrs(&interfaces) != 0) return false;
@@ -91,7 +91,7 @@ void Network::claim(pid_t thread, int descriptor) {
 Receiver Network::receiver(const Endpoint& endpoint) const {
   constexpr std::size_t kLocal = 1, kState = 3, kInode = 9;
   constexpr std::string_view kListening = "0A";
-  Address address = endpoint.address;
+  IpAddress address = endpoint.address;
   if (address == kAny4) address = kLoopback4;
   if (address == kAny6) address = kLoopback6;
   if (!is_this_machine(address)) return Receiver::other_machine;

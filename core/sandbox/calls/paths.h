@@ -7,6 +7,8 @@
 
 namespace vramgov::sandbox {
 
+inline constexpr int kNoFollow = AT_SYMLINK_NOFOLLOW;
+
 constexpr Word kCurrentFolder = static_cast<Word>(AT_FDCWD);
 
 // The indices of the path and of the descriptor that it is relative to, if the call has one.

@@ -10,8 +10,6 @@
 namespace vramgov::sandbox {
 namespace {
 
-constexpr int kNoFollow = AT_SYMLINK_NOFOLLOW;
-
 void steer(Call& call, PathArgument where, const Place& place, const std::string& host) {
   if (!place.exists()) throw Failure(ENOENT);
   if (place.detour || host != place.host) redirect(call, where, host);

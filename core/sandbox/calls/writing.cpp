@@ -8,8 +8,6 @@
 namespace vramgov::sandbox {
 namespace {
 
-constexpr int kNoFollow = AT_SYMLINK_NOFOLLOW;
-
 void open_file(World& world, Call& call, PathArgument where, int flags, Word mode) {
   const int base = where.base < 0 ? AT_FDCWD : call.integer(where.base);
   const std::string path = call.path(where.path);
