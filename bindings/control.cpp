@@ -107,6 +107,7 @@ void bind_control(nb::module_& module) {
       .def("limit_samples", &Controller::limit_samples)
       .def("begin_step", &Controller::begin_step)
       .def("decide", &Controller::decide)
+      .def("spread", &Controller::spread)
       .def("succeeded", &Controller::succeeded)
       .def("failed", &Controller::failed)
       .def("spilled", &Controller::spilled)

@@ -1,15 +1,92 @@
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "control/agreement.h"
+#include "control/buckets.h"
+#include "control/meeting.h"
 
-void vramgov::bindings::bind_ranks(nb::module_& module) {
+namespace vramgov::bindings {
+namespace {
+
+void bind_meeting(nb::module_& module) {
   nb::enum_<Standing>(module, "Standing")
       .value("fine", Standing::kFine)
       .value("spoiled", Standing::kSpoiled)
       .value("does_not_fit", Standing::kDoesNotFit)
       .value("failed", Standing::kFailed);
-  module.attr("EXCHANGED_NUMBERS") = kExchangedNumbers;
+  nb::enum_<Topic>(module, "Topic")
+      .value("opening", Topic::kOpening)
+      .value("counts", Topic::kCounts)
+      .value("gather", Topic::kGather)
+      .value("used", Topic::kUsed)
+      .value("reduce", Topic::kReduce)
+      .value("verdict", Topic::kVerdict)
+      .value("set_up", Topic::kSetUp)
+      .value("save", Topic::kSave)
+      .value("resume", Topic::kResume);
+  nb::enum_<Turn>(module, "Turn")
+      .value("go", Turn::kGo)
+      .value("repeat", Turn::kRepeat)
+      .value("restart", Turn::kRestart)
+      .value("astray", Turn::kAstray)
+      .value("does_not_fit", Turn::kDoesNotFit)
+      .value("failed", Turn::kFailed);
+  module.attr("WISH_SAVE") = int{kWishSave};
+  module.attr("WISH_STOP") = int{kWishStop};
+  module.attr("WISH_REPORT") = int{kWishReport};
+  module.attr("MOST_NUMBERS") = Meeting::kMostNumbers;
+  module.attr("MOST_FLAGS") = Meeting::kMostFlags;
+  nb::class_<Word>(module, "Word").def(nb::init<Topic, std::int64_t, Standing, int>());
+  nb::class_<Ruling>(module, "Ruling")
+      .def_ro("turn", &Ruling::turn)
+      .def_ro("rank", &Ruling::rank)
+      .def_ro("topic", &Ruling::topic)
+      .def_ro("is_spoiled", &Ruling::is_spoiled)
+      .def_ro("wishes", &Ruling::wishes);
+  nb::class_<Meeting>(module, "Meeting")
+      .def(nb::init<int, int>())
+      .def("say", &Meeting::say)
+      .def("say_flags", &Meeting::say_flags)
+      .def(
+          "table",
+          [](Meeting& meeting) {
+            const std::span table = meeting.table();
+            return nb::ndarray<nb::numpy, std::int64_t>(table.data(), {table.size()});
+          },
+          nb::rv_policy::reference_internal)
+      .def("rule", &Meeting::rule)
+      .def("numbers", &Meeting::numbers)
+      .def("flags", &Meeting::flags);
+}
+
+void bind_buckets(nb::module_& module) {
+  nb::class_<GradientForm>(module, "GradientForm").def(nb::init<int, Bytes, std::int64_t>());
+  nb::class_<BucketPart>(module, "BucketPart")
+      .def_ro("gradient", &BucketPart::gradient)
+      .def_ro("begin_row", &BucketPart::begin_row)
+      .def_ro("end_row", &BucketPart::end_row)
+      .def_ro("offset_bytes", &BucketPart::offset_bytes);
+  nb::class_<Bucket>(module, "Bucket")
+      .def_ro("parts", &Bucket::parts)
+      .def_ro("size_bytes", &Bucket::size_bytes);
+  nb::class_<Buckets>(module, "Buckets")
+      .def(nb::init<const std::vector<GradientForm>&, Bytes>())
+      .def("all", &Buckets::all)
+      .def("begin_round", &Buckets::begin_round)
+      .def("end_round", &Buckets::end_round)
+      .def("before_backward", &Buckets::before_backward)
+      .def("stop_sending_early", &Buckets::stop_sending_early)
+      .def("arrived", &Buckets::arrived)
+      .def("take", &Buckets::take)
+      .def_rw("is_spoiled", &Buckets::is_spoiled);
+}
+
+}  // namespace
+
+void bind_ranks(nb::module_& module) {
+  bind_meeting(module);
+  bind_buckets(module);
   nb::class_<RankReport>(module, "RankReport")
       .def(nb::init<std::int64_t, std::int64_t, int, std::vector<double>>());
   nb::class_<Agreement>(module, "Agreement")
@@ -19,3 +96,5 @@ void vramgov::bindings::bind_ranks(nb::module_& module) {
       .def_ro("totals", &Agreement::totals);
   module.def("agree", agree);
 }
+
+}  // namespace vramgov::bindings

@@ -4,6 +4,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
@@ -19,6 +20,7 @@ using namespace store;
 void bind_reading(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def_ro("path", &Checkpoint::path)
+      .def_ro("number", &Checkpoint::number)
       .def_ro("problem", &Checkpoint::problem)
       .def_prop_ro("step", [](const Checkpoint& one) { return one.manifest.step; })
       .def_prop_ro("unix_seconds", [](const Checkpoint& one) { return one.manifest.unix_seconds; })
@@ -40,6 +42,12 @@ void bind_writing(nb::module_& module) {
   nb::class_<Store>(module, "Store")
       .def(nb::init<const Path&, int>(),
            nb::sig("def __init__(self, run_folder: pathlib.Path, keep: int, /) -> None"))
+      .def_static(
+          "follower",
+          [](const Path& folder) { return std::make_unique<Store>(folder, Store::Follower()); },
+          nb::sig("def follower(run_folder: pathlib.Path, /) -> Store"))
+      .def_prop_ro("ticket", &Store::ticket)
+      .def("follow", &Store::follow)
       .def_prop_ro("folder", &Store::folder)
       .def("choose", &Store::choose, WithoutGil(),
            nb::sig("def choose(self, path: pathlib.Path, /) -> CheckpointChoice"))
@@ -69,6 +77,7 @@ void bind_writing(nb::module_& module) {
             save.append({reinterpret_cast<const std::byte*>(address), size_bytes});
           },
           WithoutGil())
+      .def("finish", &Save::finish, WithoutGil())
       .def("commit", &Save::commit, WithoutGil())
       .def("abandon", &Save::abandon, WithoutGil());
 
@@ -97,9 +106,10 @@ void bind_store(nb::module_& module) {
   const nb::exception<CheckpointError> error(module, "CheckpointError", module.attr("Error"));
   const nb::exception<FolderInUse> in_use(module, "FolderInUse", error);
   nb::class_<FileEntry>(module, "FileEntry")
-      .def(nb::init<std::string, Bytes>())
+      .def(nb::init<std::string, Bytes, std::uint32_t>())
       .def_ro("name", &FileEntry::name)
-      .def_ro("size_bytes", &FileEntry::size_bytes);
+      .def_ro("size_bytes", &FileEntry::size_bytes)
+      .def_ro("checksum", &FileEntry::checksum);
   bind_reading(module);
   bind_writing(module);
   bind_chaos(module);

@@ -1,104 +1,39 @@
-"""What each rank does for test_ranks.py. Each also trains a twin on the batch of all ranks."""
+"""What each rank does for test_ranks.py."""
 
-import copy
 import os
 import random
-import sys
 import tempfile
 
 import pytest
+import rank_checkpoints
 import torch
 import torch.distributed as dist
+from rank_runs import Model, Pair, batches, by_token, main, picked, spread, two_terms, whole
 from torch import nn
-from torch.nn import functional as F
-from torch.nn.parallel import DistributedDataParallel
 from training import assert_match, at_most, held_bytes, padded_tokens
 
 import vramgov
 from vramgov._ranks import reducer
 
 FAILURES = int(os.environ.get("VRAMGOV_FAILURES", "30"))
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
-class Model(nn.Module):
-    def __init__(self, middle=nn.Tanh):
-        super().__init__()
-        layers = [nn.Embedding(50, 48), nn.Linear(48, 48), middle(), nn.Linear(48, 50)]
-        self.layers, self.unused = nn.Sequential(*layers), nn.Linear(2, 2)
-        self.rare = nn.Parameter(torch.zeros(50))
-
-    def forward(self, tokens):
-        return self.layers(tokens)
-
-
-def by_token(model, batch):
-    return F.cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten())
-
-
-def two_terms(model, batch):
-    logits, mask = model(batch["input_ids"]), batch["attention_mask"]
-    each = F.cross_entropy(logits.transpose(1, 2), batch["labels"], reduction="none")
-    return each.sum() / mask.sum() + logits[:, 0].square().mean(), mask.sum()
-
-
-def picked(model, batch):
-    logits = model(batch["input_ids"])
-    return logits[batch["attention_mask"].bool()].square().mean()
-
-
-def batches(chance):
-    """This rank's and that of all. Samples and tokens are uneven, and a rank may have no target."""
-    sizes = [chance.randint(1, 7) for _ in range(SIZE)]
-    lengths = [chance.choice([1, 1, 3, 12]) for _ in range(sum(sizes))]
-    whole = padded_tokens(lengths, 12)
-    if chance.random() < 0.3:
-        whole["labels"][: sizes[0]] = -100
-    begin = sum(sizes[:RANK])
-    return {key: one[begin : begin + sizes[RANK]] for key, one in whole.items()}, whole
-
-
-class Pair:
-    def __init__(self, model=None, **options):
-        torch.manual_seed(0)
-        self.model = (model or Model()).double()
-        self.ddp = DistributedDataParallel(self.model)
-        self.twin = copy.deepcopy(self.model)
-        self.optimizers = [torch.optim.AdamW(one.parameters()) for one in (self.model, self.twin)]
-        self.gov = vramgov.Governor(self.ddp, self.optimizers[0], max_grad_norm=0.5, **options)
-        self.chance = random.Random(0)
-
-    def step(self, loss_of):
-        own, whole = batches(self.chance)
-        result = self.gov.step(own, lambda piece: loss_of(self.ddp, piece))
-        budget, self.gov.budget = self.gov.budget, None
-        self.optimizers[1].zero_grad()
-        output = loss_of(self.twin, whole)
-        loss, extra = output if isinstance(output, tuple) else (output, None)
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.twin.parameters(), 0.5)
-        self.optimizers[1].step()
-        assert_match([result.loss], [loss])
-        assert_match(self.model.parameters(), self.twin.parameters())
-        assert result.extras == extra and self.model.unused.weight.grad is None
-        self.gov.budget = budget
-        return result
-
-
-def check_pressure_on_one_rank_and_uneven_counts():
+def check_any_pressure_on_one_rank_and_uneven_counts(engine):
     for loss_of in by_token, two_terms, picked:
-        pair = Pair(policy=at_most(2) if RANK == 1 else None)
+        pair = Pair(engine, policy=at_most(2) if RANK == 1 else None)
         with pair.gov:
             pieces = [len(pair.step(loss_of).pieces) for _ in range(6)]
         assert RANK != 1 or max(pieces) > 1
 
 
-def check_savings_on_one_rank():
-    model = Model(
+def check_ddp_savings_on_one_rank(engine):
+    model = lambda: Model(  # noqa: E731
         lambda: nn.Sequential(
             *(nn.Linear(*one) for one in [(48, 256), *[(256, 256)] * 6, (256, 48)])
         )
     )
-    pair = Pair(model)
+    pair = Pair(engine, model)
     with pair.gov:
         pair.step(by_token)
         pair.gov.budget = held_bytes() - (6 << 20) if RANK == 0 else None
@@ -107,7 +42,7 @@ def check_savings_on_one_rank():
         assert (pair.gov.plan is not None) == (RANK == 0)
 
 
-def check_failures_at_random_ranks_and_places():
+def check_any_failures_at_random_ranks_and_places(engine):
     chance, pending, struck = random.Random(1), [], 0
 
     def strike(place, *_):
@@ -117,7 +52,7 @@ def check_failures_at_random_ranks_and_places():
 
     for failure in range(FAILURES):
         if failure % 5 == 0:  # so that some come in a first step
-            pair = Pair()
+            pair = Pair(engine)
             for index, layer in enumerate(pair.model.layers):
 
                 def after(_, __, output, index=index):
@@ -137,11 +72,11 @@ def check_failures_at_random_ranks_and_places():
     assert struck == FAILURES
 
 
-def check_that_all_raise_if_one_cannot_go_on():
-    pair = Pair()
+def check_any_that_all_raise_if_one_cannot_go_on(engine):
+    pair = Pair(engine)
     with pair.gov:
         for when in "first", "later":
-            before = copy.deepcopy(pair.model.state_dict())
+            before = whole(pair.model.state_dict().values())
             pair.gov.budget = "1KiB" if RANK == 1 else None
             with pytest.raises(vramgov.DoesNotFit):
                 pair.step(by_token)
@@ -149,25 +84,31 @@ def check_that_all_raise_if_one_cannot_go_on():
             fails = lambda model, piece: by_token(model, piece) * (1 / (RANK != 0))  # noqa: E731
             with pytest.raises(ZeroDivisionError if RANK == 0 else vramgov.Error):
                 pair.step(fails)
-            assert_match(pair.model.state_dict().values(), before.values()), when
+            with pytest.raises(vramgov.InvalidInput if RANK == 0 else vramgov.Error):
+                pair.gov.step(
+                    padded_tokens([12] * 4, 12)["labels"][: RANK * 4].abs() % 50,
+                    lambda b: pair.outer(b).mean(),
+                )
+            assert_match(whole(pair.model.state_dict().values()), before), when
             pair.step(by_token)
 
 
-def check_that_no_rank_splits_if_one_cannot():
-    pair = Pair(policy=at_most(2))
+def check_any_that_no_rank_splits_if_one_cannot(engine):
+    pair = Pair(engine, policy=at_most(2))
     own = padded_tokens([12] * 4, 12)
 
     def loss_of(piece):
-        return by_token(pair.ddp, piece) + (RANK == 0 and pair.ddp(piece["input_ids"]).std())
+        logits = pair.outer(piece["input_ids"])
+        return logits.mean() + (RANK == 0 and logits.std())
 
     with pair.gov:
         result = pair.gov.step(own, loss_of)
         assert result.pieces == [4] and (RANK == 0 or "rank 0" in result.note)
         with pytest.raises(vramgov.InvalidInput, match="collective"):
-            pair.gov.step(own, lambda piece: (dist.barrier(), by_token(pair.ddp, piece))[1])
+            pair.gov.step(own, lambda piece: (dist.barrier(), by_token(pair.outer, piece))[1])
 
 
-def check_frameworks():
+def check_ddp_frameworks(engine):
     from framework_runs import fit_module, fit_trainer
 
     with tempfile.TemporaryDirectory() as folder:
@@ -187,12 +128,93 @@ def check_frameworks():
         assert_match(ours.parameters(), plain.parameters())
 
 
+def check_any_real_budget_on_one_rank(engine):
+    """Activations of 30 MiB, of which one rank has room for ever less, and then for all again."""
+    pair = Pair(engine, savings=False)
+    everything = padded_tokens([256] * 64 * SIZE, 256)
+    own = {key: one.chunk(SIZE)[RANK] for key, one in everything.items()}
+    counts = []
+    with pair.gov:
+        for room_mib in None, 16, 6, *[None] * 9:
+            pair.gov.budget = room_mib and (held_bytes() + (room_mib << 20) if RANK == 1 else None)
+            counts.append(len(pair.step(by_token, (own, everything)).pieces))
+    adapts = RANK == 1 or engine != "ddp"
+    assert (counts[0], counts[-1]) == (1, 1) and (counts[2] > counts[1] > 1) == adapts, counts
+
+
+def check_sharded_failure_at_each_allocation(engine):
+    """Also those of FSDP itself, between one collective and the next."""
+    pair = Pair(engine, policy=at_most(4))
+    with pair.gov:
+        pair.step(by_token)
+        seen = set()
+        for turn, room_kib in enumerate(range(0, 240, 10)):
+            before, both = whole(pair.model.parameters()), batches(pair.chance)
+            pair.gov.budget = held_bytes() + (room_kib << 10) + 1 if turn % SIZE == RANK else None
+            try:
+                pair.step(by_token, both)
+                seen.add("finished")
+            except vramgov.DoesNotFit:
+                pair.gov.budget = None
+                assert_match(whole(pair.model.parameters()), before)
+                seen.add("refused")
+            pair.gov.budget = None
+    assert seen == {"finished", "refused"}
+
+
+def check_sharded_evaluation(engine):
+    pair = Pair(engine, policy=at_most(2) if RANK == 1 else None)
+    with pair.gov:
+        for _ in range(6):
+            own = batches(pair.chance)[0]["input_ids"]
+            assert_match([pair.gov.map(own, pair.outer)], [pair.twin(own)])
+            coupled = pair.gov.map(
+                own, lambda b: pair.outer(b) - (RANK == 0) * b.flip(0)[..., None]
+            )
+            assert_match([coupled], [pair.twin(own) - (RANK == 0) * own.flip(0)[..., None]])
+            pair.step(by_token)
+        with torch.no_grad():  # FSDP by itself, between steps
+            assert_match([pair.outer(own)], [pair.twin(own)])
+        pair.step(by_token)
+        with pytest.raises(vramgov.Error, match="together"):
+            (pair.gov.map if RANK else pair.gov.step)(own, lambda b: pair.outer(b).mean())
+        pair.step(by_token)
+
+
+def check_sharded_parameters_that_only_some_ranks_use(engine):
+    class Rare(Model):
+        def has_rare(self, tokens):
+            return bool((tokens == 7).any())
+
+    pair = Pair(engine, Rare, split="never")
+    with pair.gov:
+        for with_seven in [], [0], [], [SIZE - 1]:
+            everything = padded_tokens([12] * 2 * SIZE, 12)
+            everything["input_ids"][everything["input_ids"] == 7] = 8
+            everything["input_ids"][[2 * one for one in with_seven], 0] = 7
+            own = {key: one.chunk(SIZE)[RANK] for key, one in everything.items()}
+            pair.step(by_token, (own, everything))
+            assert (pair.model.rare.grad is not None) == bool(with_seven)
+        with pytest.raises(vramgov.Error, match="different sharded modules"):
+            pair.gov.step(own, lambda b: sum(by_token(pair.outer, b) for _ in range(1 + RANK)))
+        pair.step(by_token, (own, everything))
+
+
+def check_sharded_options(engine):
+    for reshard in False, True, *[2] * (SIZE == 4 and engine == "fsdp"):
+        pair = Pair(engine, sharding={"reshard_after_forward": reshard}, policy=at_most(1 + RANK))
+        pair.model.layers[1].set_modules_to_forward_prefetch([pair.model.layers[3]])
+        with pair.gov:
+            for _ in range(3):
+                pair.step(two_terms)
+    model = Model()
+    spread(model.layers, engine, units=[])
+    with pytest.raises(vramgov.InvalidInput, match="rare is trained but not sharded"):
+        vramgov.Governor(model, torch.optim.SGD(model.parameters()))
+    with pytest.raises(vramgov.InvalidInput, match="Governor"):
+        vramgov.wrap(model)
+
+
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    RANK, SIZE = dist.get_rank(), dist.get_world_size()
     reducer._BUCKET_BYTES = 8 << 10  # so that some are under way when a failure comes
-    for name, check in [*globals().items()]:
-        if name.startswith("check_") and any(word in name for word in sys.argv[1:] or [""]):
-            check()
-            print("passed:", name, flush=True)
-    dist.destroy_process_group()
+    main(globals() | vars(rank_checkpoints))

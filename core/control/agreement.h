@@ -6,12 +6,6 @@
 
 namespace vramgov {
 
-// From best to worst. The worst rank's is the step's.
-enum class Standing : std::uint8_t { kFine, kSpoiled, kDoesNotFit, kFailed };
-
-// In one exchange, whose size must not depend on what a rank has found.
-inline constexpr int kExchangedNumbers = 64;
-
 // Of one rank's batch.
 struct RankReport {
   std::int64_t samples = 0;

@@ -36,6 +36,10 @@ void Controller::begin_step(bool smallest) {
   setbacks_.next_step();
 }
 
+Plan Controller::spread(const Plan& plan, const Work& work, int count) const {
+  return vramgov::spread(plan, work, policy_, count);
+}
+
 void Controller::succeeded(const Shape& shape, Bytes peak_bytes) {
   model_.observe(shape, std::max<Bytes>(peak_bytes - step_.held_bytes, 0));
   setbacks_.succeeded(shape);

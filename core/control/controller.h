@@ -40,6 +40,9 @@ class Controller {
   Decision decide(const Work& work, const Room& room, Bytes held_bytes, double now_seconds,
                   const std::string& obstacle);
 
+  // The plan in `count` pieces, as far as that is allowed, to keep pace with another rank.
+  Plan spread(const Plan& plan, const Work& work, int count) const;
+
   void succeeded(const Shape& shape, Bytes peak_bytes);
   // A piece ran out of memory; or, with a shape of no samples, something between the pieces.
   void failed(const Shape& shape, const Usage& usage, const std::string& phase);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <queue>
 
 namespace vramgov {
 namespace {
@@ -51,16 +52,19 @@ int count_dense_pieces(const Work& work, const Policy& policy, const Fits& fits)
                   ceil_div(samples, largest));
 }
 
-Plan pack_dense(const Work& work, const Policy& policy, const Fits& fits) {
-  const int samples = work.samples;
-  const int count = count_dense_pieces(work, policy, fits);
-  Plan plan;
-  for (int begin = 0, left = count; begin < samples; --left) {
-    const int size = work.even_pieces ? ceil_div(samples, count) : ceil_div(samples - begin, left);
-    const int end = std::min(begin + size, samples);
-    plan.pieces.push_back({begin, end, {}, work.elements_per_sample});
+void divide(const Piece& whole, int count, bool even, std::vector<Piece>& into) {
+  for (int begin = whole.begin, left = count; begin < whole.end; --left) {
+    const int size =
+        even ? ceil_div(whole.end - whole.begin, count) : ceil_div(whole.end - begin, left);
+    const int end = std::min(begin + size, whole.end);
+    into.push_back({begin, end, whole.widths, whole.elements_per_sample});
     begin = end;
   }
+}
+
+Plan in_equal_pieces(const Work& work, int count) {
+  Plan plan;
+  divide({0, work.samples, {}, work.elements_per_sample}, count, work.even_pieces, plan.pieces);
   return plan;
 }
 
@@ -173,8 +177,37 @@ int smallest_piece(const Work& work, const Policy& policy) {
   return std::min(std::max(policy.min_micro_batch, work.fewest_samples), work.samples);
 }
 
+Plan spread(const Plan& plan, const Work& work, const Policy& policy, int count) {
+  const int smallest = smallest_piece(work, policy);
+  const int present = static_cast<int>(plan.pieces.size());
+  count = std::min(count, work.samples / smallest);
+  if (count <= present) return plan;
+  if (plan.order.empty()) return in_equal_pieces(work, count);
+
+  std::vector<int> shares(present, 1);
+  const auto cost = [&](int index) {  // of each of its parts; nothing if it cannot have more
+    const Piece& piece = plan.pieces[index];
+    const int samples = piece.end - piece.begin;
+    if (samples / (shares[index] + 1) < smallest) return 0.0;
+    return static_cast<double>(piece.elements_per_sample) * samples / shares[index];
+  };
+  std::priority_queue<std::pair<double, int>> dearest;
+  for (int index = 0; index < present; ++index) dearest.emplace(cost(index), index);
+  for (int made = present; made < count && dearest.top().first > 0; ++made) {
+    const int index = dearest.top().second;
+    dearest.pop();
+    ++shares[index];
+    dearest.emplace(cost(index), index);
+  }
+  Plan finer{plan.order, {}};
+  for (int index = 0; index < present; ++index) {
+    divide(plan.pieces[index], shares[index], false, finer.pieces);
+  }
+  return finer;
+}
+
 Plan pack(const Work& work, const Policy& policy, const Fits& fits) {
-  Plan dense = pack_dense(work, policy, fits);
+  Plan dense = in_equal_pieces(work, count_dense_pieces(work, policy, fits));
   if (work.axes.empty() || !work.may_split) return dense;
 
   double dense_tokens = dense.pieces.size() * tokens_per_start(work);

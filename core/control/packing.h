@@ -14,6 +14,9 @@ using Fits = std::function<bool(const Shape&)>;
 // smallest allowed size is used even if it does not fit. Every sample is in exactly one piece.
 Plan pack(const Work& work, const Policy& policy, const Fits& fits);
 
+// Cuts the plan's pieces further, until there are `count` or none may be smaller. None grows.
+Plan spread(const Plan& plan, const Work& work, const Policy& policy, int count);
+
 // The fewest samples that a piece may have.
 int smallest_piece(const Work& work, const Policy& policy);
 

@@ -160,15 +160,25 @@ void Save::write(std::span<const std::byte> data) {
   written_bytes_ = (written_bytes_ + std::ssize(data)) % file.size_bytes;
 }
 
-Saved Save::commit() {
+std::vector<FileEntry> Save::finish() {
   if (is_over_ || claimed_files_ < files_.size()) fail("Some of its bytes are missing.");
   stop_writer();
-  Saved saved;
   try {
     if (!failure_.empty()) throw Error(failure_);
     for (NewFile& file : open_files_) file.sync();
     open_files_.clear();
-    saved.path = store_->commit(step_, files_);
+  } catch (const Error& error) {
+    fail(error.what());
+  }
+  return files_;
+}
+
+Saved Save::commit(const std::vector<FileEntry>& others) {
+  std::vector<FileEntry> files = finish();
+  files.insert(files.end(), others.begin(), others.end());
+  Saved saved;
+  try {
+    saved.path = store_->commit(step_, std::move(files));
   } catch (const Error& error) {
     fail(error.what());
   }

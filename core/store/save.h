@@ -39,7 +39,10 @@ class Save {
   std::span<std::byte> claim(Bytes size_bytes);
   // Claims room for them, and copies them.
   void append(std::span<const std::byte> data);
-  Saved commit();
+  // Makes the files durable, and gives them with their checksums. A follower goes no further.
+  std::vector<FileEntry> finish();
+  // With the files that followers have finished.
+  Saved commit(const std::vector<FileEntry>& others = {});
   void abandon() noexcept;
 
  private:

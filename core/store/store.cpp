@@ -7,35 +7,42 @@ namespace vramgov::store {
 namespace {
 
 constexpr const char* kUnfinished = ".unfinished-";
+constexpr const char* kLockName = "lock";
 
 std::uint64_t random_number() {
   std::random_device random;
   return std::uniform_int_distribution<std::uint64_t>()(random);
 }
 
-Path unfinished_in(const Path& folder) {
-  return folder / (kUnfinished + std::to_string(random_number()));
-}
+std::int64_t new_ticket() { return static_cast<std::int64_t>(random_number() >> 12); }
 
-FileLock lock_in(Disk& disk, const Path& folder) try {
-  make_folders(disk, folder);
-  return FileLock(folder / "lock");
-} catch (const Error& error) {
-  throw CheckpointError(std::string(error.what()) + " Give a run_dir that can be written.");
+Path unfinished_in(const Path& folder, std::int64_t ticket) {
+  return folder / (kUnfinished + std::to_string(ticket));
 }
 
 }  // namespace
 
 Store::Store(const Path& run_folder, int keep, Disk& disk)
-    : disk_(&disk),
-      folder_(run_folder / kFolderName),
-      lock_(lock_in(disk, folder_)),
-      keep_(keep),
-      run_(random_number()) {
-  if (lock_.is_held()) return;
+    : disk_(&disk), folder_(run_folder / kFolderName), keep_(keep), run_(random_number()) {
+  try {
+    make_folders(disk, folder_);
+    if (lock_.emplace(folder_ / kLockName).is_held()) return;
+  } catch (const Error& error) {
+    throw CheckpointError(std::string(error.what()) + " Give a run_dir that can be written.");
+  }
   throw FolderInUse("Another live run is using " + run_folder.string() +
                     ". End that process or close() its governor, or give another run_dir.");
 }
+
+Store::Store(const Path& run_folder, Follower /*tag*/, Disk& disk)
+    : disk_(&disk), folder_(run_folder / kFolderName), is_follower_(true) {
+  if (std::error_code error; std::filesystem::exists(folder_ / kLockName, error)) return;
+  throw CheckpointError("This rank does not see the first rank's checkpoints in " +
+                        run_folder.string() +
+                        ". Give all ranks the same run_dir, on a file system that they share.");
+}
+
+void Store::follow(std::int64_t ticket) { staged_ = unfinished_in(folder_, ticket); }
 
 Choice Store::choose(const Path& path) {
   Choice choice = choose_checkpoint(path);
@@ -44,7 +51,8 @@ Choice Store::choose(const Path& path) {
 }
 
 Path Store::stage(Bytes size_bytes) {
-  if (!lock_.is_held()) throw Error("This process does not hold the folder's lock.");
+  if (is_follower_) return staged_;
+  if (!lock_ || !lock_->is_held()) throw Error("This process does not hold the folder's lock.");
   if (is_taken_.exchange(true)) throw Error("Another save is under way.");
   try {
     return make_staged(size_bytes);
@@ -55,7 +63,7 @@ Path Store::stage(Bytes size_bytes) {
 }
 
 void Store::end_save() noexcept {
-  if (!staged_.empty()) sweep();
+  if (!staged_.empty() && !is_follower_) sweep();
   is_taken_ = false;
 }
 
@@ -66,7 +74,8 @@ Path Store::make_staged(Bytes size_bytes) {
     throw Error("No space: it takes " + format_size(size_bytes) + ", and that disk has " +
                 format_size(free) + " free.");
   }
-  staged_ = unfinished_in(folder_);
+  ticket_ = new_ticket();
+  staged_ = unfinished_in(folder_, ticket_);
   if (disk_->make_folder(staged_) != 0) throw system_failure("Cannot write in " + folder_.string());
   return staged_;
 }
@@ -104,7 +113,7 @@ void Store::prune() {
       kept += damaged_.contains(one.path) ? 0 : 1;
       continue;
     }
-    const Path doomed = unfinished_in(folder_);
+    const Path doomed = unfinished_in(folder_, new_ticket());
     const std::string what = "Cannot remove the old checkpoint " + one.path.string();
     if (disk_->rename(one.path, doomed) != 0) throw system_failure(what);
     sync_folder(*disk_, folder_);

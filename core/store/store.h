@@ -21,6 +21,15 @@ class Store {
   // Makes and locks the folder, and leaves what is in it as it is. `run_folder` is absolute.
   Store(const Path& run_folder, int keep, Disk& disk = Disk::real());
 
+  // That of another rank, which has made the folder. This one only adds files to that rank's saves.
+  struct Follower {};
+  Store(const Path& run_folder, Follower /*tag*/, Disk& disk = Disk::real());
+
+  // Names the save that is staged, to followers. A double holds it exactly.
+  std::int64_t ticket() const { return ticket_; }
+  // Before a follower's save.
+  void follow(std::int64_t ticket);
+
   const Path& folder() const { return folder_; }
   Disk& disk() const { return *disk_; }
 
@@ -29,7 +38,7 @@ class Store {
   // A run removes only its own checkpoints, and those of the runs that it continues.
   void continue_from(const Checkpoint& checkpoint) { run_ = checkpoint.manifest.run; }
 
-  void unlock() { lock_.release(); }
+  void unlock() { lock_.reset(); }
 
   // An empty folder for the files. It throws if the disk lacks the room, or a save has not ended.
   Path stage(Bytes size_bytes);
@@ -46,9 +55,11 @@ class Store {
 
   Disk* disk_;
   Path folder_;
-  FileLock lock_;
-  int keep_;
-  std::uint64_t run_;
+  std::optional<FileLock> lock_;
+  bool is_follower_ = false;
+  int keep_ = 0;
+  std::uint64_t run_ = 0;
+  std::int64_t ticket_ = 0;
   Path staged_;
   std::atomic<bool> is_taken_ = false;
   std::set<Path> damaged_;

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from . import _core
+from . import _core, _torch
 from ._batch import SplitFunction
 from ._core import InvalidInput
 from .policy import Always, Policy
@@ -18,15 +18,22 @@ _SPLIT_MODES = ("auto", "always", "never")
 
 
 def check_training(
-    model: Any, optimizer: Any, scheduler: Any, scaler: Any, max_grad_norm: Any
+    model: Any,
+    optimizer: Any,
+    scheduler: Any,
+    scaler: Any,
+    max_grad_norm: Any,
+    shards: bool = False,
 ) -> None:
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for module in model.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel) or hasattr(module, "unshard"):
+        is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+        is_first_fsdp = type(module).__name__ == "FullyShardedDataParallel"
+        if is_ddp or is_first_fsdp or (_torch.is_fully_sharded(module) and not shards):
             raise InvalidInput(
                 f"{type(module).__name__} is not supported here. What works across processes is a "
-                "Governor on a whole model in DistributedDataParallel."
+                "Governor on a whole model in DistributedDataParallel, or on one after fully_shard."
             )
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
         raise InvalidInput(

@@ -141,7 +141,8 @@ class Attributes(Snapshot):
         for table, saved in self.changed():
             module = self._module_of[id(table)]
             for name, value in table.items():
-                if name not in saved or value is not saved[name]:
+                is_new = name not in saved or value is not saved[name]
+                if is_new and not _torch.is_shard(saved.get(name)):  # FSDP swaps those
                     yield Change(module, name, value, table is not vars(module))
         for module, name, tensor, data in self._data:
             if _has_moved(tensor, data):

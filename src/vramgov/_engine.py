@@ -73,6 +73,8 @@ class Engine:
         self._workloads[key] = workload
         if len(self._workloads) > _WORKLOADS_KEPT:
             del self._workloads[next(iter(self._workloads))]
+        if team := self.rig.gradients.team:
+            function = team.guard(function, finish is not None)
         return _Run(self, workload, batch, function, finish)()
 
     def set_policy(self, policy: _core.Policy) -> None:

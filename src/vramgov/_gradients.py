@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from . import _core
+from . import _core, _torch
 
 if TYPE_CHECKING:
     from ._ranks.team import Team
@@ -51,12 +51,20 @@ class Gradients:
         self.trained = [one for one in self.parameters if one.requires_grad]
         self._frozen = [one for one in self.parameters if not one.requires_grad]
         self._narrow = [one for one in self.trained if one.dtype in _NARROW]
-        self.bytes = sum(one.nbytes for one in self.trained)
-        self.wide_sum_bytes = sum(4 * one.numel() for one in self._narrow)
+        self.bytes = sum(_torch.local(one).nbytes for one in self.trained)
+        self.wide_sum_bytes = sum(4 * _torch.local(one).numel() for one in self._narrow)
         # Looking a token up costs nothing, however large the table.
         layers = [one for one in self._model.modules() if not isinstance(one, nn.Embedding)]
         used = {one for layer in layers for one in layer.parameters(recurse=False)}
         self.elements = sum(one.numel() for one in used)
+
+    def leaves(self) -> list[Tensor]:
+        """The trained tensors that the function computes with."""
+        return self.team.leaves(self.trained) if self.team else self.trained
+
+    def present(self) -> list[Tensor]:
+        """This rank's part of each gradient there is."""
+        return [_torch.local(one.grad) for one in self.trained if one.grad is not None]
 
     def describe(self, work: _core.Work, training: bool) -> None:
         work.parameters = self.elements
@@ -85,8 +93,6 @@ class Gradients:
 
     def clear(self) -> None:
         self._wide_sums.clear()
-        if self.team is not None:
-            self.team.reducer.stop_overlapping()
         for one in chain(self.parameters, self._foreign):
             one.grad = None
 
@@ -99,7 +105,7 @@ class Gradients:
 
     @property
     def widened_bytes(self) -> int:
-        return sum(total.nbytes for total in self._wide_sums.values())
+        return sum(_torch.local(total).nbytes for total in self._wide_sums.values())
 
     def widen(self) -> None:
         """Moves 16-bit gradients into float32 sums."""

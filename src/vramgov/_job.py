@@ -112,10 +112,14 @@ class Job:
             self.habits.leaves_known = True
         if scaled and self.rig.scaler is not None:
             loss = self.rig.scaler.scale(loss)
+        if scaled and (team := self.rig.gradients.team) and team.loss_factor != 1:
+            loss = loss * team.loss_factor
         with without_autocast(self.rig.device):
             loss.backward()
 
     def undo(self) -> None:
+        if team := self.rig.gradients.team:
+            team.abandon()
         if self.training:
             self.rig.gradients.clear()
         self.rig.state.restore()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _core
+from . import _core, _torch
 from ._gradients import Gradients
 from ._job import Rig
 from ._memory import storages_of
@@ -23,7 +23,7 @@ def lasting_tensors(
     entries = optimizer.state.values() if optimizer else ()
     state = (one for entry in entries if isinstance(entry, dict) for one in entry.values())
     everything = chain(gradients.parameters, model.buffers(), state)
-    return (one for one in everything if isinstance(one, Tensor))
+    return (_torch.local(one) for one in everything if isinstance(one, Tensor))
 
 
 class Spill:
@@ -40,7 +40,7 @@ class Spill:
         if self._homing.is_due(spilled_bytes, room.on_device_bytes) and usage.spilled_bytes:
             results = Tree([(one.output, one.finished) for one in outcomes], "output").leaves
             lasting = lasting_tensors(rig.model, rig.gradients, self._optimizer)
-            self._move_back(chain(lasting, results, (one.grad for one in rig.gradients.trained)))
+            self._move_back(chain(lasting, results, rig.gradients.present()))
         return spilled_bytes
 
     def _move_back(self, candidates: Iterable[object]) -> None:

@@ -13,6 +13,7 @@ from ._batch import Batch
 from ._job import Job
 from ._oom import is_out_of_memory, release_frames
 from ._padding import Axis, find_axes
+from ._ranks.channel import Restart
 from ._ranks.weighing import Dissent
 from ._split.check import CheckDoesNotFit
 from ._split.pieces import Run, StaleCounts, Unchecked, run_whole
@@ -48,6 +49,8 @@ class Outcome(NamedTuple):
     note: str
     finished: Any  # what `finish` returned
     spilled_bytes: int
+    is_split: bool  # or trimmed
+    obstacle: str  # to splitting
 
 
 class Step:
@@ -64,7 +67,7 @@ class Step:
         self._splitter = splitter
         self._batch = batch
         self._finish = finish
-        self._team = job.rig.gradients.team if job.training else None
+        self._team = job.rig.gradients.team
         self._weighing = self._team and self._team.weighing
         self._retries = 0
         self._spilled_before_bytes = 0
@@ -111,7 +114,7 @@ class Step:
                 saver.expect_pieces(not plan.is_whole or self._watches_whole())
             rig.limit.set(room.on_device_bytes)
             retries = self._retries
-            outcome = self._try(plan, axes if plan.order else [], room.now_bytes)
+            outcome = self._try(plan, work, axes if plan.order else [], room.now_bytes)
             if outcome is not None:
                 rig.state.learn()
                 if self._first_step:
@@ -165,6 +168,9 @@ class Step:
             backward = self._weighing.whole(self._batch.samples, job.backward)
         if self._team:
             self._team.before_last_backward(job.rig.steering.saver is None)
+            for _ in range(0 if job.training else self._team.passes - 1):  # for the others' sake
+                run_whole(job, self._batch, None)
+                job.rig.state.restore()
         return run_whole(job, self._batch, backward)
 
     def _axes(self) -> list[Axis]:
@@ -202,7 +208,9 @@ class Step:
         rig.scribe.wait(room)
         time.sleep(decision.wait_seconds)
 
-    def _try(self, plan: _core.Plan, axes: list[Axis], limit_bytes: int) -> Outcome | None:
+    def _try(
+        self, plan: _core.Plan, work: _core.Work, axes: list[Axis], limit_bytes: int
+    ) -> Outcome | None:
         """None if the try failed, or was spent on a check."""
         job, splitter = self._job, self._splitter
         try:
@@ -214,13 +222,12 @@ class Step:
             self._saved = True
             if made_copies:
                 return None  # the plan did not allow for them
-            if not is_piece:
+            if self._team and not checks:
+                plan = self._team.open(plan, work, job.controller)
+            if not self._is_piece(plan):
                 return self._conclude(self._run_whole(), [self._batch.samples], limit_bytes)
-            if self._unchecked is not None:
-                seen, self._unchecked = self._unchecked, None
-                splitter.reconsider(job, self._batch, seen)
-            elif splitter.recipe is None or not splitter.is_ready(axes):
-                splitter.prepare(job, self._batch, axes)
+            if splitter.recipe is None or self._unchecked or not splitter.is_ready(axes):
+                self._check(axes)
             else:
                 cuts = cuts_of(plan, axes)
                 backward = job.backward if job.training else None
@@ -231,7 +238,7 @@ class Step:
         except Unchecked as seen:
             release_frames(seen)
             self._unchecked = seen
-        except (StaleCounts, Dissent):
+        except (StaleCounts, Dissent, Restart):
             pass
         except Refusal as refusal:
             splitter.refuse(refusal, self._batch, trimmed=bool(axes))
@@ -254,6 +261,15 @@ class Step:
                 raise
             release_frames(error)
         return None
+
+    def _check(self, axes: list[Axis]) -> None:
+        if self._team:
+            self._team.abandon()
+        seen, self._unchecked = self._unchecked, None
+        if seen is None:
+            self._splitter.prepare(self._job, self._batch, axes)
+        else:
+            self._splitter.reconsider(self._job, self._batch, seen)
 
     def _note_out_of_memory(self, error: BaseException) -> bool:
         job = self._job
@@ -292,12 +308,22 @@ class Step:
             else:
                 job.enter("optimizer step")
             finished = self._finish(limit_bytes)
+        if self._team:
+            self._team.conclude()
         job.restart_peak()
         if job.peak_spilled_bytes > self._spilled_before_bytes:
             job.controller.spilled(job.peak_bytes)
         note = self._note(pieces, trimmed)
         return Outcome(
-            output, pieces, self._retries, job.peak_bytes, note, finished, job.peak_spilled_bytes
+            output,
+            pieces,
+            self._retries,
+            job.peak_bytes,
+            note,
+            finished,
+            job.peak_spilled_bytes,
+            trimmed or len(pieces) > 1,
+            self._obstacle(),
         )
 
     def _note(self, pieces: list[int], trimmed: bool) -> str:

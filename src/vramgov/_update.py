@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _torch
@@ -77,7 +77,9 @@ class Update:
         try:
             if rig.scaler is not None:
                 rig.scaler.unscale_(self._optimizer)
-            return torch.nn.utils.clip_grad_norm_(rig.gradients.optimized, self._max_grad_norm)
+            norm: Any = nn.utils.clip_grad_norm_(rig.gradients.optimized, self._max_grad_norm)
+            whole: Tensor = norm.full_tensor() if _torch.is_shard(norm) else norm
+            return whole
         except BaseException:
             if rig.scaler is not None:
                 _torch.forget_unscaling(rig.scaler, self._optimizer)
@@ -151,8 +153,11 @@ class Update:
             self._claimed_at = memory.usage().releases
         memory.restart_peak()
 
+    def _parts(self) -> list[Tensor]:
+        return list(map(_torch.local, self._updated))
+
     def _foresee(self, room_bytes: int, guess: bool) -> int:
-        gradient_bytes = sum(one.nbytes for one in self._updated)
+        gradient_bytes = sum(one.nbytes for one in self._parts())
         on_card = self._rig.device.type == "cuda"  # where a guess would be claimed for good
         situation = self._rig.gradients.scans, len(self._updated)
         wanted = self._rig.memory.exact and (on_card or room_bytes < _GENEROUS * gradient_bytes)
@@ -165,7 +170,7 @@ class Update:
         return max(peak_bytes - sum(_bytes_in(state.get(one, {}), one) for one in self._updated), 0)
 
     def _claim(self, needed_bytes: int) -> None:
-        sizes = sorted((one.nbytes for one in self._updated if one.nbytes), reverse=True)
+        sizes = sorted((one.nbytes for one in self._parts() if one.nbytes), reverse=True)
         rounds = math.ceil(needed_bytes / max(sum(sizes), 1))
         blocks = []
         for size in sizes * rounds:
@@ -177,7 +182,7 @@ class Update:
     def _rehearse(self) -> int | None:
         """Steps a copy of the optimizer on shrunken parameters, and scales up what that took."""
         memory, optimizer = self._rig.memory, self._optimizer
-        elements = sum(one.numel() for one in self._updated)
+        elements = sum(one.numel() for one in self._parts())
         shrink = max(elements / _REHEARSED_ELEMENTS, 8)
         random_state = self._rig.state.random_state()
         try:
@@ -202,11 +207,12 @@ class Update:
 
 
 def _shrunken(parameter: Tensor, by: float) -> Tensor:
+    gradient, trains = parameter.grad, parameter.requires_grad
+    parameter = _torch.local(parameter)
     side = by ** (1 / max(sum(size > 8 for size in parameter.shape), 1))
     shape = [size if size <= 8 else math.ceil(size / side) for size in parameter.shape]
-    gradient = parameter.grad
     small = parameter.new_ones([0] * parameter.ndim if gradient is None else shape)
-    small.requires_grad_(parameter.requires_grad)
+    small.requires_grad_(trains)
     if gradient is not None:
         small.grad = torch.ones_like(small)
         if gradient.is_sparse:
@@ -218,7 +224,7 @@ def _shrunken(parameter: Tensor, by: float) -> Tensor:
 
 
 def _bytes_in(state: dict[str, Any], parameter: Tensor) -> int:
-    tensors = [one for one in state.values() if isinstance(one, Tensor)]
+    tensors = [_torch.local(one) for one in state.values() if isinstance(one, Tensor)]
     tensors = [
         part for one in tensors for part in (_torch.sparse_parts(one) if one.is_sparse else [one])
     ]

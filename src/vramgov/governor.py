@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -21,7 +20,9 @@ from ._batch import Batch, CustomBatch, SplitFunction
 from ._checkpoint.arguments import open_store, read_cadence
 from ._checkpoint.contents import Contents
 from ._checkpoint.generators import run_generators
+from ._checkpoint.joint_keeper import JointKeeper
 from ._checkpoint.keeper import Keeper
+from ._checkpoint.party import Party, Ranks
 from ._checkpoint.position import Position
 from ._core import Error, InvalidInput
 from ._engine import Engine
@@ -30,8 +31,7 @@ from ._job import Rig, without_autocast
 from ._journal.scribe import Scribe
 from ._limit import Limit
 from ._oom import is_out_of_memory
-from ._ranks.step import run_together
-from ._ranks.team import Team, find_ddp
+from ._ranks.choice import team_for
 from ._residence import Residence
 from ._savings.saver import take_over
 from ._savings.steering import Steering
@@ -88,19 +88,21 @@ class Governor:
         checkpoint_every: int | str | timedelta | None = None,
         keep_checkpoints: int | None = 3,
     ) -> None:
-        ddp = find_ddp(model)
-        model = model if ddp is None else ddp.module
-        _arguments.check_training(model, optimizer, scheduler, scaler, max_grad_norm)
+        team = team_for(model)
+        model, is_sharded = (team.module, team.is_sharded) if team else (model, False)
+        _arguments.check_training(model, optimizer, scheduler, scaler, max_grad_norm, is_sharded)
         mode, self._split_function = _arguments.read_split(split)
         core_policy = _arguments.read_policy(policy)
         self._budget = read_budget(budget)
         cadence = read_cadence(checkpoint_every)
         saves_in = run_dir if self._keeps_checkpoints else None
-        if ddp is not None and saves_in is not None:
-            raise InvalidInput("run_dir is not supported with DistributedDataParallel yet.")
-        store = open_store(saves_in, checkpoint_every, keep_checkpoints)
+        party = Ranks(team) if team and saves_in is not None else Party()
+        store = open_store(saves_in, checkpoint_every, keep_checkpoints, party)
         take_over(model)
-        must_move, device = device is not None, _arguments.read_device(model, device)
+        if is_sharded and device is not None:
+            raise InvalidInput("A sharded model computes on its mesh's device: leave out device=.")
+        must_move = device is not None
+        device = _arguments.read_device(model, team.device if team and is_sharded else device)
 
         memory = _memory.attach(device)
         gradients = Gradients(model, optimizer)
@@ -108,8 +110,9 @@ class Governor:
         limit = Limit(memory, core_policy.keep_free_bytes)
         self._close = weakref.finalize(self, limit.close)
         self._close.atexit = False
-        if ddp is not None:
-            gradients.team = Team(ddp, device, partial(limit.set, _core.UNLIMITED))
+        self._team = gradients.team = team
+        if team is not None:
+            team.start(device, partial(limit.set, _core.UNLIMITED))
         steering = Steering(model, optimizer, device, memory)
         state = ForwardState(model, device)
         scribe = Scribe(memory, policy or Policy(), self._follow)
@@ -117,7 +120,7 @@ class Governor:
         self._rig = Rig(
             model, device, memory, limit, state, gradients, scaler, steering, scribe, coroner
         )
-        may_save = savings and optimizer is not None and memory.exact
+        may_save = savings and optimizer is not None and memory.exact and not is_sharded
         self._engine = Engine(self._rig, core_policy, mode, may_save)
         self._update = Update(self._rig, optimizer, max_grad_norm) if optimizer else None
         if self._update and self._update.needs_closure and scaler and scaler.is_enabled():
@@ -136,12 +139,14 @@ class Governor:
         self._contents = Contents(
             model, optimizer, {k: v for k, v in parts.items() if v is not None}
         )
-        self._position = Position(run_generators(model, device))
+        self._position = Position(run_generators(model, device), party.size)
         self._keeper: Keeper | None = None
         scribe.open(run_dir, device)
         if store is not None:
             run = self._rig, self._residence, self._contents, self._position
-            self._keeper = Keeper(*run, store, cadence, scribe.note_checkpoint)
+            self._keeper = (JointKeeper if team else Keeper)(
+                *run, party, store, cadence, scribe.note_checkpoint
+            )
 
     @property
     def plan(self) -> Plan | None:
@@ -247,6 +252,8 @@ class Governor:
             self._rig.scribe.close()
             self._rig.steering.disengage()
             self._position.close()
+            if self._team:
+                self._team.close()
 
     def __enter__(self) -> "Governor":
         return self
@@ -259,9 +266,8 @@ class Governor:
         return self._evaluate(batch, function).output
 
     def _evaluate(self, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
-        team = self._rig.gradients.team
-        with team.apart() if team else nullcontext():
-            outcome = self._engine.run(batch, function, finish=None)
+        attempt = partial(self._engine.run, batch, function, None)
+        outcome = self._team.run(attempt, trains=False) if self._team else attempt()
         self._spill.after_step([outcome], self._engine.room)
         return outcome
 
@@ -295,7 +301,7 @@ class Governor:
         if self._scheduler is not None:
             self._scheduler.step()
 
-        (loss, extras), pieces, _, _, note, grad_norm, _ = outcomes[0]
+        (loss, extras), pieces, _, _, note, grad_norm, *_ = outcomes[0]
         retries = 0
         for outcome in outcomes:
             retries += outcome.retries
@@ -312,10 +318,15 @@ class Governor:
         gradients = self._rig.gradients
         gradients.begin()
         try:
-            if gradients.team is None:
+            if (team := self._team) is None:
                 outcome = self._engine.run(batch, function, update.prepare)
             else:
-                outcome = run_together(gradients.team, self._engine, update, batch, function)
+                attempt = partial(self._engine.run, batch, function, update.secure)
+                outcome = team.run(attempt, trains=True)
+                if team.weighing is not None:
+                    team.weighing.join(outcome.output)
+                # Outside the try, which one rank alone must not repeat any more.
+                outcome = outcome._replace(finished=update.clip())
         finally:
             gradients.end()
         # A neighbour that comes now must not make us refuse memory to the optimizer. With a spill
@@ -358,8 +369,17 @@ class Governor:
             self._rig.scribe.note_failure(error)
             raise
 
+    def _read(self, batch: Any, trains: bool) -> Batch:
+        split = self._split_function
+        try:
+            return CustomBatch(batch, split) if split else Batch(batch)
+        except Exception as error:
+            if self._team:
+                self._team.fail(error, trains)
+            raise
+
     def _govern(self, batch: Any, function: Any, action: Action, trains: bool) -> Any:
-        rig, split = self._rig, self._split_function
+        rig = self._rig
         rig.scribe.begin_step(self.steps + trains)
         rig.coroner.evidence = None
         rig.limit.in_step, fits = True, True
@@ -368,11 +388,11 @@ class Governor:
             if rig.gradients.refresh():
                 rig.state.rescan()
                 self._engine.forget_savings()
-            return action(CustomBatch(batch, split) if split else Batch(batch), function)
+            return action(self._read(batch, trains), function)
         except (_core.DoesNotFit, HalfUpdated):
             fits = False
             # The other ranks have raised already, so this one cannot try again.
-            if not (self._contents.is_whole and rig.scribe.take_back()) or rig.gradients.team:
+            if not (self._contents.is_whole and rig.scribe.take_back()) or self._team:
                 raise
         finally:
             self._rig.limit.in_step = False

@@ -286,3 +286,23 @@ TEST(a_due_save_stays_due_until_it_is_made) {
   Cadence by_time(0, 60, 100);
   CHECK(!by_time.is_due(5, 159) && by_time.is_due(5, 160) && !by_time.is_due(0, 1e9));
 }
+
+TEST(a_followers_files_count_only_once_the_first_rank_commits) {
+  const FakeRoot root;
+  CHECK(check::throws<CheckpointError>([&] { Store(root.path(), Store::Follower()); }, "share"));
+  Store first(root.path(), 3);
+  Store second(root.path(), Store::Follower());
+  const std::string text = contents_of(5, 1);
+  for (const bool commits : {false, true}) {
+    Save own(first, 5, {{"a", std::ssize(text)}}, 0);
+    second.follow(first.ticket());
+    Save other(second, 5, {{"b", std::ssize(text)}}, 0);
+    for (Save* one : {&own, &other}) one->append(std::as_bytes(std::span(text)));
+    const std::vector<FileEntry> files = other.finish();
+    other.abandon();
+    CHECK(newest_step(root.path()) == 0);
+    if (commits) own.commit(files);
+  }
+  CHECK(newest_step(root.path()) == 5);
+  CHECK(list_checkpoints(root.path()).front().manifest.files.size() == 2);
+}

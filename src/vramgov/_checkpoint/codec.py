@@ -77,7 +77,10 @@ def _encode_leaf(value: Any, path: str, file: TensorFile) -> Any:
 
 
 def _encode_tensor(tensor: Tensor, path: str, file: TensorFile) -> Any:
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_wrapper = type(_torch.local(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if _torch.is_shard(tensor) and tensor.dtype in DTYPES and not (is_wrapper or tensor.is_meta):
+        return {"tensor": [file.add_shard(path, tensor), tensor.device.type]}
+    is_wrapper |= _torch.is_shard(tensor)
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     if is_wrapper or tensor.is_meta or not (is_dense or tensor.is_sparse):
         raise CheckpointError(

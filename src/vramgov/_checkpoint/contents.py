@@ -12,7 +12,9 @@ from .._core import CheckpointError, InvalidInput
 from . import generators, names
 from .codec import encode
 from .generators import plain_key
+from .party import Party
 from .position import Mark
+from .shards import fill, needs_filling
 from .tensor_file import TensorFile
 
 
@@ -69,7 +71,9 @@ def set_state(value: Any, state: Any) -> None:
     if isinstance(value, nn.Module):
         # The live one has torch's version marks, and the keys of a compiled model.
         live = value.state_dict()
-        live.update({key: state[plain_key(key)] for key in live})
+        for key, one in live.items():
+            saved = state[plain_key(key)]
+            live[key] = fill(one, saved) if needs_filling(one, saved) else saved
         value.load_state_dict(live, strict=False)
     elif hasattr(value, "load_state_dict"):
         value.load_state_dict(state)
@@ -86,7 +90,7 @@ def _merged(live: Any, saved: Any) -> Any:
         is_alike = all(
             getattr(live, it) == getattr(saved, it) for it in ("shape", "dtype", "layout")
         )
-        return live.copy_(saved) if is_alike else saved
+        return fill(live, saved) if is_alike else saved
     if isinstance(live, dict) and isinstance(saved, dict):
         entries = {key: _merged(live.get(key), one) for key, one in saved.items()}
         live.clear()
@@ -103,16 +107,20 @@ def _merged(live: Any, saved: Any) -> Any:
 class Snapshot:
     """All but the tensors' elements is fixed once it is made."""
 
-    def __init__(self, contents: Contents, mark: Mark) -> None:
+    def __init__(self, contents: Contents, mark: Mark, party: Party) -> None:
+        is_replica = party.rank > 0 and not party.is_sharded  # of the first rank's modules
         self.step = contents.steps
         self.files = files = {name: TensorFile() for name in names.TENSOR_FILES}
         rest = files[names.REST]
         state = {
-            "model": encode(state_of("model", contents.model), "", files[names.MODEL]),
-            "optimizer": self._optimizer(contents),
+            "model": None
+            if is_replica
+            else encode(state_of("model", contents.model), "", files[names.MODEL]),
+            "optimizer": None if is_replica else self._optimizer(contents),
             "objects": {
                 name: encode(state_of(name, one), name, rest)
                 for name, one in contents.objects.items()
+                if not (is_replica and isinstance(one, nn.Module))
             },
             "random": encode(mark.random, "random", rest),
             "data": encode(mark.place, "data", rest),

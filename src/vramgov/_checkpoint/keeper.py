@@ -22,6 +22,7 @@ from .._step import Step
 from . import signals
 from .contents import Contents, Snapshot
 from .loading import Loaded
+from .party import Party
 from .position import Position
 from .writer import Pace, Writer
 
@@ -49,17 +50,18 @@ class Keeper:
         residence: Residence,
         contents: Contents,
         position: Position,
+        party: Party,
         store: _core.Store,
         cadence: _core.Cadence,
         on_event: Callable[..., None],
     ) -> None:
         self._rig, self._contents, self._position = rig, contents, position
         self._store: _core.Store | None = store
-        self._cadence = cadence
+        self._party, self._cadence = party, cadence
         self._residence = residence
         self._peak_bytes = 0  # of the last step
         self._on_event = on_event
-        self.writer = Writer(rig.device, on_event)
+        self.writer = Writer(rig.device, party, on_event)
         self.unclaimed: set[str] = set()
         self._steps_in_body = 0
         self._is_busy = False
@@ -94,7 +96,7 @@ class Keeper:
 
     def run(self, action: Callable[[], Any], trains: bool) -> Any:
         """Around a step or a map."""
-        self.writer.raise_failure()
+        self._raise_failure()
         if self._has_stopped and threading.current_thread() is not threading.main_thread():
             raise SystemExit(_core.SAVED_STATUS)
         signals.watch(self)
@@ -116,8 +118,14 @@ class Keeper:
             self.between_steps()
         return result
 
+    def _raise_failure(self) -> None:
+        self.writer.raise_failure()
+
+    def _may_be_copying(self) -> bool:
+        return self.writer.is_copying
+
     def _beside_a_save(self, action: Callable[[], Any]) -> Any:
-        was_copying = self.writer.is_copying
+        was_copying = self._may_be_copying()
         try:
             return action()
         except _core.DoesNotFit:
@@ -140,7 +148,7 @@ class Keeper:
                     found[0].step,
                 )
             if self._cadence.is_due(2**62, float("inf")):  # better to fail now than in an hour
-                Snapshot(self._contents, self._position.mark())
+                Snapshot(self._contents, self._position.mark(), self._party)
 
     def between_steps(self) -> None:
         """All that the user's loop does for a step is over."""
@@ -176,11 +184,13 @@ class Keeper:
         except CheckpointError as error:
             self.writer.note_failure(self._contents.steps, error)
 
-    def _save_if_due(self, wait: bool = False) -> None:
-        is_due = self.writer.must_repeat or self._cadence.is_due(
+    def _is_due(self) -> bool:
+        return self.writer.must_repeat or self._cadence.is_due(
             self._contents.steps, time.monotonic()
         )
-        if is_due and self._contents.is_whole:
+
+    def _save_if_due(self, wait: bool = False) -> None:
+        if self._is_due() and self._contents.is_whole:
             self._save(wait)
 
     def save(self, wait: bool) -> None:
@@ -196,15 +206,20 @@ class Keeper:
             may_move = self._rig.memory.usage().spilled_bytes > 0
             how = Pace.DURABLE if wait else Pace.COPIED if may_move else Pace.DEFERRED
             try:
-                snapshot = Snapshot(self._contents, self._position.mark(self._is_giving_up))
+                with self._party.together(_core.Topic.save, steps):
+                    mark = self._position.mark(self._is_giving_up)
+                    snapshot = Snapshot(self._contents, mark, self._party)
                 writer.start(
                     self.store, snapshot, self._residence.spare_ram_bytes(self._peak_bytes), how
                 )
             except CheckpointError as error:
-                writer.note_failure(steps, error)
-                writer.raise_failure()
+                self._failed_to_start(error)
             if wait:
                 writer.wait()
+
+    def _failed_to_start(self, error: CheckpointError) -> None:
+        self.writer.note_failure(self._contents.steps, error)
+        self.writer.raise_failure()
 
     def _save_what_is_new(self) -> None:
         with suppress(CheckpointError):  # which is logged; the disk may have room again
@@ -236,22 +251,24 @@ class Keeper:
 
     def resume(self, source: Path | None) -> int:
         self.writer.wait()
-        choice = self.store.choose(source or self.store.folder)
-        for one in choice.skipped:
+        checkpoint, skipped = self._party.choose(self.store, source or self.store.folder)
+        for one in skipped:
             log.warning("Skipping the checkpoint %s. %s", one.path, one.problem)
             self._on_event("skipped", step=one.step, path=str(one.path), problem=one.problem)
-        if (checkpoint := choice.chosen) is None:
+        if checkpoint is None:
             if source is not None:
                 raise CheckpointError(f"There is no checkpoint in {source}.")
             return 0
         with self.busy():
             try:
                 self._rig.limit.set(_core.UNLIMITED)
-                loaded = Loaded(checkpoint, self._contents, self._rig.device)
-                loaded.restore_small(self._position.generators)
-                self._contents.is_whole = False
-                self._rig.gradients.release()
-                loaded.restore_large(self._residence)
+                with self._party.together(_core.Topic.resume, 2):
+                    loaded = Loaded(checkpoint, self._contents, self._rig.device, self._party.rank)
+                with self._party.together(_core.Topic.resume, 3):
+                    loaded.restore_small(self._position.generators)
+                    self._contents.is_whole = False
+                    self._rig.gradients.release()
+                    loaded.restore_large(self._residence)
                 self._resumed(checkpoint, loaded)
             finally:
                 self._residence.hold_budget()
@@ -286,4 +303,5 @@ class Keeper:
                 self._hook.remove()
             if not self.writer.is_saving:
                 self.store.unlock()
+                self._party.close()
             self._store = None

@@ -1,6 +1,5 @@
 """Reads a verified checkpoint, checks that it suits the run, and only then puts it in place."""
 
-import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,11 +17,12 @@ from .._residence import Residence
 from . import names
 from .codec import Fetch, decode
 from .contents import Contents, set_state, state_of
+from .files import Files
 from .generators import Generators, set_states, states_of
 from .position import Mark
+from .shards import joined, sharded_like
 
 log = logging.getLogger("vramgov")
-_MOST_STATE_BYTES = 1 << 30
 # Once they have been checked here, these cannot refuse their state.
 _TAKE_ANY = (nn.Module, Tensor, dict, list)
 _COUNTERS = ("step", "mu_product")
@@ -32,24 +32,23 @@ _PLACE_KEYS = {"epoch", "batches", "length", "start", "generators", "is_finished
 class Loaded:
     """Making one changes nothing. Its large tensors are views of the files."""
 
-    def __init__(self, checkpoint: _core.Checkpoint, contents: Contents, device: torch.device):
+    def __init__(
+        self, checkpoint: _core.Checkpoint, contents: Contents, device: torch.device, rank: int
+    ):
         self._path, self._contents, self._device = checkpoint.path, contents, device
         with self._reading():
-            sizes = {one.name: one.size_bytes for one in checkpoint.files}
-            if not sizes.keys() >= {names.STATE, *names.TENSOR_FILES}:
-                raise ValueError("the manifest lacks a file")
-            if sizes[names.STATE] > _MOST_STATE_BYTES:
-                raise ValueError(f"{names.STATE} is larger than 1 GiB")
-            self._files: dict[str, Any] = {
-                one: safe_open(self._path / one, "pt") for one in names.TENSOR_FILES
-            }
-            state = json.loads((self._path / names.STATE).read_bytes())
+            self._files = files = Files(checkpoint)
+            # The saved ranks whose own state this one takes, and whose modules.
+            self._own = own = rank % files.ranks
+            self._shared = own if files.is_sharded else 0
+            state = files.state(own)
+            shared = state if self._shared == own else files.state(self._shared)
             self._model = self._module_state(
-                "the model", contents.model, state["model"], names.MODEL
+                "the model", contents.model, shared["model"], names.MODEL
             )
-            self._read_optimizer(state["optimizer"])
-            self._read_objects(state["objects"])
-            self.mark = Mark(*(decode(state[key], self._copy) for key in ("random", "data")))
+            self._read_optimizer(shared["optimizer"])
+            self._read_objects(state["objects"], shared["objects"])
+            self.mark = Mark(*(decode(state[key], self._copy(own)) for key in ("random", "data")))
             if self.mark.place is not None and not self.mark.place.keys() >= _PLACE_KEYS:
                 raise ValueError("the place in the data is incomplete")
 
@@ -65,12 +64,17 @@ class Loaded:
         return CheckpointError(f"Cannot resume from {self._path}: {cause}. Nothing was changed.")
 
     def _view(self, file: str) -> Fetch:
-        return lambda name, *_: self._files[file].get_tensor(name)
+        return lambda name, *_: self._files.tensor(self._shared, file, name)
 
-    def _copy(self, name: str, saved_on: str, live: Any) -> Tensor:
-        usual = torch.device("cpu") if saved_on == "cpu" else self._device
-        tensor: Tensor = self._files[names.REST].get_tensor(name)
-        return tensor.to(live.device if isinstance(live, Tensor) else usual, copy=True)
+    def _copy(self, rank: int) -> Fetch:
+        def fetch(name: str, saved_on: str, live: Any) -> Any:
+            usual = torch.device("cpu") if saved_on == "cpu" else self._device
+            tensor = self._files.tensor(rank, names.REST, name)
+            if _torch.is_shard(live):
+                return sharded_like(live, tensor)
+            return joined(tensor).to(live.device if isinstance(live, Tensor) else usual, copy=True)
+
+        return fetch
 
     def _module_state(self, what: str, module: nn.Module, node: Any, file: str) -> Any:
         live = state_of(what, module)
@@ -108,21 +112,27 @@ class Loaded:
         self._outside = decode(node["outside"], self._view(names.REST))
         both = (dict(enumerate(one)) for one in (self._outside, contents.outside()))
         self._require_alike("the set of parameters outside the model", *both)
-        self._others = decode(node["others"], self._copy, {"param_groups": optimizer.param_groups})
+        self._others = decode(
+            node["others"], self._copy(self._shared), {"param_groups": optimizer.param_groups}
+        )
         self._state = {**decode(node["state"], self._view(names.OPTIMIZER))}
         ids = [one for group in self._others["param_groups"] for one in group["params"]]
         self._parameters = dict(zip(ids, contents.optimized(), strict=True))
 
-    def _read_objects(self, nodes: dict[str, Any]) -> None:
+    def _read_objects(self, own: dict[str, Any], shared: dict[str, Any]) -> None:
+        nodes = shared | own
         self._objects: dict[str, Any] = {}
         self.unclaimed = nodes.keys() - self._contents.objects.keys()
         for name, value in self._contents.objects.items():
+            rank = self._own if name in own else self._shared
             if name not in nodes:
                 log.warning("The checkpoint has no %r, which keeps its present state.", name)
             elif isinstance(value, nn.Module):
-                self._objects[name] = self._module_state(name, value, nodes[name], names.REST)
+                self._objects[name] = self._module_state(name, value, shared[name], names.REST)
             else:
-                self._objects[name] = saved = decode(nodes[name], self._copy, state_of(name, value))
+                self._objects[name] = saved = decode(
+                    nodes[name], self._copy(rank), state_of(name, value)
+                )
                 if any(isinstance(value, it) > isinstance(saved, it) for it in (dict, list)):
                     raise self._refusal(f"{name} is a {type(saved).__name__} there")
                 if isinstance(value, Tensor):
@@ -164,8 +174,11 @@ class Loaded:
         groups = self._others["param_groups"]
         group_of = {one: group for group in groups for one in group["params"]}
 
-        def placed(index: Any, key: Any, tensor: Tensor) -> Tensor:
+        def placed(index: Any, key: Any, tensor: Tensor) -> Any:
             parameter, group = self._parameters.get(index), group_of.get(index, {})
+            if tensor.ndim and _torch.is_shard(parameter):
+                return sharded_like(parameter, tensor)
+            tensor = joined(tensor)
             is_counted_on_host = not (group.get("fused") or group.get("capturable"))
             if parameter is None or (key in _COUNTERS and is_counted_on_host):
                 return tensor.clone()

@@ -18,7 +18,8 @@ class Mark:
 
 
 class Position:
-    def __init__(self, generators: Generators) -> None:
+    def __init__(self, generators: Generators, ranks: int) -> None:
+        self._ranks = ranks
         self.generators = generators
         self.is_in_loop = False
         self.between_steps: Callable[[], None] = lambda: None
@@ -145,7 +146,12 @@ class Position:
         self._is_renewed |= is_next_phase
         mark = self.mark()
         place = mark.place
+        source = source_for(loader, self.generators)
+        is_resized = place is not None and place.get("ranks", 1) != self._ranks
+        if place and is_resized and not place["is_finished"]:
+            place = source.translate(place)
         is_same = place is not None and place["length"] == length_of(loader)
+        is_same &= not (place and is_resized and place["is_finished"])
         if place and not (is_same or is_next_phase or place["is_finished"]):
             raise CheckpointError(
                 f"The run stopped at batch {place['batches']} of a loader with {place['length']} "
@@ -153,7 +159,6 @@ class Position:
                 "a new budget needs no new batch size."
             )
         self.close()
-        source = source_for(loader, self.generators)
         is_new = place and place["is_finished"] and (is_next_phase or not source.continues(place))
         if place and is_same and not is_new:
             self._epoch = place["epoch"]
@@ -177,4 +182,5 @@ class Position:
             "epoch": self._epoch,
             "is_finished": False,
             "is_renewed": self._is_renewed,
+            "ranks": self._ranks,
         }

@@ -62,18 +62,28 @@ def _step_aside() -> None:
                     del _original[number]
 
 
-def _handle(number: int, frame: FrameType | None) -> None:
+def is_asked() -> bool:
+    return _request is not None
+
+
+def ask(number: signal.Signals) -> None:
+    """As if that signal had come, unless one has."""
     global _request
+    if _request is None:
+        _request = number, time.monotonic()
+        threading.Thread(target=_insist, args=(_request,), daemon=True).start()
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
     if _is_stopping:
         return
     if _request is None and not _runs:
         _pass_on(number, frame)
     elif _request is None:
-        _request = signal.Signals(number), time.monotonic()
         # Slurm signals a loader's workers too, and torch would raise here when they die.
         if callable(signal.getsignal(signal.SIGCHLD)):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        threading.Thread(target=_insist, args=(_request,), daemon=True).start()
+        ask(signal.Signals(number))
     elif _is_saved or time.monotonic() - _request[1] >= GRACE_SECONDS:
         stop_if_asked(at_once=True, frame=frame)
         for run in [*_runs]:

@@ -8,10 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    get_worker_info,
+)
 
 from .. import _torch
 from .generators import (
@@ -90,6 +96,27 @@ class Source:
         self._iterator = self._skip(place)
         set_states(self._own, place["generators"])
 
+    def _stride(self) -> int:
+        """The samples that all ranks take of one common order for a batch each; 0 if unknown."""
+        return 0
+
+    def translate(self, place: Place) -> Place:
+        """The same place for another number of ranks, or the last one before it."""
+        before, now = place.get("stride", 0), self._stride()
+        samples = place["batches"] * before if now else 0
+        batches = min(samples // (now or 1), self.length or 0)
+        if not samples:
+            log.warning(
+                "The number of ranks has changed, so the epoch starts again. A DataLoader with a "
+                "DistributedSampler would go on where it was."
+            )
+        elif again := samples % now:
+            log.warning("The number of ranks has changed, so %d samples come again.", again)
+        if not batches:
+            return {**place, "epoch": place["epoch"] - 1, "is_finished": True}
+        kept = {key: one for key, one in place.items() if key not in ("digest", "worker_count")}
+        return {**kept, "batches": batches, "length": self.length}
+
     def _skip(self, place: Place) -> Iterator[Any]:
         if place["is_finished"]:
             return iter(())
@@ -121,6 +148,7 @@ class Source:
             "generators": states_of(self._own),
             "seeds": self._seeds(),
             "digest": self._digest,
+            "stride": self._stride(),
         }
 
 
@@ -219,6 +247,12 @@ class _Indexed(Source):
         if not self._copy.persistent_workers:
             self._workers.states, self._epochs = {}, 0
         self._iterator = self._open(0)
+
+    def _stride(self) -> int:
+        batches: Any = getattr(self.loader, "batch_sampler", None)
+        sampler = batches.sampler if type(batches) is BatchSampler else None
+        is_known = isinstance(sampler, DistributedSampler)
+        return batches.batch_size * cast(Any, sampler).num_replicas if is_known else 0
 
     def _open(self, skips: int) -> Iterator[Any]:
         self._indices.skips = skips

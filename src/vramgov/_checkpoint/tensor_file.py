@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _core
+from .. import _core, _torch
+from . import shards
 
 _NAMES = {
     "float64": "F64",
@@ -33,21 +34,51 @@ class TensorFile:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[object, str] = {}
+        self._wholes: dict[str, tuple[str, torch.Size]] = {}
+        self._offsets: dict[str, list[int]] = {}
 
     def add(self, name: str, tensor: Tensor) -> str:
         """Returns the name that it is stored under. Tied tensors are stored once."""
         view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
         key = (tensor.device, tensor.dtype, *view) if tensor.numel() else object()
         if key not in self._names:
-            while name in self.tensors or name == "__metadata__":
-                name += "'"
-            self._names[key], self.tensors[name] = name, tensor
+            self.tensors[self._claim(key, name)] = tensor
         return self._names[key]
+
+    def add_shard(self, name: str, tensor: Tensor) -> str:
+        """Of a DTensor. Its name is the same on every rank, whether or not that has a part."""
+        part = _torch.local(tensor).detach()
+        key = part.untyped_storage(), part.storage_offset(), tensor.shape, tensor.dtype
+        if key not in self._names:
+            name = self._claim(key, name)
+            self._wholes[name] = str(tensor.dtype).removeprefix("torch."), tensor.shape
+            if (offsets := shards.offsets_of(name, tensor)) is not None:
+                self.tensors[name], self._offsets[name] = part, offsets
+        return self._names[key]
+
+    def _claim(self, key: object, name: str) -> str:
+        while name in self.tensors or name in self._wholes or name == "__metadata__":
+            name += "'"
+        self._names[key] = name
+        return name
+
+    def _metadata(self) -> dict[str, str]:
+        if not self._wholes:
+            return {"format": "pt"}
+        places = {
+            name: {shards.OFFSETS: self._offsets.get(name, [0] * one.ndim)}
+            for name, one in self.tensors.items()
+        }
+        return {
+            "format": "pt",
+            shards.PLACES: json.dumps(places),
+            shards.WHOLES: json.dumps(self._wholes),
+        }
 
     def seal(self) -> int:
         """Returns the file's size. Wide types come first, so that every tensor is aligned."""
         self.tensors = dict(sorted(self.tensors.items(), key=lambda pair: -pair[1].itemsize))
-        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        entries: dict[str, object] = {"__metadata__": self._metadata()}
         end = 0
         for name, one in self.tensors.items():
             offsets = [end, end := end + one.nbytes]

@@ -14,17 +14,11 @@ from .. import _core, _torch
 from .._core import CheckpointError
 from . import names
 from .contents import Snapshot
+from .party import THREAD_NAME, Party
 from .tensor_file import copy_bytes
 
 log = logging.getLogger("vramgov")
-_THREAD_NAME = "vramgov-save"
 _PIPELINE_BYTES = 64 << 20
-
-
-def wait_for_all_saves() -> None:
-    """Until their threads have let go of their folders."""
-    while any(one.name == _THREAD_NAME for one in threading.enumerate()):
-        time.sleep(0.005)
 
 
 class Pace(enum.Enum):
@@ -37,9 +31,9 @@ class Writer:
     """What any code may change, such as the weights, is copied before `start` returns. The
     optimizer's state changes only in its step, which must call `settle` first."""
 
-    def __init__(self, device: torch.device, report: Callable[..., None]) -> None:
+    def __init__(self, device: torch.device, party: Party, report: Callable[..., None]) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._report = report
+        self._party, self._report = party, report
         # Not `Thread.join`, which after a Ctrl-C may take a live thread for one that has ended.
         self._is_over = threading.Event()
         self._is_over.set()
@@ -58,16 +52,18 @@ class Writer:
     def is_saving(self) -> bool:
         return not self._is_over.is_set()
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     def start(self, store: _core.Store, snapshot: Snapshot, room_bytes: int, how: Pace) -> None:
         """The one before it must be over."""
         began = time.monotonic()
-        sizes = {names.STATE: len(snapshot.text)}
-        sizes |= {name: one.seal() for name, one in snapshot.files.items()}
-        entries = [_core.FileEntry(*one) for one in sizes.items()]
+        sizes = [len(snapshot.text), *(one.seal() for one in snapshot.files.values())]
         self.must_repeat = False
         if how is Pace.DURABLE:  # running ahead of the disk would only cost page faults
             room_bytes = min(room_bytes, _PIPELINE_BYTES)
-        save = _core.Save(store, snapshot.step, entries, _core.staging_bytes(room_bytes))
+        save = self._party.begin(store, snapshot.step, sizes, room_bytes)
         deferred = (
             snapshot.files[names.OPTIMIZER] if how is Pace.DEFERRED and self._may_defer else None
         )
@@ -77,7 +73,7 @@ class Writer:
                 for _ in () if file is deferred else file.copy_into(save):
                     pass
         except BaseException:
-            save.abandon()
+            self._party.abandon(save)
             raise
         state = snapshot.files[names.OPTIMIZER].tensors
         versions = {name: _torch.version(one) for name, one in state.items()}
@@ -88,23 +84,23 @@ class Writer:
             with self._own_stream():
                 copied = deferred.copy_into(save) if deferred else ()
                 written = [name for name, one in copied if _torch.version(one) != versions[name]]
-            if written:
-                return self._repeat(written[0])
-            self._is_copied.set()
-            saved = save.commit()
-            self.saved_step = snapshot.step
-            if saved.warning:
-                log.warning("%s", saved.warning)
-            log.info("Saved step %d in %s.", snapshot.step, saved.path)
-            facts = {"size_bytes": sum(sizes.values()), "seconds": time.monotonic() - began}
-            return self._report("saved", step=snapshot.step, path=str(saved.path), **facts)
+            if not written:
+                self._is_copied.set()
+            if (saved := self._party.commit(store, save, is_torn=bool(written))) is None:
+                return self._repeat(written[0] if written else "state on another rank")
+            (path, warning), self.saved_step = saved, snapshot.step
+            if warning:
+                log.warning("%s", warning)
+            log.info("Saved step %d in %s.", snapshot.step, path)
+            facts = {"size_bytes": sum(sizes), "seconds": time.monotonic() - began}
+            return self._report("saved", step=snapshot.step, path=str(path), **facts)
 
         if how is Pace.DURABLE:
             self._guard(finish, save, snapshot.step)
             return
         # Not a daemon, so a program that ends without close() still waits for it.
         thread = threading.Thread(
-            target=self._guard, args=(finish, save, snapshot.step), name=_THREAD_NAME, daemon=False
+            target=self._guard, args=(finish, save, snapshot.step), name=THREAD_NAME, daemon=False
         )
         try:
             self._is_copied.clear()
@@ -133,7 +129,7 @@ class Writer:
         except Exception as error:
             self.note_failure(step, error)
         finally:
-            save.abandon()
+            self._party.abandon(save)
             self._is_copied.set()
             self._is_over.set()
 

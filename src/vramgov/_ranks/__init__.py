@@ -1,1 +1,1 @@
-"""Data-parallel ranks that each adapt by themselves, and agree on every step."""
+"""Data-parallel ranks that each adapt to their own memory, and agree on every step."""

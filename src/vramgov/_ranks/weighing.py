@@ -42,7 +42,7 @@ class Weighing:
     ) -> tuple[int, Counts | None]:
         """The samples of all ranks, and their counts unless those take a pass."""
         method = recipe.method
-        if len(method.sites) > _core.EXCHANGED_NUMBERS - _HEAD:
+        if len(method.sites) > _core.MOST_NUMBERS - _HEAD:
             raise Refusal("its loss has too many terms to be weighed across ranks")
         kinds = [kind.value for _, kind in method.sites]
         name = repr((kinds, method.output_axes, method.adds_up, method.count_depth))
@@ -57,7 +57,7 @@ class Weighing:
 
     def total(self, depth: int, counts: Counts) -> Counts:
         rows = self._team.exchange(1 + depth, _numbers((), counts))
-        return _as_counts(rows.sum(0).tolist(), counts)
+        return _as_counts(list(map(sum, zip(*rows, strict=True))), counts)
 
     def whole(self, samples: int, backward: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
         """For a batch of which nothing is known, whose loss is taken for a mean over samples."""
@@ -75,16 +75,16 @@ class Weighing:
             self._team.sum([one for one, axis in zip(tensors, self._axes, strict=True) if axis < 0])
 
     def _report(self, head: tuple[int, int, int], counts: Counts) -> _core.Agreement:
-        rows = self._team.exchange(0, _numbers(head, counts)).tolist()
+        rows = self._team.exchange(0, _numbers(head, counts))
         reports = [_core.RankReport(int(a), int(b), int(c), rest) for a, b, c, *rest in rows]
         self._agreement = agreement = _core.agree(reports)
         self._team.expect_exchanges(1 + agreement.passes)
         return agreement
 
 
-def _numbers(head: tuple[int, ...], counts: Counts) -> Tensor:
+def _numbers(head: tuple[int, ...], counts: Counts) -> list[float]:
     values = [float(counts.get(site, 0)) for site in range(max(counts, default=-1) + 1)]
-    return torch.tensor([*head, *values], dtype=torch.float64, device="cpu")
+    return [*head, *values]
 
 
 def _as_counts(totals: list[float], like: Counts) -> Counts:

@@ -48,14 +48,14 @@ def _compare(
 
     def backward(loss: Tensor) -> None:
         job.backward(loss * (_FLOAT16_LIFT if job.rig.scaler else 1), scaled=False)
-        norms.append(math.hypot(*map(norm, _gradients(job))))
+        norms.append(math.hypot(*map(norm, job.rig.gradients.present())))
 
     hooks = _torch.suspended_hooks(job.rig.gradients.trained)
     with hooks, probing(level), nullcontext() if gradients else forward_only():
         whole = run_whole(job, batch, backward if gradients else None)
         job.rig.state.restore()
         # The pieces' gradients are added to the whole's negative, so no second copy is needed.
-        for gradient in _gradients(job) if gradients else ():
+        for gradient in job.rig.gradients.present() if gradients else ():
             gradient.neg_()
         run = Run(job, recipe, batch, cuts, True, backward if gradients else None, gradients)
         split = run()
@@ -94,7 +94,3 @@ def _same_outputs(
         if not _core.agrees(norm(left - right), norm(left) + 0.01, tolerance):
             return False
     return True
-
-
-def _gradients(job: Job) -> list[Tensor]:
-    return [one.grad for one in job.rig.gradients.trained if one.grad is not None]

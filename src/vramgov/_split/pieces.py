@@ -1,11 +1,11 @@
 """Runs a batch piece by piece, by a recipe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _core, _torch
 from .._batch import Batch, Cut
@@ -59,23 +59,25 @@ class Run:
         self._first_signature: int | None = None
         self._numbers: dict[int, list[float]] = {}
         self._outputs = Outputs(self.recipe.method, self.batch.samples)
-        self._team = job.rig.gradients.team if self.backward and not self.checking else None
+        self._team = job.rig.gradients.team if not self.checking else None
+        self._is_in_step = bool(self._team and self._team.is_sharded)  # with the other ranks
         self._weighing = self._team and self._team.weighing
+        measured = self.backward is not None or not job.training
+        passes = max(len(self.cuts), self._team.passes if self._team else 0)
+        self._idle_passes = passes - len(self.cuts)
+        widen = self.backward is not None and passes > _core.PIECES_PER_WIDE_SUM
         job.enter("count of the targets")
         self._weigh()
-        measured = self.backward is not None or not job.training
-        widen = self.backward is not None and len(self.cuts) > _core.PIECES_PER_WIDE_SUM
 
-        pieces = self.batch.pieces(self.cuts)
-        for index, cut in enumerate(self.cuts):
-            job.enter(
-                "forward pass", len(cut.rows), self._elements(cut), index > 0 or self.accumulating
-            )
-            if self._team and index == len(self.cuts) - 1:
+        for index, (cut, tree, leaves) in enumerate(self._passes(accumulates=True)):
+            if self._team and index == passes - 1:
                 self._team.before_last_backward(
                     not (widen or self._has_hooks or job.rig.steering.saver)
                 )
-            self._run_piece(index, cut, *next(pieces))
+            if index < len(self.cuts):
+                self._run_piece(index, cut, tree, leaves)
+            else:
+                self._run_idly(tree, leaves)
             if measured:
                 job.measure()
             if widen and (index + 1) % _core.PIECES_PER_WIDE_SUM == 0:
@@ -83,6 +85,25 @@ class Run:
         if widen:
             job.rig.gradients.narrow()
         return self._outputs.result()
+
+    def _passes(self, accumulates: bool) -> Iterator[tuple[Cut, Tree, list[Any]]]:
+        """Where other ranks have more pieces and need this one's shards, the last comes again."""
+        pieces = self.batch.pieces(self.cuts)
+        for index, cut in enumerate([*self.cuts, *[self.cuts[-1]] * self._idle_passes]):
+            beside_gradients = accumulates and (index > 0 or self.accumulating)
+            self.job.enter("forward pass", len(cut.rows), self._elements(cut), beside_gradients)
+            if index < len(self.cuts):
+                piece = next(pieces)
+            yield cut, *piece
+
+    def _run_idly(self, tree: Tree, leaves: list[Any]) -> None:
+        assert self._team is not None
+        self.job.rig.state.restore_tensors()
+        output = self.job.forward(tree, leaves)
+        if self.backward is not None:
+            self._team.is_muted = True
+            self.backward(output[0])
+            self._team.is_muted = False
 
     def _elements(self, cut: Cut) -> int:
         leaves = self.batch.tree.leaves
@@ -99,6 +120,9 @@ class Run:
         recipe = self.recipe
         self._samples = self.batch.samples  # of all ranks
         self._totals: dict[int, Tensor] = {}
+        for program in (recipe.programs or {}).values() if self._is_in_step else ():
+            if any(isinstance(one, nn.Parameter) for one in program.constants):
+                recipe.programs = None  # a gathered one has no memory between passes
         counts = None if recipe.programs is None else self._count_by(recipe.programs)
         sums = totals = counts and {i: one.sum(dtype=torch.float64) for i, one in counts.items()}
         if self._weighing:
@@ -133,13 +157,12 @@ class Run:
         random_state = self.job.rig.state.random_state()
         for depth in range(recipe.method.count_depth):
             sums: dict[int, Tensor] = {}
-            pieces = self.batch.pieces(self.cuts)
-            for cut in self.cuts:
-                self.job.enter("forward pass", len(cut.rows), self._elements(cut))
+            for index, (cut, tree, leaves) in enumerate(self._passes(accumulates=False)):
                 watch = Watch(recipe, self._share(cut), self._totals, quick=not self.checking)
                 with forward_only():
-                    self.job.forward(*next(pieces), watch.over)
-                sums |= {i: sums.get(i, 0) + count for i, count in watch.counts.items()}
+                    self.job.forward(tree, leaves, watch.over)
+                if index < len(self.cuts):
+                    sums |= {i: sums.get(i, 0) + count for i, count in watch.counts.items()}
                 self.job.rig.state.restore_tensors()
             self._totals = self._weighing.total(depth, sums) if self._weighing else sums
             random_state.restore()
@@ -163,7 +186,8 @@ class Run:
         if self._weighing and len(self.cuts) == 1 and not recipe.needs_watch:
             return job.forward(tree, leaves)  # a rank's whole batch needs only its weight
         first = self._first_signature
-        quick = first is not None and not self.checking
+        # A quick watch may have to run a piece again, which one rank in step with others cannot.
+        quick = first is not None and not (self.checking or self._is_in_step)
         foreign = job.habits.draws_outside_torch is not False
         random_state = (
             job.rig.state.random_state(foreign) if quick and not recipe.trusting else None

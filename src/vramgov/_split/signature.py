@@ -22,6 +22,8 @@ class Signature:
         self._calls: list[Hashable] = []
 
     def add(self, schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if schema.name.startswith("profiler::"):
+            return
         if schema.name in _INCIDENTAL or (schema.name == "slice" and not _shortens(*args)):
             return
         self._calls.append(id(schema.op))

@@ -93,7 +93,7 @@ class Trace(_torch.DispatchMode):
         self._written.clear()
 
     def for_core(self, with_attributes: bool = False) -> _core.Trace:
-        trained = [_torch.storage_id(one) for one in self._job.rig.gradients.trained]
+        trained = [_torch.storage_id(one) for one in self._job.rig.gradients.leaves()]
         kept = self._kept + (self.stored_in_attributes if with_attributes else [])
         return _core.Trace(self.samples, self._seeds, trained, self._operators, self._outputs, kept)
 

@@ -6,5 +6,6 @@ from .loading import *  # noqa: F403
 from .lone_rank import *  # noqa: F403
 from .modes import *  # noqa: F403
 from .ranks import *  # noqa: F403
+from .sharding import *  # noqa: F403
 from .tensors import *  # noqa: F403
 from .training import *  # noqa: F403

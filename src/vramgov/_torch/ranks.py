@@ -1,9 +1,12 @@
 """torch.distributed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -12,16 +15,48 @@ def ignored_by_ddp(model: DistributedDataParallel) -> set[str]:
 
 
 @contextmanager
-def bypassed(model: DistributedDataParallel) -> Iterator[None]:
-    """Its `forward` calls the module, and neither makes a collective nor prepares one."""
-    own = vars(model).get("forward")
-    vars(model)["forward"] = model.module
+def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Of the instance alone."""
+    table = vars(owner)
+    own = {name: table[name] for name in attributes.keys() & table.keys()}
+    table.update(attributes)
     try:
         yield
     finally:
-        del vars(model)["forward"]
-        if own is not None:
-            vars(model)["forward"] = own
+        for name in attributes:
+            del table[name]
+        table.update(own)
+
+
+def bypassed(model: DistributedDataParallel) -> AbstractContextManager[None]:
+    """Its `forward` calls the module, and neither makes a collective nor prepares one."""
+    return replaced(model, forward=model.module)
+
+
+def private_group(like: Any, name: str, rank: int, size: int) -> Any:
+    """Over gloo, with `like`'s timeout. torch's own names for groups repeat after torchrun has
+    restarted the job, when its store still has the addresses of the ranks that are gone."""
+    if dist.get_backend(like) == "fake":
+        return _Echo(rank, size)
+    options = getattr(like._get_backend(like._device_types[0]), "options", None)
+    timeout = getattr(options, "_timeout", dist.default_pg_timeout)
+    store = torch._C._distributed_c10d.PrefixStore(name, dist.distributed_c10d._get_default_store())
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+class _Echo:
+    """In an estimate, which runs one rank, the others say what it does."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+
+    def allreduce(self, tables: list[Tensor]) -> "_Echo":
+        rows = tables[0].numpy().reshape(self._size, -1)
+        rows[:] = rows[self._rank]
+        return self
+
+    def wait(self) -> None:
+        pass
 
 
 def broadcast_buffers(model: DistributedDataParallel) -> None:
@@ -33,7 +68,3 @@ def broadcast_buffers(model: DistributedDataParallel) -> None:
 
 def count_of_collectives(group: Any) -> int:
     return int(group._get_sequence_number_for_group())
-
-
-def beneath_compile(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)

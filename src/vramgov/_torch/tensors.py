@@ -60,6 +60,10 @@ def is_filled_later(storage: Any) -> bool:
     return bool(getattr(storage, "_torch_load_uninitialized", False))
 
 
+def beneath_compile(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
 def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or vars(module).get("_compiled_call_impl") is not None
 

@@ -73,6 +73,11 @@ def _export(source: Path, target: Path) -> int:
     if choice.chosen is None:
         raise CheckpointError(f"There is no checkpoint in {source}.")
     target = target / names.MODEL if target.is_dir() else target
-    _core.export_file(choice.chosen, names.MODEL, target)
+    if any(one.name == names.MODEL for one in choice.chosen.files):
+        _core.export_file(choice.chosen, names.MODEL, target)
+    else:
+        from .._checkpoint.export import export_shards  # which needs torch
+
+        export_shards(choice.chosen, target)
     print(f"Wrote the weights of step {choice.chosen.step} to {target}.")
     return 0

@@ -1,0 +1,85 @@
+// How ranks talk. Every message has one size, so whatever one rank says matches whatever another
+// does, and ranks that have parted ways learn of it instead of waiting for each other.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace vramgov {
+
+// From best to worst. The worst rank's is the meeting's.
+enum class Standing : std::uint8_t { kFine, kSpoiled, kDoesNotFit, kFailed };
+
+enum class Topic : std::uint8_t {
+  kOpening,  // of a try at a sharded step; a rank that comes here has given up any earlier try
+  // Within a try.
+  kCounts,
+  kGather,
+  kUsed,
+  kReduce,
+  kVerdict,
+  // Outside one.
+  kSetUp,
+  kSave,
+  kResume,
+};
+
+// What any rank may ask of all, since its clock, its signals and its disk are its own.
+enum Wish : std::uint8_t { kWishSave = 1, kWishStop = 2, kWishReport = 4 };
+
+struct Word {
+  Topic topic = Topic::kOpening;
+  std::int64_t detail = 0;  // which must be the same on all ranks
+  Standing standing = Standing::kFine;
+  int wishes = 0;
+};
+
+enum class Turn : std::uint8_t {
+  kGo,
+  kRepeat,   // others are still in a try, which they now give up
+  kRestart,  // another rank has given up this try
+  kAstray,   // the ranks are doing different things
+  kDoesNotFit,
+  kFailed,
+};
+
+struct Ruling {
+  Turn turn = Turn::kGo;
+  int rank = 0;                   // that is the cause
+  Topic topic = Topic::kOpening;  // that rank's
+  bool is_spoiled = false;
+  int wishes = 0;  // of all ranks together
+};
+
+// One rank says its word, the ranks sum their tables, and each reads the ruling. Not thread-safe.
+class Meeting {
+ public:
+  static constexpr int kMostNumbers = 64;
+  static constexpr int kMostFlags = 64 * kMostNumbers;
+
+  Meeting(int rank, int size);
+
+  // These throw InvalidInput if there are too many.
+  void say(const Word& word, const std::vector<double>& numbers);
+  void say_flags(const Word& word, const std::vector<bool>& flags);
+
+  std::span<std::int64_t> table() { return table_; }
+
+  Ruling rule() const;
+  // A row for each rank.
+  std::vector<std::vector<double>> numbers(int count) const;
+  // Those that any rank has set.
+  std::vector<bool> flags(int count) const;
+
+ private:
+  std::span<std::int64_t> begin(const Word& word, bool has_room);
+  std::span<const std::int64_t> body_of(int rank) const;
+  Word word_of(int rank) const;
+
+  int rank_;
+  int size_;
+  std::vector<std::int64_t> table_;
+};
+
+}  // namespace vramgov

@@ -1,0 +1,143 @@
+"""Carries the core's meetings between ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _core, _torch
+from .._core import DoesNotFit, Error, Standing, Topic, Turn
+
+_DOING = {Topic.set_up: "making its governor", Topic.save: "saving", Topic.resume: "resuming"}
+
+
+class RankFailed(Error):
+    """Another rank could not go on, so no rank has."""
+
+
+class Astray(RankFailed):
+    """The ranks are doing different things."""
+
+    is_within_step = False
+
+
+class Restart(Exception):
+    """Another rank has given up its try, so this one must too."""
+
+
+class Channel:
+    """It has a gloo group of its own, so it neither waits for a card nor crosses the user's
+    collectives, and it takes no memory that a limit could refuse."""
+
+    def __init__(self, ranks: Sequence[int], like: Any, name: str) -> None:
+        """`name` is the same on all ranks, and has never been used."""
+        self._ranks, self._like, self._name = sorted(ranks), like, name
+        self.rank, self.size = self._ranks.index(dist.get_rank()), len(ranks)
+        self._group = _torch.private_group(like, name, self.rank, self.size)
+        self._meeting = _core.Meeting(self.rank, self.size)
+        self._table = torch.from_numpy(self._meeting.table())
+        #: Whether a meeting since `begin` has ended in an error for all.
+        self.others_know = False
+        #: Gives this rank's wishes for a verdict.
+        self.wish: Callable[[], int] = int
+        self.granted = 0  # the wishes of all ranks at the last meeting
+        self.was_spoiled = False
+
+    def another(self) -> "Channel":
+        """For another thread."""
+        return Channel(self._ranks, self._like, f"{self._name}+")
+
+    def close(self) -> None:
+        """Ranks that still wait for this one get an error."""
+        self._group = None
+
+    def meet(
+        self,
+        topic: Topic,
+        detail: int = 0,
+        numbers: Sequence[float] = (),
+        standing: Standing = Standing.fine,
+    ) -> None:
+        """Returns once all ranks have come with the same topic and detail."""
+        word = self._word(topic, detail, standing)
+        while True:
+            self._meeting.say(word, numbers)
+            if self._hear(topic):
+                return
+
+    def heard(self, count: int = _core.MOST_NUMBERS) -> list[list[float]]:
+        """Each rank's numbers."""
+        return self._meeting.numbers(count)
+
+    def any_of(
+        self, topic: Topic, detail: int, flags: list[bool], standing: Standing = Standing.fine
+    ) -> list[bool]:
+        union: list[bool] = []
+        for begin in range(0, len(flags) or 1, _core.MOST_FLAGS):
+            part = flags[begin : begin + _core.MOST_FLAGS]
+            self._meeting.say_flags(self._word(topic, detail, standing), part)
+            self._hear(topic)
+            union += self._meeting.flags(len(part))
+        return union
+
+    @contextmanager
+    def sharing_failure(self) -> Iterator[None]:
+        """For code that is followed by a meeting, or ends with one: if it raises, so does that."""
+        self.begin()
+        try:
+            yield
+        except Exception as error:
+            self.give_up(error)
+            raise
+
+    def begin(self) -> None:
+        self.others_know = False
+
+    def give_up(self, error: Exception) -> None:
+        if not self.others_know:
+            standing = Standing.does_not_fit if isinstance(error, DoesNotFit) else Standing.failed
+            with suppress(Error):  # this rank has an error of its own
+                self.meet(Topic.verdict, standing=standing)
+
+    def _word(self, topic: Topic, detail: int, standing: Standing) -> _core.Word:
+        return _core.Word(topic, detail, standing, self.wish() if topic is Topic.verdict else 0)
+
+    def _hear(self, topic: Topic) -> bool:
+        self.others_know = True
+        if self._group is None:
+            raise Error("This governor is closed.")
+        try:
+            with _torch.unobserved():
+                self._group.allreduce([self._table]).wait()
+        except RuntimeError as error:
+            raise RankFailed(f"Another rank has ended, or does not answer: {error}") from None
+        ruling = self._meeting.rule()
+        other = f"rank {self._ranks[ruling.rank]}"
+        if ruling.turn is Turn.does_not_fit:
+            raise DoesNotFit(f"This does not fit on {other}, whose error says why.")
+        if ruling.turn is Turn.failed:
+            raise RankFailed(f"This has failed on {other}, whose error says why.")
+        if ruling.turn is Turn.astray:
+            raise _astray(topic, ruling.topic, other)
+        self.others_know = False
+        if ruling.turn is Turn.restart:
+            raise Restart
+        self.granted, self.was_spoiled = ruling.wishes, ruling.is_spoiled
+        return ruling.turn is Turn.go
+
+
+def _astray(own: Topic, theirs: Topic, other: str) -> Astray:
+    if {own, theirs}.isdisjoint([*_DOING, Topic.opening]):
+        error = Astray(
+            f"This rank and {other} run different sharded modules, so their collectives do not "
+            "match. Apply fully_shard only to modules that every sample goes through."
+        )
+        error.is_within_step = True
+        return error
+    here, there = (_DOING.get(one, "in step() or map()") for one in (own, theirs))
+    return Astray(
+        f"This rank is {here}, and {other} is {there}{' of another kind' * (here == there)}. All "
+        "ranks must call step(), save() and resume() together, and under FSDP map() too."
+    )

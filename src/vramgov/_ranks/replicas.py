@@ -1,0 +1,151 @@
+"""DistributedDataParallel: each rank makes its gradients as it can, and they are summed once."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _torch
+from .._core import Error, Standing, Topic
+from .reducer import Reducer
+from .team import Team
+from .weighing import Weighing
+
+T = TypeVar("T")
+_MOST_ROUNDS = 8
+
+
+class Again(Exception):
+    """A rank has had to take back what it had sent."""
+
+
+class Replicas(Team):
+    """In each round every rank makes the same collectives, whatever befalls it: any exchanges, the
+    buckets, and one verdict."""
+
+    def __init__(self, model: DistributedDataParallel) -> None:
+        group = model.process_group
+        super().__init__(model.module, model.device, dist.get_process_group_ranks(group), [group])
+        self._model = model
+        self._is_open = False
+        self._answers: list[tuple[list[float], list[list[float]]]] = []
+        self._exchanges = 0
+
+    def start(self, device: torch.device, lift_limit: Callable[[], None]) -> None:
+        super().start(device, lift_limit)
+        self.rescan()
+
+    def close(self) -> None:
+        self._reducer.close()
+        super().close()
+
+    def rescan(self) -> None:
+        ignored, named = _torch.ignored_by_ddp(self._model), self.module.named_parameters()
+        trained: list[Tensor] = [p for name, p in named if p.requires_grad and name not in ignored]
+        self._reducer = Reducer(trained, self.device, self._groups[0])
+
+    @property
+    def is_asked_to_sync(self) -> bool:
+        return bool(self._model.require_backward_grad_sync)
+
+    def apart(self) -> AbstractContextManager[None]:
+        return _torch.bypassed(self._model)
+
+    def guard(self, function: Callable[[Any], T], trains: bool) -> Callable[[Any], T]:
+        return partial(self._alone, function) if trains else function
+
+    def run(self, attempt: Callable[[], T], trains: bool) -> T:
+        with self.apart():
+            if self.defers or not trains:
+                self.weighing = None
+                return attempt()
+            result = self._rounds(attempt)
+        _torch.broadcast_buffers(self._model)  # as DDP would before the next forward pass
+        return result
+
+    def average(self) -> None:
+        self.defers = False
+        self.run(self.conclude, trains=True)
+
+    def _rounds(self, attempt: Callable[[], T]) -> T:
+        for round_ in range(_MOST_ROUNDS):
+            self._answers, self._exchanges, self._is_open = [], int(self.weighs), True
+            self.weighing = Weighing(self) if self.weighs else None
+            self._reducer.begin(1 if self.weighs else 1 / self.channel.size, round_ == 0)
+            self.channel.begin()
+            try:
+                return attempt()
+            except Again:
+                continue
+            except Exception as error:
+                self._give_up(error)
+                raise
+            finally:
+                self._is_open = False
+                self.abandon()
+        raise Error(f"The ranks could not agree on a step in {_MOST_ROUNDS} rounds.")
+
+    def _give_up(self, error: Exception) -> None:
+        if self._is_open and not (self.channel.others_know or isinstance(error, dist.DistError)):
+            self._lift_limit()
+            if len(self._answers) >= self._exchanges:
+                self._reducer.finish(is_in_vain=True)
+            self.channel.give_up(error)
+
+    def before_last_backward(self, is_safe: bool) -> None:
+        if self._is_open:
+            self._reducer.overlap(is_safe)
+
+    def abandon(self) -> None:
+        self._reducer.buckets.stop_sending_early()
+
+    def expect_exchanges(self, count: int) -> None:
+        self._exchanges = count
+
+    def exchange(self, index: int, numbers: list[float]) -> list[list[float]]:
+        """A try that is repeated gets the same again."""
+        buckets = self._reducer.buckets
+        if index < len(self._answers):
+            sent, rows = self._answers[index]
+            buckets.is_spoiled |= len(sent) != len(numbers) or not all(map(_same, sent, numbers))
+            return rows
+        if index >= self._exchanges:  # it now counts in another way than the ranks have agreed on
+            buckets.is_spoiled = True
+            return [numbers]
+        self.channel.meet(Topic.counts, index, numbers)
+        self._answers.append((numbers, self.channel.heard()))
+        return self._answers[-1][1]
+
+    def conclude(self) -> None:
+        """Until its first collective, it may run out of memory like the rest of a try."""
+        if not self._is_open:
+            return
+        parameters, buckets = self._reducer.parameters, self._reducer.buckets
+        used = [one.grad is not None for one in parameters]
+        for one in () if all(used) else parameters:
+            if one.grad is None:
+                one.grad = torch.zeros_like(one)
+        while len(self._answers) < self._exchanges:
+            self.exchange(len(self._answers), [])
+            buckets.is_spoiled = True
+        self._is_open = False
+        self._lift_limit()  # nothing may fail from here on
+        self._reducer.finish()
+        standing = Standing.spoiled if buckets.is_spoiled else Standing.fine
+        used = self.channel.any_of(Topic.verdict, 0, used, standing)
+        buckets.end_round(self.channel.was_spoiled)
+        if self.channel.was_spoiled:
+            raise Again
+        for one, is_used in () if all(used) else zip(parameters, used, strict=True):
+            if not is_used:
+                one.grad = None
+
+
+def _same(left: float, right: float) -> bool:
+    return math.isclose(left, right, rel_tol=1e-12) or (math.isnan(left) and math.isnan(right))
