@@ -11,6 +11,7 @@ NB_MODULE(_core, module) {
   bind_control(module);
   bind_ranks(module);
   bind_split(module);
+  bind_parking(module);
   bind_plan(module);
   bind_estimate(module);
   bind_recording(module);

@@ -15,6 +15,8 @@ class OwnLoss(transformers.Trainer):
         labels = inputs.pop("labels")
         outputs = model(**inputs)
         loss = nn.functional.cross_entropy(outputs.logits.transpose(1, 2), labels)
+        if model.training:
+            self.log({"first": outputs.logits[:, 0].mean().item()})
         return (loss, {"logits": outputs.logits}) if return_outputs else loss
 
 
@@ -59,11 +61,14 @@ def fit_trainer(folder, kind, width=16, save_steps=100, resume=None, hook=None, 
     )
     trainer = make(model, settings, train_dataset=rows, eval_dataset=rows, **more)
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.largest_eval_batch = 0
+
+    trainer.widths, trainer.eval_sizes = set(), set()
 
     def note(module, args):
+        if trainer.state.global_step > 1 and module.training:
+            trainer.widths.add(args[0].shape[1])
         if not module.training:
-            trainer.largest_eval_batch = max(trainer.largest_eval_batch, len(args[0]))
+            trainer.eval_sizes.add(len(args[0]))
 
     model.get_input_embeddings().register_forward_pre_hook(note)
     if hook:
@@ -96,12 +101,18 @@ def fit_module(coupled, logs_perplexity=False, trainer_options=None, **options):
             self.net = nn.Sequential(nn.BatchNorm1d(6) if coupled else nn.Identity(), mlp(6, 9, 5))
             self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=5)
             self.f1 = torchmetrics.F1Score("multiclass", num_classes=5, average="macro")
+            tops = [torchmetrics.Accuracy("multiclass", num_classes=5, top_k=k) for k in (1, 2)]
+            self.tops = torchmetrics.MetricCollection(dict(zip("12", tops, strict=True)))
+            self.running = torchmetrics.MeanMetric()
+            self.outputs, self.guesses = [], []
 
         def training_step(self, batch, index):
             logits = self.net(batch[0])
             loss = nn.functional.cross_entropy(logits, batch[1], ignore_index=0)
             self.log_dict({"loss": loss, "size": logits.square().mean(), "index": float(index)})
             self.log("accuracy", self.accuracy(logits, batch[1]))
+            self.running.update(loss)
+            self.log("running", self.running.compute())
             if logs_perplexity:
                 self.log("perplexity", loss.exp())
             return {"loss": loss, "logits": logits}
@@ -113,7 +124,12 @@ def fit_module(coupled, logs_perplexity=False, trainer_options=None, **options):
             logits = self.net(batch[0])
             self.f1.update(logits, batch[1])
             self.log("f1", self.f1)
-            self.log("val", nn.functional.cross_entropy(logits, batch[1], ignore_index=0))
+            self.tops.update(logits, batch[1])
+            self.log_dict(self.tops)
+            loss = nn.functional.cross_entropy(logits, batch[1], ignore_index=0)
+            self.log("val", loss, batch_size=len(logits))
+            self.outputs.append({"logits": logits})
+            self.guesses.extend(logits.argmax(1).tolist())
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), 0.01)
@@ -135,5 +151,5 @@ def fit_module(coupled, logs_perplexity=False, trainer_options=None, **options):
         enable_model_summary=False,
         **trainer_options or {"devices": 1, "accumulate_grad_batches": 2},
     )
-    trainer.fit(module, DataLoader(rows, 8), DataLoader(rows, 16))
+    trainer.fit(module, DataLoader(rows, 8), DataLoader(rows, 20))
     return module, logs

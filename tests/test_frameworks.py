@@ -39,9 +39,16 @@ def test_a_trainer_learns_and_logs_the_same(tmp_path, kind):
     ours = fit_trainer(tmp_path, kind, policy=at_most(3))
     assert_match(ours.model.parameters(), plain.model.parameters(), 1e-5)
     assert_same_logs(ours.state.log_history, plain.state.log_history)
-    assert ours.state.log_history[0]["vramgov/micro_batch"] <= 3
-    assert ours.largest_eval_batch <= 3 < plain.largest_eval_batch
+    assert next(one for one in ours.state.log_history if "loss" in one)["vramgov/micro_batch"] <= 3
+    assert max(ours.eval_sizes) <= 3 < max(plain.eval_sizes)
     assert hf.governor_of(ours) is None
+
+
+def test_sft_trims_its_padding_with_plenty_of_memory(tmp_path):
+    plain, ours = (fit_trainer(tmp_path, "sft", 256, **how) for how in ({}, {"budget": None}))
+    assert_match(ours.model.parameters(), plain.model.parameters(), 1e-5)
+    assert_same_logs(ours.state.log_history, plain.state.log_history)
+    assert min(ours.widths) < 0.7 * min(plain.widths)
 
 
 def test_a_trainer_resumes_and_meets_a_budget_that_falls(tmp_path):
@@ -63,6 +70,9 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, monkeypatch):
     trainer = transformers.Trainer(mlp(2, 2), arguments)
     with pytest.raises(vramgov.InvalidInput, match="max_grad_norm is not an option"):
         hf.govern(trainer, max_grad_norm=1)
+    with monkeypatch.context() as patch, pytest.raises(vramgov.InvalidInput, match="training_step"):
+        patch.setattr(transformers.Trainer, "training_step", lambda *_: torch.zeros(()))
+        hf.govern(transformers.Trainer(mlp(2, 2), arguments, None, [{"input": 0}])).train()
     kinds = type(trainer.accelerator.distributed_type)
     monkeypatch.setattr(trainer.accelerator.state, "distributed_type", kinds.DEEPSPEED)
     with pytest.raises(vramgov.InvalidInput, match=r"DeepSpeed.*DistributedDataParallel"):
@@ -78,6 +88,8 @@ def test_lightning_learns_and_logs_the_same(coupled):
     figures = [one for one in logs if "vramgov/pieces" in one]
     assert [one["vramgov/micro_batch"] for one in figures] == [8 if coupled else 3] * 4
     assert_same_logs([one for one in logs if one not in figures], plain_logs)
+    assert_match(*([one["logits"] for one in side.outputs] for side in (ours, plain)))
+    assert ours.guesses == plain.guesses
 
 
 def test_a_logged_value_that_does_not_add_up_does_not_prevent_splitting():
@@ -122,3 +134,22 @@ def test_a_scaler_is_applied_once():
     with accelerate.Governor(accelerator, model, torch.optim.SGD(model.parameters())) as governor:
         accelerator.backward(governor.loss(torch.ones(2, 4), lambda piece: model(piece).mean()))
     assert model.bias.grad.item() == scaler.get_scale()
+
+
+ACCUMULATION = """
+import torch
+from torch import nn
+from vramgov._adapters.guest import Guest
+
+model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16))).cuda()
+with Guest(model, torch.optim.SGD(model.parameters()), None, {"savings": False}) as guest:
+    guest.budget = guest._rig.memory.supply().overhead_bytes + (650 << 20)  # 256 MiB of weights
+    for _ in range(3):
+        loss, _ = guest.loss(torch.ones(4, 2048), lambda piece: model(piece).mean())
+        loss.backward()
+        assert all(one.grad.is_cuda for one in model.parameters())
+"""
+
+
+def test_accumulation_needs_no_room_for_two_sets_of_gradients(gpu):
+    gpu.run_python(ACCUMULATION)

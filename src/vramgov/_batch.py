@@ -31,6 +31,7 @@ class Batch:
     """A batch whose tensors all hold the samples along their first dimension."""
 
     custom = False
+    is_opaque = False  # the function hides operators, so numbers alone must show that it splits
 
     def __init__(self, root: Any) -> None:
         self.tree = Tree(root, "batch")
@@ -39,6 +40,7 @@ class Batch:
             i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim
         ]
         self.obstacle = ""
+        self.handed_out: list[Cut] = []  # by the latest call of `pieces`, so far
         self.samples = self._count_samples(root)
         if self.samples == 0:
             raise InvalidInput("The batch is empty: it needs at least one sample.")
@@ -80,7 +82,9 @@ class Batch:
 
     def pieces(self, cuts: Sequence[Cut]) -> Iterator[tuple[Tree, list[Any]]]:
         """The leaves of each piece, which may share memory with the batch."""
+        self.handed_out = []
         for cut in cuts:
+            self.handed_out.append(cut)
             leaves = enumerate(self.tree.leaves)
             yield self.tree, [self._cut(leaf, cut.rows, cut.widths.get(i)) for i, leaf in leaves]
 
@@ -127,7 +131,9 @@ class CustomBatch(Batch):
         return parts
 
     def pieces(self, cuts: Sequence[Cut]) -> Iterator[tuple[Tree, list[Any]]]:
-        for part in self._parts(len(cuts[0].rows))[: len(cuts)]:
+        self.handed_out = []
+        for cut, part in zip(cuts, self._parts(len(cuts[0].rows)), strict=False):
+            self.handed_out.append(cut)
             tree = Tree(part, "batch")
             yield tree, tree.leaves
 

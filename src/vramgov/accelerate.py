@@ -36,8 +36,7 @@ class Governor:
         check_options(options)
         check_engine(accelerator)
         self._accelerator = accelerator
-        inner = getattr(optimizer, "optimizer", optimizer)
-        self._guest = Guest(model, inner, accelerator.scaler, options)
+        self._guest = Guest(model, optimizer, accelerator.scaler, options)
 
     def loss(self, batch: Any, function: Callable[[Any], Any]) -> Any:
         """What `function(batch)` returns: a loss for `accelerator.backward`, or it and extras."""

@@ -11,13 +11,13 @@ from transformers import Trainer
 
 from ._adapters.effects import Joiner, replaced
 from ._adapters.guest import Guest, check_options, unsupported
-from ._arguments import read_split
 from ._batch import Batch, Cut
 from ._core import InvalidInput
 from .accelerate import check_engine
 
 T = TypeVar("T", bound=Trainer)
 _MARK = "_vramgov_adapter"
+_METHODS = "train", "evaluation_loop", "training_step", "compute_loss", "prediction_step", "log"
 
 
 def govern(trainer: T, **options: Any) -> T:
@@ -38,10 +38,6 @@ def govern(trainer: T, **options: Any) -> T:
         raise InvalidInput("Turn auto_find_batch_size off: the governor keeps your batch size.")
     if _MARK not in vars(trainer):
         vars(trainer)[_MARK] = _Adapter(trainer)
-    # TRL's own kernel for the output layer hides its operators, so the numbers must decide.
-    is_opaque = any(one.__module__ == "trl.trainer.sft_trainer" for one in type(trainer).__mro__)
-    if is_opaque and read_split(options.get("split")) == ("auto", None):
-        options["split"] = _by_rows
     vars(trainer)[_MARK].options = options
     return trainer
 
@@ -58,8 +54,8 @@ class _Adapter:
         self.options: dict[str, Any] = {}
         self.guest: Guest | None = None
         self._is_inside = False
-        self._joiners = {True: Joiner(trains=True), False: Joiner(trains=False)}
-        for name in "train", "evaluation_loop", "compute_loss", "prediction_step", "log":
+        self._joiners = {trains: Joiner(trainer, trains) for trains in (True, False)}
+        for name in _METHODS:
             method = getattr(trainer, name)
             ours = functools.partial(getattr(self, f"_{name}"), method)
             setattr(trainer, name, functools.update_wrapper(ours, method))
@@ -83,9 +79,13 @@ class _Adapter:
 
     def _open(self, model: torch.nn.Module, trains: bool) -> Guest:
         if self.guest is None:
-            optimizer = self._trainer.optimizer if trains else None
-            optimizer = getattr(optimizer, "optimizer", optimizer)
-            self.guest = Guest(model, optimizer, self._trainer.accelerator.scaler, self.options)
+            trainer = self._trainer
+            optimizer = trainer.optimizer if trains else None
+            # TRL's own kernel for the output layer hides its operators.
+            is_sft = any(
+                one.__module__ == "trl.trainer.sft_trainer" for one in type(trainer).__mro__
+            )
+            self.guest = Guest(model, optimizer, trainer.accelerator.scaler, self.options, is_sft)
         return self.guest
 
     def _compute_loss(
@@ -95,10 +95,19 @@ class _Adapter:
         is_training = self._trainer.is_in_train and torch.is_grad_enabled()
         if self._is_inside or wants_outputs or not is_training:
             return compute(model, inputs, *args, **kwargs)
-        guest = self._open(model, trains=True)
-        return self._run(guest, True, inputs, lambda it: (compute(model, it, *args, **kwargs), ()))[
-            0
-        ]
+
+        def on_piece(piece: Any) -> tuple[Any, None]:
+            return compute(model, piece, *args, **kwargs), None
+
+        return self._run(self._open(model, trains=True), True, inputs, on_piece)[0]
+
+    def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = step(*args, **kwargs)
+        if self.guest is None and self._trainer.is_in_train:
+            raise unsupported(
+                "a training_step that does not ask self.compute_loss for the loss alone"
+            )
+        return loss
 
     def _prediction_step(
         self, predict: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -132,22 +141,24 @@ class _Adapter:
             finally:
                 gathered.clear()
 
-        with replaced(self, _is_inside=True):
+        log = functools.partial(joiner.put_off, trainer.log)
+        with replaced(self, _is_inside=True), replaced(trainer, log=log):
             with replaced(accelerator, gather_for_metrics=note):
                 loss, (rest, whole) = joiner.run(guest, batch, on_piece)
-            if whole and (joiner.was_split or accelerator.num_processes > 1):
+            if whole and (guest.is_split or accelerator.num_processes > 1):
                 # One more call, on one sample, does the bookkeeping with the whole batch's values.
                 before.restore()
                 values = iter(whole)
                 with (
                     replaced(accelerator, gather_for_metrics=lambda *_: gather(next(values)[0])),
                     guest.without_trace(),
+                    joiner.collecting(),
                 ):
-                    function(_by_rows(batch, 1)[0])
+                    function(_first_sample(batch))
         return loss, rest
 
     def _log(self, log: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if self.guest is not None and "loss" in logs:
+        if self.guest is not None and "loss" in logs and not self._is_inside:
             logs.update(self.guest.figures())
         return log(logs, *args, **kwargs)
 
@@ -179,10 +190,7 @@ def _copied(table: Any) -> Any:
     return twin
 
 
-def _by_rows(root: Any, size: int) -> list[Any]:
+def _first_sample(root: Any) -> Any:
     batch = Batch(root)
-    if batch.obstacle:
-        return [batch.tree.build(batch.tree.leaves)]
-    starts = range(0, batch.samples, size)
-    cuts = [Cut(range(one, min(one + size, batch.samples)), {}) for one in starts]
-    return [tree.build(leaves) for tree, leaves in batch.pieces(cuts)]
+    tree = (batch if batch.obstacle else batch.part(Cut(range(1), {}))).tree
+    return tree.build(tree.leaves)

@@ -1,17 +1,18 @@
 """The governor for PyTorch Lightning. See docs/frameworks.md."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
-from ._adapters.effects import Joiner, replaced
+from ._adapters.effects import Joiner, Samples, replaced
 from ._adapters.guest import Guest, check_options, unsupported
 
+_METRICS = Metric, MetricCollection
 _STEPS = {
     "training_step": "train_step_context",
     "validation_step": "val_step_context",
@@ -33,6 +34,10 @@ class GovernorCallback(Callback):
         self._exits = ExitStack()
         #: From the first step of `fit`, `validate`, `test` or `predict` to its end.
         self.governor: Guest | None = None
+        self._optimizer: object = None
+        self._metrics: list[_Metric] = []
+        self._own_sizes: set[str] = set()  # logged with a batch_size that is not the samples'
+        self._logged = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = trainer.strategy
@@ -41,15 +46,23 @@ class GovernorCallback(Callback):
         if stage == "fit" and not pl_module.automatic_optimization:
             raise unsupported("manual optimization (use a vramgov.Governor in training_step)")
         steps = {
-            name: partial(self._step, trainer, name, Joiner(name == "training_step"))
+            name: partial(self._step, trainer, name, Joiner(pl_module, name == "training_step"))
             for name in _STEPS
         }
         step_optimizer = partial(_step_after_closure, strategy.optimizer_step)
-        self._exits.enter_context(replaced(strategy, **steps, optimizer_step=step_optimizer))
+
+        def leave(teardown: Callable[[], None] = strategy.teardown) -> None:
+            self._close()  # before the model is moved off the device
+            teardown()
+
+        self._logged = 0
+        self._exits.enter_context(
+            replaced(strategy, **steps, optimizer_step=step_optimizer, teardown=leave)
+        )
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._exits.close()
-        self.governor = None
+        self._close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: Any) -> None:
         self.teardown(trainer, pl_module, "")
@@ -61,94 +74,90 @@ class GovernorCallback(Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(self.governor.figures(), step - 1)
 
-    _logged = 0
-
     def _open(self, trainer: Trainer) -> Guest:
-        if self.governor is None:
+        optimizer = next(iter(trainer.optimizers), None) if trainer.state.fn == "fit" else None
+        if self.governor is None or optimizer is not self._optimizer:
+            self._close()
             assert trainer.strategy.model is not None
-            optimizer = trainer.optimizers[0] if trainer.state.fn == "fit" else None
             scaler = getattr(trainer.precision_plugin, "scaler", None)
-            guest = Guest(trainer.strategy.model, optimizer, scaler, self._options)
-            self.governor = self._exits.enter_context(guest)  # type: ignore[assignment]
+            self.governor = Guest(trainer.strategy.model, optimizer, scaler, self._options)
+            self._optimizer = optimizer
             modules = trainer.lightning_module.modules()
-            self._metrics = {one: one.clone() for one in modules if isinstance(one, Metric)}
-        assert self.governor is not None
+            self._metrics = [_Metric(one) for one in modules if isinstance(one, _METRICS)]
         return self.governor
 
+    def _close(self) -> None:
+        governor, self.governor, self._optimizer, self._metrics = self.governor, None, None, []
+        if governor is not None:
+            governor.close()
+
     def _step(self, trainer: Trainer, name: str, joiner: Joiner, batch: Any, *rest: Any) -> Any:
-        module, guest, trains = (
-            trainer.lightning_module,
-            self._open(trainer),
-            name == "training_step",
-        )
+        if isinstance(batch, Iterator):
+            raise unsupported(f"a {name} that takes dataloader_iter")
+        guest, module = self._open(trainer), trainer.lightning_module
+        trains, log = name == "training_step", module.log
         if trains and trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches == 0:
             guest.drop_gradients()  # which Lightning does only after the forward pass
-        calls = _Calls()
+
+        def log_later(name: str, *args: Any, batch_size: Any = None, **kwargs: Any) -> None:
+            if batch_size != joiner.samples:
+                self._own_sizes.add(name)
+            size = batch_size if name in self._own_sizes else Samples
+            joiner.put_off(log, name, *args, batch_size=size, **kwargs)
 
         def on_piece(piece: Any) -> tuple[Any, Any]:
-            calls.begin()
-            with getattr(trainer.precision_plugin, _STEPS[name])():
+            with ExitStack() as stack:
+                stack.enter_context(replaced(module, log=log_later))
+                for metric in self._metrics:
+                    stack.enter_context(metric.put_off(joiner))
+                stack.enter_context(getattr(trainer.precision_plugin, _STEPS[name])())
                 output = getattr(module, name)(piece, *rest)
             if trains and output is None:
                 raise _Skipped
             loss = output.get("loss") if isinstance(output, Mapping) else output
-            return loss if trains else None, (output, calls.end())
+            return loss if trains else None, output
 
         try:
-            with ExitStack() as stack:
-                stack.enter_context(replaced(module, log=partial(calls.log, module.log)))
-                for metric, twin in self._metrics.items():
-                    stack.enter_context(calls.standing_in(metric, twin))
-                _, (output, arguments) = joiner.run(guest, batch, on_piece)
+            return joiner.run(guest, batch, on_piece)[1]
         except _Skipped:
             return None
-        calls.make(arguments)
-        return output
 
 
-class _Result:
-    """Stands for what an earlier call returns."""
+class _Metric:
+    """Its calls wait for the whole batch. Until then a twin gives the piece's own values."""
 
-    def __init__(self, index: int) -> None:
-        self.index = index
+    def __init__(self, metric: Any) -> None:
+        self._metric, self._twin = metric, metric.clone()
 
+    def put_off(self, joiner: Joiner) -> AbstractContextManager[None]:
+        metric, twin, compute = self._metric, self._twin, self._metric.compute
+        updates: list[Callable[[], Any]] = []
 
-class _Calls:
-    """Of `self.log` and of metrics, which are put off until the whole batch has run."""
+        def update(target: Any, /, *args: Any, **kwargs: Any) -> None:
+            joiner.put_off(target, *args, **kwargs)
+            updates.append(partial(twin, *args, **kwargs))
 
-    def begin(self) -> None:
-        self._targets: list[Callable[..., Any]] = []
-        self._arguments: list[Any] = []
-        self._results: dict[int, Any] = {}
-
-    def end(self) -> list[Any]:
-        arguments, self._arguments, self._results = self._arguments, [], {}
-        return arguments
-
-    def log(
-        self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        made = (_Result(index) for index, one in self._results.items() if one is value)
-        self._note(lambda it: log(name, it, *args, **kwargs), next(made, value))
-
-    def standing_in(self, metric: Metric, twin: Metric) -> Any:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            self._note(metric, *args, **kwargs)
+        def of_piece() -> Any:
             twin.reset()
-            result = self._results[len(self._targets) - 1] = twin(*args, **kwargs)
-            return result
+            return joiner.stand_in(updates[-1]())
 
-        return replaced(metric, forward=forward, update=partial(self._note, metric.update))
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            update(metric.__call__, *args, **kwargs)
+            return of_piece()
 
-    def _note(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        self._targets.append(target)
-        self._arguments.append((dict(enumerate(args)), kwargs))
+        def compute_later() -> Any:
+            if not updates:
+                return compute()
+            joiner.put_off(compute)
+            return of_piece()
 
-    def make(self, arguments: list[Any]) -> None:
-        results: list[Any] = []
-        for target, (args, kwargs) in zip(self._targets, arguments, strict=True):
-            given = (results[it.index] if isinstance(it, _Result) else it for it in args.values())
-            results.append(target(*given, **kwargs))
+        return replaced(
+            metric,
+            forward=forward,
+            update=partial(update, metric.update),
+            compute=compute_later,
+            reset=partial(joiner.put_off, metric.reset),
+        )
 
 
 def _step_after_closure(

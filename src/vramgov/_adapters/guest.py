@@ -1,25 +1,25 @@
 """A governor in a loop that a framework owns: it makes the gradients, and the framework does the
 rest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _torch
 from .._arguments import read_policy, read_split
-from .._batch import Batch
-from .._core import DoesNotFit, InvalidInput
-from .._savings.mover import Mover
+from .._batch import Batch, Cut
+from .._core import InvalidInput
+from .._step import Outcome
 from .._update import Update
 from ..governor import Governor, StepResult
 from ..policy import Policy, read_budget
+from .accumulated import Accumulated, deliver
 
 OPTIONS = ("budget", "policy", "split", "savings", "run_dir")
-Gradients = dict[Tensor, Tensor]
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -87,8 +87,13 @@ class Guest(Governor):
         optimizer: Optimizer | None,
         scaler: torch.amp.GradScaler | None,
         options: dict[str, Any],
+        is_opaque: bool = False,
     ) -> None:
         self._hooks: list[Any] = []
+        if isinstance(model, nn.DataParallel):
+            raise unsupported("DataParallel")
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = inner  # beneath a framework's wrapper
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
         super().__init__(model, optimizer, scaler=scaler, **options)
         self._rig.gradients.are_lent = True
@@ -97,41 +102,61 @@ class Guest(Governor):
         if optimizer is not None:
             self._update = _Lent(self._rig, optimizer, None)
             self._hooks = self._update.watch()
-        self.last_run: tuple[list[int], str] = [], ""  # the pieces and the note
-        self._work_bytes = 0  # the last peak, without what had accumulated
+        self._is_opaque = is_opaque
+        self._accumulated = Accumulated(self._engine)
+        self._cuts: Callable[[], list[Cut]] = list
         self._figures: dict[str, float] = {}
-        self._mover: Mover | None = None
+        self._retries = 0
+        # Of the last batch:
+        self.rows: list[Sequence[int]] = []  # in each piece
+        self.is_split = False
+        self.obstacle = ""
+
+    @property
+    def pieces_begun(self) -> int:
+        """In the try that is running."""
+        return len(self._cuts())
 
     def loss(self, batch: Any, function: Callable[[Any], Any]) -> tuple[Tensor, Any]:
         """The batch's loss and extras. The gradients are made now, and the loss's backward pass
         adds them to those that are there, times whatever the loss has been multiplied by."""
         team = self._rig.gradients.team
-        earlier = self._take_gradients()
+        earlier = self._accumulated.take()
         syncs = team is not None and team.is_asked_to_sync
         if team is not None:
             team.defers = not syncs or bool(earlier)
-        try:
-            result = self._step_beside(earlier, batch, function)
-            fresh = self._take_gradients()
-        finally:
-            for one in self._rig.gradients.parameters:
-                one.grad = earlier[one].to(one.device) if one in earlier else None
-        self._note(result)
+        must_reduce = syncs and bool(earlier)
+        result, fresh = self._accumulated.beside(earlier, partial(self.step, batch, function))
+        self._count(result)
         scaler = self._rig.scaler
         scale = scaler.scale(torch.ones((), device=self.device)) if scaler else None
-        must_reduce = syncs and bool(earlier)
 
-        def deliver(factor: Tensor) -> None:
-            _add(fresh, factor.reshape(()) if scale is None else factor.reshape(()) / scale)
+        def hand_over(factor: Tensor) -> None:
+            deliver(fresh, factor.reshape(()) if scale is None else factor.reshape(()) / scale)
             if team is not None and must_reduce:
                 team.average()
 
-        return _Delivery.apply(result.loss.detach().requires_grad_(), deliver), result.extras
+        return _Delivery.apply(result.loss.detach().requires_grad_(), hand_over), result.extras
 
-    def _map(self, batch: Batch, function: Callable[[Any], Any]) -> Any:
-        outcome = self._evaluate(batch, function)
-        self.last_run = outcome.pieces, outcome.note
-        return outcome.output
+    def _accumulate(self, update: Update, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
+        return self._watch(partial(super()._accumulate, update), batch, function)
+
+    def _evaluate(self, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
+        return self._watch(super()._evaluate, batch, function)
+
+    def _watch(self, run: Callable[[Batch, Any], Outcome], batch: Batch, function: Any) -> Outcome:
+        batch.is_opaque, self._cuts = self._is_opaque, lambda: batch.handed_out
+        try:
+            outcome = run(batch, function)
+        finally:
+            self._cuts = list
+        self.is_split = outcome.note.startswith("split")
+        self.obstacle = outcome.note.partition("whole:")[2]
+        self.rows = (
+            [cut.rows for cut in batch.handed_out] if self.is_split else [range(batch.samples)]
+        )
+        self._retries += outcome.retries
+        return outcome
 
     @contextmanager
     def without_trace(self) -> Iterator[None]:
@@ -147,67 +172,21 @@ class Guest(Governor):
     def drop_gradients(self) -> None:
         self._rig.gradients.clear()
 
-    def _take_gradients(self) -> Gradients:
-        taken = {}
-        for one in self._rig.gradients.parameters:
-            if (gradient := one.grad) is not None:
-                taken[one], one.grad = gradient, None
-        return taken
-
-    def _step_beside(self, earlier: Gradients, batch: Any, function: Any) -> StepResult:
-        """What has accumulated waits apart, where a try that is undone cannot spoil it."""
-        held_bytes = sum(one.nbytes for one in earlier.values() if not one.is_sparse)
-        if earlier and self._work_bytes + held_bytes > 0.9 * self._engine.room.calm_bytes:
-            held_bytes = self._send_away(earlier)
-        try:
-            result = self.step(batch, function)
-        except DoesNotFit:
-            if not held_bytes:
-                raise
-            held_bytes = self._send_away(earlier)
-            result = self.step(batch, function)
-        self._work_bytes = result.peak_bytes - held_bytes
-        return result
-
-    def _send_away(self, gradients: Gradients) -> int:
-        mover = self._mover = self._mover or Mover(self.device)
-        for key, one in gradients.items():
-            if not (one.is_sparse or mover.is_lower(one)):
-                gradients[key] = mover.send(one)[0]
-        mover.synchronize()
-        return 0
-
-    def _note(self, result: StepResult) -> None:
-        self.last_run = result.pieces, result.note
-        before = self._figures
-        self._figures = {
-            "vramgov/micro_batch": max(result.pieces),
-            "vramgov/pieces": len(result.pieces),
-            "vramgov/retries": before.get("vramgov/retries", 0) + result.retries,
-            "vramgov/savings": int(self._rig.steering.saver is not None),
-            "vramgov/peak_gib": round(result.peak_bytes / 2**30, 3),
-        }
+    def _count(self, result: StepResult) -> None:
+        for key, worst, value in (
+            ("vramgov/micro_batch", min, max(result.pieces)),
+            ("vramgov/pieces", max, len(result.pieces)),
+            ("vramgov/savings", max, int(self._rig.steering.saver is not None)),
+            ("vramgov/peak_gib", max, round(result.peak_bytes / 2**30, 3)),
+        ):
+            self._figures[key] = worst(value, self._figures.get(key, value))
 
     def figures(self) -> dict[str, float]:
-        """For a framework's loggers. Retries count from the start."""
-        return dict(self._figures)
+        """For a framework's loggers: the extremes since it last asked, and all retries."""
+        figures, self._figures = self._figures, {}
+        return figures | {"vramgov/retries": self._retries}
 
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
         super().close()
-
-
-@torch.no_grad()
-def _add(fresh: Gradients, factor: Tensor) -> None:
-    """The sum lives where the fresh one does, which is where the plan wants it."""
-    for device in {one.device for one in fresh.values()}:
-        if device.type != "cpu" or float(factor) != 1:
-            here = [one for one in fresh.values() if one.device == device]
-            _torch.scale_each(here, factor.to(device))
-    pairs = [(one, key.grad) for key, one in fresh.items() if key.grad is not None]
-    if pairs:
-        _torch.add_each(*map(list, zip(*pairs, strict=True)))
-    while fresh:
-        parameter, total = fresh.popitem()
-        parameter.grad = total

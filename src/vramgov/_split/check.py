@@ -88,7 +88,7 @@ def examine(job: Job, batch: Batch, approximate: bool, probes: list[tuple[Cut, f
     """A recipe, from the first of `probes` that shows anything."""
     job.rig.state.rescan()
     job.habits.leaves_known = False
-    if batch.custom or approximate:
+    if batch.custom or batch.is_opaque or approximate:
         return _examine_trusting(job, batch, approximate)
 
     recipe, refusal = None, OtherSamplesMayDo("", progress=-1)
@@ -184,7 +184,8 @@ def _examine_trusting(job: Job, batch: Batch, approximate: bool) -> Recipe:
             return recipe
     if approximate:
         return candidates[0]
-    raise Refusal("the pieces from split= did not add up to the result of the whole")
+    source = " from split=" * batch.custom
+    raise Refusal(f"the pieces{source} did not add up to the result of the whole")
 
 
 def confirm_together(job: Job, recipe: Recipe, batch: Batch, first: Cut, other: Cut) -> bool:

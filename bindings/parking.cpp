@@ -1,0 +1,11 @@
+#include "control/parking.h"
+
+#include "bindings.h"
+
+void vramgov::bindings::bind_parking(nb::module_& module) {
+  nb::class_<Parking>(module, "Parking")
+      .def(nb::init<>())
+      .def("must_leave", &Parking::must_leave)
+      .def_static("may_return", &Parking::may_return)
+      .def("ran", &Parking::ran);
+}

@@ -1,0 +1,111 @@
+"""The gradients that a framework has accumulated, while the next batch makes its own."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .. import _core, _torch
+from .._core import DoesNotFit
+from .._engine import Engine
+from .._oom import is_out_of_memory, release_frames
+from .._savings.mover import Mover
+from ..governor import StepResult
+
+Gradients = dict[Tensor, Tensor]
+
+
+class Accumulated:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._rig = engine, engine.rig
+        self._parking = _core.Parking()
+
+    def take(self) -> Gradients:
+        taken = {}
+        for one in self._rig.gradients.parameters:
+            if (gradient := one.grad) is not None:
+                taken[one], one.grad = gradient, None
+        return taken
+
+    def beside(
+        self, earlier: Gradients, step: Callable[[], StepResult]
+    ) -> tuple[StepResult, Gradients]:
+        """The step's own gradients. The earlier ones wait apart, where a try that is undone cannot
+        spoil them, and are the parameters' again at the end."""
+        fresh: Gradients = {}
+        try:
+            waiting_bytes = self._on_device_bytes(earlier)
+            if earlier and self._parking.must_leave(waiting_bytes, self._engine.read_room(False)):
+                waiting_bytes = self._send_away(earlier)
+            try:
+                result = step()
+            except DoesNotFit:
+                if not waiting_bytes:
+                    raise
+                waiting_bytes = self._send_away(earlier)
+                result = step()
+            self._parking.ran(result.peak_bytes, waiting_bytes)
+            fresh = self.take()
+        except BaseException:
+            self._rig.gradients.clear()
+            raise
+        finally:
+            self._give_back(earlier, fresh)
+        return result, fresh
+
+    @cached_property
+    def _mover(self) -> Mover:
+        return Mover(self._rig.device)
+
+    def _on_device_bytes(self, gradients: Gradients) -> int:
+        return sum(one.nbytes for one in gradients.values() if self._may_leave(one))
+
+    def _may_leave(self, gradient: Tensor) -> bool:
+        return not (gradient.is_sparse or self._mover.is_lower(gradient))
+
+    def _send_away(self, gradients: Gradients) -> int:
+        for key, one in gradients.items():
+            if self._may_leave(one):
+                gradients[key] = self._mover.send(one)[0]
+        self._mover.synchronize()
+        return 0
+
+    def _give_back(self, earlier: Gradients, fresh: Gradients) -> None:
+        """A parameter's gradient must be on its device. The fresh ones need not be, yet."""
+        away_bytes = sum(one.nbytes for key, one in earlier.items() if one.device != key.device)
+        if away_bytes:
+            allocated_bytes = self._rig.memory.usage().allocated_bytes
+            room = self._engine.read_room(False)
+            if not self._parking.may_return(away_bytes, allocated_bytes, room):
+                self._send_away(fresh)
+        try:
+            _assign(earlier)
+        except RuntimeError as error:
+            if not is_out_of_memory(error, refused=False):
+                raise
+            release_frames(error)
+            self._send_away(fresh)
+            _assign(earlier)
+
+
+def _assign(gradients: Gradients) -> None:
+    for key in [*gradients]:
+        key.grad = gradients[key].to(key.device)
+        del gradients[key]
+
+
+@torch.no_grad()
+def deliver(fresh: Gradients, factor: Tensor) -> None:
+    """Adds them to the parameters' own, which end where the fresh ones are if they can."""
+    for device in {one.device for one in fresh.values()}:
+        if device.type != "cpu" or float(factor) != 1:
+            here = [one for one in fresh.values() if one.device == device]
+            _torch.scale_each(here, factor.to(device))
+    for key in [key for key, one in fresh.items() if one.device != key.device]:
+        total = fresh.pop(key).to(key.device)
+        key.grad = total if key.grad is None else total.add_(key.grad)
+    pairs = [(one, key.grad) for key, one in fresh.items() if key.grad is not None]
+    if pairs:
+        _torch.add_each(*map(list, zip(*pairs, strict=True)))
+    _assign(fresh)
