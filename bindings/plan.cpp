@@ -36,6 +36,9 @@ void bind_survey(nb::module_& module) {
       .def("is_retained", &Survey::is_retained)
       .def("died", &Survey::died)
       .def("fetching", &Survey::fetching)
+      .def("unpacked", &Survey::unpacked)
+      .def("spent", &Survey::spent)
+      .def("mark", &Survey::mark)
       .def("sent_gradient", &Survey::sent_gradient)
       .def("copied", &Survey::copied)
       .def("finish", &Survey::finish);

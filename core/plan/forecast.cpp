@@ -43,7 +43,7 @@ class Forecast {
     expect_weights();
     for (at_ = 0; at_ < std::ssize(events_); ++at_) {
       // The peaks between a head's events are those of its chunks.
-      reach(whole_logits_bytes() > 0 ? events_[at_].now_bytes : events_[at_].peak_bytes);
+      reach(whole_logits_bytes() > 0 ? events_[at_].now_bytes : events_[at_].peak_bytes - spent_bytes_);
       read(events_[at_]);
     }
     return peak_bytes_;
@@ -57,6 +57,7 @@ class Forecast {
     bool is_sending = false;
     bool was_sent = false;
     bool came_back = false;
+    bool is_remade = false;
     int position = -1;  // in the schedule
   };
   struct Stretch {  // of a visit's forward pass, up to the last tensor that it saves
@@ -101,6 +102,7 @@ class Forecast {
 
   void read(const Event& event) {
     const int which = event.which;
+    if (event.what != What::kSpent) spent_bytes_ = 0;
     switch (event.what) {
       case What::kVisit:
         visit_ = which;
@@ -135,6 +137,12 @@ class Forecast {
         break;
       case What::kGradient:
         take_gradient(which);
+        break;
+      case What::kSpent:
+        // torch's checkpoint lets go of it before autograd sums a broadcast gradient.
+        if (is_weight(which) ? is_recomputed() && home(which) != Home::kDevice : states_[which].is_remade) {
+          spent_bytes_ += items_[which].bytes;
+        }
         break;
       case What::kMark:
         break;
@@ -264,6 +272,7 @@ class Forecast {
       if (event.what != What::kSaved || is_weight(event.which)) continue;
       if (std::ranges::count(remade_, event.which) + std::ranges::count(saved, event.which) == 0) {
         saved.push_back(event.which);
+        states_[event.which].is_remade = !states_[event.which].came_back;
         if (states_[event.which].came_back) level_bytes -= items_[event.which].bytes;
       }
     }
@@ -304,6 +313,7 @@ class Forecast {
   bool is_inside_ = false;
   bool is_backward_ = false;
   Bytes added_bytes_ = 0;
+  Bytes spent_bytes_ = 0;
   Bytes peak_bytes_ = 0;
 };
 

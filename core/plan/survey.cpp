@@ -73,6 +73,7 @@ class Reader {
         }
         break;
       case What::kEndOfForward:
+      case What::kSpent:
       case What::kMark:
         break;
     }
@@ -264,10 +265,12 @@ int Survey::add_storage(Bytes bytes) { return add_weight(-1, bytes); }
 
 int Survey::add_weight(int group, Bytes bytes) {
   profile_.timeline.items.push_back({bytes, group});
+  saves_.push_back(0);
   return std::ssize(profile_.timeline.items) - 1;
 }
 
 void Survey::saved(int item) {
+  ++saves_.at(item);
   if (!profile_.visits.empty()) log(What::kSaved, item);
 }
 
@@ -279,6 +282,9 @@ void Survey::is_retained(int item) {
 
 void Survey::is_input(int item) { log(What::kInput, item); }
 void Survey::died(int item) { log(What::kDied, item); }
+bool Survey::unpacked(int item) { return --saves_.at(item) == 0; }
+void Survey::spent(int item) { log(What::kSpent, item); }
+void Survey::mark() { log(What::kMark, 0); }
 void Survey::sent_gradient(int item) { log(What::kGradient, item); }
 
 void Survey::fetching(int item) {
@@ -294,7 +300,7 @@ void Survey::copied(Bytes bytes, double seconds) {
 }
 
 Profile Survey::finish(bool nominal) {
-  log(What::kMark, 0);
+  mark();
   is_finished_ = true;
   Profile profile = profile_;
   if (profile.visits.empty()) profile.visits.emplace_back();

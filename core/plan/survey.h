@@ -38,6 +38,10 @@ class Survey {
   void saved(int item);
   void died(int item);
   void fetching(int item);
+  // Whether no other operator has saved it. If so, `spent` and `mark` should follow.
+  bool unpacked(int item);
+  void spent(int item);
+  void mark();
   void sent_gradient(int item);
   void copied(Bytes bytes, double seconds);
 
@@ -50,6 +54,7 @@ class Survey {
   std::function<Usage()> lap_;
   Bytes start_bytes_;
   Profile profile_;
+  std::vector<int> saves_;  // of each item, that are yet to be unpacked
   bool is_finished_ = false;
   int backward_visit_ = -1;
   Bytes copied_bytes_ = 0;

@@ -31,6 +31,7 @@ struct Timeline {
     kDied,
     kFetching,
     kGradient,
+    kSpent,  // by the last operator that needs it, though autograd has it until the next mark
   };
   // Bytes are above those at the start of the step, and leave out the copies of weights.
   struct Event {

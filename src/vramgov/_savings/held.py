@@ -101,7 +101,7 @@ class Held:
 class Saved:
     """One saved tensor. Under hooks autograd does not notice a write in place, so this does."""
 
-    __slots__ = ("_layout", "_source", "_tensor", "_version", "held")
+    __slots__ = ("__weakref__", "_layout", "_source", "_tensor", "_version", "held")
 
     def __init__(self, tensor: Tensor, held: Held | None) -> None:
         self.held = held

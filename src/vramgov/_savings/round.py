@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .. import _core, _torch
 from .._attributes import tensors_within
 from .._core import Keeping
+from .._layout import layout_of
 from .copies import Copies
 from .effects import Surroundings
 from .held import Held, Saved, can_move, is_plain
@@ -240,6 +241,7 @@ class Round:
             if self.survey:
                 number = self._number(self.survey, storage)
                 self.survey.saved(number)
+                held.number = number
                 held.on_fetch = partial(self.survey.fetching, number)
             if self._keeping in _SENDING:
                 held.let_go()
@@ -251,8 +253,17 @@ class Round:
     @_torch.uncompiled
     def _unpack(self, saved: Saved) -> Tensor:
         tensor = saved.unpack()
-        if saved.held:
-            self._copies.used(saved.held)
+        if not (held := saved.held):
+            return tensor
+        self._copies.used(held)
+        survey = self.survey
+        if survey and held.number >= 0 and not torch.is_grad_enabled() and survey.unpacked(held.number):
+            # A slice is a storage of its own, which dies when the operator is done with it.
+            storage = tensor.untyped_storage()[:]
+            weakref.finalize(storage, survey.spent, held.number).atexit = False
+            weakref.finalize(saved, survey.mark).atexit = False
+            with _torch.unobserved():
+                return layout_of(tensor).over(_torch.bytes_of(storage))
         return tensor
 
     @staticmethod
