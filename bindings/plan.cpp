@@ -17,6 +17,7 @@ using namespace plan;
 
 void bind_survey(nb::module_& module) {
   nb::class_<Rehearsal>(module, "Rehearsal").def(nb::init<double, double, Bytes, int>());
+  nb::class_<Head>(module, "Head").def(nb::init<Bytes, Bytes, Bytes, Bytes, Bytes, std::int64_t>());
   nb::class_<Group>(module, "Group").def(nb::init<Bytes, Bytes, Bytes, bool>());
   const nb::class_<Profile> profile(module, "Profile");
   nb::class_<Survey>(module, "Survey")
@@ -99,6 +100,7 @@ void bind_planner(nb::module_& module) {
       .def_rw("fewest_samples", &Situation::fewest_samples)
       .def_rw("accumulates", &Situation::accumulates)
       .def_rw("on_gpu", &Situation::on_gpu)
+      .def_rw("can_retry", &Situation::can_retry)
       .def_rw("parameter_tensors", &Situation::parameter_tensors);
   nb::class_<Planner>(module, "Planner")
       .def(nb::init<Profile>())

@@ -331,7 +331,7 @@ def test_state_bytes_is_what_the_optimizer_keeps():
 
 ON_THE_CARD = """
 import torch
-from vramgov._compact import STEP_TEMPORARY_BYTES, make_compact, state_bytes, undo_compact
+from vramgov._compact import make_compact, state_bytes, step_bytes, undo_compact
 
 model = torch.nn.Embedding(50257, 1600, device="cuda")
 model.gain = torch.nn.Parameter(torch.ones(1600, device="cuda"))
@@ -349,7 +349,7 @@ torch.cuda.set_sync_debug_mode("default")
 after = torch.cuda.memory_allocated()
 assert after < 6.1 * model.weight.numel()
 assert 0 <= after - before - sum(map(state_bytes, model.parameters())) < 2**21
-assert STEP_TEMPORARY_BYTES / 2 < torch.cuda.max_memory_allocated() - after <= STEP_TEMPORARY_BYTES
+assert 0.5 < (torch.cuda.max_memory_allocated() - after) / step_bytes(torch.device("cuda")) <= 1
 assert torch.equal(torch.cuda.get_rng_state(), random_state)
 undo_compact(model, optimizer)
 optimizer.step()

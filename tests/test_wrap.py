@@ -19,7 +19,7 @@ from savings_models import (
     wrapped,
 )
 from torch import nn
-from training import DEVICE, assert_match, cpu_only, needs_values
+from training import DEVICE, assert_match, at_most, cpu_only, needs_values
 
 import vramgov
 from vramgov._core import Home, Keeping
@@ -79,6 +79,29 @@ def test_compact_mode_saves_exactly_too_and_comes_off():
     assert {one.dtype for one in model.parameters()} == {torch.bfloat16}
     assert {one.dtype for one in vramgov.unwrap(model).parameters()} == {torch.float32}
     assert type(optimizer) is torch.optim.AdamW
+
+
+def test_a_governor_takes_over_a_compact_model_that_has_no_budget(tmp_path):
+    def governed(steps, budget=None):
+        torch.manual_seed(0)
+        model, batch, loss_of = stack(samples=8)
+        optimizer = adamw(model.to(DEVICE))
+        vramgov.wrap(model, optimizer, budget, compact=True)
+        try:
+            with vramgov.Governor(model, optimizer, policy=at_most(4), run_dir=tmp_path) as gov:
+                for _ in range(gov.resume(), steps):
+                    assert gov.step(batch, lambda b: loss_of(model, b)).pieces == [4, 4]
+                    if gov.steps == 1:
+                        gov.save()
+            assert model[0].up.weight.dtype == torch.bfloat16
+        finally:
+            vramgov.unwrap(model)
+        assert model[0].up.weight.dtype == torch.float32 and type(optimizer) is torch.optim.AdamW
+        return model.parameters()
+
+    assert_match(governed(2), governed(2))  # the second resumes after the first step
+    with pytest.raises(vramgov.InvalidInput, match="has no budget"):
+        governed(1, "min")
 
 
 def test_an_unwrapped_model_is_freed():

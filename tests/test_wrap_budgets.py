@@ -192,12 +192,17 @@ def test_a_governors_budget_holds_beside_a_wrapped_model():
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="only a card's copies run ahead")
-def test_on_a_card_every_budget_holds_and_the_peak_is_within_three_percent():
+@pytest.mark.parametrize(("casts", "samples"), [(False, 4096), (True, 2048)])
+def test_on_a_card_every_budget_holds_and_the_peak_is_within_three_percent(casts, samples):
+    def loss_of(model, batch):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=casts):
+            return models.classify_images(model, batch)
+
     with torch.device(DEVICE):
         model = nn.Sequential(*(Block(1024) for _ in range(6)), nn.Linear(1024, 16384))
-        batch = {"x": torch.rand(4096, 1024), "y": torch.zeros(4096, dtype=torch.long)}
+        batch = {"x": torch.rand(samples, 1024), "y": torch.zeros(samples, dtype=torch.long)}
     overhead_bytes, windows = memory().supply().overhead_bytes, 0
-    with wrapped((model, batch, models.classify_images)) as (model, *rest):
+    with wrapped((model, batch, loss_of)) as (model, *rest):
         least_bytes = train(model, *rest, steps=2)
         for factor in (1.4, 1.7, 2, 2.5, 3, 4, 6):
             vramgov.wrap(model, budget=int(factor * least_bytes) + overhead_bytes)

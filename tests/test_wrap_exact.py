@@ -12,9 +12,11 @@ from savings_models import (
     forcing,
     stack,
     train,
+    wrapped,
 )
 from torch import nn
-from training import DEVICE, assert_match, on_device
+from torch.nn import functional as F
+from training import DEVICE, assert_match, needs_values, on_device, relative_error
 
 import vramgov
 from vramgov._core import Home, Keeping
@@ -101,6 +103,42 @@ def test_a_closure_and_autocast():
     assert_trains_alike(
         (model, *stack(samples=128)[1:]), "min", loop=loop, prepare=prepare, tolerance=1e-3
     )
+
+
+@needs_values
+@pytest.mark.parametrize("classes", [512, 2048])
+def test_under_autocast_only_a_chunked_loss_rounds_otherwise_and_no_worse(classes):
+    def gradients_of(model, inputs):
+        model.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16):  # which leaves float64 alone
+            loss = F.cross_entropy(model(inputs), targets)
+        loss.backward()
+        return [one.grad.clone() for one in model.parameters()]
+
+    model = nn.Sequential(Block(), Block(), nn.Linear(128, classes)).to(DEVICE).eval()
+    inputs, targets = on_device([torch.randn(256, 128), torch.randint(classes, (256,))])
+    exact = gradients_of(copy.deepcopy(model).double(), inputs.double())
+    plain = gradients_of(model, inputs)
+    with wrapped((model, {}, None)):
+        forcing(Keeping.recompute, Home.streamed)(model)
+        ours = [gradients_of(model, inputs) for _ in range(2)][-1]
+        assert bool(saver_of(model).orders.chunked) == (classes == 2048)
+    assert 1e-3 < relative_error(ours, exact) < 1.05 * relative_error(plain, exact)
+    assert classes == 2048 or relative_error(ours, plain) < 1e-6
+
+
+def test_a_model_that_calls_none_of_its_parts():
+    class Flat(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.ParameterList(torch.randn(128, 128) / 11 for _ in range(4))
+
+        def forward(self, x):
+            for one in self.weights:
+                x = F.gelu(x @ one)
+            return x
+
+    assert assert_trains_alike((Flat(), *stack()[1:]), "min").savings
 
 
 def test_two_forward_passes_shared_blocks_and_a_weight_used_elsewhere():

@@ -51,7 +51,6 @@ Costs::Costs(const Profile& profile, const Situation& situation, int pieces, boo
   }
   for (int index = 0; index < std::ssize(profile.groups); ++index) add_home(index);
   add_knob(Kind::kSlicing, 0, 0);
-  // With anything in the lower tier the step is in slices anyway.
   add_option(0, {.update = std::max(situation.step_bytes, situation.slice_bytes)});
   if (situation.slice_bytes < situation.step_bytes) {
     add_option(1, {.seconds = kCallSeconds, .update = situation.slice_bytes});
@@ -120,20 +119,22 @@ void Costs::add_keeping(int index) {
 // Pieces are weighed by the operators of their loss, which chunks would hide.
 void Costs::add_chunking(int index) {
   const Visit& visit = profile_.visits[index];
-  if (visit.logits_bytes == 0) return;
-  const Bytes lasting = scaled(visit.lasting_logits_bytes);
-  const Bytes logits = scaled(visit.logits_bytes);
+  const Head& head = visit.head;
+  if (head.loss_bytes == 0) return;
+  const Bytes lasting = scaled(head.lasting_bytes);
+  const Bytes waiting = lasting + head.cast_bytes;
+  const Bytes logits = scaled(head.loss_bytes);
   // The loss's backward pass is over before the layer's begins, which the chunks have measured.
   const Bytes of_layer = visit.backward_bytes - visit.backward_start_bytes;
   add_knob(Kind::kChunking, index, index);
-  add_option(0, {.forward = logits * 2 / 3 + lasting,
-                 .between = logits / 3 + lasting,
-                 .backward = std::max(logits - of_layer, logits / 3) + lasting,
-                 .after = lasting + visit.tied_bytes,
-                 .update = -visit.tied_bytes});
+  add_option(0, {.forward = logits * 2 / 3 + scaled(head.narrow_bytes) + head.cast_bytes,
+                 .between = logits / 3 + waiting,
+                 .backward = std::max(logits - of_layer, logits / 3) + waiting,
+                 .after = lasting + head.tied_bytes,
+                 .update = -head.tied_bytes});
   if (pieces_ > 1) return;
   const double flops_per_second = situation_.on_gpu ? 1.5e13 : 5e10;
-  add_option(1, {.seconds = kCallSeconds + visit.flops * situation_.scale / flops_per_second});
+  add_option(1, {.seconds = kCallSeconds + head.flops * situation_.scale / flops_per_second});
 }
 
 void Costs::add_home(int index) {
@@ -183,7 +184,18 @@ std::vector<std::vector<Keeping>> Costs::keeping_options() const {
   return options;
 }
 
-Plan Costs::plan_for(const Choices& choices) const {
+// With anything in the lower tier the step is in slices anyway.
+Choices Costs::as_applied(Choices choices) const {
+  for (std::size_t at = 0; at < choices.size(); ++at) {
+    if (meanings_[at].kind == Kind::kHome && choices[at] > 0) {
+      choices.back() = std::ssize(problem_.knobs.back().options) - 1;
+    }
+  }
+  return choices;
+}
+
+Plan Costs::plan_for(const Choices& chosen) const {
+  const Choices choices = as_applied(chosen);
   const int visits = std::ssize(profile_.visits);
   Plan plan;
   plan.keeping.resize(visits);

@@ -20,6 +20,7 @@ struct Situation {
   int fewest_samples = 0;    // in a piece; 0 if the batch cannot be split
   bool accumulates = false;  // gradients are there before the backward pass
   bool on_gpu = false;
+  bool can_retry = true;  // a step that runs out of memory
   int parameter_tensors = 0;
 };
 
@@ -33,7 +34,7 @@ class Costs {
   double piece_seconds() const;
   Choices leanest() const;
   std::vector<std::vector<Keeping>> keeping_options() const;
-  Plan plan_for(const Choices& choices) const;
+  Plan plan_for(const Choices& chosen) const;
   Bytes expected_peak(const Plan& plan) const;
 
  private:
@@ -49,6 +50,7 @@ class Costs {
   void add_home(int index);
   void add_knob(Kind kind, int index, int place);
   void add_option(int value, const Option& option);
+  Choices as_applied(Choices choices) const;
   Bytes scaled(Bytes bytes) const { return static_cast<Bytes>(bytes * scale_); }
   double transfer_seconds(double bytes, double beside_seconds) const;
 

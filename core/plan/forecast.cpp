@@ -43,7 +43,8 @@ class Forecast {
     expect_weights();
     for (at_ = 0; at_ < std::ssize(events_); ++at_) {
       // The peaks between a head's events are those of its chunks.
-      reach(whole_logits_bytes() > 0 ? events_[at_].now_bytes : events_[at_].peak_bytes - spent_bytes_);
+      reach(whole_logits_bytes() > 0 ? events_[at_].now_bytes
+                                     : events_[at_].peak_bytes - spent_bytes_);
       read(events_[at_]);
     }
     return peak_bytes_;
@@ -57,6 +58,7 @@ class Forecast {
     bool is_sending = false;
     bool was_sent = false;
     bool came_back = false;
+    bool is_saved = false;
     bool is_remade = false;
     int position = -1;  // in the schedule
   };
@@ -78,7 +80,7 @@ class Forecast {
   }
 
   Bytes whole_logits_bytes() const {
-    return savings_.is_chunked[visit_] ? 0 : profile_.visits[visit_].logits_bytes;
+    return savings_.is_chunked[visit_] ? 0 : profile_.visits[visit_].head.loss_bytes;
   }
 
   Bytes added_by(int item) const {
@@ -125,6 +127,7 @@ class Forecast {
         if (is_recomputed()) pack(which);
         break;
       case What::kSaved:
+        states_[which].is_saved = true;
         if (is_inside_) stretches_[visit_].last = at_;
         if (!is_inside_ || !is_recomputed()) pack(which);
         break;
@@ -140,7 +143,8 @@ class Forecast {
         break;
       case What::kSpent:
         // torch's checkpoint lets go of it before autograd sums a broadcast gradient.
-        if (is_weight(which) ? is_recomputed() && home(which) != Home::kDevice : states_[which].is_remade) {
+        if (is_weight(which) ? is_recomputed() && home(which) != Home::kDevice
+                             : states_[which].is_remade) {
           spent_bytes_ += items_[which].bytes;
         }
         break;
@@ -151,6 +155,8 @@ class Forecast {
 
   void pack(int item) {
     const bool sends = keeping() == Keeping::kOffload || keeping() == Keeping::kRecomputeFromLower;
+    const bool is_cast = whole_logits_bytes() > 0 && profile_.visits[visit_].head.cast_bytes > 0;
+    if (is_cast && is_weight(item)) return;
     needed_.push_back(item);
     set(item, &State::is_held, is_weight(item) ? home(item) == Home::kLower : !sends);
     if (sends && !is_weight(item) && !std::exchange(states_[item].was_sent, true)) {
@@ -285,6 +291,11 @@ class Forecast {
       if (is_fetched || is_kept) hold(event.which);
     }
     for (const int item : saved) hold(item);
+    // Such as a weight whose cast is saved in its place.
+    for (const Event& event : again) {
+      if (event.what != What::kFetching || !is_weight(event.which)) continue;
+      set(event.which, &State::is_held, states_[event.which].is_saved);
+    }
   }
 
   void hold(int item) {

@@ -9,6 +9,7 @@ namespace {
 constexpr double kThriftyShare = 1.0 / 3;
 constexpr int kMostCorrections = 3;
 constexpr Bytes kRoundingBytes = 40 * kMiB;
+constexpr Bytes kMostPinnedBytes = 400 * kMiB;
 constexpr Bytes kLeastSlice = 256 * kKiB;
 constexpr Bytes kMostSlice = 32 * kMiB;
 
@@ -27,9 +28,15 @@ int tensors_in_a_slice(int state_tensors) { return 2 + state_tensors + kTemporar
 }  // namespace
 
 // torch's CUDA allocator loses about a tenth to fragments when it is short, and rounds up segments.
+// Now and then it loses more of a small room, whose tensors are no larger than its pages.
 Bytes Planner::budget_for(const Situation& situation) const {
-  const double share = (situation.on_gpu ? 0.9 : 0.98) * (1 - caution_);
-  return static_cast<Bytes>(situation.room_bytes * share) - (situation.on_gpu ? kRoundingBytes : 0);
+  const Bytes room_bytes = situation.room_bytes;
+  Bytes lost_bytes = room_bytes / (situation.on_gpu ? 10 : 50);
+  if (situation.on_gpu && !situation.can_retry) {
+    lost_bytes = std::max(lost_bytes, std::min(room_bytes / 5, kMostPinnedBytes));
+  }
+  return static_cast<Bytes>((room_bytes - lost_bytes) * (1 - caution_)) -
+         (situation.on_gpu ? kRoundingBytes : 0);
 }
 
 std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_bytes) const {

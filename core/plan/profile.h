@@ -18,6 +18,16 @@ struct Rehearsal {
   int operators = 0;
 };
 
+// What whole logits would add to a layer whose loss was taken in chunks.
+struct Head {
+  Bytes loss_bytes = 0;
+  Bytes narrow_bytes = 0;   // the logits, if the loss takes them in a wider type
+  Bytes lasting_bytes = 0;  // the logits, if the caller keeps them beyond the forward pass
+  Bytes cast_bytes = 0;     // autocast's copy of the weights, which is saved in their place
+  Bytes tied_bytes = 0;     // torch adds a tied weight's gradients out of place
+  std::int64_t flops = 0;
+};
+
 // One call of a block or of a layer between blocks, up to the next one's start.
 struct Visit {
   // Above what was allocated at the start, with all activations away and no weights counted.
@@ -36,11 +46,7 @@ struct Visit {
 
   double seconds = 0;
   Rehearsal rehearsal;
-  // What whole logits would add, if a loss took this layer's output in chunks.
-  Bytes logits_bytes = 0;
-  Bytes lasting_logits_bytes = 0;  // which the caller keeps beyond the forward pass
-  Bytes tied_bytes = 0;    // torch adds a tied weight's gradients out of place, unless chunked
-  std::int64_t flops = 0;  // of the layer whose loss was chunked
+  Head head;
 };
 
 // The parameters that one block or layer owns.

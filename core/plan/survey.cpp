@@ -238,14 +238,7 @@ void Survey::rehearsed(const Rehearsal& rehearsal) {
   lap_();
 }
 
-void Survey::chunked(int visit, Bytes logits_bytes, Bytes lasting_bytes, Bytes tied_bytes,
-                     std::int64_t flops) {
-  Visit& head = profile_.visits.at(visit);
-  head.logits_bytes = logits_bytes;
-  head.lasting_logits_bytes = lasting_bytes;
-  head.tied_bytes = tied_bytes;
-  head.flops = flops;
-}
+void Survey::chunked(int visit, const Head& head) { profile_.visits.at(visit).head = head; }
 
 void Survey::retains_graph() {
   for (Visit& visit : profile_.visits) visit.rehearsal.product_bytes = 0;

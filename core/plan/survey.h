@@ -1,7 +1,6 @@
 // Measures a model during one step in which all that can leave the device does.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <vector>
 
@@ -21,8 +20,7 @@ class Survey {
   void end_visit(double seconds);
   // Forgets the peak of the rehearsal that has just run.
   void rehearsed(const Rehearsal& rehearsal);
-  void chunked(int visit, Bytes logits_bytes, Bytes lasting_bytes, Bytes tied_bytes,
-               std::int64_t flops);
+  void chunked(int visit, const Head& head);
   // Selective recomputation allows only one backward pass.
   void retains_graph();
   void must_stay(int group);

@@ -27,6 +27,7 @@ Budget = int | str | None
 
 _PAGE_BYTES = 2 << 20
 _wrappers: "weakref.WeakSet[_Wrapper]" = weakref.WeakSet()
+_compacted: "weakref.WeakKeyDictionary[nn.Module, Optimizer]" = weakref.WeakKeyDictionary()
 
 
 def wrap(
@@ -52,7 +53,7 @@ def wrap(
     if (
         wrapper is not None
         and optimizer in (None, wrapper.optimizer)
-        and compact <= wrapper.is_compact
+        and compact <= (model in _compacted)
         and wrapper.saver.knows_every_parameter()
     ):
         wrapper.set_budget(wanted)
@@ -69,6 +70,10 @@ def unwrap(model: M) -> M:
     """Takes the savings off, lifts the budget, and puts every tensor on the device."""
     if wrapper := _wrapper_of(model):
         wrapper.close()
+    if model in _compacted:
+        take_over(model)
+        _compact.undo_compact(model, _compacted[model])
+        del _compacted[model]
     return model
 
 
@@ -99,7 +104,6 @@ class _Wrapper:
         compact: bool,
     ) -> None:
         self.optimizer = optimizer
-        self.is_compact = compact
         self._memory = _memory.attach(device, may_fall_back=False)
         self._coroner = Coroner(model, optimizer, device, self._memory)
         self._inputs: list[Tensor] = []  # of the last round, without their values
@@ -121,6 +125,7 @@ class _Wrapper:
             if compact and optimizer is not None:
                 self._check_compact_floor(model, budget, device)  # rounding cannot be undone
                 _compact.make_compact(model, optimizer)
+                _compacted[model] = optimizer
             self.saver = saver = Saver(model, optimizer, device, self._memory)
             self._memory.adopt(
                 t for one in model.parameters() for t in saver.weights.tensors_of(one)
@@ -139,7 +144,7 @@ class _Wrapper:
                 saver.arrive()
             self._enforce(budget, self._situation(room))
         except BaseException:
-            self.close()
+            unwrap(model)
             raise
 
     def set_budget(self, budget: Budget) -> None:
@@ -159,8 +164,11 @@ class _Wrapper:
         self._release()
         if self._expands and not any(one._expands for one in _wrappers):
             _torch.configure_allocator("expandable_segments:False")
-        if self.is_compact and self.optimizer is not None:
-            _compact.undo_compact(self.saver.model, self.optimizer)
+
+    @property
+    def yields(self) -> bool:
+        """To a governor: it is there for compact mode alone, which stays until `unwrap`."""
+        return self.saver.model in _compacted and self._budget is None
 
     def _enforce(self, budget: Budget, situation: _core.Situation) -> None:
         saver, cap_bytes = self.saver, self._cap_bytes(budget)
@@ -186,7 +194,7 @@ class _Wrapper:
 
     def _situation(self, room: _core.Room) -> _core.Situation:
         situation = self.saver.sizes.situation(room.calm_bytes)
-        situation.accumulates = self._accumulates
+        situation.accumulates, situation.can_retry = self._accumulates, False
         return self._yardstick.sized(situation, self._yardstick.largest_demand())
 
     def _check_floor(self, budget: Budget, situation: _core.Situation) -> None:
@@ -205,7 +213,7 @@ class _Wrapper:
             raise self._refusal(budget, floor_bytes, cause)
 
     def _check_compact_floor(self, model: nn.Module, budget: Budget, device: torch.device) -> None:
-        floor_bytes = self._memory.usage().allocated_bytes + _compact.STEP_TEMPORARY_BYTES
+        floor_bytes = self._memory.usage().allocated_bytes + _compact.step_bytes(device)
         for one in model.parameters():
             floor_bytes += 2 * one.numel() - one.nbytes * (one.device == device)
             floor_bytes += (2 * one.numel() + _compact.state_bytes(one)) * one.requires_grad
@@ -242,6 +250,7 @@ class _Wrapper:
             self._yardstick.surveyed(1, elements)
             self._surveyed.update(trained)
             saver.survey()
+            self._drop_fixed_segments()
 
     def _follow(self, situation: _core.Situation) -> None:
         saver = self.saver
@@ -249,7 +258,13 @@ class _Wrapper:
         aim = {None: Aim.thrifty, "min": Aim.least}.get(self._budget, Aim.fit)  # type: ignore[arg-type]
         saver.room_bytes = situation.room_bytes
         if saver.follow(saver.planner.follow(situation, aim)):
+            self._drop_fixed_segments()
             log.info("New plan: %s.", list_savings(summarise(saver)) or "no savings")
+
+    def _drop_fixed_segments(self) -> None:
+        """Weights from before `wrap` leave them empty, and one small tensor would pin each."""
+        if self._expands:
+            torch.cuda.empty_cache()
 
     def after_backward(self) -> None:
         """It may have been another model's."""

@@ -245,6 +245,48 @@ TEST(only_recomputation_retains_a_cache) {
   CHECK(peak(Keeping::kOffload) == 1000 && peak(Keeping::kRecompute) == 1100);
 }
 
+TEST(a_recomputed_tensor_goes_once_its_operator_has_run) {
+  // The backward pass takes 100 bytes while it reads 100 that were saved, and then 50 more.
+  Bytes bytes = 0;
+  Survey survey({}, [&] { return Usage{bytes, 0, bytes}; });
+  survey.begin_visit();
+  bytes = 100;
+  survey.saved(survey.add_storage(100));
+  survey.died(0);
+  bytes = 0;
+  survey.end_visit(1);
+  survey.begin_backward(0);
+  survey.fetching(0);
+  CHECK(survey.unpacked(0));
+  bytes = 200;
+  survey.spent(0);
+  bytes = 250;
+  const Profile profile = survey.finish(false);
+  const auto peak = [&](Keeping keeping) {
+    Savings savings;
+    savings.keeping = {keeping};
+    savings.is_chunked.resize(1);
+    return forecast_peak(profile, savings, std::vector<Bytes>(3), false);
+  };
+  CHECK(peak(Keeping::kKeep) == 250 && peak(Keeping::kRecompute) == 200);
+}
+
+TEST(a_step_is_sliced_whenever_weights_are_away) {
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): tests must repeat
+  const Planner planner(random_profile(random, 12));
+  const Plan plan = planner.plan({.step_bytes = 2 * kMiB, .slice_bytes = kMiB}, Aim::kLeast);
+  CHECK(plan.lower_bytes > 0 && plan.is_sliced);
+}
+
+TEST(a_step_that_cannot_be_retried_leaves_more_of_a_small_card_free) {
+  std::mt19937 random(8);  // NOLINT(bugprone-random-generator-seed): tests must repeat
+  const Planner planner(random_profile(random, 24));
+  Situation situation{.room_bytes = 1500 * kMiB, .on_gpu = true};
+  CHECK(planner.plan(situation, Aim::kFit).peak_bytes > 1200 * kMiB);
+  situation.can_retry = false;
+  CHECK(planner.plan(situation, Aim::kFit).peak_bytes < 1200 * kMiB);
+}
+
 TEST(the_floor_is_what_stays_and_the_largest_pass) {
   const std::vector<Group> parameters{{10, 10, 20, false}, {50, 0, 0, true}, {30, 30, 60, true}};
   const WeightsFloor floor = floor_of(parameters, {.other_bytes = 1, .slice_bytes = 55});

@@ -5,9 +5,9 @@ from torch.optim import Optimizer
 
 from .._arguments import check_training
 from . import adam, kernels, weights
-from .state import STEP_TEMPORARY_BYTES, state_bytes
+from .state import state_bytes, step_bytes
 
-__all__ = ["STEP_TEMPORARY_BYTES", "make_compact", "state_bytes", "undo_compact"]
+__all__ = ["make_compact", "state_bytes", "step_bytes", "undo_compact"]
 
 
 def make_compact(model: nn.Module, optimizer: Optimizer) -> None:

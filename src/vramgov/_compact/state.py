@@ -23,8 +23,10 @@ _LARGE_ELEMENTS = 4096
 _SLICE_ELEMENTS = {"cuda": 1 << 22, "cpu": 1 << 18}
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
-# A slice of weights and one of gradients in float32, and what torch's allocator may add to each.
-STEP_TEMPORARY_BYTES = 2 * (4 * _SLICE_ELEMENTS["cuda"] + (1 << 20))
+
+def step_bytes(device: torch.device) -> int:
+    """A slice of weights and one of gradients in float32, and what may come on top of each."""
+    return 2 * (4 * _SLICE_ELEMENTS[device.type] + (1 << 20))
 
 
 def state_bytes(parameter: Tensor) -> int:

@@ -51,6 +51,7 @@ class Head:
         self.is_read = False
         self.is_spent = False  # a backward pass has freed its graph
         self.loss_bytes = 0  # what the whole loss would have taken
+        self.is_widened = False  # for the loss
         self.on_result: Callable[[Tensor], None] = lambda result: None
         self._versions = self._read_versions()
         self._kept: list[Any] | None = None
@@ -209,6 +210,7 @@ class Logits(Tensor):
         # Its logarithms, their gradient and that of the logits, and what `tanh` saves.
         tensors = 3 + sum(getattr(one, "saves_result", False) for one in self._pointwise)
         head.loss_bytes += tensors * self.numel() * loss.element_size()
+        head.is_widened |= loss.dtype != head.dtype
         head.on_result(loss)
         return loss
 

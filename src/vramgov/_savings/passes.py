@@ -84,7 +84,10 @@ class Passes:
                     return self.call(module, forward, args, kwargs)
                 self._running = running
                 with running.forward():
-                    return self.call(module, forward, args, kwargs)
+                    outputs = self.call(module, forward, args, kwargs)
+                if self._last_block is None:  # it uses its parts' weights without calling them
+                    self.blocks.add(module)
+                return outputs
         except Exception as error:
             if trains:
                 self.abandon_round()

@@ -48,6 +48,17 @@ class _Pass:
     """It lives as long as the graph of one forward pass."""
 
 
+@contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """Autocast's cache would keep a cast of each weight on the device until its context ends."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
 class Round:
     """Only its graph keeps it alive."""
 
@@ -111,12 +122,13 @@ class Round:
         )
         if is_chunked and self._orders.may_chunk and len(args) == 1 and type(args[0]) is Tensor:
             return self._lazy_logits(block, args[0], index)
-        if self.survey:
-            outputs = self._surveyed(self.survey, block, forward, args, kwargs)
-        elif self._keeping in _RECOMPUTING:
-            outputs = self._recomputed(block, forward, args, kwargs)
-        else:
-            outputs = forward(*args, **kwargs)
+        with nullcontext() if self._keeping is Keeping.keep else _without_cached_casts():
+            if self.survey:
+                outputs = self._surveyed(self.survey, block, forward, args, kwargs)
+            elif self._keeping in _RECOMPUTING:
+                outputs = self._recomputed(block, forward, args, kwargs)
+            else:
+                outputs = forward(*args, **kwargs)
         self._watch(self._pass, index, *tensors_within(outputs))
         return outputs
 
@@ -218,10 +230,16 @@ class Round:
     def _close_head(self, index: int, head: Head, logits: Any, elements: int) -> weakref.ref[Head]:
         """The result is dead unless the caller still has logits."""
         if self.survey and not head.is_read:
-            lasting_bytes = elements * head.dtype.itemsize if logits() is not None else 0
-            flops = 2 * elements * head.weights[0].shape[1]
-            tied_bytes = self._copies.tied_bytes(self.visits[index][0], head.weights[0])
-            self.survey.chunked(index, head.loss_bytes, lasting_bytes, tied_bytes, flops)
+            weight, logits_bytes = head.weights[0], elements * head.dtype.itemsize
+            whole = _core.Head(
+                head.loss_bytes,
+                logits_bytes * head.is_widened,
+                logits_bytes * (logits() is not None),
+                weight.numel() * head.dtype.itemsize * (weight.dtype != head.dtype),
+                self._copies.tied_bytes(self.visits[index][0], weight),
+                2 * elements * weight.shape[1],
+            )
+            self.survey.chunked(index, whole)
         return weakref.ref(head)
 
     @_torch.uncompiled
@@ -257,7 +275,12 @@ class Round:
             return tensor
         self._copies.used(held)
         survey = self.survey
-        if survey and held.number >= 0 and not torch.is_grad_enabled() and survey.unpacked(held.number):
+        if (
+            survey
+            and held.number >= 0
+            and not torch.is_grad_enabled()
+            and survey.unpacked(held.number)
+        ):
             # A slice is a storage of its own, which dies when the operator is done with it.
             storage = tensor.untyped_storage()[:]
             weakref.finalize(storage, survey.spent, held.number).atexit = False

@@ -220,11 +220,14 @@ def saver_of(module: nn.Module) -> Saver | None:
 
 
 def take_over(model: nn.Module) -> None:
-    """Removes what a governor has left on a model."""
+    """Removes what a governor has left on a model, or the savings of compact mode."""
     for saver in dict.fromkeys(filter(None, map(saver_of, model.modules()))):
-        if saver.owner is not None:
+        if saver.owner is None:
+            saver.remove()
+        elif saver.owner.yields and saver.model is model:
+            saver.owner.close()
+        else:
             raise _core.InvalidInput(
                 "The model, or a part of it, is wrapped. Call vramgov.unwrap on that first: a "
-                "governor chooses savings by itself."
+                "governor chooses savings by itself, and takes a compact model that has no budget."
             )
-        saver.remove()

@@ -21,7 +21,7 @@ class Sizes:
     ) -> None:
         self._weights = weights
         self._slicer = slicer
-        self._on_gpu = mover.on_gpu
+        self._device, self._on_gpu = mover.device, mover.on_gpu
         self._is_compact = _compact.is_compact(optimizer)
         self._memory = memory
 
@@ -42,7 +42,9 @@ class Sizes:
         )
         situation.other_bytes = self._memory.usage().allocated_bytes - weights.resident_bytes()
         step_bytes = (
-            _compact.STEP_TEMPORARY_BYTES if self._is_compact else self._slicer.plain_bytes(trained)
+            _compact.step_bytes(self._device)
+            if self._is_compact
+            else self._slicer.plain_bytes(trained)
         )
         situation.step_bytes = situation.slice_bytes = step_bytes
         if self._slicer.can_slice:

@@ -88,7 +88,10 @@ class Steering:
         saver = self.engage()
         saver.survey()
         try:
+            blocks = len(saver.passes.blocks)
             fits = run(samples)
+            if fits and len(saver.passes.blocks) > blocks:
+                fits = run(samples)
         finally:
             saver.leave_device()
         if fits:
