@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "job/chaos.h"
 #include "job/member.h"
 #include "job/restart.h"
 #include "job/run.h"
@@ -44,6 +45,7 @@ void vramgov::bindings::bind_run(nb::module_& module) {
       .def_ro("status", &Ending::status)
       .def_ro("signal", &Ending::signal);
   module.def("end_by_signal", end_by_signal);
+  module.def("check_neighbour_ram", check_neighbour_ram);
   nb::class_<Run>(module, "Run")
       .def("__init__",
            [](Run* run, const std::vector<nb::bytes>& command, const DeviceChoice& choice,

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "base/error.h"
+#include "platform/host_sensor.h"
+
 namespace vramgov {
 namespace {
 
@@ -48,6 +51,15 @@ Trouble Chaos::at(std::int64_t step) const {
       step % kill_window_steps == below(kill_window_steps, kKill, step / kill_window_steps, life);
   trouble.moment = uniform({seed, kMoment, static_cast<std::uint64_t>(step)});
   return trouble;
+}
+
+void check_neighbour_ram(Bytes size_bytes) {
+  const HostReading host = HostSensor().read();
+  const Bytes safe_bytes = std::max<Bytes>(host.available_bytes - host.keep_free_bytes, 0) / 2;
+  if (size_bytes <= safe_bytes) return;
+  throw InvalidInput("The neighbour and its spikes would take " + format_size(size_bytes) +
+                     " of RAM, and at most " + format_size(safe_bytes) +
+                     " is safe: half of what is available.");
 }
 
 }  // namespace vramgov

@@ -32,4 +32,8 @@ struct Chaos {
   std::uint64_t life = 0;
 };
 
+// A card refuses a neighbour what it lacks, but without RAM the kernel kills somebody. Throws
+// InvalidInput if this much is not safe to take.
+void check_neighbour_ram(Bytes size_bytes);
+
 }  // namespace vramgov

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "journal/digest.h"
+#include "platform/file_lock.h"
 
 namespace vramgov::journal {
 namespace {
@@ -55,7 +56,7 @@ class TrackReader {
 
 Track read_track(const Path& folder, const Extent& extent) {
   // Asked first, since a writer that lets go has written all that it will.
-  const std::optional<bool> is_running = is_locked(lock_of(folder));
+  const std::optional<bool> is_running = FileLock::is_taken(lock_of(folder));
   const std::vector<LogFile> files = open_parts(folder);
   Bytes skipped_bytes = -extent.last_bytes;
   for (const LogFile& file : files) skipped_bytes += file.size_bytes();

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "platform/census.h"
+#include "platform/file_lock.h"
 #include "platform/process.h"
 
 namespace vramgov::journal {
@@ -113,19 +114,19 @@ struct Writer::State {
   }
 
   void end(const char* cause) {
+    lock.reset();  // outside the mutex: a fork takes that and FileLock's in either order
     const Guard guard(mutex);
     if (cause != nullptr) {
       failure = stopped_by(cause);
       has_failure = true;
     }
-    lock = Descriptor();
     queue.clear();
     late_steps = 0;
     is_over = true;
     progress.notify_all();
   }
 
-  Descriptor lock;
+  std::optional<FileLock> lock;
   std::deque<Entry> queue;
   std::int64_t dropped = 0;
   std::atomic<std::size_t> late_steps = 0;
@@ -137,9 +138,7 @@ struct Writer::State {
   std::atomic<bool> has_failure = false;
   std::condition_variable work;
   std::condition_variable progress;
-  // A loader's worker that outlives us must not keep the track locked.
   ForkSafeMutex mutex{{.in_child = [this] {
-    lock = Descriptor();
     is_over = true;
     has_failure = false;
   }}};
@@ -150,14 +149,12 @@ Writer::Writer(const Path& run_dir, const std::string& name, const Fields& ident
     : state_(std::make_shared<State>()) {
   Path track;
   try {
-    std::optional<Descriptor> lock;
-    for (int twin = 1; !lock; ++twin) {
+    std::optional<FileLock>& lock = state_->lock;
+    for (int twin = 1; !lock || !lock->is_held(); ++twin) {
       track = journal_in(std::filesystem::absolute(run_dir)) / name;
       if (twin > 1) track.concat("-").concat(std::to_string(twin));
-      lock = try_to_lock(lock_of(track));
+      lock.emplace(lock_of(track), FileLock::kFcntl);
     }
-    const State::Guard guard(state_->mutex);
-    state_->lock = std::move(*lock);
   } catch (const NoSpace& error) {
     state_->end(error.what());
     return;

@@ -15,4 +15,14 @@ Error system_failure(const std::string& what) {
   return Error{what + ": " + std::strerror(errno) + "."};
 }
 
+void throw_file_failure(const char* action, const std::filesystem::path& path) {
+  const int cause = errno;
+  const std::string what = std::string("Cannot ") + action + " " + path.string();
+  errno = cause;
+  if (cause == ENOSPC || cause == EDQUOT || cause == EFBIG) {
+    throw NoSpace(system_failure(what).what());
+  }
+  throw system_failure(what);
+}
+
 }  // namespace vramgov

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <utility>
 
@@ -27,5 +28,14 @@ class Descriptor {
 
 // "<what>: <errno's text>."
 Error system_failure(const std::string& what);
+
+struct NoSpace : Error {
+  using Error::Error;
+};
+
+// "Cannot <action> <path>: <errno's text>.", as NoSpace if the disk or a quota is full.
+[[noreturn]] void throw_file_failure(const char* action, const std::filesystem::path& path);
+
+inline constexpr unsigned kAsUmaskAllows = 0666;
 
 }  // namespace vramgov

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "platform/descriptor.h"
 
@@ -10,8 +11,14 @@ namespace vramgov {
 // such as a loader's worker, does not keep it. A file system without locks grants it to everyone.
 class FileLock {
  public:
-  // Makes the file if need be. Throws Error if it cannot be opened for writing.
-  explicit FileLock(const std::filesystem::path& path);
+  // The system call. Each file format names one, and the two do not exclude each other.
+  enum Kind { kFlock, kFcntl };
+
+  // Whether anyone has a kFcntl lock. Takes nothing. Unknown where the file system has no locks.
+  static std::optional<bool> is_taken(const std::filesystem::path& path);
+
+  // Makes the file and its folders if need be. Throws Error, or NoSpace, if it cannot.
+  explicit FileLock(const std::filesystem::path& path, Kind kind = kFlock);
   FileLock(const FileLock&) = delete;
   FileLock& operator=(const FileLock&) = delete;
   ~FileLock();
@@ -22,6 +29,7 @@ class FileLock {
  private:
   static void drop_all();
 
+  Kind kind_;
   Descriptor file_;
   bool is_held_ = false;
 };

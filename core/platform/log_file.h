@@ -1,4 +1,4 @@
-// Files that only grow, and the lock that says that their writer is alive.
+// Files that only grow.
 #pragma once
 
 #include <filesystem>
@@ -10,10 +10,6 @@
 #include "platform/descriptor.h"
 
 namespace vramgov {
-
-struct NoSpace : Error {
-  using Error::Error;
-};
 
 // What fails throws NoSpace if the disk or a quota is full, and otherwise Error.
 class LogFile {
@@ -38,11 +34,5 @@ class LogFile {
   std::filesystem::path path_;
   Bytes size_bytes_;
 };
-
-// Makes the file and its folders. Nothing if another has the lock; it ends with the descriptor.
-// On a file system without locks, everyone gets it.
-std::optional<Descriptor> try_to_lock(const std::filesystem::path& path);
-// Takes nothing. Unknown where the file system has no locks.
-std::optional<bool> is_locked(const std::filesystem::path& path);
 
 }  // namespace vramgov

@@ -69,12 +69,8 @@ class Chaos:
     def _start_neighbour(self, most_bytes: int, device: object) -> Neighbour:
         device = device or getattr(self._governor, "device", None)
         cards = _core.choose_devices(None if device is None else str(device)).cards
-        # A card refuses what it lacks, but without RAM the kernel kills somebody.
-        if not cards and most_bytes > (room_bytes := _core.staging_bytes(_core.UNLIMITED)):
-            raise InvalidInput(
-                f"The neighbour and its spikes would take {_core.format_size(most_bytes)} of RAM, "
-                f"and at most {_core.format_size(room_bytes)} is safe: half of what is available."
-            )
+        if not cards:
+            _core.check_neighbour_ram(most_bytes)
         return self._stack.enter_context(Neighbour(cards[0] if cards else None))
 
     def tick(self, step: int | None = None) -> None:
