@@ -12,6 +12,7 @@
 #include "journal/reader.h"
 #include "journal/recorder.h"
 #include "platform/cuda_device.h"
+#include "platform/nvml.h"
 
 namespace vramgov::bindings {
 namespace {

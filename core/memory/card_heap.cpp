@@ -23,6 +23,11 @@ CardAbilities CardHeap::abilities() {
   return driver_.abilities();
 }
 
+SpillAbilities CardHeap::spill_abilities() {
+  const std::lock_guard guard(mutex_);
+  return driver_.spill_abilities();
+}
+
 CardHeap::Room CardHeap::measure_room(Bytes size_bytes) {
   const bool has_allowance = allowance_.budget_bytes < kUnlimited || allowance_.spill_bytes > 0;
   const Surroundings around = has_allowance ? sense_() : Surroundings{};
@@ -71,7 +76,7 @@ bool CardHeap::cache_goes_first(Bytes size_bytes, Bytes on_card_room_bytes) {
 
 // A process that is limited on several cards has made no context to find this out earlier.
 bool CardHeap::can_spill(bool page_by_page) {
-  const auto obstacle = spill_obstacle(driver_.abilities(), page_by_page);
+  const auto obstacle = spill_obstacle(driver_.spill_abilities(), page_by_page);
   if (obstacle && !std::exchange(said_obstacle_, true)) {
     std::fprintf(stderr, "vramgov: %s\n", obstacle->c_str());
   }
@@ -136,7 +141,7 @@ std::optional<Address> CardHeap::assemble(Bytes size_bytes, const Room& room) {
 
   std::optional<Address> start;
   if (block.spilled_bytes == 0 || !cache_goes_first(size_bytes, block.on_card_bytes)) {
-    if (block.spilled_bytes > 0 && !driver_.abilities().host_pages) {
+    if (block.spilled_bytes > 0 && !driver_.spill_abilities().host_pages) {
       pool_.give_back(block.pages);
       block = {.pages = {}, .on_card_bytes = 0, .spilled_bytes = size_bytes};
     }
@@ -156,7 +161,7 @@ std::optional<Address> CardHeap::assemble(Bytes size_bytes, const Room& room) {
 
 std::optional<Address> CardHeap::place(Block& block) {
   if (block.spilled_bytes > 0) {
-    if (!driver_.abilities().host_pages) return driver_.pin(block.spilled_bytes);
+    if (!driver_.spill_abilities().host_pages) return driver_.pin(block.spilled_bytes);
     const auto page = pool_.create(block.spilled_bytes, Page::kHost);
     if (!page) return std::nullopt;
     block.pages.push_back(*page);

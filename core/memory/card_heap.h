@@ -35,6 +35,7 @@ class CardHeap final : public Heap, public CardAccount {
   // All that we hold on the card for tensors. It never waits for the driver.
   Bytes held_bytes() { return ledger_.books().direct_bytes + pool_.card_bytes(); }
   CardAbilities abilities();
+  SpillAbilities spill_abilities();
 
   std::optional<Address> allocate(Bytes size_bytes, const Take& take) noexcept override;
   void free(Address start, const Give& give) noexcept override;

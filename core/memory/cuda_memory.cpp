@@ -82,7 +82,7 @@ void CudaMemory::check_in_use(const Allowance& allowance, bool expandable_segmen
                        " leaves nothing for tensors: CUDA's context and libraries count as " +
                        format_size(overhead_bytes) + " on " + name() + ". Raise the budget.");
   }
-  if (const auto obstacle = spill_obstacle(heap_.abilities(), expandable_segments))
+  if (const auto obstacle = spill_obstacle(heap_.spill_abilities(), expandable_segments))
     throw Error(*obstacle);
 }
 

@@ -7,6 +7,7 @@
 #include "memory/device.h"
 #include "platform/card_sensor.h"
 #include "platform/cuda_device.h"
+#include "platform/nvml.h"
 
 namespace vramgov {
 

@@ -2,32 +2,13 @@
 
 #include <fcntl.h>
 
-#include <algorithm>
 #include <vector>
 
 #include "platform/cuda_device.h"
-#include "platform/page_properties.h"
 #include "platform/process.h"
 
 namespace vramgov {
 namespace {
-
-using Flags = unsigned long long;
-
-constexpr int kAttributeMapsHostMemory = 19;
-constexpr int kAttributeUnifiedAddressing = 41;
-constexpr int kAttributeVirtualMemory = 102;
-constexpr int kAttributeDescriptors = 103;
-constexpr int kAttributeRdmaWithVirtualMemory = 110;
-constexpr int kAttributeHostNode = 134;
-
-constexpr unsigned kPortableAndMapped = 3;
-
-// CUmemAccessDesc
-struct Access {
-  PageLocation location;
-  int rights = 3;  // reading and writing
-};
 
 class RealCardDriver final : public CardDriver {
  public:
@@ -46,15 +27,19 @@ class RealCardDriver final : public CardDriver {
   }
 
   CardAbilities abilities() noexcept override {
-    if (abilities_) return *abilities_;
-    CardAbilities found;
-    found.virtual_memory = device_.attribute(kAttributeVirtualMemory) != 0 && has_grain(on_card_);
-    found.sharing = found.virtual_memory && on_card_.handle_types == kAsDescriptor;
-    found.host_pages = found.virtual_memory && find_host_location();
+    const bool virtual_memory =
+        device_.attribute(kAttributeVirtualMemory) != 0 && has_grain(on_card_);
+    return {virtual_memory, virtual_memory && on_card_.handle_types == kAsDescriptor};
+  }
+
+  SpillAbilities spill_abilities() noexcept override {
+    if (spill_abilities_) return *spill_abilities_;
+    SpillAbilities found;
+    found.host_pages = abilities().virtual_memory && find_host_location();
     found.pinning = device_.attribute(kAttributeMapsHostMemory) != 0 &&
                     device_.attribute(kAttributeUnifiedAddressing) != 0;
     // On a card too full for a context the trial says nothing, so it is made again.
-    if (in_context([] { return true; })) abilities_ = found;
+    if (in_context([] { return true; })) spill_abilities_ = found;
     return found;
   }
 
@@ -136,17 +121,18 @@ class RealCardDriver final : public CardDriver {
     return false;
   }
 
-  bool has_grain(const PageProperties& properties) const noexcept {
+  bool has_grain(const PageProperties& properties) noexcept {
     std::size_t least_bytes = 0;
-    return granularity_.succeeds(&least_bytes, &properties, 0) && least_bytes > 0 &&
-           kCardGrainBytes % least_bytes == 0;
+    const auto ask = [&] { return granularity_.succeeds(&least_bytes, &properties, 0); };
+    return (ask() || in_context(ask)) && least_bytes > 0 && kCardGrainBytes % least_bytes == 0;
   }
 
   // Drivers had these pages before they had attributes that tell, so only a trial does.
   bool find_host_location() noexcept {
-    const int nearest_node = std::max(device_.attribute(kAttributeHostNode), 0);
+    // Some drivers crash when they are asked for pages of a node that has no memory.
+    const int node = usable_memory_node(device_.attribute(kAttributeHostNode));
     for (const PageLocation location :
-         {PageLocation{PageLocation::kHost, 0}, {PageLocation::kHostNode, nearest_node}}) {
+         {PageLocation{PageLocation::kHost, 0}, {PageLocation::kHostNode, node}}) {
       on_host_.location = location;
       if (has_grain(on_host_) && can_map_host_page()) return true;
     }
@@ -167,8 +153,8 @@ class RealCardDriver final : public CardDriver {
   CudaDevice& device_;
   PageProperties on_card_;
   PageProperties on_host_;
-  std::vector<Access> access_;  // this card first
-  std::optional<CardAbilities> abilities_;
+  std::vector<PageAccess> access_;  // this card first
+  std::optional<SpillAbilities> spill_abilities_;
 
   DriverCall<std::size_t*, const PageProperties*, int> granularity_{
       "cuMemGetAllocationGranularity"};
@@ -180,7 +166,7 @@ class RealCardDriver final : public CardDriver {
   DriverCall<Address, std::size_t> free_addresses_{"cuMemAddressFree"};
   DriverCall<Address, std::size_t, std::size_t, PageHandle, Flags> map_{"cuMemMap"};
   DriverCall<Address, std::size_t> unmap_{"cuMemUnmap"};
-  DriverCall<Address, std::size_t, const Access*, std::size_t> set_access_{"cuMemSetAccess"};
+  DriverCall<Address, std::size_t, const PageAccess*, std::size_t> set_access_{"cuMemSetAccess"};
   DriverCall<Address*, std::size_t, unsigned> pin_{"cuMemHostAlloc"};
   DriverCall<Address> unpin_{"cuMemFreeHost"};
   DriverCall<> synchronise_{"cuCtxSynchronize"};
@@ -188,7 +174,7 @@ class RealCardDriver final : public CardDriver {
 
 }  // namespace
 
-std::optional<std::string> spill_obstacle(const CardAbilities& abilities,
+std::optional<std::string> spill_obstacle(const SpillAbilities& abilities,
                                           bool expandable_segments) {
   if (abilities.host_pages || (abilities.pinning && !expandable_segments)) return std::nullopt;
   return std::string("Cannot spill: the driver ") + (is_wsl() ? "of WSL2 " : "") +

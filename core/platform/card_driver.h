@@ -23,20 +23,25 @@ inline constexpr Bytes kCardGrainBytes = 2 * kMiB;
 struct CardAbilities {
   bool virtual_memory = false;  // pages on the card
   bool sharing = false;         // of those, as descriptors
-  bool host_pages = false;      // pages on the host, which map beside the card's
-  bool pinning = false;         // whole blocks of host memory that the card can address
+};
+
+struct SpillAbilities {
+  bool host_pages = false;  // pages on the host, which map beside the card's
+  bool pinning = false;     // whole blocks of host memory that the card can address
 };
 
 // What keeps a card from spilling, and what to do about it.
-std::optional<std::string> spill_obstacle(const CardAbilities& abilities, bool expandable_segments);
+std::optional<std::string> spill_obstacle(const SpillAbilities& abilities,
+                                          bool expandable_segments);
 
 // Nothing or false means that the driver refused. Not thread-safe.
 class CardDriver {
  public:
   virtual ~CardDriver() = default;
 
-  // The first call tries pages on the host out, for which it needs a context.
   virtual CardAbilities abilities() noexcept = 0;
+  // The first call tries pages on the host out, for which it needs a context.
+  virtual SpillAbilities spill_abilities() noexcept = 0;
 
   virtual std::optional<PageHandle> create(Bytes size_bytes, bool on_host) noexcept = 0;
   // Releasing and exporting make no context where there is none.

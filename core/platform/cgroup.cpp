@@ -73,16 +73,24 @@ std::optional<Location> locate(const Membership& group, std::string_view mountin
 
 }  // namespace
 
-Cgroup::Cgroup(const std::string& folder, bool version2)
+Cgroup::Cgroup(const std::string& folder, bool version2, bool is_top)
     : version2_(version2),
       max_(folder + (version2 ? "/memory.max" : "/memory.limit_in_bytes")),
       high_(folder + "/memory.high"),
       usage_(folder + (version2 ? "/memory.current" : "/memory.usage_in_bytes")),
-      stat_(folder + "/memory.stat") {}
+      stat_(folder + "/memory.stat") {
+  if (!is_top) return;
+  // Version 1 tells the tightest limit of all ancestors, such as that of a container's task.
+  const auto tightest_bytes = field(stat_.read(), "hierarchical_memory_limit");
+  if (tightest_bytes && tightest_bytes < leading_number(max_.read())) {
+    inherited_bytes_ = *tightest_bytes;
+  }
+}
 
 std::optional<RamPool> Cgroup::read(Bytes machine_bytes) {
-  const Bytes limit_bytes = std::min(leading_number(max_.read()).value_or(kUnlimited),
-                                     leading_number(high_.read()).value_or(kUnlimited));
+  const Bytes limit_bytes =
+      std::min({leading_number(max_.read()).value_or(kUnlimited),
+                leading_number(high_.read()).value_or(kUnlimited), inherited_bytes_});
   if (limit_bytes >= machine_bytes) return std::nullopt;
 
   const std::string_view stat = stat_.read();
@@ -108,7 +116,8 @@ std::deque<Cgroup> find_cgroups(const std::string& root) {
   auto location = locate(*group, mounts.read());
   if (!location) return groups;
   while (true) {
-    groups.emplace_back(root + location->mount_point + location->below, group->version2);
+    groups.emplace_back(root + location->mount_point + location->below, group->version2,
+                        location->below.empty());
     if (location->below.empty()) return groups;
     location->below.erase(location->below.rfind('/'));
   }

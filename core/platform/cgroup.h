@@ -22,7 +22,8 @@ struct RamPool {
 // Not thread-safe.
 class Cgroup {
  public:
-  Cgroup(const std::string& folder, bool version2);
+  // `is_top` if no ancestor is visible.
+  Cgroup(const std::string& folder, bool version2, bool is_top);
 
   // Nothing, unless the group's limit is below `machine_bytes` at this moment.
   std::optional<RamPool> read(Bytes machine_bytes);
@@ -33,6 +34,7 @@ class Cgroup {
   LiveFile high_;
   LiveFile usage_;
   LiveFile stat_;
+  Bytes inherited_bytes_ = kUnlimited;
 };
 
 // This process's memory group and its visible ancestors. `root` is put before every path.

@@ -3,13 +3,10 @@
 #include <string>
 
 #include "base/error.h"
-#include "platform/cuda_status.h"
 #include "platform/library.h"
 
 namespace vramgov {
 namespace {
-
-constexpr int kAttributeIntegrated = 18;
 
 int handle_of(int index) {
   int handle = 0;
@@ -41,6 +38,13 @@ void throw_driver_failure(const char* name, int status) {
 
 CudaDevice::Current::Current(CudaDevice& device) : device_(device) {
   device.push_context_(device.context());
+  relaxed_ = device.exchange_capture_mode_.succeeds(&capture_mode_);
+}
+
+CudaDevice::Current::~Current() {
+  if (relaxed_) device_.exchange_capture_mode_.succeeds(&capture_mode_);
+  void* popped = nullptr;
+  device_.pop_context_.succeeds(&popped);
 }
 
 int CudaDevice::count() {

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "base/units.h"
-#include "platform/nvml.h"
+#include "platform/cuda_abi.h"
 
 namespace vramgov {
 
@@ -27,8 +27,6 @@ class DriverCall {
   }
 
  private:
-  static constexpr int kNotFound = 500;
-
   int status(Arguments... arguments) const noexcept {
     return function_ != nullptr ? function_(arguments...) : kNotFound;
   }
@@ -40,17 +38,19 @@ class DriverCall {
 // Takes none of the card's memory until it is first made current. Thread-safe.
 class CudaDevice {
  public:
-  // Makes the primary context, which torch uses too, the calling thread's for a while.
+  // Makes the primary context, which torch uses too, the calling thread's for a while. Meanwhile
+  // the thread's calls do not spoil a CUDA graph that is being captured, in any thread.
   class Current {
    public:
     explicit Current(CudaDevice& device);
-    ~Current() { device_.pop_context_.succeeds(&popped_); }
+    ~Current();
     Current(const Current&) = delete;
     Current& operator=(const Current&) = delete;
 
    private:
     CudaDevice& device_;
-    void* popped_ = nullptr;
+    int capture_mode_ = kRelaxedCapture;
+    bool relaxed_ = false;
   };
 
   // 0 without a driver that works.
@@ -79,6 +79,7 @@ class CudaDevice {
 
   DriverCall<void*> push_context_{"cuCtxPushCurrent_v2"};
   DriverCall<void**> pop_context_{"cuCtxPopCurrent_v2"};
+  DriverCall<int*> exchange_capture_mode_{"cuThreadExchangeStreamCaptureMode"};
   DriverCall<void**, int> retain_context_{"cuDevicePrimaryCtxRetain"};
   int index_;
   int handle_ = 0;

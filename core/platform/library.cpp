@@ -25,6 +25,12 @@ const link_map& link_map_of(void* handle) {
   return *map;
 }
 
+// Of the library that holds `address`. Null if none does.
+const void* base_of(const void* address) {
+  Dl_info info{};
+  return dladdr(address, &info) != 0 ? info.dli_fbase : nullptr;
+}
+
 Elf64_Xword dynamic_value(const link_map& map, Elf64_Sxword tag) {
   for (const Elf64_Dyn* entry = map.l_ld; entry->d_tag != DT_NULL; ++entry) {
     if (entry->d_tag == tag) return entry->d_un.d_val;
@@ -66,10 +72,16 @@ std::optional<Library> Library::already_loaded(const char* name) {
 
 void* Library::find_address(const char* symbol) const { return dlsym(handle_, symbol); }
 
-// A slot that was never called still points at the lazy binder, which would overwrite a
-// replacement, so this repeats the loader's search: preloaded and global libraries first.
+// The loader's own choice counts: it heeds versions, as between two CUDA runtimes in one process. A
+// slot that is not bound yet points into the library, at the lazy binder, which would overwrite a
+// replacement. For that, this repeats the loader's search: preloaded and global libraries first.
 void* Library::imported_address(const char* symbol) const {
-  if (import_slots(symbol).empty()) return nullptr;
+  const std::vector<void**> slots = import_slots(symbol);
+  if (slots.empty()) return nullptr;
+  const void* own_base = base_of(link_map_of(handle_).l_ld);
+  for (void** slot : slots) {
+    if (*slot != nullptr && base_of(*slot) != own_base) return *slot;
+  }
   void* global = dlsym(RTLD_DEFAULT, symbol);
   return global != nullptr ? global : find_address(symbol);
 }

@@ -1,44 +1,31 @@
 #include "platform/nvml.h"
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
 
+#include "platform/nvml_abi.h"
+
 namespace vramgov {
 namespace {
 
-constexpr int kNvmlSuccess = 0;
-constexpr int kInsufficientSize = 7;
-constexpr std::uint64_t kNotAvailable = ~std::uint64_t{0};
-
-// nvmlMemory_t
-struct Memory {
-  std::uint64_t total;
-  std::uint64_t free;
-  std::uint64_t used;
-};
-
-// nvmlProcessInfo_v2_t, which the _v3 queries fill.
-struct ProcessInfo {
-  unsigned pid;
-  std::uint64_t used_gpu_memory;
-  unsigned gpu_instance_id;
-  unsigned compute_instance_id;
-};
-
-std::optional<std::vector<ProcessInfo>> list_processes(const Library& nvml, const char* query,
-                                                       void* device) {
-  auto* list = nvml.find<int(void*, unsigned*, ProcessInfo*)>(query);
+// Adds what the query lists to `used_by_pid`, and says whether it answered.
+template <class Entry>
+bool list_processes(const Library& nvml, const std::string& query, void* device,
+                    std::map<unsigned, std::uint64_t>& used_by_pid) {
+  auto* list = nvml.find<int(void*, unsigned*, Entry*)>(query.c_str());
   for (unsigned room = 32; list != nullptr && room <= 8192; room *= 4) {
-    std::vector<ProcessInfo> found(room);
+    std::vector<Entry> found(std::size_t{2} * room);  // in case the driver's entries are longer
     unsigned count = room;
     const int status = list(device, &count, found.data());
-    if (status == kInsufficientSize) continue;
+    if (status == kNvmlInsufficientSize) continue;
     if (status != kNvmlSuccess) break;
     found.resize(count);
-    return found;
+    for (const Entry& entry : found) used_by_pid.emplace(entry.pid, entry.used);
+    return true;
   }
-  return std::nullopt;
+  return false;
 }
 
 std::optional<Library> start_nvml() {
@@ -50,7 +37,7 @@ std::optional<Library> start_nvml() {
 template <class... Subject>
 std::optional<std::string> ask_text(const Library& nvml, const char* name, Subject... subject) {
   auto* query = nvml.find<int(Subject..., char*, unsigned)>(name);
-  std::array<char, 96> text{};
+  std::array<char, kNvmlTextBytes> text{};
   if (query == nullptr || query(subject..., text.data(), text.size()) != kNvmlSuccess) {
     return std::nullopt;
   }
@@ -113,10 +100,11 @@ std::optional<std::string> NvmlDevice::model() const {
 }
 
 std::optional<CardMemory> NvmlDevice::memory() const {
-  auto* query = library_.find<int(void*, Memory*)>("nvmlDeviceGetMemoryInfo");
-  Memory memory{};
+  auto* query = library_.find<int(void*, NvmlMemory*)>("nvmlDeviceGetMemoryInfo_v2");
+  NvmlMemory memory;
   if (query == nullptr || query(handle_, &memory) != kNvmlSuccess) return std::nullopt;
-  return CardMemory{static_cast<Bytes>(memory.free), static_cast<Bytes>(memory.total)};
+  return CardMemory{static_cast<Bytes>(memory.free),
+                    static_cast<Bytes>(memory.total - memory.reserved)};
 }
 
 std::optional<Bytes> NvmlDevice::free_bytes() const {
@@ -128,19 +116,19 @@ std::optional<std::vector<Tenant>> NvmlDevice::tenants() const {
   // A process that computes and draws is in both lists, with the same figure.
   std::map<unsigned, std::uint64_t> used_by_pid;
   bool has_answer = false;
-  for (const char* query :
-       {"nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"}) {
-    const auto found = list_processes(library_, query, handle_);
-    if (!found) continue;
-    has_answer = true;
-    for (const ProcessInfo& info : *found) used_by_pid.emplace(info.pid, info.used_gpu_memory);
+  for (const std::string query :
+       {"nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetGraphicsRunningProcesses"}) {
+    // Only the first version has kept its layout: some R535 drivers changed or dropped the third.
+    has_answer |=
+        list_processes<NvmlProcess>(library_, query, handle_, used_by_pid) ||
+        list_processes<NvmlInstanceProcess>(library_, query + "_v3", handle_, used_by_pid);
   }
   if (!has_answer) return std::nullopt;
   std::vector<Tenant> tenants;
   tenants.reserve(used_by_pid.size());
   for (const auto& [pid, used] : used_by_pid) {
-    tenants.push_back(
-        {static_cast<int>(pid), used == kNotAvailable ? std::nullopt : std::optional<Bytes>(used)});
+    tenants.push_back({static_cast<int>(pid),
+                       used == kNvmlNotAvailable ? std::nullopt : std::optional<Bytes>(used)});
   }
   return tenants;
 }

@@ -1,18 +1,16 @@
 // NVIDIA's management library, which may be missing and may deny any query.
 #pragma once
 
-#include <array>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "platform/card.h"
 #include "platform/census.h"
+#include "platform/cuda_abi.h"
 #include "platform/library.h"
 
 namespace vramgov {
-
-using Uuid = std::array<unsigned char, 16>;
 
 // "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"
 std::string uuid_text(const Uuid& uuid);
@@ -30,6 +28,7 @@ class NvmlDevice {
   // As `uuid_text` has it.
   std::optional<std::string> identity() const;
   std::optional<std::string> model() const;
+  // As CUDA counts it: the total leaves out what the driver keeps for itself.
   std::optional<CardMemory> memory() const;
   std::optional<Bytes> free_bytes() const;
   // Without their names. In a container, the PIDs may be the host's.

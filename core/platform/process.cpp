@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <csignal>
 #include <ctime>
 #include <utility>
@@ -78,6 +79,21 @@ double thread_cpu_seconds() {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
+// The list reads "0-1,3", and leaves out nodes that have no memory.
+int usable_memory_node(int wanted, const std::string& root) {
+  constexpr std::string_view kKey = "\nMems_allowed_list:";
+  LiveFile file(root + "/proc/self/status");
+  std::string_view list = file.read();
+  const std::size_t key_at = list.find(kKey);
+  if (key_at == std::string_view::npos) return std::max(wanted, 0);
+  list.remove_prefix(key_at + kKey.size());
+  for (const std::string_view range : split_at(list.substr(0, list.find('\n')), ',')) {
+    const auto last = leading_number(range.substr(range.find('-') + 1));
+    if (leading_number(range) <= wanted && wanted <= last) return wanted;
+  }
+  return static_cast<int>(leading_number(list).value_or(0));
 }
 
 bool is_wsl(const std::string& root) {

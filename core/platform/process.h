@@ -36,6 +36,10 @@ std::thread start_background_thread(std::function<void()> body);
 // The processor time that the calling thread has used.
 double thread_cpu_seconds();
 
+// The NUMA node `wanted` if this process may take memory from it, and otherwise the first that it
+// may. `root` is put before every path.
+int usable_memory_node(int wanted, const std::string& root = "");
+
 // Whether this is Windows' Linux subsystem. `root` is put before every path.
 bool is_wsl(const std::string& root = "");
 

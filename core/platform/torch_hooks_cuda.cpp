@@ -7,16 +7,14 @@
 #include <string>
 
 #include "base/error.h"
-#include "platform/cuda_status.h"
+#include "platform/cuda_abi.h"
 #include "platform/library.h"
-#include "platform/page_properties.h"
 #include "platform/torch_hooks.h"
 
 namespace vramgov {
 namespace {
 
 using Handle = PageHandle;
-using Flags = unsigned long long;
 
 // c10::Device
 struct TorchDevice {

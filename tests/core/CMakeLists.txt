@@ -13,6 +13,10 @@ target_link_libraries(dryrun_ledger_test PRIVATE vramgov_dryrun_books)
 target_link_libraries(dryrun_memory_test PRIVATE vramgov_dryrun_books)
 target_link_libraries(sandbox_overlay_test PRIVATE vramgov_sandbox_files)
 
+# Each of these is its own stand-in for a library of NVIDIA's, which dlopen finds by that name.
+target_link_options(cuda_driver_test PRIVATE -rdynamic LINKER:-soname,libcuda.so.1)
+target_link_options(nvml_test PRIVATE -rdynamic LINKER:-soname,libnvidia-ml.so.1)
+
 # The example, built as a project of its own against the installed package.
 if(NOT VRAMGOV_PYTHON)
   set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)

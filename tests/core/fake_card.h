@@ -33,7 +33,8 @@ class FakeCard final : public CardDriver {
   // A neighbour takes whatever is free, now and later.
   void become_crowded() { crowded_ = true; }
 
-  CardAbilities abilities() noexcept override { return {true, true, host_pages_, true}; }
+  CardAbilities abilities() noexcept override { return {true, true}; }
+  SpillAbilities spill_abilities() noexcept override { return {host_pages_, true}; }
 
   std::optional<PageHandle> create(Bytes size_bytes, bool on_host) noexcept override {
     const std::lock_guard guard(mutex_);

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "check.h"
 #include "fake_root.h"
+#include "platform/process.h"
 
 using namespace vramgov;
 
@@ -85,6 +86,27 @@ TEST(version_1_is_found_beside_version_2_and_under_a_mounted_subtree) {
     const HostReading reading = HostSensor(root.path()).read();
     CHECK(reading.available_bytes == 1048 * kMiB && reading.neighbour_bytes == 500 * kMiB);
   }
+}
+
+TEST(version_1_heeds_the_limit_of_an_ancestor_that_is_not_mounted) {
+  const LargeHost root("4:memory:/task/job\n", "32 20 0:28 /task/job /m rw - cgroup none memory\n");
+  root.write("/m/memory.limit_in_bytes", "9223372036854771712\n");
+  root.write("/m/memory.usage_in_bytes", mib(500));
+  root.write("/m/memory.stat", "hierarchical_memory_limit " + mib(2000));
+  CHECK(HostSensor(root.path()).read().available_bytes == 1500 * kMiB);
+
+  root.write("/m/memory.limit_in_bytes", mib(2000));  // its own, which may be raised
+  HostSensor sensor(root.path());
+  root.write("/m/memory.limit_in_bytes", mib(3000));
+  CHECK(sensor.read().available_bytes == 2500 * kMiB);
+}
+
+TEST(a_node_without_memory_is_never_chosen) {
+  const FakeRoot root;
+  CHECK(usable_memory_node(-1, root.path()) == 0 && usable_memory_node(2, root.path()) == 2);
+  root.write("/proc/self/status", "Mems_allowed:\t3a\nMems_allowed_list:\t1,3-5\nnext:\t0-9\n");
+  for (const int node : {1, 3, 4, 5}) CHECK(usable_memory_node(node, root.path()) == node);
+  for (const int node : {-1, 0, 2, 6}) CHECK(usable_memory_node(node, root.path()) == 1);
 }
 
 TEST(pages_on_per_cpu_lists_are_available) {

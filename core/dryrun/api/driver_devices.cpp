@@ -140,6 +140,7 @@ VRAMGOV_EXPORT int cuCtxSynchronize() { return synchronise(); }
 VRAMGOV_EXPORT int cuStreamSynchronize() { return synchronise(); }
 
 // torch listens to the driver's log, to add it to its errors. Ours is always empty.
+VRAMGOV_SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 VRAMGOV_SUCCEEDS(cuLogsRegisterCallback)
 VRAMGOV_SUCCEEDS(cuLogsUnregisterCallback)
 

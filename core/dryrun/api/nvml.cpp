@@ -207,6 +207,11 @@ VRAMGOV_EXPORT int nvmlDeviceGetComputeRunningProcesses(Device device, unsigned*
   return list_processes(device, count, entries, true);
 }
 
+VRAMGOV_EXPORT int nvmlDeviceGetGraphicsRunningProcesses(Device device, unsigned* count,
+                                                         ProcessV1* entries) {
+  return list_processes(device, count, entries, false);
+}
+
 VRAMGOV_EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned* count,
                                                            ProcessV3* entries) {
   return list_processes(device, count, entries, true);
