@@ -24,7 +24,17 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    options = parse(list(sys.argv[1:] if arguments is None else arguments))
+    try:
+        return int(options.run(options))
+    except Error as error:
+        print(f"vramgov: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="vramgov", description="PyTorch training that survives memory pressure."
     )
@@ -47,13 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     is_all_ours = "--" in words or words[:1] != ["run"]  # whose command may follow without one
     options = parser.parse_args(_join_units(words[:end]) if is_all_ours else words)
     options.command = words[end + 1 :] if end < len(words) else None
-    try:
-        return int(options.run(options))
-    except Error as error:
-        print(f"vramgov: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    return options
 
 
 def _join_units(words: list[str]) -> list[str]:

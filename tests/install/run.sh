@@ -6,7 +6,7 @@ checkout=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-unset PYTHONPATH MYPYPATH
+unset PYTHONPATH MYPYPATH PYTHONDONTWRITEBYTECODE
 [ $# -gt 0 ] || set -- wheel sdist git
 
 "${PYTHON:-python3}" -m venv tools
@@ -25,7 +25,7 @@ for route in "$@"; do
     *) echo "The routes are wheel, sdist and git." >&2; exit 2 ;;
   esac
   tools/bin/python -m venv user
-  user/bin/pip install --quiet "$source"
+  user/bin/pip install --quiet --no-compile "$source"
   user/bin/vramgov --version
   user/bin/vramgov demo
   # This needs the dry-run GPU's libraries and the sandbox's program.
