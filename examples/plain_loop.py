@@ -1,6 +1,4 @@
-"""python plain_loop.py [STEPS]: kill it at any moment, and run it again."""
-
-import sys
+"""python plain_loop.py [STEPS [TOKENS]]: kill it at any moment, and run it again."""
 
 import text
 import torch
@@ -9,8 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import vramgov
 
-steps = int(sys.argv[1]) if sys.argv[1:] else 50
-rows, collate = text.load(4 * steps)
+rows, collate = text.load(4 * text.STEPS)
 loader = DataLoader(rows, batch_size=4, shuffle=True, collate_fn=collate)
 model = AutoModelForCausalLM.from_pretrained(text.MODEL).train()
 model.to("cuda" if torch.cuda.is_available() else "cpu")

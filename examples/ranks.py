@@ -1,7 +1,6 @@
-"""torchrun --nproc-per-node 2 ranks.py [STEPS]: the first rank takes two samples at a time."""
+"""torchrun --nproc-per-node 2 ranks.py [STEPS [TOKENS]]: the first rank takes two samples at a time."""
 
 import os
-import sys
 
 import text
 import torch
@@ -17,8 +16,7 @@ if on_gpu:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl" if on_gpu else "gloo")
 
-steps = int(sys.argv[1]) if sys.argv[1:] else 50
-rows, collate = text.load(4 * steps * dist.get_world_size())
+rows, collate = text.load(4 * text.STEPS * dist.get_world_size())
 loader = DataLoader(rows, batch_size=4, sampler=DistributedSampler(rows), collate_fn=collate)
 model = AutoModelForCausalLM.from_pretrained(text.MODEL, use_cache=False).train()
 model = DistributedDataParallel(model.to("cuda" if on_gpu else "cpu"))

@@ -1,10 +1,13 @@
 """Paragraphs of Python's own help as training text, so that the examples need no data set."""
 
+import sys
 from pydoc_data.topics import topics
 
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
 MODEL = "distilbert/distilgpt2"
+STEPS = int(sys.argv[1]) if sys.argv[1:] else 50
+TOKENS = int(sys.argv[2]) if sys.argv[2:] else 96  # of a paragraph, at most
 
 
 def load(count: int) -> tuple[list[dict[str, list[int]]], DataCollatorForLanguageModeling]:
@@ -12,5 +15,5 @@ def load(count: int) -> tuple[list[dict[str, list[int]]], DataCollatorForLanguag
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.eos_token
     paragraphs = [one for one in "\n".join(topics.values()).split("\n\n") if len(one.split()) > 8]
-    rows = [dict(tokenizer(one, truncation=True, max_length=96)) for one in paragraphs[:count]]
+    rows = [dict(tokenizer(one, truncation=True, max_length=TOKENS)) for one in paragraphs[:count]]
     return rows, DataCollatorForLanguageModeling(tokenizer, mlm=False)
