@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import torch
 from transformers import Trainer
 
-from ._adapters.effects import Joiner, replaced
+from ._adapters.effects import Joiner
 from ._adapters.guest import Guest, check_options, unsupported
 from ._batch import Batch, Cut
 from ._core import InvalidInput
+from ._torch import replaced
 from .accelerate import check_engine
 
 T = TypeVar("T", bound=Trainer)

@@ -9,8 +9,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torchmetrics import Metric, MetricCollection
 
-from ._adapters.effects import Joiner, Samples, replaced
+from ._adapters.effects import Joiner, Samples
 from ._adapters.guest import Guest, check_options, unsupported
+from ._torch import replaced
 
 _METRICS = Metric, MetricCollection
 _STEPS = {

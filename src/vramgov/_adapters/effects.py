@@ -11,22 +11,6 @@ from .._tree import Tree
 from . import joining
 from .guest import Guest
 
-_MISSING = object()
-
-
-@contextmanager
-def replaced(holder: object, **attributes: Any) -> Iterator[None]:
-    before = {name: vars(holder).get(name, _MISSING) for name in attributes}
-    vars(holder).update(attributes)
-    try:
-        yield
-    finally:
-        for name, one in before.items():
-            if one is _MISSING:
-                del vars(holder)[name]
-            else:
-                vars(holder)[name] = one
-
 
 class _Loss:
     """Stands for the loss among the values."""

@@ -150,8 +150,7 @@ class Guest(Governor):
             outcome = run(batch, function)
         finally:
             self._cuts = list
-        self.is_split = outcome.note.startswith("split")
-        self.obstacle = outcome.note.partition("whole:")[2]
+        self.is_split, self.obstacle = outcome.is_split, outcome.obstacle
         self.rows = (
             [cut.rows for cut in batch.handed_out] if self.is_split else [range(batch.samples)]
         )
