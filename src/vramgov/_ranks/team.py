@@ -2,6 +2,7 @@
 
 import abc
 import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -10,12 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _core, _torch
+from .. import _core, _torch, dryrun
 from .._core import InvalidInput
 from .channel import Channel
 from .weighing import Weighing
 
 T = TypeVar("T")
+_teams: Counter[tuple[int, ...]] = Counter()  # so far, by their ranks
 
 
 class Team(abc.ABC):
@@ -33,8 +35,10 @@ class Team(abc.ABC):
                 )
         self.module = module
         self.device, self._groups = device, groups
-        self.sum([name := torch.tensor(secrets.randbits(32), device="cpu")])
-        self.channel = Channel(ranks, groups[0], f"vramgov-{int(name)}")
+        self.sum([chance := torch.tensor(secrets.randbits(32), device="cpu")])
+        _teams[members := tuple(ranks)] += 1  # for the dry-run GPU, which sums nothing
+        name = f"vramgov-{hash(members)}-{_teams[members]}-{0 if dryrun.active() else int(chance)}"
+        self.channel = Channel(ranks, groups[0], name)
         #: Whether losses are weighed by counts. Otherwise the ranks' gradients are averaged.
         self.weighs = True
         #: Whether gradients may stay this rank's own, until `average`.

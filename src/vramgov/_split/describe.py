@@ -85,4 +85,4 @@ def _counts_up(schema: _torch.Schema, given: dict[str, Any]) -> bool:
 def _integers(option: Any) -> list[int]:
     if isinstance(option, (list, tuple)):
         return list(map(int, option))
-    return [hash(option) if isinstance(option, str) else int(option)]
+    return [hash(option) if isinstance(option, str | torch.dtype) else int(option)]
