@@ -162,6 +162,7 @@ def caused_by(cause):
     [
         out_of_memory,
         lambda: RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"),
+        lambda: RuntimeError("CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"),
         lambda: RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
         lambda: torch.AcceleratorError("CUDA error: out of memory"),
         lambda: caused_by(torch.AcceleratorError("CUDA error: out of memory")),

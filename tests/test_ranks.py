@@ -22,11 +22,11 @@ def _shared_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("RANKS_FOLDER", str(tmp_path))
 
 
-def launch(ranks, checks, count, *options):
+def launch(ranks, checks, count, *options, script=CHECKS, environment=os.environ):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", *options]
     done = subprocess.run(
-        [*command, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", CHECKS, *checks.split()],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        [*command, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", script, *checks.split()],
+        env={**environment, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
@@ -62,6 +62,10 @@ def test_checkpoints_and_other_sizes(tmp_path):
     dcp.load(by_torch, storage_reader=dcp.HuggingFaceStorageReader(str(path)))
     for found in load_file(target), by_torch:
         assert found.keys() == saved.keys() and all(found[key].equal(saved[key]) for key in saved)
+
+
+def test_on_a_card(gpu):
+    launch(2, "", 3, script=CHECKS.with_name("rank_cards.py"), environment=gpu.environ())
 
 
 @cpu_only

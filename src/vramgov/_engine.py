@@ -8,7 +8,7 @@ from . import _core, _torch
 from ._batch import Batch, Cut
 from ._core import Aim, Move, Planned
 from ._job import Habits, Job, Rig
-from ._oom import is_out_of_memory, release_frames
+from ._oom import is_device_fault, is_out_of_memory, release_frames
 from ._savings.steering import Course
 from ._split.pieces import run_whole
 from ._split.splitter import Splitter
@@ -232,7 +232,9 @@ class _Run:
             with _torch.suspended_hooks(rig.gradients.parameters):
                 run_whole(job, part, job.backward)
         except Exception as error:
-            if not is_out_of_memory(error, refused=rig.memory.usage().refused_bytes > 0):
+            lacks = is_out_of_memory(error, refused=rig.memory.usage().refused_bytes > 0)
+            # A function may fail on a part of its batch, as one that pairs the rows does.
+            if not lacks and (samples == batch.samples or is_device_fault(error)):
                 raise
             release_frames(error)
             return False

@@ -47,7 +47,7 @@ class Shards(Team):
 
     @property
     def loss_factor(self) -> float:
-        return self._sharded.divisor if self.weighs else 1.0
+        return self._sharded.divisor
 
     def leaves(self, parameters: list[Tensor]) -> list[Tensor]:
         return [one for one in self._sharded.gathered() if one.requires_grad]
@@ -67,7 +67,7 @@ class Shards(Team):
 
     def run(self, attempt: Callable[[], T], trains: bool) -> T:
         self._trains = trains
-        self.weighing = Weighing(self) if trains and self.weighs else None
+        self.weighing = Weighing(self) if trains else None
         with self.channel.sharing_failure(), self.apart():
             try:
                 return attempt()
