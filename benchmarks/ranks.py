@@ -43,7 +43,9 @@ def _rank(device: str) -> None:
             # A governor changes the process's allocator, so the two take turns in blocks.
             for _ in range(2):
                 for batch in batches:
-                    times[0].append(seconds(partial(plain_step, plain, optimizers[0], batch), device))
+                    times[0].append(
+                        seconds(partial(plain_step, plain, optimizers[0], batch), device)
+                    )
                 with vramgov.Governor(ours, optimizers[1]) as governor:
                     for batch in batches:
                         step = partial(governor.step, batch, partial(own_loss, ours))
@@ -56,10 +58,15 @@ def _rank(device: str) -> None:
 
 
 def main(device: str) -> None:
-    print("| Engine | Each rank's work | Plain (ms) | Governor (ms) | Speed |\n|---|---|---|---|---|", flush=True)
+    print(
+        "| Engine | Each rank's work | Plain (ms) | Governor (ms) | Speed |\n|---|---|---|---|---|",
+        flush=True,
+    )
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    subprocess.run([*launch, "--local-addr=127.0.0.1", __file__, device], env=environment, check=True)
+    subprocess.run(
+        [*launch, "--local-addr=127.0.0.1", __file__, device], env=environment, check=True
+    )
 
 
 if __name__ == "__main__":

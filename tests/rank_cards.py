@@ -11,13 +11,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from training import assert_match
 
 import vramgov
-from vramgov import dryrun
+from vramgov import _memory, dryrun
 
 rank, has_own_card = int(os.environ["RANK"]), torch.cuda.device_count() > 1
 torch.cuda.set_device(rank * has_own_card)
 dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_card else "gloo")
 mesh = init_device_mesh("cuda", (2,))
-memory = vramgov._memory.attach(torch.device("cuda"))
+memory = _memory.attach(torch.device("cuda"))
 
 for engine in "ddp", "fsdp", "offload":
     torch.manual_seed(0)
