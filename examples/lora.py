@@ -1,4 +1,4 @@
-"""python lora.py [STEPS [TOKENS]]: trains LoRA adapters on distilgpt2, two samples at a time at most."""
+"""python lora.py [STEPS [TOKENS]]: trains LoRA adapters on distilgpt2, in pieces of two samples."""
 
 import text
 from peft import LoraConfig, get_peft_model

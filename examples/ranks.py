@@ -1,4 +1,4 @@
-"""torchrun --nproc-per-node 2 ranks.py [STEPS [TOKENS]]: the first rank takes two samples at a time."""
+"""torchrun --nproc-per-node 2 ranks.py [STEPS [TOKENS]]: the first rank takes pieces of two."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""python trainer.py [STEPS [TOKENS]]: fine-tunes distilgpt2 with Hugging Face's Trainer, in 3 GiB."""
+"""python trainer.py [STEPS [TOKENS]]: fine-tunes distilgpt2 with the Trainer, in 3 GiB."""
 
 import text
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
