@@ -87,7 +87,9 @@ def test_a_plain_loops_failure_is_placed(phase):
             model(inputs).sum().backward()
             optimizer.step()
         except RuntimeError as error:
-            report = report_on(error, [memory])
+            in_handler = TypeError("the program's own remedy has failed")
+            in_handler.__context__ = error
+            report = report_on(in_handler if phase == "backward pass" else error, [memory])
     assert report["phase"] == phase
     assert [rows, 4096] in [one["shape"] for one in report["batch"]]
     assert report["bytes_by_kind"]["weights"] >= 64 * MIB

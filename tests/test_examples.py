@@ -62,7 +62,9 @@ def test_the_resnet_in_lightning(run):
     trained = run("lightning_resnet.py", "lightning")["trainer"].model.net
     first = timm.create_model("resnet18.a1_in1k", pretrained=True)
     # Adam's first step moves a weight by its rate.
-    assert (trained.conv1.weight - first.conv1.weight).abs().median().item() == pytest.approx(1e-4, 0.1)
+    assert (trained.conv1.weight - first.conv1.weight).abs().median().item() == pytest.approx(
+        1e-4, 0.1
+    )
     assert trained.bn1.num_batches_tracked == first.bn1.num_batches_tracked + 1
 
 

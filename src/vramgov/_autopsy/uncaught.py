@@ -22,10 +22,14 @@ T = TypeVar("T")
 _ON_CARD = re.compile("cuda|cublas|cudnn|nvml", re.IGNORECASE)
 
 
-def report_on(error: BaseException, memories: list[Memory]) -> dict[str, Any] | None:
+def report_on(last: BaseException, memories: list[Memory]) -> dict[str, Any] | None:
     """Nothing unless one of these devices has run out."""
-    memory = max(memories, key=_strain, default=None)
-    if memory is None or not is_out_of_memory(error, refused=_strain(memory)[0]):
+    if (memory := max(memories, key=_strain, default=None)) is None:
+        return None
+    refused = _strain(memory)[0]
+    if (
+        error := next((it for it in _handled(last) if is_out_of_memory(it, refused)), None)
+    ) is None:
         return None
     if memory.native.name != "cpu" and not any(_ON_CARD.search(str(it)) for it in causes(error)):
         return None
@@ -34,6 +38,15 @@ def report_on(error: BaseException, memories: list[Memory]) -> dict[str, Any] | 
     evidence = examine(error, _phase(frames), 0, memory, device, _modules(), _all(Optimizer))
     report = compile_report(evidence, memory, _batch(frames), _core.UNLIMITED)
     return {**report, "advice": " ".join(_advise(evidence, report, memory))}
+
+
+def _handled(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those in whose handlers it came about."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__context__
 
 
 def _strain(memory: Memory) -> tuple[bool, int]:
