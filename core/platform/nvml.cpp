@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "platform/nvml_abi.h"
 
@@ -26,6 +27,13 @@ bool list_processes(const Library& nvml, const std::string& query, void* device,
     return true;
   }
   return false;
+}
+
+std::optional<CardMemory> read_memory(const Library& nvml, void* device) {
+  auto* query = nvml.find<int(void*, NvmlMemory*)>("nvmlDeviceGetMemoryInfo");
+  NvmlMemory memory{};
+  if (query == nullptr || query(device, &memory) != kNvmlSuccess) return std::nullopt;
+  return CardMemory{static_cast<Bytes>(memory.free), static_cast<Bytes>(memory.total)};
 }
 
 std::optional<Library> start_nvml() {
@@ -99,16 +107,20 @@ std::optional<std::string> NvmlDevice::model() const {
   return ask_text(library_, "nvmlDeviceGetName", handle_);
 }
 
+// The second version's figures are not all sound under WSL2, so it only tells what is reserved.
 std::optional<CardMemory> NvmlDevice::memory() const {
-  auto* query = library_.find<int(void*, NvmlMemory*)>("nvmlDeviceGetMemoryInfo_v2");
-  NvmlMemory memory;
-  if (query == nullptr || query(handle_, &memory) != kNvmlSuccess) return std::nullopt;
-  return CardMemory{static_cast<Bytes>(memory.free),
-                    static_cast<Bytes>(memory.total - memory.reserved)};
+  auto memory = read_memory(library_, handle_);
+  auto* query = library_.find<int(void*, NvmlMemoryDetails*)>("nvmlDeviceGetMemoryInfo_v2");
+  NvmlMemoryDetails details;
+  if (memory && query != nullptr && query(handle_, &details) == kNvmlSuccess &&
+      std::cmp_less_equal(details.reserved, memory->total_bytes - memory->free_bytes)) {
+    memory->total_bytes -= static_cast<Bytes>(details.reserved);
+  }
+  return memory;
 }
 
 std::optional<Bytes> NvmlDevice::free_bytes() const {
-  const auto found = memory();
+  const auto found = read_memory(library_, handle_);
   return found ? std::optional(found->free_bytes) : std::nullopt;
 }
 

@@ -10,9 +10,16 @@ inline constexpr int kNvmlInsufficientSize = 7;
 inline constexpr std::uint64_t kNvmlNotAvailable = ~std::uint64_t{0};
 inline constexpr unsigned kNvmlTextBytes = 96;
 
-// nvmlMemory_v2_t
+// nvmlMemory_t
 struct NvmlMemory {
-  unsigned version = sizeof(NvmlMemory) | 2U << 24U;
+  std::uint64_t total;
+  std::uint64_t free;
+  std::uint64_t used;
+};
+
+// nvmlMemory_v2_t
+struct NvmlMemoryDetails {
+  unsigned version = sizeof(NvmlMemoryDetails) | 2U << 24U;
   std::uint64_t total = 0;
   std::uint64_t reserved = 0;  // by the driver and the firmware
   std::uint64_t free = 0;

@@ -17,6 +17,7 @@ constexpr unsigned kProcesses = 40;
 struct Driver {
   bool has_first_version = true;
   std::size_t third_version_entry_bytes = sizeof(NvmlInstanceProcess);
+  std::uint64_t reserved_bytes = kGiB;
 } driver;
 
 int list(unsigned* count, char* entries, std::size_t entry_bytes) {
@@ -42,8 +43,13 @@ int nvmlDeviceGetHandleByUUID(const char* uuid, void** device) {
   return std::strcmp(uuid, "MIG-abc") == 0 ? kNvmlSuccess : kUnsupported;
 }
 
-int nvmlDeviceGetMemoryInfo_v2(void* /*device*/, NvmlMemory* memory) {
-  *memory = {.total = 80 * kGiB, .reserved = kGiB, .free = 79 * kGiB};
+int nvmlDeviceGetMemoryInfo(void* /*device*/, NvmlMemory* memory) {
+  *memory = {80 * kGiB, 79 * kGiB, kGiB};
+  return kNvmlSuccess;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(void* /*device*/, NvmlMemoryDetails* memory) {
+  memory->reserved = driver.reserved_bytes;
   return kNvmlSuccess;
 }
 
@@ -61,6 +67,9 @@ TEST(what_the_driver_keeps_is_not_shown_as_used) {
   const auto card = NvmlDevice::find("abc");
   const auto memory = card ? card->memory() : std::nullopt;
   CHECK(memory && memory->total_bytes == 79 * kGiB && memory->free_bytes == 79 * kGiB);
+  driver.reserved_bytes = kNvmlNotAvailable;
+  const auto unknown = card ? card->memory() : std::nullopt;
+  CHECK(unknown && unknown->total_bytes == 80 * kGiB);
 }
 
 TEST(processes_are_read_right_from_any_driver) {
