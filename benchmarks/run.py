@@ -20,6 +20,7 @@ NAMES = (
     "checkpoints",
     "journal",
     "frameworks",
+    "finders",
     "kills",
     "endurance",
 )

@@ -101,7 +101,7 @@ class GovernorCallback(Callback):
             guest.drop_gradients()  # which Lightning does only after the forward pass
 
         def log_later(name: str, *args: Any, batch_size: Any = None, **kwargs: Any) -> None:
-            if batch_size != joiner.samples:
+            if batch_size is None or batch_size != joiner.samples:
                 self._own_sizes.add(name)
             size = batch_size if name in self._own_sizes else Samples
             joiner.put_off(log, name, *args, batch_size=size, **kwargs)

@@ -98,14 +98,18 @@ def _assign(gradients: Gradients) -> None:
 @torch.no_grad()
 def deliver(fresh: Gradients, factor: Tensor) -> None:
     """Adds them to the parameters' own, which end where the fresh ones are if they can."""
-    for device in {one.device for one in fresh.values()}:
-        if device.type != "cpu" or float(factor) != 1:
-            here = [one for one in fresh.values() if one.device == device]
-            _torch.scale_each(here, factor.to(device))
-    for key in [key for key, one in fresh.items() if one.device != key.device]:
-        total = fresh.pop(key).to(key.device)
-        key.grad = total if key.grad is None else total.add_(key.grad)
-    pairs = [(one, key.grad) for key, one in fresh.items() if key.grad is not None]
+    if not factor.is_cpu or float(factor) != 1:
+        for on_host in True, False:
+            if here := [one for one in fresh.values() if one.is_cpu is on_host]:
+                _torch.scale_each(here, factor.to(here[0].device))
+    pairs = []
+    while fresh:
+        key, total = fresh.popitem()
+        before, is_away = key.grad, total.is_cpu is not key.is_cpu
+        key.grad = total = total.to(key.device) if is_away else total
+        if before is not None and is_away:  # at once, since both may not fit for long
+            total.add_(before)
+        elif before is not None:
+            pairs.append((total, before))
     if pairs:
         _torch.add_each(*map(list, zip(*pairs, strict=True)))
-    _assign(fresh)

@@ -42,7 +42,13 @@ class Joiner:
         self._fixed: set[Any] = set()  # lists that have not had an item for each sample
         self._put_off: list[Any] = []
         self._stand_ins: dict[int, tuple[Tensor, _Result]] = {}
-        self.samples = 0  # of the piece that is running
+        self._piece: Any = None
+
+    @property
+    def samples(self) -> int:
+        """Of the piece that is running."""
+        sized = (one for one in Tree(self._piece, "batch").leaves if getattr(one, "ndim", 0))
+        return len(next(sized, [0]))
 
     def put_off(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self._put_off.append((target, dict(enumerate(args)), kwargs))
@@ -82,7 +88,6 @@ class Joiner:
             self._is_exact = False
             return self._run(batch)
         finally:
-            self._stand_ins.clear()
             del self._guest, self._function, self._pieces, self._tree
 
     def _run(self, batch: Any) -> tuple[Any, Any]:
@@ -108,7 +113,7 @@ class Joiner:
         if guest.obstacle and self._has_scalars:
             self._is_exact = False
         values, calls = self._tree.build(leaves)
-        results: list[list[Any]] | None = [] if self._stand_ins else None
+        results: list[list[Any]] | None = [] if _Result in map(type, leaves) else None
         for target, args, kwargs in calls:
             args, kwargs = _filled((args, kwargs), results)
             result = target(*args.values(), **kwargs)
@@ -123,11 +128,17 @@ class Joiner:
         return self._call(piece)
 
     def _call(self, piece: Any) -> tuple[Any, Any]:
-        sized = (one for one in Tree(piece, "batch").leaves if getattr(one, "ndim", 0))
-        self.samples = len(next(sized, [0]))
-        self._stand_ins.clear()
-        with self.collecting() as calls:
-            loss, values = self._function(piece)
+        self._piece = piece
+        try:
+            with self.collecting() as calls:
+                loss, values = self._function(piece)
+            return loss, self._keep(loss, values, calls)
+        finally:
+            self._piece = None
+            self._stand_ins.clear()
+
+    def _keep(self, loss: Any, values: Any, calls: list[Any]) -> tuple[list[Tensor], str]:
+        """Gives what the governor is to join, and keeps the rest."""
         tree = Tree((values, calls), "values")
         tensors, kept, count = [], [], len(tree.leaves)
         form = str(count)  # the governor splits only if every piece gives the same
@@ -151,7 +162,7 @@ class Joiner:
         # Built anew, so that it holds none of this piece's tensors.
         self._tree = Tree(tree.build([None] * count), "values")
         self._pieces[0] = self._pieces[self._guest.pieces_begun] = kept
-        return loss, (tensors, form)
+        return tensors, form
 
 
 def _filled(values: Any, results: list[list[Any]] | None) -> Any:

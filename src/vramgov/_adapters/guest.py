@@ -36,8 +36,9 @@ def check_options(options: dict[str, Any]) -> None:
 
 def unsupported(engine: str) -> InvalidInput:
     return InvalidInput(
-        f"vramgov does not support {engine}. It works on one device, and with "
-        "DistributedDataParallel under torchrun. `vramgov run` can still cap such a job's memory."
+        f"vramgov's adapters do not support {engine}. They work on one device, and with "
+        "DistributedDataParallel under torchrun; vramgov.Governor also takes FSDP2 in a loop of your "
+        "own. `vramgov run` can still cap such a job's memory."
     )
 
 
