@@ -6,7 +6,6 @@ all. Every side runs on the same allocator.
 """
 
 import gc
-import statistics
 import time
 from collections import defaultdict
 from contextlib import ExitStack
@@ -72,7 +71,9 @@ def main(device: str) -> None:
         limit_bytes = int(1.05 * peak_bytes) + memory.supply().overhead_bytes
         del model, optimizer
 
-        print("| Framework | With | Finished | Time | Updates | Last batch | Weights' error |")
+        print(
+            "| Framework | With | Finished | Time (processor) | Updates | Last batch | Weights' error |"
+        )
         print("|---" * 7 + "|")
         for framework, loop in LOOPS.items():
             ways: dict[Way, str] = {
@@ -83,7 +84,7 @@ def main(device: str) -> None:
             seconds, weights, steps = defaultdict(list), {}, {}
             for way in [*ways] * ROUNDS:
                 gc.collect()
-                began = time.perf_counter()
+                began = time.perf_counter(), time.process_time()
                 with Pressure(None if way == "plain" else limit_bytes, device) as pressure:
                     try:
                         weights[way] = _flat(
@@ -92,14 +93,16 @@ def main(device: str) -> None:
                     except RuntimeError as error:
                         if not is_out_of_memory(error, refused=False):
                             raise
-                seconds[way].append(time.perf_counter() - began)
+                seconds[way].append(
+                    (time.perf_counter() - began[0], time.process_time() - began[1])
+                )
                 steps[way] = f"{len(pressure.sizes)} | {pressure.sizes[-1]}"
             expected = weights["plain"]
             for way, name in ways.items():
                 end = f"no: out of memory | | {steps[way]} |"
                 if way in weights:
                     error = (weights[way] - expected).norm() / (expected - first).norm()
-                    median = statistics.median(seconds[way])
-                    end = f"yes | {median:.1f} s | {steps[way]} | {error:.1g}"
+                    wall, processor = map(min, zip(*seconds[way], strict=True))
+                    end = f"yes | {wall:.1f} s ({processor:.1f}) | {steps[way]} | {error:.1g}"
                 print(f"| {framework} | {name} | {end} |", flush=True)
     print("\nThe error is the distance from the weights without pressure, over their own change.")

@@ -65,6 +65,17 @@ def test_a_trainer_resumes_and_meets_a_budget_that_falls(tmp_path):
     assert max(one.get("vramgov/pieces", 0) for one in ours.state.log_history) > 1
 
 
+def test_the_outputs_of_an_evaluation_may_exceed_the_budget(tmp_path):
+    class Wide(nn.Linear):
+        def forward(self, x):
+            return {"logits": super().forward(x)}
+
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=DEVICE == "cpu")
+    trainer, rows = transformers.Trainer(Wide(1, 1 << 16), arguments), [{"x": [1.0]}] * 256
+    outputs = hf.govern(trainer, budget=held_bytes() + (48 << 20)).predict(rows).predictions
+    assert outputs.nbytes == 64 << 20 and arguments.eval_accumulation_steps is None
+
+
 def test_what_is_not_supported_is_refused_by_name(tmp_path, monkeypatch):
     arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=DEVICE == "cpu")
     trainer = transformers.Trainer(mlp(2, 2), arguments)

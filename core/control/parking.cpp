@@ -16,4 +16,9 @@ bool Parking::may_return(Bytes returning_bytes, Bytes allocated_bytes, const Roo
   return fits(allocated_bytes + returning_bytes, room.on_device_bytes());
 }
 
+// Appending copies them, so they take twice as much. The other half is for the batches.
+bool Parking::outputs_must_leave(Bytes allocated_bytes, Bytes first_bytes, const Room& room) {
+  return allocated_bytes - first_bytes > (room.calm_bytes - first_bytes) / 4;
+}
+
 }  // namespace vramgov

@@ -55,6 +55,9 @@ class _Adapter:
         self.options: dict[str, Any] = {}
         self.guest: Guest | None = None
         self._is_inside = False
+        # Of the evaluation that is running:
+        self._outputs_leave_every: int | None = None
+        self._first_bytes: int | None = 0
         self._joiners = {trains: Joiner(trainer, trains) for trains in (True, False)}
         for name in _METHODS:
             method = getattr(trainer, name)
@@ -76,7 +79,14 @@ class _Adapter:
         with self._scope():
             return train(*args, **kwargs)
 
-    _evaluation_loop = _train
+    def _evaluation_loop(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        arguments = self._trainer.args
+        every = arguments.eval_accumulation_steps
+        with (
+            replaced(self, _outputs_leave_every=every, _first_bytes=None),
+            replaced(arguments, eval_accumulation_steps=every),
+        ):
+            return self._train(evaluate, *args, **kwargs)
 
     def _open(self, model: torch.nn.Module, trains: bool) -> Guest:
         if self.guest is None:
@@ -121,7 +131,15 @@ class _Adapter:
             return loss, rest
 
         with self._scope(), replaced(trainer, _get_num_items_in_batch=lambda *_: count):
-            loss, rest = self._run(self._open(model, trains=False), False, inputs, on_piece)
+            guest = self._open(model, trains=False)
+            if self._first_bytes is None:
+                self._first_bytes = guest.allocated_bytes
+            loss, rest = self._run(guest, False, inputs, on_piece)
+            if self._first_bytes:  # the Trainer keeps all outputs on the device, unless told
+                is_crowded = guest.is_crowded(self._first_bytes)
+                trainer.args.eval_accumulation_steps = (
+                    1 if is_crowded else self._outputs_leave_every
+                )
         return loss, *rest
 
     def _run(self, guest: Guest, trains: bool, batch: Any, function: Callable[[Any], Any]) -> Any:

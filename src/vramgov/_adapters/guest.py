@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .._arguments import read_policy, read_split
 from .._batch import Batch, Cut
-from .._core import InvalidInput
+from .._core import InvalidInput, Parking
 from .._step import Outcome
 from .._update import Update
 from ..governor import Governor, StepResult
@@ -37,8 +37,8 @@ def check_options(options: dict[str, Any]) -> None:
 def unsupported(engine: str) -> InvalidInput:
     return InvalidInput(
         f"vramgov's adapters do not support {engine}. They work on one device, and with "
-        "DistributedDataParallel under torchrun; vramgov.Governor also takes FSDP2 in a loop of your "
-        "own. `vramgov run` can still cap such a job's memory."
+        "DistributedDataParallel under torchrun; vramgov.Governor also takes FSDP2 in a loop of "
+        "your own. `vramgov run` can still cap such a job's memory."
     )
 
 
@@ -168,6 +168,14 @@ class Guest(Governor):
                 yield
             finally:
                 rig.state.restore()
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self._rig.memory.usage().allocated_bytes
+
+    def is_crowded(self, first_bytes: int) -> bool:
+        """By the outputs of an evaluation that began with so many allocated."""
+        return Parking.outputs_must_leave(self.allocated_bytes, first_bytes, self._engine.room)
 
     def drop_gradients(self) -> None:
         self._rig.gradients.clear()
