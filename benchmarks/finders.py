@@ -71,9 +71,7 @@ def main(device: str) -> None:
         limit_bytes = int(1.05 * peak_bytes) + memory.supply().overhead_bytes
         del model, optimizer
 
-        print(
-            "| Framework | With | Finished | Time (processor) | Updates | Last batch | Weights' error |"
-        )
+        print("| Framework | With | Finished | Time (CPU) | Updates | Last batch | Error |")
         print("|---" * 7 + "|")
         for framework, loop in LOOPS.items():
             ways: dict[Way, str] = {
