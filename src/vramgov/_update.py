@@ -166,8 +166,8 @@ class Update:
         peak_bytes = self._rehearsed[1] if self._rehearsed[0] == situation else None
         if peak_bytes is None:
             peak_bytes = _USUAL * gradient_bytes if guess else 0
-        state = self._optimizer.state
-        return max(peak_bytes - sum(_bytes_in(state.get(one, {}), one) for one in self._updated), 0)
+        state, updated = self._optimizer.state, self._updated if peak_bytes else ()
+        return max(peak_bytes - sum(_bytes_in(state.get(one, {}), one) for one in updated), 0)
 
     def _claim(self, needed_bytes: int) -> None:
         sizes = sorted((one.nbytes for one in self._parts() if one.nbytes), reverse=True)

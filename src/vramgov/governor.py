@@ -297,7 +297,7 @@ class Governor:
             raise
         self._contents.steps += 1
         self._contents.is_whole = True
-        self._position.stepped()
+        self._position.stepped(is_saved=self._keeper is not None)
         if self._scheduler is not None:
             self._scheduler.step()
 

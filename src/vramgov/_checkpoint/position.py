@@ -57,9 +57,10 @@ class Position:
     def end_epoch(self) -> None:
         self._epilogue = None
 
-    def stepped(self) -> None:
+    def stepped(self, is_saved: bool) -> None:
+        """`is_saved` says that the run has checkpoints."""
         self._before, self._unused, self._epilogue = None, [], None
-        self._after_step = None if self.is_in_loop else states_of(self.generators)
+        self._after_step = states_of(self.generators) if is_saved and not self.is_in_loop else None
 
     def restore(self, mark: Mark) -> None:
         set_states(self.generators, mark.random)
