@@ -1,7 +1,6 @@
 """What a limit adds to a step that does not spill, what `run` adds to a start, and how long it
 takes to reserve 20 GiB."""
 
-import contextlib
 import gc
 import importlib.util
 import os
@@ -14,6 +13,7 @@ from collections.abc import Mapping
 from functools import partial
 
 import torch
+import turns
 from common import dense_tokens, gpt2, plain_step, seconds
 
 import vramgov
@@ -34,29 +34,18 @@ def _step_on_request(device: str, cap: str) -> None:
     )
     batch = dense_tokens(8, 128) if device == "cuda" else dense_tokens(4, 128, 4096)
     step = partial(plain_step, model, torch.optim.AdamW(model.parameters()), batch)
-    for _ in sys.stdin:
-        print(seconds(step, device), flush=True)
+    turns.serve(lambda _: step, device)
 
 
 def _steps(device: str, env: Mapping[str, str], where: str) -> None:
-    """Hooks stay for good, so each side has its own process. They take turns at every step."""
     limited = [*RUN, "--device", device, "--budget", "7GiB", "--spill", "1GiB"]
     plain = [*SELF, "step", device, ""]
     sides = {"plain": plain, "`run --budget --spill`": [*limited, "--", *plain]}
     if device == "cuda":
         sides["the same with `--reserve`"] = [*limited, "--reserve", "5GiB", "--", *plain]
         sides["`set_per_process_memory_fraction`"] = [*SELF, "step", device, "fraction"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(subprocess.Popen(words, env=env, text=True, **pipes))
-            for words in sides.values()
-        ]
-        times: list[list[float]] = [[] for _ in workers]
-        for _ in range(600 if device == "cuda" else 100):
-            for worker, each in zip(workers, times, strict=True):
-                print(file=worker.stdin, flush=True)
-                each.append(float(worker.stdout.readline()))
+    with turns.sides(*([(words, env)] for words in sides.values())) as take_turns:
+        times = take_turns("step", 600 if device == "cuda" else 100)
     for name, each in zip(sides, times, strict=True):
         ratio = statistics.median(one / base for one, base in zip(each, times[0], strict=True))
         added = "" if name == "plain" else f"{ratio - 1:+.1%}"

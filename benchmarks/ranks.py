@@ -1,73 +1,70 @@
 """Steps on two ranks with plenty of memory, beside torch's own DDP and FSDP2, over gloo."""
 
-import copy
+import itertools
 import os
 import statistics
-import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.distributed as dist
-from common import dense_tokens, gpt2, own_loss, paragraphs, plain_step, seconds
-from torch import nn
+import turns
+from common import dense_tokens, gpt2, own_loss, paragraphs, plain_step
 from torch.distributed.fsdp import fully_shard
 
 import vramgov
 
 TINY = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 8000}
-SMALL = {"n_embd": 384, "n_layer": 6, "n_head": 6, "vocab_size": 8000}
+SMALL = {"n_embd": 256, "n_layer": 4, "n_head": 4, "vocab_size": 8000}
+# With the number of turns.
+WORK = {
+    "GPT-2 of 0.3M, 2 x 16": (TINY, lambda: [dense_tokens(2, 16, 8000)] * 2, 200),
+    "GPT-2 of 5M, 8 x 128": (SMALL, lambda: [dense_tokens(8, 128, 8000)] * 2, 12),
+    "GPT-2 of 5M, 16 padded paragraphs": (SMALL, lambda: paragraphs(16, 16, 128), 8),
+}
 
 
-def _spread(model: nn.Module, engine: str) -> nn.Module:
+def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
+    engine, name = case.split("|")
+    sizes, make_batches, _ = WORK[name]
+    model = gpt2(device, **sizes)
+    batches = itertools.cycle(make_batches()[dist.get_rank() :: 2])
     if engine == "DDP":
-        return nn.parallel.DistributedDataParallel(model)
-    for one in [*model.transformer.h, model]:
-        fully_shard(one)
-    return model
-
-
-def _rank(device: str) -> None:
-    dist.init_process_group("gloo")
-    cases = [
-        ("GPT-2 of 0.3M, 2 x 16", TINY, [dense_tokens(2, 16, 8000)] * 100),
-        ("GPT-2 of 14M, 8 x 128", SMALL, [dense_tokens(8, 128, 8000)] * 9),
-        ("GPT-2 of 14M, 16 paragraphs", SMALL, paragraphs(16, 18, 256)[dist.get_rank() :: 2]),
-    ]
-    for engine in "DDP", "FSDP2":
-        for name, sizes, batches in cases:
-            model = gpt2(device, **sizes)
-            plain, ours = (_spread(one, engine) for one in (copy.deepcopy(model), model))
-            optimizers = [torch.optim.AdamW(one.parameters()) for one in (plain, ours)]
-            times: tuple[list[float], ...] = [], []
-            # A governor changes the process's allocator, so the two take turns in blocks.
-            for _ in range(2):
-                for batch in batches:
-                    times[0].append(
-                        seconds(partial(plain_step, plain, optimizers[0], batch), device)
-                    )
-                with vramgov.Governor(ours, optimizers[1]) as governor:
-                    for batch in batches:
-                        step = partial(governor.step, batch, partial(own_loss, ours))
-                        times[1].append(seconds(step, device))
-            before, after = (1000 * statistics.median(one) for one in times)
-            if dist.get_rank() == 0:
-                row = f"| {engine} | {name} | {before:.1f} | {after:.1f} | {before / after:.2f}x |"
-                print(row, flush=True)
-    dist.destroy_process_group()
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        for one in [*model.transformer.h, model]:
+            fully_shard(one)
+    optimizer = torch.optim.AdamW(model.parameters())
+    if not is_governed:
+        return lambda: plain_step(model, optimizer, next(batches))
+    governor = vramgov.Governor(model, optimizer)
+    return lambda: governor.step(next(batches), partial(own_loss, model))
 
 
 def main(device: str) -> None:
-    print(
-        "| Engine | Each rank's work | Plain (ms) | Governor (ms) | Speed |\n|---|---|---|---|---|",
-        flush=True,
-    )
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    print("| Engine | Each rank's work | Plain | Governor | Speed |\n|---|---|---|---|---|")
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    subprocess.run(
-        [*launch, "--local-addr=127.0.0.1", __file__, device], env=environment, check=True
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        both = [
+            [
+                ([sys.executable, __file__, device, f"{folder}/{side}", rank], environment)
+                for rank in "01"
+            ]
+            for side in ("plain", "ours")
+        ]
+        with turns.sides(*both) as take_turns:
+            for engine, name in itertools.product(["DDP", "FSDP2"], WORK):
+                times = take_turns(f"{engine}|{name}", WORK[name][2])
+                plain, ours = (1e3 * statistics.median(one) for one in times)
+                row = (
+                    f"| {engine} | {name} | {plain:.1f} ms | {ours:.1f} ms | {plain / ours:.2f}x |"
+                )
+                print(row, flush=True)
 
 
 if __name__ == "__main__":
-    _rank(sys.argv[1])
+    dist.init_process_group("gloo", f"file://{sys.argv[2]}", world_size=2, rank=int(sys.argv[3]))
+    turns.serve(partial(_make, sys.argv[1], sys.argv[2].endswith("ours")), sys.argv[1])
+    dist.destroy_process_group()
