@@ -99,17 +99,18 @@ def _row(name: str, device: str) -> str:
             ways.append(f"{len(result.pieces)}{'s' * bool(governor.plan)}")
             fullest = max(fullest, result.peak_bytes / (share * peak_bytes))
     seconds = time.perf_counter() - began
-    error = np.linalg.norm(_weights(model) - expected)
+    error, change = (np.linalg.norm(one - expected) for one in (_weights(model), start))
     return (
         f"| {name} | {peak_bytes / 2**30:.2f} GiB | {', '.join(ways)} | {fullest:.0%} | "
-        f"{error / np.linalg.norm(expected):.0e} | {error / np.linalg.norm(expected - start):.0e} | "
+        f"{error / np.linalg.norm(expected):.0e} | {error / change:.0e} | "
         f"{plain_seconds:.0f} s, {seconds:.0f} s |"
     )
 
 
 def main(device: str) -> None:
     print(
-        "| Model | Ungoverned peak | Pieces | Fullest step | Error of weights | Of their change | Time: plain, governed |"
+        "| Model | Ungoverned peak | Pieces | Fullest step | Error of weights | Of their change | "
+        "Time: plain, governed |"
     )
     print("|---|---|---|---|---|---|---|")
     for name in CASES:
