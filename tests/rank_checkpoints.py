@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from training import assert_match, at_most, padded_tokens
 
 import vramgov
+from vramgov._checkpoint import signals
 
 BATCH, STEPS_IN_EPOCH = 8, 5
 
@@ -57,12 +58,14 @@ class Run:
             self.outer, self.optimizer, scheduler=scheduler, run_dir=run_dir, **options
         )
         self.notes = {"rank": rank - seed, "seen": []}
-        self.gov.register(notes=self.notes)
+        self.second = torch.optim.SGD([self.model.layers[1].bias], 0, momentum=0.5)
+        self.gov.register(notes=self.notes, second=self.second)
 
     def train(self, until=None, after_step=lambda: None):
         for batch in self.gov.batches(self.loader, epochs=2):
             self.gov.step(batch, lambda piece: by_token(self.outer, piece))
             self.notes["seen"].append(int(batch["input_ids"].sum()))
+            self.second.step()
             after_step()
             if self.gov.steps == until:
                 break
@@ -120,6 +123,8 @@ def check_loading_from_another_size(engine):
     for saved_by in "ddp", "fsdp":
         with Run(engine, folder("again", engine), 5, policy=at_most(1)) as run:
             assert run.gov.resume(folder(saved_by, 2)) == 7
+            dist.all_gather_object(draws := [0] * place()[1], float(torch.rand(())))
+            assert len(set(draws)) == len(draws)
             assert_match(run.train().weights(), unbroken_weights())
             assert whole([run.optimizer.state[run.model.gain]["tally"]])[0].tolist() == [10] * 3
 
@@ -165,9 +170,16 @@ def check_store_saves_when_one_rank_asks(engine):
             run.gov._keeper._cadence.restart(0, time.monotonic() - 3601)
         if rank == 1 and run.gov.steps == 5:
             signal.raise_signal(signal.SIGTERM)
+        if run.gov.steps == 6:  # one rank's time is up while the other is still at work
+            time.sleep(0.5 * rank)
+            dist.barrier()
 
-    with pytest.raises(SystemExit) as stop, Run(engine, run_dir, checkpoint_every="1h") as run:
-        run.train(after_step=after_step)
+    with pytest.raises(SystemExit) as stop, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(signals, "GRACE_SECONDS", 0.01)
+        idle = Run(engine, folder("idle", engine)).train(until=1)
+        with idle, Run(engine, run_dir, checkpoint_every="1h") as run:
+            run.train(after_step=after_step)
+    assert steps_in(folder("idle", engine)) == [1]
     assert stop.value.code == 75 and steps_in(run_dir) == [6, 3]
 
 

@@ -1,7 +1,9 @@
 """What each rank does for test_ranks.py."""
 
+import copy
 import os
 import random
+import signal
 import tempfile
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 import torch.distributed as dist
 from rank_runs import Model, Pair, batches, by_token, main, picked, spread, two_terms, whole
 from torch import nn
-from training import assert_match, at_most, held_bytes, padded_tokens
+from training import assert_match, at_most, gradients, held_bytes, padded_tokens, sgd
 
 import vramgov
 from vramgov._ranks import reducer
@@ -84,6 +86,8 @@ def check_any_that_all_raise_if_one_cannot_go_on(engine):
             fails = lambda model, piece: by_token(model, piece) * (1 / (RANK != 0))  # noqa: E731
             with pytest.raises(ZeroDivisionError if RANK == 0 else vramgov.Error):
                 pair.step(fails)
+            with pytest.raises(KeyboardInterrupt if RANK == 0 else vramgov.Error):
+                pair.step(by_token if RANK else lambda *_: signal.raise_signal(signal.SIGINT))
             with pytest.raises(vramgov.InvalidInput if RANK == 0 else vramgov.Error):
                 pair.gov.step(
                     padded_tokens([12] * 4, 12)["labels"][: RANK * 4].abs() % 50,
@@ -126,6 +130,54 @@ def check_ddp_frameworks(engine):
         plain = fit_module(True, trainer_options=settings)[0]
         ours = fit_module(True, trainer_options=settings, split="auto")[0]
         assert_match(ours.parameters(), plain.parameters())
+
+
+def check_any_hook_sees_the_gradient_of_all_ranks(engine):
+    pair = Pair(engine, policy=at_most(2))
+
+    def clamp(parameter):
+        parameter.grad.clamp_(-1e-3, 1e-3)
+
+    for model in pair.model, pair.twin:
+        model.layers[1].weight.register_post_accumulate_grad_hook(clamp)
+    with pair.gov:
+        pair.step(by_token)
+
+
+def check_ddp_other_models_and_parameters(engine):
+    pair, critic = Pair(engine, policy=at_most(1 + RANK)), Pair(engine)
+    scales = [nn.Parameter(torch.ones((), dtype=torch.float64)) for _ in pair.optimizers]
+    for optimizer, scale in zip(pair.optimizers, scales, strict=True):
+        optimizer.add_param_group({"params": [scale]})
+
+    def loss_of(model, batch):
+        other, scale = (critic.twin, scales[1]) if model is pair.twin else (critic.outer, scales[0])
+        return by_token(lambda tokens: model(tokens) * scale + other(tokens), batch)
+
+    with pair.gov:
+        with critic.gov:
+            for _ in range(3):
+                pair.step(loss_of)
+                critic.outer(torch.tensor([1]))  # which makes DDP expect a backward pass
+                critic.step(by_token)
+        assert_match(scales[:1], scales[1:])
+        with pytest.raises(vramgov.InvalidInput, match="governor too"):
+            pair.step(loss_of)
+
+
+def check_sharded_teacher(engine):
+    torch.manual_seed(0)
+    twins = [Model().double(), Model().double().requires_grad_(False)]
+    both = nn.ModuleList(spread(copy.deepcopy(one), engine) for one in twins)
+    own, everything = batches(random.Random(0))
+
+    def loss_of(student, teacher, batch):
+        return (student(batch["input_ids"]) - teacher(batch["input_ids"])).square().mean()
+
+    with vramgov.Governor(both, sgd(both[0]), policy=at_most(1 + RANK)) as gov:
+        gov.step(own, lambda piece: loss_of(*both, piece))
+    loss_of(*twins, everything).backward()
+    assert_match(whole(gradients(both)), gradients(twins[0]))
 
 
 def check_any_real_budget_on_one_rank(engine):
@@ -173,8 +225,14 @@ def check_sharded_evaluation(engine):
             )
             assert_match([coupled], [pair.twin(own) - (RANK == 0) * own.flip(0)[..., None]])
             pair.step(by_token)
+        uneven = {key: one[: 1 + 4 * RANK] for key, one in padded_tokens([3] * 5, 12).items()}
+        assert_match(
+            [pair.gov.map(uneven, lambda b: picked(pair.outer, b))], [picked(pair.twin, uneven)]
+        )
         with torch.no_grad():  # FSDP by itself, between steps
             assert_match([pair.outer(own)], [pair.twin(own)])
+        for optimizer in pair.optimizers:  # which makes the governor look at the model again
+            optimizer.param_groups[0]["params"].reverse()
         pair.step(by_token)
         with pytest.raises(vramgov.Error, match="together"):
             (pair.gov.map if RANK else pair.gov.step)(own, lambda b: pair.outer(b).mean())

@@ -95,7 +95,8 @@ class Pair:
         output = loss_of(self.twin, of_all)
         loss, extra = output if isinstance(output, tuple) else (output, None)
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(self.twin.parameters(), 0.5)
+        trained = [one for group in self.optimizers[1].param_groups for one in group["params"]]
+        norm = nn.utils.clip_grad_norm_(trained, 0.5)
         self.optimizers[1].step()
         assert_match([result.loss, result.grad_norm], [loss, norm])
         assert_match(whole(self.model.parameters()), self.twin.parameters())

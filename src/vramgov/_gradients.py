@@ -29,6 +29,8 @@ class Gradients:
 
     def refresh(self) -> bool:
         """Notices parameters that were added, replaced or thawed. Frozen ones just take less."""
+        if self.team is not None:
+            self.team.settle()
         groups = self._optimizer.param_groups if self._optimizer else ()
         optimized: list[Tensor] = []
         for group in groups:
@@ -38,7 +40,7 @@ class Gradients:
         if stale:
             self._scan()
             if self.team is not None:
-                self.team.rescan()
+                self.team.rescan(self.trained)
         return stale
 
     def _scan(self) -> None:

@@ -168,9 +168,6 @@ class Step:
             backward = self._weighing.whole(self._batch.samples, job.backward)
         if self._team:
             self._team.before_last_backward(job.rig.steering.saver is None)
-            for _ in range(0 if job.training else self._team.passes - 1):  # for the others' sake
-                run_whole(job, self._batch, None)
-                job.rig.state.restore()
         return run_whole(job, self._batch, backward)
 
     def _axes(self) -> list[Axis]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import _arguments, _core, _memory
+from . import _arguments, _core, _memory, _torch
 from ._autopsy.coroner import Coroner
 from ._batch import Batch, CustomBatch, SplitFunction
 from ._checkpoint.arguments import open_store, read_cadence
@@ -113,6 +113,7 @@ class Governor:
         self._team = gradients.team = team
         if team is not None:
             team.start(device, partial(limit.set, _core.UNLIMITED))
+            team.rescan(gradients.trained)
         steering = Steering(model, optimizer, device, memory)
         state = ForwardState(model, device)
         scribe = Scribe(memory, policy or Policy(), self._follow)
@@ -322,7 +323,10 @@ class Governor:
                 outcome = self._engine.run(batch, function, update.prepare)
             else:
                 attempt = partial(self._engine.run, batch, function, update.secure)
-                outcome = team.run(attempt, trains=True)
+                # A hook may clip its gradient, so it must see that of all ranks.
+                with _torch.suspended_hooks(gradients.trained if team.weighs else []) as run_hooks:
+                    outcome = team.run(attempt, trains=True)
+                    run_hooks()
                 if team.weighing is not None:
                     team.weighing.join(outcome.output)
                 # Outside the try, which one rank alone must not repeat any more.

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .. import _torch
 from .._core import CheckpointError, InvalidInput
 from . import generators, names
 from .codec import encode
 from .generators import plain_key
 from .party import Party
 from .position import Mark
-from .shards import fill, needs_filling
+from .shards import fill, needs_filling, sharded_like
 from .tensor_file import TensorFile
 
 
@@ -77,6 +78,10 @@ def set_state(value: Any, state: Any) -> None:
         value.load_state_dict(live, strict=False)
     elif hasattr(value, "load_state_dict"):
         value.load_state_dict(state)
+        for parameter, entry in value.state.items() if isinstance(value, Optimizer) else ():
+            for key, one in entry.items() if _torch.is_shard(parameter) else ():
+                if type(one) is Tensor and one.ndim:
+                    entry[key] = sharded_like(parameter, one)
     elif isinstance(value, generators.KINDS):
         generators.set_state(value, state)
     else:

@@ -3,10 +3,8 @@
 Each has its own clock, signals and disk, so what these ask for goes through a step's verdict.
 """
 
-import signal
 import time
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from .._core import WISH_REPORT, WISH_SAVE, WISH_STOP, CheckpointError
@@ -16,13 +14,14 @@ from .party import Ranks
 
 
 class JointKeeper(Keeper):
+    is_joint = True
     _party: Ranks
     _granted = 0
-    _is_joint = True  # what is being run
+    _runs_jointly = True  # a map under DDP does not
     _saved_lately = False
 
     def run(self, action: Callable[[], Any], trains: bool) -> Any:
-        self._is_joint = trains or self._party.is_sharded
+        self._runs_jointly = trains or self._party.is_sharded
         self._party.channel.wish = self._wish
         try:
             return super().run(action, trains)
@@ -41,7 +40,7 @@ class JointKeeper(Keeper):
     def _stepped(self, peak_bytes: int) -> None:
         self._granted, self._saved_lately = self._party.channel.granted, False
         if self._granted & WISH_STOP:
-            signals.ask(signal.SIGTERM)
+            signals.agree()
         super()._stepped(peak_bytes)
 
     def _take(self, wish: int) -> bool:
@@ -49,7 +48,7 @@ class JointKeeper(Keeper):
         return bool(is_granted)
 
     def _raise_failure(self) -> None:
-        if self._is_joint and self._take(WISH_REPORT):
+        if self._runs_jointly and self._take(WISH_REPORT):
             self.writer.wait()
 
     def _is_due(self) -> bool:
@@ -65,14 +64,8 @@ class JointKeeper(Keeper):
         self.writer.note_failure(self._contents.steps, error)
 
     def _may_be_copying(self) -> bool:
-        return self._saved_lately if self._is_joint else self.writer.is_copying
+        return self._saved_lately if self._runs_jointly else self.writer.is_copying
 
     def _save_before_giving_up(self) -> None:
-        if self._is_joint:
+        if self._runs_jointly:
             super()._save_before_giving_up()
-
-    def can_stop(self) -> bool:
-        return super().can_stop() and bool(self._granted & WISH_STOP)
-
-    def hurry(self, frame: FrameType | None) -> None:
-        """One rank cannot give up a step."""

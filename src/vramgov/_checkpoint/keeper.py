@@ -44,6 +44,8 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
 
 
 class Keeper:
+    is_joint = False
+
     def __init__(
         self,
         rig: Rig,
@@ -264,7 +266,8 @@ class Keeper:
                 self._rig.limit.set(_core.UNLIMITED)
                 with self._party.together(_core.Topic.resume, 2):
                     loaded = Loaded(checkpoint, self._contents, self._rig.device, self._party.rank)
-                with self._party.together(_core.Topic.resume, 3):
+                self._party.keep_apart(loaded.mark.random, self._position.generators, loaded.ranks)
+                with self._party.together(_core.Topic.resume, 4):
                     loaded.restore_small(self._position.generators)
                     self._contents.is_whole = False
                     self._rig.gradients.release()

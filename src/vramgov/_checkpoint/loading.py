@@ -38,6 +38,7 @@ class Loaded:
         self._path, self._contents, self._device = checkpoint.path, contents, device
         with self._reading():
             self._files = files = Files(checkpoint)
+            self.ranks = files.ranks
             # The saved ranks whose own state this one takes, and whose modules.
             self._own = own = rank % files.ranks
             self._shared = own if files.is_sharded else 0

@@ -1,8 +1,10 @@
 """Who saves and resumes: one process, or ranks that do all of it together or none."""
 
 import gc
+import pickle
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,7 @@ from .._core import CheckpointError, Standing, Topic
 from .._ranks.channel import Astray, Channel, RankFailed
 from .._ranks.team import Team
 from . import names
+from .generators import Generators, States, states_of
 
 THREAD_NAME = "vramgov-save"
 
@@ -59,6 +62,10 @@ class Party:
         """The newest whole checkpoint, and those that were skipped."""
         choice = store.choose(path)
         return choice.chosen, choice.skipped
+
+    def keep_apart(self, saved: States, generators: Generators, ranks: int) -> None:
+        """A rank beyond the `ranks` that were saved has the states of an earlier one. Where the
+        program has seeded the two differently, it gets its own back."""
 
     def close(self) -> None:
         pass
@@ -152,6 +159,14 @@ class Ranks(Party):
                         "ranks the same folder, on a file system that they share."
                     )
         return chosen, skipped
+
+    def keep_apart(self, saved: States, generators: Generators, ranks: int) -> None:
+        own = states_of(generators)
+        for name in sorted(own) if ranks < self.size else ():
+            with _meeting(self.channel, Topic.resume, 3) as numbers:
+                numbers.append(zlib.crc32(pickle.dumps(own[name])))
+            if self.channel.heard(1)[self.rank % ranks] != numbers:
+                saved[name] = own[name]
 
     def close(self) -> None:
         self._of_writers.close()

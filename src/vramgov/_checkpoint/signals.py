@@ -17,6 +17,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class Run(Protocol):
+    is_joint: bool  # with other ranks, so it cannot stop by this process's clock
+
     def can_stop(self) -> bool:
         """Whether its state is that of a whole step."""
 
@@ -29,17 +31,19 @@ class Run(Protocol):
     def save_and_wait(self, reason: str) -> None: ...
 
 
-_runs: weakref.WeakSet[Run] = weakref.WeakSet()
+# In the order of their making, which is the same on all ranks.
+_runs: weakref.WeakKeyDictionary[Run, None] = weakref.WeakKeyDictionary()
 _previous: dict[int, Any] = {}
 _original: dict[int, Any] = {}  # from before any handler could know of ours
 _request: tuple[signal.Signals, float] | None = None
+_is_agreed = False
 _is_stopping = False
 _is_saved = False  # by the thread that trains, which is not the main one
 
 
 def watch(run: Run) -> None:
     """Also takes the place of a handler that has been set since the last call."""
-    _runs.add(run)
+    _runs[run] = None
     if threading.current_thread() is threading.main_thread():
         for number in _SIGNALS:
             if signal.getsignal(number) not in (_handle, signal.SIG_IGN, None):
@@ -48,7 +52,7 @@ def watch(run: Run) -> None:
 
 
 def unwatch(run: Run) -> None:
-    _runs.discard(run)
+    _runs.pop(run, None)
     if not _runs:
         _step_aside()
 
@@ -66,8 +70,18 @@ def is_asked() -> bool:
     return _request is not None
 
 
-def ask(number: signal.Signals) -> None:
-    """As if that signal had come, unless one has."""
+def agree() -> None:
+    """All ranks know that one of them has been asked."""
+    global _is_agreed
+    _is_agreed = True
+    _ask(signal.SIGTERM)
+
+
+def _are_joint() -> bool:
+    return any(run.is_joint for run in _runs)
+
+
+def _ask(number: signal.Signals) -> None:
     global _request
     if _request is None:
         _request = number, time.monotonic()
@@ -83,8 +97,8 @@ def _handle(number: int, frame: FrameType | None) -> None:
         # Slurm signals a loader's workers too, and torch would raise here when they die.
         if callable(signal.getsignal(signal.SIGCHLD)):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        ask(signal.Signals(number))
-    elif _is_saved or time.monotonic() - _request[1] >= GRACE_SECONDS:
+        _ask(signal.Signals(number))
+    elif _is_saved or (time.monotonic() - _request[1] >= GRACE_SECONDS and not _are_joint()):
         stop_if_asked(at_once=True, frame=frame)
         for run in [*_runs]:
             run.hurry(frame)
@@ -112,7 +126,7 @@ def _insist(request: tuple[signal.Signals, float]) -> None:
 
 def stop_if_asked(at_once: bool = False, frame: FrameType | None = None) -> None:
     global _is_saved
-    if _request is None or _is_stopping:
+    if _request is None or _is_stopping or (_are_joint() and not _is_agreed):
         return
     if not all(run.can_stop() and (at_once or not run.is_in_body()) for run in _runs):
         return
@@ -127,7 +141,7 @@ def stop_if_asked(at_once: bool = False, frame: FrameType | None = None) -> None
 
 
 def _stop(number: signal.Signals, frame: FrameType | None) -> NoReturn:
-    global _request, _is_stopping, _is_saved
+    global _request, _is_agreed, _is_stopping, _is_saved
     _is_stopping = True
     try:
         for run in [*_runs]:
@@ -137,7 +151,7 @@ def _stop(number: signal.Signals, frame: FrameType | None) -> NoReturn:
             if callable(theirs := _previous.get(number)):
                 theirs(number, frame)
         finally:
-            _request, _is_stopping, _is_saved = None, False, False
+            _request, _is_agreed, _is_stopping, _is_saved = None, False, False, False
     raise SystemExit(SAVED_STATUS)
 
 

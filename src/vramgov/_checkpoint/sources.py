@@ -102,6 +102,8 @@ class Source:
 
     def translate(self, place: Place) -> Place:
         """The same place for another number of ranks, or the last one before it."""
+        if place["batches"] == place["length"]:
+            return {**place, "is_finished": True}
         before, now = place.get("stride", 0), self._stride()
         samples = place["batches"] * before if now else 0
         batches = min(samples // (now or 1), self.length or 0)

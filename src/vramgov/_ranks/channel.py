@@ -88,14 +88,14 @@ class Channel:
         self.begin()
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             self.give_up(error)
             raise
 
     def begin(self) -> None:
         self.others_know = False
 
-    def give_up(self, error: Exception) -> None:
+    def give_up(self, error: BaseException) -> None:
         if not self.others_know:
             standing = Standing.does_not_fit if isinstance(error, DoesNotFit) else Standing.failed
             with suppress(Error):  # this rank has an error of its own

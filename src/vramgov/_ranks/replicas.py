@@ -1,6 +1,7 @@
 """DistributedDataParallel: each rank makes its gradients as it can, and they are summed once."""
 
 import math
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -12,13 +13,14 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
-from .._core import Error, Standing, Topic
+from .._core import Error, InvalidInput, Standing, Topic
 from .reducer import Reducer
 from .team import Team
 from .weighing import Weighing
 
 T = TypeVar("T")
 _MOST_ROUNDS = 8
+_open: "weakref.WeakSet[Replicas]" = weakref.WeakSet()  # one's loss may call another's model
 
 
 class Again(Exception):
@@ -39,23 +41,25 @@ class Replicas(Team):
 
     def start(self, device: torch.device, lift_limit: Callable[[], None]) -> None:
         super().start(device, lift_limit)
-        self.rescan()
+        _open.add(self)
 
     def close(self) -> None:
+        _open.discard(self)
         self._reducer.close()
         super().close()
 
-    def rescan(self) -> None:
-        ignored, named = _torch.ignored_by_ddp(self._model), self.module.named_parameters()
-        trained: list[Tensor] = [p for name, p in named if p.requires_grad and name not in ignored]
-        self._reducer = Reducer(trained, self.device, self._groups[0])
+    def rescan(self, trained: list[Tensor]) -> None:
+        names = _torch.ignored_by_ddp(self._model)
+        ignored = {one for name, one in self.module.named_parameters() if name in names}
+        summed = [one for one in trained if one not in ignored]
+        self._reducer = Reducer(summed, self.device, self._groups[0])
 
     @property
     def is_asked_to_sync(self) -> bool:
         return bool(self._model.require_backward_grad_sync)
 
     def apart(self) -> AbstractContextManager[None]:
-        return _torch.bypassed(self._model)
+        return _torch.bypassed([one._model for one in _open], _call_ungoverned)
 
     def guard(self, function: Callable[[Any], T], trains: bool) -> Callable[[Any], T]:
         return partial(self._alone, function) if trains else function
@@ -83,7 +87,7 @@ class Replicas(Team):
                 return attempt()
             except Again:
                 continue
-            except Exception as error:
+            except BaseException as error:
                 self._give_up(error)
                 raise
             finally:
@@ -91,7 +95,7 @@ class Replicas(Team):
                 self.abandon()
         raise Error(f"The ranks could not agree on a step in {_MOST_ROUNDS} rounds.")
 
-    def _give_up(self, error: Exception) -> None:
+    def _give_up(self, error: BaseException) -> None:
         if self._is_open and not (self.channel.others_know or isinstance(error, dist.DistError)):
             self._lift_limit()
             if len(self._answers) >= self._exchanges:
@@ -145,6 +149,15 @@ class Replicas(Team):
         for one, is_used in () if all(used) else zip(parameters, used, strict=True):
             if not is_used:
                 one.grad = None
+
+
+def _call_ungoverned(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_grad_enabled() and any(one.requires_grad for one in model.parameters()):
+        raise InvalidInput(
+            "The function calls another DistributedDataParallel model, whose collectives would "
+            "come once for each piece. Give it a governor too, or call it under no_grad."
+        )
+    return model.module(*args, **kwargs)
 
 
 def _same(left: float, right: float) -> bool:

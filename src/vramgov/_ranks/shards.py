@@ -3,6 +3,7 @@
 So a rank may give up its try anywhere, and the others learn of it where they would have waited.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -35,15 +36,18 @@ class Shards(Team):
         self._trains = False
         self._fills_gradients = False
         self._lone_group = dist.new_subgroups(1)[0] if mesh.ndim > 1 else None
-        self.rescan()
+        self._last_call: Callable[[], object] | None = None  # of a map
 
-    def rescan(self) -> None:
-        for name, one in self.module.named_parameters():
-            if one.requires_grad and not _torch.is_shard(one):
-                raise InvalidInput(
-                    f"{name} is trained but not sharded, so FSDP would not sum its gradient. Apply "
-                    "fully_shard to the whole model too."
-                )
+    def rescan(self, trained: list[Tensor]) -> None:
+        for one in itertools.filterfalse(_torch.is_shard, trained):
+            names = (name for name, other in self.module.named_parameters() if other is one)
+            raise InvalidInput(
+                f"{next(names, 'A parameter outside the model')} is trained but not sharded, so "
+                "FSDP would not sum its gradient. Apply fully_shard to a model that has them all."
+            )
+
+    def settle(self) -> None:
+        self._sharded.settle()
 
     @property
     def loss_factor(self) -> float:
@@ -63,7 +67,16 @@ class Shards(Team):
 
     def _call(self, function: Callable[[Any], T], piece: Any) -> T:
         self._sharded.settle()
-        return function(piece) if self._is_open else self._alone(function, piece)
+        if not self._is_open:
+            return self._alone(function, piece)
+        if not self._trains:
+            self._last_call = partial(function, piece)
+            self._any_has_a_pass(True)
+        return function(piece)
+
+    def _any_has_a_pass(self, has_one: bool) -> bool:
+        """In a map, where each rank needs as many as its own pieces and counts do."""
+        return self.channel.any_of(Topic.counts, -1, [has_one])[0]
 
     def run(self, attempt: Callable[[], T], trains: bool) -> T:
         self._trains = trains
@@ -78,13 +91,15 @@ class Shards(Team):
 
     def open(self, plan: _core.Plan, work: _core.Work, controller: _core.Controller) -> _core.Plan:
         self.channel.meet(Topic.opening, self._trains, [len(plan.pieces)])
-        self.passes = int(max(self.channel.heard(1))[0])
+        pieces = int(max(self.channel.heard(1))[0])
+        self.passes = pieces * self._trains
         self._is_open = True
         self._sharded.sum_replicas_in(None)
-        return controller.spread(plan, work, self.passes)
+        return controller.spread(plan, work, pieces)
 
     def abandon(self) -> None:
         self._is_open = self.is_muted = False
+        self._last_call = None
         self._sharded.reset()
         self._sharded.sum_replicas_in(self._lone_group)
 
@@ -93,6 +108,10 @@ class Shards(Team):
         return self.channel.heard()
 
     def conclude(self) -> None:
+        while self._last_call and self._any_has_a_pass(False):
+            self._sharded.settle()
+            self._last_call()
+        self._last_call = None
         self._lift_limit()  # nothing may fail from here on
         self._sharded.settle()
         self._meet(Topic.verdict, 0)

@@ -44,7 +44,7 @@ class Team(abc.ABC):
         #: Whether gradients may stay this rank's own, until `average`.
         self.defers = False
         self.weighing: Weighing | None = None  # within a step
-        #: How often every rank runs the function in this try, if that must be the same.
+        #: How often every rank runs the function in this try of a step, if that must be the same.
         self.passes = 0
         #: Whether the backward pass under way is to add nothing.
         self.is_muted = False
@@ -80,6 +80,10 @@ class Team(abc.ABC):
         """A row of numbers from each rank."""
 
     @abc.abstractmethod
+    def rescan(self, trained: list[Tensor]) -> None:
+        """These are trained from now on."""
+
+    @abc.abstractmethod
     def conclude(self) -> None:
         """Afterwards all ranks have their gradients, and none may repeat its try."""
 
@@ -109,8 +113,8 @@ class Team(abc.ABC):
     def before_last_backward(self, is_safe: bool) -> None:  # noqa: B027
         """`is_safe` says that nothing changes a gradient after this pass has."""
 
-    def rescan(self) -> None:  # noqa: B027
-        """Other parameters are trained now."""
+    def settle(self) -> None:  # noqa: B027
+        """Puts the model's own parameters in place, after any call of it outside a step."""
 
     def average(self) -> None:  # noqa: B027
         """Of the gradients that were deferred."""
@@ -130,6 +134,7 @@ class Team(abc.ABC):
         if list(map(_torch.count_of_collectives, groups)) != before:
             raise InvalidInput(
                 "The function makes a collective call, but each rank runs it as often as its own "
-                "memory requires. Return the value, and gather it after the step."
+                "memory requires. Return the value, and gather it after the step. For a second "
+                "sharded model, such as a teacher, give the governor both in an nn.ModuleList."
             )
         return output

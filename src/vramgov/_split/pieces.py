@@ -97,13 +97,12 @@ class Run:
             yield cut, *piece
 
     def _run_idly(self, tree: Tree, leaves: list[Any]) -> None:
-        assert self._team is not None
+        assert self._team is not None and self.backward is not None
         self.job.rig.state.restore_tensors()
-        output = self.job.forward(tree, leaves)
-        if self.backward is not None:
-            self._team.is_muted = True
-            self.backward(output[0])
-            self._team.is_muted = False
+        loss = self.job.forward(tree, leaves)[0]
+        self._team.is_muted = True
+        self.backward(loss)
+        self._team.is_muted = False
 
     def _elements(self, cut: Cut) -> int:
         leaves = self.batch.tree.leaves

@@ -1,7 +1,7 @@
 """torch.distributed."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -28,9 +28,20 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
         table.update(own)
 
 
-def bypassed(model: DistributedDataParallel) -> AbstractContextManager[None]:
-    """Its `forward` calls the module, and neither makes a collective nor prepares one."""
-    return replaced(model, forward=model.module)
+@contextmanager
+def bypassed(
+    models: Iterable[DistributedDataParallel], other: Callable[..., Any]
+) -> Iterator[None]:
+    """Their `forward` calls the module, and neither makes a collective nor prepares one. That of
+    any other such model is `other`."""
+    kind: Any = DistributedDataParallel
+    with ExitStack() as stack:
+        stack.callback(setattr, kind, "forward", kind.forward)
+        kind.forward = other
+        for model in models:
+            model.reducer._reset_state()  # a call since the last step would have armed it
+            stack.enter_context(replaced(model, forward=model.module))
+        yield
 
 
 def private_group(like: Any, name: str, rank: int, size: int) -> Any:
