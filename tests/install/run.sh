@@ -27,12 +27,12 @@ for route in "$@"; do
   tools/bin/python -m venv user
   user/bin/pip install --quiet --no-compile "$source"
   user/bin/vramgov --version
-  user/bin/vramgov demo
   # This needs the dry-run GPU's libraries and the sandbox's program.
   echo 'import torch; torch.empty(1 << 30, dtype=torch.uint8, device="cuda")' >job.py
   user/bin/vramgov estimate -g rtx3090 --json -- user/bin/python job.py |
     grep '"peak_allocated_bytes": 1073741824'
   tools/bin/mypy --strict --python-executable user/bin/python typed.py
+  user/bin/vramgov demo
   rm -rf user
 done
 echo "Every route works."

@@ -55,8 +55,7 @@ def run(words: list[int], device_name: str | None, report: Path) -> int:
                 console, words, device, neighbour, keep_free, expected, run_dir
             )
             page.write(run_dir, report)
-        neighbour.hold(max(_TAKEN_BYTES))
-        died = _plain_under_limit(console, words, device, memory, keep_free)
+    died = _plain_under_limit(console, words, device, memory)
 
     gap = max(abs(ours - theirs) for ours, theirs in zip(losses, expected, strict=True))
     claims = {
@@ -131,11 +130,11 @@ def _governed(
 
 
 def _plain_under_limit(
-    console: Console, words: list[int], device: torch.device, memory: _memory.Memory, keep_free: int
+    console: Console, words: list[int], device: torch.device, memory: _memory.Memory
 ) -> bool:
-    """The sensor's figure is enforced, as a real shortage of RAM would endanger the machine."""
+    """A limit stands for the neighbour, as a real shortage of RAM would endanger the machine."""
     memory.release_cache()
-    limit_bytes = max(memory.supply().now_bytes - keep_free, 0)
+    limit_bytes = _SHARED_BYTES - max(_TAKEN_BYTES)
     title = f"3. Plain PyTorch, in the {format_size(limit_bytes)} that the neighbour leaves"
     console.print(f"\n{title}", style="bold")
     memory.set_limit(limit_bytes)
