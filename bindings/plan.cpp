@@ -17,7 +17,8 @@ using namespace plan;
 
 void bind_survey(nb::module_& module) {
   nb::class_<Rehearsal>(module, "Rehearsal").def(nb::init<double, double, Bytes, int>());
-  nb::class_<Head>(module, "Head").def(nb::init<Bytes, Bytes, Bytes, Bytes, Bytes, std::int64_t>());
+  nb::class_<Head>(module, "Head")
+      .def(nb::init<Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, std::int64_t>());
   nb::class_<Group>(module, "Group").def(nb::init<Bytes, Bytes, Bytes, bool>());
   const nb::class_<Profile> profile(module, "Profile");
   nb::class_<Survey>(module, "Survey")
@@ -70,6 +71,7 @@ void bind_planner(nb::module_& module) {
            })
       .def_ro("keeping", &plan::Plan::keeping)
       .def_ro("is_chunked", &plan::Plan::is_chunked)
+      .def_ro("is_eager", &plan::Plan::is_eager)
       .def_ro("homes", &plan::Plan::homes)
       .def_ro("is_sliced", &plan::Plan::is_sliced)
       .def_ro("piece_samples", &plan::Plan::piece_samples)

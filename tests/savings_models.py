@@ -170,7 +170,7 @@ def assert_trains_alike(
     return plan
 
 
-def forcing(keeping, home=Home.device):
+def forcing(keeping, home=Home.device, is_eager=False):
     """After the first step, whatever the planner says: every block that may, does this."""
 
     def prepare(model):
@@ -186,6 +186,7 @@ def forcing(keeping, home=Home.device):
                     for visit, allowed in options
                 }
                 saver.orders.needs_hooks = True
+                saver.orders.eager = saver.orders.chunked if is_eager else set()
                 saver.weights.settle(
                     [home if one.is_movable else Home.device for one in saver.weights.groups]
                 )

@@ -120,11 +120,12 @@ def test_under_autocast_only_a_chunked_loss_rounds_otherwise_and_no_worse(classe
     exact = gradients_of(copy.deepcopy(model).double(), inputs.double())
     plain = gradients_of(model, inputs)
     with wrapped((model, {}, None)):
-        forcing(Keeping.recompute, Home.streamed)(model)
-        ours = [gradients_of(model, inputs) for _ in range(2)][-1]
+        forcing(Keeping.recompute, Home.streamed, is_eager=True)(model)
+        steps = [gradients_of(model, inputs) for _ in range(2)]
         assert bool(saver_of(model).orders.chunked) == (classes == 2048)
-    assert 1e-3 < relative_error(ours, exact) < 1.05 * relative_error(plain, exact)
-    assert classes == 2048 or relative_error(ours, plain) < 1e-6
+    for ours in steps:
+        assert 1e-3 < relative_error(ours, exact) < 1.05 * relative_error(plain, exact)
+        assert classes == 2048 or relative_error(ours, plain) < 1e-6
 
 
 def test_a_model_that_calls_none_of_its_parts():

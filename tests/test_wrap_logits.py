@@ -1,12 +1,31 @@
 """`vramgov.wrap` and the lazy logits of a chunked loss."""
 
+from unittest import mock
+
 import pytest
 import savings_models as models
 import torch
-from savings_models import Block, assert_trains_alike, stack, train, wrapped
+from savings_models import (
+    MIB,
+    Block,
+    assert_trains_alike,
+    forcing,
+    held_bytes,
+    memory,
+    stack,
+    train,
+    wrapped,
+)
 from torch import nn
 from torch.nn import functional as F
 from training import DEVICE, assert_match
+
+import vramgov
+from vramgov._core import Home, Keeping
+
+
+def eagerly():
+    return forcing(Keeping.offload, Home.streamed, is_eager=True)
 
 
 def own_losses():
@@ -64,10 +83,11 @@ def own_losses():
 
 @pytest.mark.parametrize("name", own_losses())
 def test_losses_on_the_logits(name):
+    """The measured step makes each chunk twice, and the others once."""
     loss, is_chunked = own_losses()[name]
     model, batch, _ = models.gpt2()
     made = model, batch, lambda model, b: loss(model(b["input_ids"]).logits, b["labels"])
-    plan = assert_trains_alike(made, "min")
+    plan = assert_trains_alike(made, "min", prepare=eagerly())
     assert ("chunk the loss" in str(plan)) == is_chunked
 
 
@@ -96,10 +116,39 @@ def copied_then_written(model, batch):
     return F.cross_entropy(halves, batch["y"])
 
 
-@pytest.mark.parametrize("loss_of", [retained, one_after_the_other, penalised, copied_then_written])
+def twice_back(model, batch):
+    loss = F.cross_entropy(model(batch["x"]), batch["y"], reduction="sum") / 300
+    loss.backward(retain_graph=True)
+    return loss
+
+
+def without_targets(model, batch):
+    nothing = F.cross_entropy(model(batch["x"]), torch.full_like(batch["y"], -100))
+    return nothing + F.cross_entropy(model(batch["x"]), batch["y"])
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [retained, one_after_the_other, penalised, copied_then_written, twice_back, without_targets],
+)
 def test_unusual_ways_through_the_graph(loss_of):
     model = nn.Sequential(Block(), Block(), nn.Linear(128, 2048))
-    assert_trains_alike((model, stack(samples=128)[1], loss_of), "min")
+    assert_trains_alike((model, stack(samples=128)[1], loss_of), "min", prepare=eagerly())
+
+
+def test_with_room_to_spare_chunks_are_made_once():
+    def chunks():
+        with mock.patch.object(F, "linear", wraps=F.linear) as linear:
+            train(model, *rest, steps=1)
+        return linear.call_count
+
+    made = nn.Sequential(nn.Tanh(), nn.Linear(128, 4096)), *stack(samples=4096)[1:]
+    with wrapped(made) as (model, *rest):
+        train(model, *rest, steps=2)
+        twice = chunks()
+        vramgov.wrap(model, budget=held_bytes() + memory().supply().overhead_bytes + 150 * MIB)
+        assert 2 * chunks() == twice
+        assert "chunk the loss" in str(vramgov.plan_of(model))
 
 
 def test_logits_that_are_read_after_the_step_are_those_from_before_it():

@@ -18,6 +18,12 @@ constexpr double kSecondsPerTensorInAPiece = 150e-6;
 // A backward pass takes about twice as long as its forward pass.
 constexpr double kPasses = 3;
 
+// How a head's logits are made. Small products add a share of the whole one's time.
+constexpr int kWhole = 0;
+constexpr int kEager = 1;
+constexpr int kTwice = 2;
+constexpr double kSmallProductsShare = 0.3;
+
 }  // namespace
 
 Costs::Costs(const Profile& profile, const Situation& situation, int pieces, bool overlaps)
@@ -127,14 +133,25 @@ void Costs::add_chunking(int index) {
   // The loss's backward pass is over before the layer's begins, which the chunks have measured.
   const Bytes of_layer = visit.backward_bytes - visit.backward_start_bytes;
   add_knob(Kind::kChunking, index, index);
-  add_option(0, {.forward = logits * 2 / 3 + scaled(head.narrow_bytes) + head.cast_bytes,
-                 .between = logits / 3 + waiting,
-                 .backward = std::max(logits - of_layer, logits / 3) + waiting,
-                 .after = lasting + head.tied_bytes,
-                 .update = -head.tied_bytes});
+  add_option(kWhole, {.forward = logits * 2 / 3 + scaled(head.narrow_bytes) + head.cast_bytes,
+                      .between = logits / 3 + waiting,
+                      .backward = std::max(logits - of_layer, logits / 3) + waiting,
+                      .after = lasting + head.tied_bytes,
+                      .update = -head.tied_bytes});
   if (pieces_ > 1) return;
   const double flops_per_second = situation_.on_gpu ? 1.5e13 : 5e10;
-  add_option(1, {.seconds = kCallSeconds + head.flops * situation_.scale / flops_per_second});
+  const double product_seconds = head.flops * situation_.scale / flops_per_second;
+  const double seconds = kCallSeconds + kSmallProductsShare * product_seconds;
+  if (head.eager_row_bytes > 0 && situation_.allows_eager) {
+    const Bytes held = head.eager_weight_bytes + scaled(head.eager_row_bytes);
+    // In the survey its backward pass also fetched its input.
+    const Bytes temporary =
+        of_layer - head.eager_weight_bytes - head.eager_row_bytes - visit.kept_bytes;
+    add_option(kEager, {.seconds = seconds,
+                        .forward = held + std::max<Bytes>(temporary - visit.temporary_bytes, 0),
+                        .between = held});
+  }
+  add_option(kTwice, {.seconds = seconds + product_seconds});
 }
 
 void Costs::add_home(int index) {
@@ -199,7 +216,7 @@ Plan Costs::plan_for(const Choices& chosen) const {
   const int visits = std::ssize(profile_.visits);
   Plan plan;
   plan.keeping.resize(visits);
-  plan.is_chunked.resize(visits);
+  plan.is_chunked = plan.is_eager = std::vector<bool>(visits);
   plan.keeping_costs = plan.chunking_costs = std::vector<Cost>(visits);
   plan.homes.resize(profile_.groups.size());
   plan.home_costs.resize(profile_.groups.size());
@@ -216,7 +233,8 @@ Plan Costs::plan_for(const Choices& chosen) const {
       plan.keeping[index] = static_cast<Keeping>(value);
       plan.keeping_costs[index] = cost;
     } else if (kind == Kind::kChunking) {
-      plan.is_chunked[index] = value != 0;
+      plan.is_chunked[index] = value != kWhole;
+      plan.is_eager[index] = value == kEager;
       plan.chunking_costs[index] = cost;
     } else if (kind == Kind::kHome) {
       plan.homes[index] = static_cast<Home>(value);
@@ -255,11 +273,14 @@ Bytes Costs::expected_peak(const Plan& plan) const {
                            : kind == Kind::kSlicing
                                ? plan.is_sliced
                                : kind == Kind::kKeeping || plan.homes[index] != Home::kDevice;
-    const Option& option = is_saving ? knob.options.back() : knob.options.front();
+    const bool is_eager = kind == Kind::kChunking && plan.is_eager[index];
+    const Option& option = knob.options[is_eager    ? kEager
+                                        : is_saving ? knob.options.size() - 1
+                                                    : 0];
     update_bytes += option.after + option.update;
     if (kind == Kind::kChunking) {
       beside.knobs.push_back({knob.place, {option}});
-      beside.knobs.back().options[0].backward = option.between;
+      beside.knobs.back().options[0].backward = is_saving ? 0 : option.between;
     }
     if (kind != Kind::kHome) continue;
     for (Bytes& bytes : beside.base_bytes) bytes += option.before;

@@ -21,6 +21,7 @@ struct Situation {
   bool accumulates = false;  // gradients are there before the backward pass
   bool on_gpu = false;
   bool can_retry = true;  // a step that runs out of memory
+  bool allows_eager = true;
   int parameter_tensors = 0;
 };
 

@@ -32,10 +32,11 @@ struct Cost {
 struct Savings {
   std::vector<Keeping> keeping;  // for each visit
   std::vector<bool> is_chunked;
-  std::vector<Home> homes;  // for each group
-  bool is_sliced = false;   // the optimizer's step
-  int piece_samples = 0;    // 0 for the whole batch
-  Bytes window_bytes = 0;   // that may be on its way in each direction
+  std::vector<bool> is_eager;  // its chunks give their gradients in the forward pass
+  std::vector<Home> homes;     // for each group
+  bool is_sliced = false;      // the optimizer's step
+  int piece_samples = 0;       // 0 for the whole batch
+  Bytes window_bytes = 0;      // that may be on its way in each direction
 
   bool operator==(const Savings&) const = default;
 };

@@ -60,7 +60,8 @@ std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_by
   }
 }
 
-Plan Planner::leanest(const Situation& situation) const {
+Plan Planner::leanest(Situation situation) const {
+  situation.allows_eager = false;  // it would seem free wherever the bound is loose
   const auto all_savings = [&](int pieces) {
     const Costs costs(profile_, situation, pieces, false);
     return costs.plan_for(costs.leanest());

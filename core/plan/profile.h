@@ -25,6 +25,9 @@ struct Head {
   Bytes lasting_bytes = 0;  // the logits, if the caller keeps them beyond the forward pass
   Bytes cast_bytes = 0;     // autocast's copy of the weights, which is saved in their place
   Bytes tied_bytes = 0;     // torch adds a tied weight's gradients out of place
+  // The gradients that eager chunks would hold until the backward pass; none if they cannot.
+  Bytes eager_weight_bytes = 0;
+  Bytes eager_row_bytes = 0;
   std::int64_t flops = 0;
 };
 
@@ -39,6 +42,7 @@ struct Visit {
   Bytes remade_backward_bytes = 0;
   Bytes gradient_backward_bytes = 0;  // and what its gradients add when they stay
   Bytes backward_start_bytes = 0;
+  Bytes temporary_bytes = 0;  // the most that its forward pass took and freed between two events
   // What waits for its backward pass: its activations, or else its inputs.
   Bytes kept_bytes = 0;
   Bytes input_bytes = 0;

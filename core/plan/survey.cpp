@@ -118,6 +118,7 @@ class Reader {
     raise(is_backward_ ? visit.backward_bytes : visit.forward_bytes, bytes);
     raise(is_backward_ ? visit.kept_backward_bytes : visit.kept_forward_bytes, kept_bytes);
     if (is_backward_) raise(visit.gradient_backward_bytes, bytes + gradient_bytes_);
+    if (!is_backward_) raise(visit.temporary_bytes, event.peak_bytes - event.now_bytes);
     if (is_inside_) raise(rises_[visit_], kept_bytes - level_bytes_);
   }
 
@@ -287,9 +288,12 @@ void Survey::fetching(int item) {
   log(What::kFetching, item);
 }
 
-void Survey::copied(Bytes bytes, double seconds) {
-  copied_bytes_ += bytes;
+// Only fetches show the link's speed, since a first send also pays for its buffer's pages.
+void Survey::copied(Bytes bytes, double seconds, bool is_fetch) {
   copy_seconds_ += seconds;
+  if (!is_fetch) return;
+  fetched_bytes_ += bytes;
+  fetch_seconds_ += seconds;
 }
 
 Profile Survey::finish(bool nominal) {
@@ -310,7 +314,8 @@ Profile Survey::finish(bool nominal) {
         std::max(visit.remade_backward_bytes + visit.input_bytes - visit.backward_bytes,
                  visit.kept_backward_bytes);
   }
-  profile.link_bytes_per_second = copy_seconds_ > 0 ? copied_bytes_ / copy_seconds_ : kNominalLink;
+  profile.link_bytes_per_second =
+      fetch_seconds_ > 0 ? fetched_bytes_ / fetch_seconds_ : kNominalLink;
   if (nominal) make_nominal(profile);
   return profile;
 }

@@ -41,7 +41,7 @@ class Survey {
   void spent(int item);
   void mark();
   void sent_gradient(int item);
-  void copied(Bytes bytes, double seconds);
+  void copied(Bytes bytes, double seconds, bool is_fetch);
 
   // With `nominal`, times are those of a typical card, since the dry-run GPU has none.
   Profile finish(bool nominal);
@@ -55,7 +55,8 @@ class Survey {
   std::vector<int> saves_;  // of each item, that are yet to be unpacked
   bool is_finished_ = false;
   int backward_visit_ = -1;
-  Bytes copied_bytes_ = 0;
+  Bytes fetched_bytes_ = 0;
+  double fetch_seconds_ = 0;
   double copy_seconds_ = 0;
   double copy_seconds_before_visit_ = 0;
 };

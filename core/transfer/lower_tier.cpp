@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/rounding.h"
 #include "platform/host_sensor.h"
+#include "platform/huge_pages.h"
+#include "platform/page_range.h"
 #include "platform/spill_file.h"
 
 namespace vramgov::transfer {
@@ -23,7 +25,11 @@ FileBuffers& FileBuffers::get() {
 }
 
 std::byte* FileBuffers::take(Bytes size_bytes) {
-  size_bytes = round_up(std::max<Bytes>(size_bytes, 1), page_bytes());
+  // Once the kernel has written a page back, the next write to it is a fault. With small pages
+  // those take ten times as long as the copy.
+  size_bytes = std::max<Bytes>(size_bytes, 1);
+  const bool is_huge = round_up(size_bytes, kHugePageBytes) <= size_bytes + size_bytes / 3;
+  size_bytes = round_up(size_bytes, is_huge ? kHugePageBytes : page_bytes());
   const std::lock_guard lock(mutex_);
   std::byte* start = nullptr;
   if (const auto fit = unused_.lower_bound(size_bytes);
@@ -37,6 +43,7 @@ std::byte* FileBuffers::take(Bytes size_bytes) {
     if (start == nullptr || !file.map(start, size_bytes, 0, true)) {
       throw system_failure("Cannot map " + format_size(size_bytes) + " of the lower tier");
     }
+    if (is_huge) prefer_huge_pages(start, size_bytes);
   }
   used_[start] = size_bytes;
   used_bytes_ += size_bytes;

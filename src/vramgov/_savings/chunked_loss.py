@@ -18,8 +18,12 @@ def chunked_cross_entropy(
     finish: Callable[[Tensor], Tensor],
     target: Tensor,
     options: dict[str, Any],
+    is_eager: bool,
 ) -> Tensor:
-    """`F.cross_entropy(finish(F.linear(hidden, weight, bias)), target)`, the product in `dtype`."""
+    """`F.cross_entropy(finish(F.linear(hidden, weight, bias)), target)`, the product in `dtype`.
+
+    An eager one works out its gradients at once, which spares making each chunk again.
+    """
     reduction = options.pop("reduction", "mean")
     device_type = hidden.device.type
     casting = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
@@ -30,7 +34,7 @@ def chunked_cross_entropy(
 
     flat = target.reshape(-1)
     losses: Tensor = _Chunks.apply(
-        hidden.reshape(len(flat), -1), weight, bias, flat, dtype, loss_of
+        hidden.reshape(len(flat), -1), weight, bias, flat, dtype, loss_of, is_eager
     )
     if reduction == "none":
         return losses.view(target.shape)
@@ -38,8 +42,15 @@ def chunked_cross_entropy(
     if reduction == "mean":
         counts = flat != options.get("ignore_index", -100)
         classes = options.get("weight")
-        total = total / (counts if classes is None else classes[flat * counts] * counts).sum()
+        count = (counts if classes is None else classes[flat * counts] * counts).sum()
+        # With no target, torch's loss is not a number and its gradients are zero.
+        total = (total / count.where(count != 0, 1)).where(count != 0, torch.nan)
     return total.to(losses.dtype)
+
+
+def can_be_eager(dtype: torch.dtype, options: dict[str, Any]) -> bool:
+    """Gradients in float16 need the loss's scale, which comes with the backward pass."""
+    return dtype != torch.float16 and options.get("reduction") != "none"
 
 
 def plain_gradients(
@@ -61,6 +72,45 @@ def _chunks(hidden: Tensor) -> Iterator[slice]:
     return (slice(start, start + rows) for start in range(0, len(hidden), rows))
 
 
+def _gradients(
+    sources: Sequence[Any],
+    needs: Sequence[bool],
+    dtype: torch.dtype,
+    loss_of: Any,
+    gradient: Tensor,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each row's loss, and the gradients of the hidden rows, the weights and the bias."""
+    hidden, weight, bias, target = sources
+    wide = torch.promote_types(weight.dtype, torch.float32)  # or small chunks would round away
+    sums = [
+        torch.zeros_like(one, dtype=one.dtype if one is hidden else wide) if is_needed else None
+        for one, is_needed in zip((hidden, weight, bias), needs, strict=False)
+    ]
+    of_hidden, of_weight, of_bias = sums
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    found = []
+    in_place = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with torch.autocast(hidden.device.type, enabled=False), in_place:
+        for rows in _chunks(hidden):
+            inputs = hidden[rows].to(dtype)
+            logits = F.linear(inputs, weight, bias).requires_grad_()
+            with torch.enable_grad():
+                losses = loss_of(logits, target[rows])
+            (of_logits,) = torch.autograd.grad(losses, logits, gradient[rows])
+            found.append(losses.detach())
+            del logits, losses
+            if of_hidden is not None:
+                of_hidden[rows] = of_logits @ weight
+            if of_weight is not None and dtype == wide:
+                of_weight.addmm_(of_logits.T, inputs)
+            elif of_weight is not None:
+                of_weight += of_logits.T @ inputs
+            if of_bias is not None:
+                of_bias += of_logits.sum(0, dtype=wide)
+            del of_logits
+    return torch.cat(found), sums
+
+
 class _Chunks(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -71,9 +121,14 @@ class _Chunks(torch.autograd.Function):
         target: Tensor,
         dtype: torch.dtype,
         loss_of: Any,
+        is_eager: bool,
     ) -> Tensor:
-        context.save_for_backward(hidden, weight, bias, target)
-        context.parts = dtype, loss_of
+        context.save_for_backward(*(sources := (hidden, weight, bias, target)))
+        context.parts, context.sums = (dtype, loss_of), None
+        if is_eager:
+            ones, needs = hidden.new_ones(len(hidden)), context.needs_input_grad
+            losses, context.sums = _gradients(sources, needs, dtype, loss_of, ones)
+            return losses
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             return torch.cat(
@@ -85,38 +140,16 @@ class _Chunks(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        hidden, weight, bias, target = context.saved_tensors
-        dtype, loss_of = context.parts
+        sources, (dtype, loss_of) = context.saved_tensors, context.parts
+        sums, context.sums = context.sums, None
         if torch.is_grad_enabled():  # for a second derivative
 
             def losses_of(*tensors: Tensor) -> Any:
-                return loss_of(F.linear(*(one.to(dtype) for one in tensors)), target)
+                return loss_of(F.linear(*(one.to(dtype) for one in tensors)), sources[3])
 
-            return *plain_gradients(losses_of, (hidden, weight, bias), gradient), None, None, None
-        wide = torch.promote_types(weight.dtype, torch.float32)  # or small chunks would round away
-        sums = [
-            torch.zeros_like(one, dtype=one.dtype if one is hidden else wide) if is_needed else None
-            for one, is_needed in zip(
-                (hidden, weight, bias), context.needs_input_grad, strict=False
-            )
-        ]
-        of_hidden, of_weight, of_bias = sums
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _chunks(hidden):
-                inputs = hidden[rows].to(dtype)
-                logits = F.linear(inputs, weight, bias).requires_grad_()
-                with torch.enable_grad():
-                    losses = loss_of(logits, target[rows])
-                (of_logits,) = torch.autograd.grad(losses, logits, gradient[rows])
-                del logits, losses
-                if of_hidden is not None:
-                    of_hidden[rows] = of_logits @ weight
-                if of_weight is not None and dtype == wide:
-                    of_weight.addmm_(of_logits.T, inputs)
-                elif of_weight is not None:
-                    of_weight += of_logits.T @ inputs
-                if of_bias is not None:
-                    of_bias += of_logits.sum(0, dtype=wide)
-                del of_logits
-        return *sums, None, None, None
+            sums = plain_gradients(losses_of, sources[:3], gradient)
+        elif sums is None:
+            sums = _gradients(sources, context.needs_input_grad, dtype, loss_of, gradient)[1]
+        else:  # the losses were added up, so all have one gradient
+            sums = [one if one is None else one.mul_(gradient[0]) for one in sums]
+        return *sums, *[None] * 4

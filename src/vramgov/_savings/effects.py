@@ -122,12 +122,12 @@ class Effects:
     @_torch.uncompiled
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call" and id(frame.f_code) not in self._ran:
-            began = time.perf_counter()
+            began = time.thread_time()
             try:
                 self._enter(frame)
             except Exception:  # an object that cannot be looked into may hide anything
                 self._is_seen = True
-            self.seconds += time.perf_counter() - began
+            self.seconds += time.thread_time() - began
             if self._is_seen:
                 sys.setprofile(None)
         elif event == "c_call":

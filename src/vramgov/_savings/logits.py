@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import _torch
-from .chunked_loss import chunked_cross_entropy, plain_gradients
+from .chunked_loss import can_be_eager, chunked_cross_entropy, plain_gradients
 
 _LEAST_CLASSES = 1024
 _METADATA = {
@@ -51,6 +51,8 @@ class Head:
         self.is_read = False
         self.is_spent = False  # a backward pass has freed its graph
         self.loss_bytes = 0  # what the whole loss would have taken
+        self.is_eager = False
+        self.eager_bytes = [0, 0]  # that an eager loss would hold for the weights, and the rows
         self.is_widened = False  # for the loss
         self.on_result: Callable[[Tensor], None] = lambda result: None
         self._versions = self._read_versions()
@@ -204,8 +206,12 @@ class Logits(Tensor):
             return None
         head, finish = self._head, partial(_finish, self._pointwise)
         weight, bias = map(head.fetch, head.weights)
+        if is_eager := can_be_eager(head.dtype, arguments):
+            head.eager_bytes[0] += weight.numel() * max(weight.itemsize, 4) * weight.requires_grad
+            head.eager_bytes[1] += self._hidden.nbytes
+        is_eager &= head.is_eager
         loss = chunked_cross_entropy(
-            self._hidden, weight, bias, head.dtype, finish, target, arguments
+            self._hidden, weight, bias, head.dtype, finish, target, arguments, is_eager
         )
         # Its logarithms, their gradient and that of the logits, and what `tanh` saves.
         tensors = 3 + sum(getattr(one, "saves_result", False) for one in self._pointwise)

@@ -20,7 +20,7 @@ class Mover:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.on_gpu = device.type == "cuda"
-        self.time_copies: Callable[[int, float], None] | None = None
+        self.time_copies: Callable[[int, float, bool], None] | None = None
         self._streams = [torch.cuda.Stream(device) for _ in range(2 * self.on_gpu)]
         self._sending: deque[tuple[Tensor, Ready]] = deque()
         self.set_window(0)
@@ -91,12 +91,13 @@ class Mover:
             stream.synchronize()
 
     def clock(self) -> float:
-        if self.on_gpu:
-            torch.cuda.synchronize(self.device)
+        if not self.on_gpu:
+            return time.thread_time()  # which other processes do not lengthen
+        torch.cuda.synchronize(self.device)
         return time.perf_counter()
 
     def _copy(self, to: Tensor, source: Tensor, direction: int, after: Ready) -> Ready:
-        with _torch.unobserved(), self._timed(source.nbytes):
+        with _torch.unobserved(), self._timed(source.nbytes, is_fetch=direction == 1):
             if not self.on_gpu:
                 to.copy_(source)
                 return None
@@ -110,8 +111,8 @@ class Mover:
             return ready
 
     @contextmanager
-    def _timed(self, size_bytes: int) -> Iterator[None]:
+    def _timed(self, size_bytes: int, is_fetch: bool) -> Iterator[None]:
         began = self.clock() if self.time_copies else 0.0
         yield
         if self.time_copies:
-            self.time_copies(size_bytes, self.clock() - began)
+            self.time_copies(size_bytes, self.clock() - began, is_fetch)

@@ -32,6 +32,7 @@ class Orders:
 
     keeping: dict[Visit, Keeping] = field(default_factory=dict)
     chunked: set[Visit] = field(default_factory=set)
+    eager: set[Visit] = field(default_factory=set)
     needs_hooks: bool = True
     may_chunk: bool = True
 
@@ -188,6 +189,7 @@ class Round:
 
     def _lazy_logits(self, layer: nn.Module, hidden: Tensor, index: int) -> Tensor:
         head = Head(layer, self._copies.on_device, hidden)
+        head.is_eager = self.visits[index] in self._orders.eager
         head.on_result = partial(self._watch, self._pass, index)
         logits = Logits.of(head, hidden)
         head.on_result(logits)
@@ -237,6 +239,7 @@ class Round:
                 logits_bytes * (logits() is not None),
                 weight.numel() * head.dtype.itemsize * (weight.dtype != head.dtype),
                 self._copies.tied_bytes(self.visits[index][0], weight),
+                *head.eager_bytes,
                 2 * elements * weight.shape[1],
             )
             self.survey.chunked(index, whole)

@@ -1,6 +1,7 @@
 """Puts plans into effect on one model."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -155,7 +156,8 @@ class Saver:
             sends = {Keeping.offload, Keeping.recompute_from_lower} & {*plan.keeping}
             self.orders = Orders(
                 dict(zip(self.visits, plan.keeping, strict=False)),
-                {visit for visit, it in zip(self.visits, plan.is_chunked, strict=False) if it},
+                set(compress(self.visits, plan.is_chunked)),
+                set(compress(self.visits, plan.is_eager)),
                 needs_hooks=bool(sends) or Home.streamed in homes,
             )
         self.plan, self._surveys = plan, False
