@@ -42,9 +42,7 @@ class Forecast {
   Bytes run() {
     expect_weights();
     for (at_ = 0; at_ < std::ssize(events_); ++at_) {
-      // The peaks between a head's events are those of its chunks.
-      reach(whole_logits_bytes() > 0 ? events_[at_].now_bytes
-                                     : events_[at_].peak_bytes - spent_bytes_);
+      reach(skips_chunks() ? events_[at_].now_bytes : events_[at_].peak_bytes - spent_bytes_);
       read(events_[at_]);
     }
     return peak_bytes_;
@@ -81,6 +79,12 @@ class Forecast {
 
   Bytes whole_logits_bytes() const {
     return savings_.is_chunked[visit_] ? 0 : profile_.visits[visit_].head.loss_bytes;
+  }
+
+  // The peaks between a head's events are those of chunks, which this pass may not make.
+  bool skips_chunks() const {
+    const bool is_eager = savings_.is_chunked[visit_] && savings_.is_eager[visit_];
+    return whole_logits_bytes() > 0 || (is_eager && is_backward_);
   }
 
   Bytes added_by(int item) const {

@@ -192,8 +192,8 @@ class _Wrapper:
     def _cap_bytes(self, budget: Budget) -> int:
         return self._gauge.cap(budget if isinstance(budget, int) else _core.UNLIMITED)
 
-    def _situation(self, room: _core.Room) -> _core.Situation:
-        situation = self.saver.sizes.situation(room.calm_bytes)
+    def _situation(self, room: _core.Room, stamp: object = None) -> _core.Situation:
+        situation = self.saver.sizes.situation(room.calm_bytes, stamp)
         situation.accumulates, situation.can_retry = self._accumulates, False
         return self._yardstick.sized(situation, self._yardstick.largest_demand())
 
@@ -245,7 +245,7 @@ class _Wrapper:
         saver.room_bytes = room.calm_bytes
         is_known = self._surveyed.issuperset(trained) and not saver.has_changed
         if saver.planner is not None and is_known and not is_outgrown:
-            self._follow(self._situation(room))
+            self._follow(self._situation(room, (len(trained), len(self._without_gradient))))
         else:
             self._yardstick.surveyed(1, elements)
             self._surveyed.update(trained)

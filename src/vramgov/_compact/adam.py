@@ -19,8 +19,8 @@ class CompactAdam(Adam):
         Overriding `step` would not do: a scheduler holds on to the one that it found.
         """
         _check_group(group)
-        gradients = {one: one.grad for one in group["params"] if one.grad is not None}
-        if any(one.is_sparse for one in gradients.values()):
+        updated = [one for one in group["params"] if one.grad is not None]
+        if any(one.grad.is_sparse for one in updated):
             raise InvalidInput("Compact mode, like Adam, does not support sparse gradients.")
         # A GradScaler leaves skipping and unscaling to an optimizer that was made with fused=True.
         if getattr(self, "found_inf", False):
@@ -28,11 +28,10 @@ class CompactAdam(Adam):
         scale = getattr(self, "grad_scale", None)
         factor = (-1 if group["maximize"] else 1) / (1 if scale is None else float(scale))
 
-        for one in gradients:
+        for one in updated:
             if not is_compact(self.state[one]):
                 self.state[one] = pack(one, self.state[one], seed=len(self.state))
-        for one, gradient in gradients.items():
-            update(one, gradient, self.state[one], group, factor)
+        update({one: self.state[one] for one in updated}, group, factor)
         return False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

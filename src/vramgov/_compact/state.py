@@ -5,6 +5,7 @@ small one has float32 `moments`, and a `remainder` that holds what rounding took
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._core import InvalidInput
+from .._torch import foreach
 from . import kernels
 from .kernels import BLOCK_ELEMENTS
 
@@ -90,37 +92,67 @@ def unpack(parameter: Tensor, state: State) -> State:
     return {"step": state["step"], **dict(zip(_MOMENTS, moments, strict=True))}
 
 
-def update(
-    parameter: Tensor, gradient: Tensor, state: State, group: dict[str, Any], factor: float
-) -> None:
-    """One step of Adam, on the gradient times `factor`."""
-    state["step"] += 1
-    decay = float(group["weight_decay"])
-    coupled, decoupled = (0.0, decay) if group["decoupled_weight_decay"] else (decay, 0.0)
+def update(states: dict[Tensor, State], group: dict[str, Any], factor: float) -> None:
+    """One step of Adam for these parameters, on their gradients times `factor`."""
+    small: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    foreach.add_one([state["step"] for state in states.values()])
+    for one, state in states.items():
+        if "moments" in state:
+            small[int(state["step"]), one.device, one.dtype].append(one)
+        else:
+            _update_large(one, state, group, factor)
+    for (_, device, _), alike in small.items():
+        # Together they take ten floats an element at most, where a slice takes two.
+        most_elements, elements, batch = _SLICE_ELEMENTS[device.type] // 5, 0, list[Tensor]()
+        for one in alike:
+            batch.append(one)
+            elements += one.numel()
+            if elements + _LARGE_ELEMENTS > most_elements or one is alike[-1]:
+                _update_small(batch, [states[each] for each in batch], group, factor)
+                elements, batch = 0, []
+
+
+def _settings(state: State, group: dict[str, Any]) -> kernels.Settings:
+    decay = float(group["weight_decay"]) * group["decoupled_weight_decay"]
     beta1, beta2 = map(float, group["betas"])
-    settings = kernels.Settings(
-        int(state["step"]), float(group["lr"]), beta1, beta2, group["eps"], decoupled
-    )
+    step = int(state["step"])
+    return kernels.Settings(step, float(group["lr"]), beta1, beta2, group["eps"], decay)
 
-    def widened(gradient: Tensor, weights: Tensor) -> Tensor:
-        wide = _flat_copy(gradient)
-        if factor != 1:
-            wide.mul_(factor)
-        return wide.add_(weights, alpha=coupled) if coupled else wide
 
-    if "moments" in state:
-        weights = _flat_copy(parameter).add_(state["remainder"])
-        kernels.step_32_bit(weights, widened(gradient, weights), state["moments"], settings)
-        parameter.copy_(weights.view_as(parameter))
-        torch.sub(weights, parameter.flatten(), out=state["remainder"])
-        return
+def _adjusted(gradient: Tensor, weights: Tensor, group: dict[str, Any], factor: float) -> Tensor:
+    """In place."""
+    decay = 0.0 if group["decoupled_weight_decay"] else float(group["weight_decay"])
+    if factor != 1:
+        gradient.mul_(factor)
+    return gradient.add_(weights, alpha=decay) if decay else gradient
 
+
+def _update_small(
+    parameters: list[Any], states: list[State], group: dict[str, Any], factor: float
+) -> None:
+    """All in one call, since the calls are what takes their time."""
+    sizes = [one.numel() for one in parameters]
+    remainders, parts = ([state[key] for state in states] for key in ("remainder", "moments"))
+    weights = torch.cat([one.flatten() for one in parameters]).float().add_(torch.cat(remainders))
+    gradient = torch.cat([one.grad.flatten() for one in parameters]).float()
+    moments = torch.cat(parts, 1)
+    gradient = _adjusted(gradient, weights, group, factor)
+    kernels.step_32_bit(weights, gradient, moments, _settings(states[0], group))
+    rounded = weights.to(parameters[0].dtype, copy=True)
+    pairs = zip(parameters, rounded.split(sizes), strict=True)
+    foreach.copy(parameters, [new if one.ndim == 1 else new.view_as(one) for one, new in pairs])
+    foreach.copy(remainders, weights.sub_(rounded).split(sizes))
+    foreach.copy(parts, moments.split(sizes, 1))
+
+
+def _update_large(parameter: Any, state: State, group: dict[str, Any], factor: float) -> None:
+    settings = _settings(state, group)
     # Seeded from the state alone, so that a resumed run, or a replica, rounds the same way.
     generator = torch.Generator(parameter.device)
     generator.manual_seed(hash((state["seed"], settings.step)))
-    for (part, part_gradient), codes, scales in _slices(state, parameter, gradient):
+    for (part, part_gradient), codes, scales in _slices(state, parameter, parameter.grad):
         weights = _flat_copy(part)
-        wide_gradient = widened(part_gradient, weights)
+        wide_gradient = _adjusted(_flat_copy(part_gradient), weights, group, factor)
         kernels.step_8_bit(weights, wide_gradient, codes, scales, settings)
         if part.dtype == torch.bfloat16:
             round_at_random(weights, wide_gradient, generator)

@@ -63,6 +63,8 @@ class Copies:
 
     def drop(self) -> None:
         """Autograd keeps what it has saved of them, unless they are streamed."""
+        if not (self._current or self.writes.has_loans):
+            return
         self.collect_writes()
         self.writes.recall(for_good=not self.users)
         for parameter, (_, held) in self._current.items():

@@ -52,7 +52,7 @@ class Head:
         self.is_spent = False  # a backward pass has freed its graph
         self.loss_bytes = 0  # what the whole loss would have taken
         self.is_eager = False
-        self.eager_bytes = [0, 0]  # that an eager loss would hold for the weights, and the rows
+        self.eager_weight_bytes = self.eager_row_bytes = 0  # of an eager loss's gradients
         self.is_widened = False  # for the loss
         self.on_result: Callable[[Tensor], None] = lambda result: None
         self._versions = self._read_versions()
@@ -207,8 +207,9 @@ class Logits(Tensor):
         head, finish = self._head, partial(_finish, self._pointwise)
         weight, bias = map(head.fetch, head.weights)
         if is_eager := can_be_eager(head.dtype, arguments):
-            head.eager_bytes[0] += weight.numel() * max(weight.itemsize, 4) * weight.requires_grad
-            head.eager_bytes[1] += self._hidden.nbytes
+            trained_elements = weight.numel() * weight.requires_grad
+            head.eager_weight_bytes += trained_elements * max(weight.itemsize, 4)
+            head.eager_row_bytes += self._hidden.nbytes
         is_eager &= head.is_eager
         loss = chunked_cross_entropy(
             self._hidden, weight, bias, head.dtype, finish, target, arguments, is_eager

@@ -239,7 +239,8 @@ class Round:
                 logits_bytes * (logits() is not None),
                 weight.numel() * head.dtype.itemsize * (weight.dtype != head.dtype),
                 self._copies.tied_bytes(self.visits[index][0], weight),
-                *head.eager_bytes,
+                head.eager_weight_bytes,
+                head.eager_row_bytes,
                 2 * elements * weight.shape[1],
             )
             self.survey.chunked(index, whole)

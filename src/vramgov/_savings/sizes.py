@@ -1,5 +1,7 @@
 """A model's and an optimizer's bytes, as the planner wants them."""
 
+from typing import NamedTuple
+
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -8,6 +10,13 @@ from .._memory import Memory
 from .mover import Mover
 from .slices import Slicer
 from .weights import Weights
+
+
+class _Totals(NamedTuple):
+    away_bytes: int
+    resident_bytes: int
+    step_bytes: int
+    slice_bytes: int
 
 
 class Sizes:
@@ -23,7 +32,10 @@ class Sizes:
         self._slicer = slicer
         self._device, self._on_gpu = mover.device, mover.on_gpu
         self._is_compact = _compact.is_compact(optimizer)
+        self._optimizer = optimizer
         self._memory = memory
+        self._key: object = None
+        self._totals: _Totals | None = None
 
     def groups(self) -> list[_core.Group]:
         return [self._group(one.parameters, one.is_movable) for one in self._weights.groups]
@@ -33,25 +45,34 @@ class Sizes:
         is_free = self._on_gpu and dryrun.active()
         return _core.UNLIMITED // 2 if is_free else _core.lower_room_bytes(self._on_gpu)
 
-    def situation(self, room_bytes: int) -> _core.Situation:
-        situation, weights, trained = _core.Situation(), self._weights, self._weights.trained
+    def situation(self, room_bytes: int, stamp: object = None) -> _core.Situation:
+        """Going through all tensors is spared while `stamp` and what is allocated stay the same."""
+        situation, allocated_bytes = _core.Situation(), self._memory.usage().allocated_bytes
+        states = len(self._optimizer.state) if self._optimizer else 0
+        key = stamp, states, self._weights.moves, allocated_bytes >> 20
+        if stamp is None or self._totals is None or key != self._key:
+            self._key, self._totals = key, self._add_up()
+        totals = self._totals
         situation.room_bytes = room_bytes
-        away = filter(weights.is_away, weights.group_of)
-        situation.lower_room_bytes = self.lower_room_bytes() + sum(
-            one.nbytes for parameter in away for one in weights.tensors_of(parameter)
-        )
-        situation.other_bytes = self._memory.usage().allocated_bytes - weights.resident_bytes()
-        step_bytes = (
-            _compact.step_bytes(self._device)
-            if self._is_compact
-            else self._slicer.plain_bytes(trained)
-        )
-        situation.step_bytes = situation.slice_bytes = step_bytes
-        if self._slicer.can_slice:
-            situation.slice_bytes = self._slicer.least_bytes(trained)
+        situation.lower_room_bytes = self.lower_room_bytes() + totals.away_bytes
+        situation.other_bytes = allocated_bytes - totals.resident_bytes
+        situation.step_bytes, situation.slice_bytes = totals.step_bytes, totals.slice_bytes
         situation.on_gpu = self._on_gpu
-        situation.parameter_tensors = len(weights.group_of)
+        situation.parameter_tensors = len(self._weights.group_of)
         return situation
+
+    def _add_up(self) -> _Totals:
+        weights, slicer, trained = self._weights, self._slicer, self._weights.trained
+        away = filter(weights.is_away, weights.group_of)
+        step_bytes = (
+            _compact.step_bytes(self._device) if self._is_compact else slicer.plain_bytes(trained)
+        )
+        return _Totals(
+            sum(one.nbytes for parameter in away for one in weights.tensors_of(parameter)),
+            weights.resident_bytes(),
+            step_bytes,
+            slicer.least_bytes(trained) if slicer.can_slice else step_bytes,
+        )
 
     def floor(self, model: nn.Module, situation: _core.Situation) -> tuple[int, str]:
         """Whatever the batch, and what sets it."""

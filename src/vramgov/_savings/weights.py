@@ -43,6 +43,7 @@ class Weights:
     ) -> None:
         self._mover = mover
         self._optimizer = optimizer
+        self.moves = 0
         self.groups = [Group(0, None)]
         self.group_of: dict[Tensor, Group] = {}
         self.first = next(model.parameters(), None)
@@ -153,6 +154,7 @@ class Weights:
         _torch.set_data(parameter, data)
         parameter.grad = gradient
         state.update(moved)
+        self.moves += 1
 
     def _moved(self, tensor: Tensor, away: bool) -> Tensor:
         mover = self._mover

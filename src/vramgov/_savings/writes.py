@@ -51,6 +51,10 @@ class Writes:
         self._loans: list[_Loan] = []
         self._source_of: Any = WeakIdKeyDictionary()
 
+    @property
+    def has_loans(self) -> bool:
+        return bool(self._loans)
+
     def lend(self, parameter: Tensor, copy: Tensor) -> None:
         self._source_of[copy] = parameter
         copy.__dict__ = vars(parameter)  # for code that keeps attributes on a weight

@@ -1,0 +1,15 @@
+"""One call for many tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def add_one(counts: list[Tensor]) -> None:
+    if counts:
+        torch._foreach_add_(counts, torch.ones((), device="cpu"), alpha=1)
+
+
+def copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(targets, list(sources))
