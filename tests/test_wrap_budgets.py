@@ -204,7 +204,7 @@ def test_on_a_card_every_budget_holds_and_the_peak_is_within_three_percent(casts
     overhead_bytes, windows = memory().supply().overhead_bytes, 0
     with wrapped((model, batch, loss_of)) as (model, *rest):
         least_bytes = train(model, *rest, steps=2)
-        for factor in (1.4, 1.7, 2, 2.5, 3, 4, 6):
+        for factor in (1.4, 1.7, 2, 2.5, 3, 4, 6, 8):
             vramgov.wrap(model, budget=int(factor * least_bytes) + overhead_bytes)
             peak_bytes = train(model, *rest, steps=2)
             assert memory().usage().reserved_bytes <= factor * least_bytes

@@ -132,7 +132,7 @@ class Reader {
       retained_bytes_ -= items_[item].bytes;
       leave(item);
     }
-    const Bytes start_bytes = event.now_bytes + retained_bytes_;
+    const Bytes start_bytes = event.now_bytes + retained_bytes_ - weights_[visit_];
     visits_[visit_].backward_start_bytes = start_bytes;
     visits_[visit_].remade_backward_bytes = start_bytes + rises_[visit_];
   }

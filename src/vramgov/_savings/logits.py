@@ -215,8 +215,10 @@ class Logits(Tensor):
             self._hidden, weight, bias, head.dtype, finish, target, arguments, is_eager
         )
         # Its logarithms, their gradient and that of the logits, and what `tanh` saves.
-        tensors = 3 + sum(getattr(one, "saves_result", False) for one in self._pointwise)
-        head.loss_bytes += tensors * self.numel() * loss.element_size()
+        tensors = 2 + sum(getattr(one, "saves_result", False) for one in self._pointwise)
+        # On a card, autocast widens the logarithms and not the logits.
+        last_bytes = (self if self.is_cuda else loss).element_size()
+        head.loss_bytes += (tensors * loss.element_size() + last_bytes) * self.numel()
         head.is_widened |= loss.dtype != head.dtype
         head.on_result(loss)
         return loss
