@@ -72,7 +72,8 @@ optimizers = [torch.optim.SGD(one.parameters(), 0.1, momentum=0.9) for one in mo
 scaler = torch.amp.GradScaler()
 data = TensorDataset(torch.rand(4096, 64), torch.randint(10, (4096,)))
 kept = []
-for x, y in DataLoader(data, 256, num_workers=2, pin_memory=True):
+collate = lambda rows: nn.Identity()(torch.utils.data.default_collate(rows))  # as a transform is
+for x, y in DataLoader(data, 256, num_workers=2, collate_fn=collate, pin_memory=True):
     with torch.autocast("cuda"):
         loss = nn.functional.cross_entropy(model(x.cuda()), y.cuda())
     assert torch.isfinite(loss)

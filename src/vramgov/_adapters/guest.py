@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .. import _torch
 from .._arguments import read_policy, read_split
 from .._batch import Batch, Cut
 from .._core import InvalidInput, Parking
@@ -93,6 +94,8 @@ class Guest(Governor):
         self._hooks: list[Any] = []
         if isinstance(model, nn.DataParallel):
             raise unsupported("DataParallel")
+        if any(map(_torch.is_fully_sharded, model.modules())):
+            raise unsupported("FSDP")
         while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
             optimizer = inner  # beneath a framework's wrapper
         scaler = scaler if scaler is not None and scaler.is_enabled() else None

@@ -1,5 +1,6 @@
 """Watches a job on the dry-run GPU, and tells the core what its memory is for."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -29,6 +30,12 @@ class Recorder:
         self._reset()
         self._hooks: list[RemovableHandle] = []
         _torch.around_backward(self._backward)
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+
+    def _leave_to_parent(self) -> None:
+        """A loader's worker runs modules too, such as transforms, but may not touch CUDA."""
+        self.is_recording = False
+        self.abandon()
 
     def _reset(self) -> None:
         self.recording = _core.Recording()
