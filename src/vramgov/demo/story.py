@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 from .. import _core, _memory, dryrun
-from .._core import Error, format_size
+from .._core import DoesNotFit, Error, format_size
 from .._journal import page
 from .._oom import is_out_of_memory
 from ..chaos import Neighbour
@@ -117,7 +117,13 @@ def _governed(
         for step, (batch, theirs) in enumerate(zip(batches(words), expected, strict=False)):
             taken_bytes = _TAKEN_BYTES[step * len(_TAKEN_BYTES) // len(expected)]
             neighbour.hold(taken_bytes)
-            result = governor.step(batch, model)
+            try:
+                result = governor.step(batch, model)
+            except DoesNotFit:
+                raise Error(
+                    f"Other programs have taken the {format_size(_SHARED_BYTES - taken_bytes)} "
+                    "that the demo leaves itself. Run it again when their memory is steady."
+                ) from None
             sizes.append(max(result.pieces))
             losses.append(float(result.loss))
             bar = "#" * -(-16 * sizes[-1] // BATCH)
