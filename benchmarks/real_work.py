@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -19,10 +19,11 @@ from vramgov import _memory
 # Of the ungoverned peak, one for each step.
 SHARES = (0.9, 0.7, 0.5, 0.35, 0.6, 1.2)
 TEXTS = [one for one in "\n".join(topics.values()).split("\n\n") if len(one.split()) > 8]
+_tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
 
 
 def _tokens(name: str, step: int, samples: int, width: int) -> Batch:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = _tokenizer(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     texts = TEXTS[step * samples :][:samples]
     batch = dict(
@@ -34,7 +35,7 @@ def _tokens(name: str, step: int, samples: int, width: int) -> Batch:
 def _masked(name: str, step: int) -> Batch:
     batch = _tokens(name, step, 8, 64)
     hidden = torch.rand(batch["labels"].shape) < 0.15 * batch["attention_mask"]
-    mask_token = transformers.AutoTokenizer.from_pretrained(name).mask_token_id
+    mask_token = _tokenizer(name).mask_token_id
     batch["input_ids"] = batch["input_ids"].masked_fill(hidden, mask_token)
     return batch | {"labels": batch["labels"].masked_fill(~hidden, -100)}
 
