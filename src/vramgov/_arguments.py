@@ -30,9 +30,15 @@ def check_training(
     for module in model.modules():
         is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
         is_first_fsdp = type(module).__name__ == "FullyShardedDataParallel"
-        if is_ddp or is_first_fsdp or (_torch.is_fully_sharded(module) and not shards):
+        has_replicas = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+        if (
+            is_ddp
+            or is_first_fsdp
+            or has_replicas
+            or (_torch.is_fully_sharded(module) and not shards)
+        ):
             raise InvalidInput(
-                f"{type(module).__name__} is not supported here. What works across processes is a "
+                f"{type(module).__name__} is not supported here. What works on several devices is a "
                 "Governor on a whole model in DistributedDataParallel, or on one after fully_shard."
             )
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
