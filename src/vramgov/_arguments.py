@@ -38,8 +38,8 @@ def check_training(
             or (_torch.is_fully_sharded(module) and not shards)
         ):
             raise InvalidInput(
-                f"{type(module).__name__} is not supported here. What works on several devices is a "
-                "Governor on a whole model in DistributedDataParallel, or on one after fully_shard."
+                f"{type(module).__name__} is not supported here. What works on several devices is "
+                "a Governor on a whole model in DistributedDataParallel, or after fully_shard."
             )
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
         raise InvalidInput(

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._core import InvalidInput
-from .modes import unobserved
+from .modes import dispatch_depth, unobserved, without_function_modes
 from .ranks import replaced
 
 
@@ -183,5 +183,5 @@ def _units_of(state: Any) -> list[Any]:
 
 def _hidden(method: Callable[..., None], *args: Any) -> None:
     """From modes, but not from DTensor."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with without_function_modes(), _disable_current_modes() if dispatch_depth() else nullcontext():
         method(*args)
