@@ -1,77 +1,87 @@
 """Trainer, Lightning and Accelerate with and without a governor, with plenty of memory.
 
-The two sides take turns. A step's time is the lowest decile of all steps but each run's first two,
-since other work on the machine only adds to it.
+With one thread, steps are timed by the processor's clock, which other work disturbs less.
 """
 
+import contextlib
 import gc
-import itertools
-import subprocess
+import os
+import statistics
 import sys
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
+import transformers
 from common import Batch, dense_tokens, gpt2, paragraphs
-from loops import LOOPS, Job, rows_of
+from loops import LOOPS, Job, Way, rows_of
+from turns import sides
 
 from vramgov import dryrun
 
-ROUNDS = 4
 SMALL = {"n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": 8192}
 TINY = {"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 256}
+WARM_UP_STEPS = 2
+# The batch, and the steps that are timed.
+CASES: dict[str, tuple[Callable[[], Batch], int]] = {
+    "1 layer of width 32, 2 x 16": (partial(dense_tokens, 2, 16, 256), 200),
+    "dense, 2 x 16": (partial(dense_tokens, 2, 16, 8192), 40),
+    "dense, 8 x 128": (partial(dense_tokens, 8, 128, 8192), 7),
+    "32 padded paragraphs": (lambda: paragraphs(32, 1, 128)[0], 5),
+}
 
 
-def _low(values: tuple[float, ...]) -> float:
-    return sorted(values)[len(values) // 10]
+class _OtherCase(BaseException):
+    pass
 
 
-def _compare(name: str, batch: Batch, steps: int, sizes: dict[str, int], device: str) -> None:
-    stamps: list[tuple[float, float]] = []
+def _serve(way: Way, device: str) -> None:
+    """The framework has the loop, so it waits for its turn at the end of each step."""
+    is_alone = torch.get_num_threads() == 1 and (device == "cpu" or dryrun.active())
+    clock = time.process_time if is_alone else time.perf_counter
+    line, began = sys.stdin.readline(), 0.0
 
-    def stamp(_: int) -> None:
+    def after_step(_: int) -> None:
+        nonlocal line, began
         if device == "cuda":
             torch.cuda.synchronize()
-        stamps.append((time.perf_counter(), time.process_time()))
+        print(clock() - began, flush=True)
+        before, line = line, sys.stdin.readline()
+        if line != before:
+            raise _OtherCase
+        began = clock()
 
-    rows, build = rows_of(batch), partial(gpt2, "cpu", use_cache=False, **sizes)
-    job = Job(build, rows * (steps + 2), len(rows), device, stamp)
-    for framework, loop in LOOPS.items():
-        spans: dict[str, list[tuple[float, float]]] = {"plain": [], "governed": []}
-        for _, way in itertools.product(range(ROUNDS), spans):
-            gc.collect()
-            stamps.clear()
-            loop(job, way)
-            spans[way] += [(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(stamps[1:])]
-        (plain, plain_cpu), (ours, our_cpu) = (
-            map(_low, zip(*one, strict=True)) for one in spans.values()
-        )
-        times = f"{1e3 * plain:.2f} ms | {1e3 * ours:.2f} ms"
-        speeds = f"{plain / ours:.2f}x | {plain_cpu / our_cpu:.2f}x"
-        print(f"| {name} | {framework} | {times} | {speeds} |", flush=True)
+    while line:
+        gc.collect()
+        framework, _, case = line.strip().partition(":")
+        sizes = TINY if "width" in case else SMALL if device == "cpu" else {}
+        rows = rows_of(CASES[case][0]())
+        build = partial(gpt2, "cpu", use_cache=False, **sizes)
+        with contextlib.suppress(_OtherCase):
+            LOOPS[framework](Job(build, rows * 999, len(rows), device, after_step), way)
 
 
-def _run(device: str) -> None:
-    print(
-        "| Case | Framework | Plain | Governed | Speed | By processor time |\n" + "|---" * 6 + "|"
-    )
-    sizes, many = (SMALL, 1) if device == "cpu" else ({}, 8)
-    _compare("1 layer of width 32, 2 x 16", dense_tokens(2, 16, 256), 100, TINY, device)
-    _compare("dense, 2 x 16", dense_tokens(2, 16, 8192), 10, sizes, device)
-    if not dryrun.active():
-        _compare("dense, 8 x 128", dense_tokens(8, 128, 8192), 2 * many, sizes, device)
-        padded = paragraphs(32, 1, 128)[0]
-        name = f"32 paragraphs, {padded['attention_mask'].float().mean():.0%} full"
-        _compare(name, padded, many, sizes, device)
+def _compare(device: str, env: Mapping[str, str], cases: list[str]) -> None:
+    print("| Case | Framework | Plain | Governed | Speed |\n|---|---|---|---|---|")
+    both = ([([sys.executable, __file__, way, device], env)] for way in ("plain", "governed"))
+    with sides(*both) as take_turns:
+        for case in cases:
+            for framework in LOOPS:
+                times = take_turns(f"{framework}:{case}", WARM_UP_STEPS + CASES[case][1])
+                plain, ours = (1e3 * statistics.median(one[WARM_UP_STEPS:]) for one in times)
+                figures = f"{plain:.1f} ms | {ours:.1f} ms | {plain / ours:.2f}x"
+                print(f"| {case} | {framework} | {figures} |", flush=True)
 
 
 def main(device: str) -> None:
-    _run(device)
+    _compare(device, os.environ, [*CASES])
     if device == "cpu" and torch.version.cuda:
-        print("\nThe host's time alone, on the dry-run GPU:\n", flush=True)
+        print("\nThe host's time alone, on the dry-run GPU:\n")
         with dryrun.Card("24GiB") as card:
-            card.run([sys.executable, __file__], check=True, stderr=subprocess.DEVNULL)
+            _compare("cuda", card.environ(), ["dense, 2 x 16"])
 
 
 if __name__ == "__main__":
-    _run("cuda")
+    transformers.logging.set_verbosity_error()
+    _serve(*sys.argv[1:])

@@ -21,6 +21,9 @@ NAMES = (
     "journal",
     "frameworks",
     "finders",
+    "wide",
+    "ranks",
+    "real_work",
     "kills",
     "endurance",
 )

@@ -147,6 +147,21 @@ def test_a_scaler_is_applied_once():
     assert model.bias.grad.item() == scaler.get_scale()
 
 
+def test_a_retry_reaches_the_logger():
+    model, accelerator, logs = nn.Linear(4, 1).to(DEVICE), Accelerator(cpu=DEVICE == "cpu"), []
+    accelerator.log = lambda values, step: logs.append(values)
+
+    def function(piece):
+        if len(piece) == 8:
+            raise torch.OutOfMemoryError("out of memory")
+        return model(piece).mean()
+
+    with accelerate.Governor(accelerator, model, torch.optim.SGD(model.parameters())) as governor:
+        governor.loss(torch.ones(8, 4), function)
+        governor.log({"loss": 1})
+    assert [logs[0][key] for key in ("loss", "vramgov/retries", "vramgov/waits")] == [1, 1, 0]
+
+
 ACCUMULATION = """
 import torch
 from torch import nn

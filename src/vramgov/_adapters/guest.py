@@ -110,7 +110,6 @@ class Guest(Governor):
         self._accumulated = Accumulated(self._engine)
         self._cuts: Callable[[], list[Cut]] = list
         self._figures: dict[str, float] = {}
-        self._retries = 0
         # Of the last batch:
         self.rows: list[Sequence[int]] = []  # in each piece
         self.is_split = False
@@ -158,7 +157,6 @@ class Guest(Governor):
         self.rows = (
             [cut.rows for cut in batch.handed_out] if self.is_split else [range(batch.samples)]
         )
-        self._retries += outcome.retries
         return outcome
 
     @contextmanager
@@ -193,9 +191,10 @@ class Guest(Governor):
             self._figures[key] = worst(value, self._figures.get(key, value))
 
     def figures(self) -> dict[str, float]:
-        """For a framework's loggers: the extremes since it last asked, and all retries."""
+        """For a framework's loggers: the extremes since it last asked, and all events so far."""
         figures, self._figures = self._figures, {}
-        return figures | {"vramgov/retries": self._retries}
+        events = self._rig.scribe.events
+        return figures | {"vramgov/retries": events["retry"], "vramgov/waits": events["wait"]}
 
     def close(self) -> None:
         while self._hooks:

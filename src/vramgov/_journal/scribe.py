@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -50,6 +51,7 @@ class Scribe:
         self._follow = weakref.WeakMethod(follow)
         self._close: Callable[[], object] = lambda: None
         self._is_open = False
+        self.events: Counter[str] = Counter()  # by kind
         self._failures: list[object] = []
         self._obstacle = ""
         self._plan: _core.SavingsPlan | None = None
@@ -130,6 +132,7 @@ class Scribe:
         self, kind: str, text: str, /, level: int | None = logging.INFO, **fields: Any
     ) -> None:
         """An event, from any thread. With a `level`, the text is logged too."""
+        self.events[kind] += 1
         text = printable(text, _LONGEST_TEXT)
         if level is not None:
             log.log(level, "%s", text)

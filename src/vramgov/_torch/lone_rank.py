@@ -25,6 +25,7 @@ def imagine_other_ranks(world_size: int, on_bucket: Callable[[Tensor], None]) ->
 
     c10d._new_process_group_helper = make_fake
     c10d.rendezvous = lambda *_, **__: iter([(_dist.HashStore(), 0, world_size)])
+    _dist.ProcessGroup._get_sequence_number_for_group = lambda _: 0  # which a governor reads
     _let_ddp_run_alone(on_bucket)
 
 
