@@ -8,8 +8,12 @@ import importlib.util
 import json
 import subprocess
 import sys
+import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
+from statistics import median
+from subprocess import PIPE
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +24,8 @@ from vramgov import _core, _memory, dryrun
 from vramgov._savings.saver import saver_of
 
 MIB = 2**20
-ROUNDS = 3
+ROUNDS = 7
+SIDE_BY_SIDE = 3
 PLOT = Path("build/savings.svg")
 ACTIVATION_BUDGETS = (1.0, 0.5, 0.25)
 
@@ -28,65 +33,128 @@ ACTIVATION_BUDGETS = (1.0, 0.5, 0.25)
 class Point(NamedTuple):
     peak_bytes: int
     seconds: float
+    cpu_seconds: float  # which other processes do not lengthen
     predicted_bytes: int | None
 
 
-def measure(device: str, **way: Any) -> Point:
-    """`way` may have `checkpoints`, `offloads`, an `activation_budget` or a `budget`."""
-    torch.compiler.reset()
-    gc.collect()
-    on_gpu = device == "cuda"
-    sizes = {} if on_gpu else {"n_layer": 8, "n_embd": 256, "n_head": 4, "vocab_size": 16384}
-    model = gpt2(device, use_cache=False, **sizes)
-    batch = dense_tokens(8, 512 if on_gpu else 192, model.config.vocab_size)
-    optimizer = torch.optim.AdamW(model.parameters())
-    if way.get("checkpoints"):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    if way.get("offloads"):
-        from torchao.optim import CPUOffloadOptimizer
+class Way:
+    """`options` may have `checkpoints`, `offloads`, an `activation_budget` or a `budget`."""
 
-        options = {"offload_gradients": True, "fused": True}
-        optimizer = CPUOffloadOptimizer(model.parameters(), torch.optim.AdamW, **options)
-    if "activation_budget" in way:
-        torch._functorch.config.activation_memory_budget = way["activation_budget"]
-        model.compile()
-    if "budget" in way:
-        vramgov.wrap(model, optimizer, way["budget"])
-    memory, times = _memory.attach(torch.device(device)), []
-    for _ in range(2 + ROUNDS):
-        optimizer.zero_grad()
-        memory.restart_peak()
-        times.append(seconds(lambda: plain_step(model, optimizer, batch), device))
-    peak_bytes, plan = memory.usage().peak_bytes, vramgov.plan_of(model)
-    vramgov.unwrap(model)
-    # Hooks on the parameters make a cycle that the collector cannot see.
-    for one in model.parameters():
-        one.data, one.grad = one.new_empty(0), None
-    return Point(peak_bytes, min(times[2:]), plan and plan.peak_bytes)
+    def __init__(self, device: str, **options: Any) -> None:
+        self._device, on_gpu = device, device == "cuda"
+        self._memory = _memory.attach(torch.device(device))
+        sizes = {} if on_gpu else {"n_layer": 8, "n_embd": 256, "n_head": 4, "vocab_size": 16384}
+        self._model = model = gpt2(device, use_cache=False, **sizes)
+        self._batch = dense_tokens(8, 512 if on_gpu else 192, model.config.vocab_size)
+        self._optimizer = torch.optim.AdamW(model.parameters())
+        if options.get("checkpoints"):
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if options.get("offloads"):
+            from torchao.optim import CPUOffloadOptimizer
+
+            settings = {"offload_gradients": True, "fused": True}
+            self._optimizer = CPUOffloadOptimizer(model.parameters(), torch.optim.AdamW, **settings)
+        if "activation_budget" in options:
+            torch._functorch.config.activation_memory_budget = options["activation_budget"]
+            model.compile()
+        if "budget" in options:
+            budget = options["budget"]
+            if isinstance(budget, int):
+                budget += self._memory.supply().overhead_bytes
+            vramgov.wrap(model, self._optimizer, budget)
+        self.step()
+
+    def step(self) -> Point:
+        self._optimizer.zero_grad()
+        self._memory.restart_peak()
+        began = time.process_time()
+        step = seconds(partial(plain_step, self._model, self._optimizer, self._batch), self._device)
+        cpu, plan = time.process_time() - began, vramgov.plan_of(self._model)
+        return Point(self._memory.usage().peak_bytes, step, cpu, plan and plan.peak_bytes)
+
+    def close(self) -> None:
+        vramgov.unwrap(self._model)
+        # Hooks on the parameters make a cycle that the collector cannot see.
+        for one in self._model.parameters():
+            one.data, one.grad = one.new_empty(0), None
 
 
-def compare(device: str) -> dict[str, Point]:
-    memory = _memory.attach(torch.device(device))
-    memory.open(None)  # so that every side has the CPU's arena
-    points = {"plain": measure(device), "checkpointing": measure(device, checkpoints=True)}
-    for share in () if dryrun.active() else ACTIVATION_BUDGETS:
-        points[f"torch.compile, budget {share}"] = measure(device, activation_budget=share)
-    if device == "cuda" and importlib.util.find_spec("torchao"):
-        points["torchao's offload"] = measure(device, offloads=True)
-        points["torchao's offload, checkpointing"] = measure(
-            device, offloads=True, checkpoints=True
-        )
-    overhead_bytes = memory.supply().overhead_bytes
-    theirs = points["checkpointing"].peak_bytes
-    budgets = {
-        "at checkpointing's peak": theirs + overhead_bytes,
-        "at half of that": theirs // 2 + overhead_bytes,
-        "with no budget": None,
-        'with "min"': "min",
+class Child:
+    """A `Way` in a process of its own, since a budget covers the process."""
+
+    def __init__(self, device: str, **options: Any) -> None:
+        command = [sys.executable, __file__, device, json.dumps(options)]
+        self._process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
+        self.peak_bytes = self.step().peak_bytes
+
+    def step(self) -> Point:
+        print(file=self._process.stdin, flush=True)
+        return Point(*json.loads(self._process.stdout.readline()))
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def serve(device: str, options: str) -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    _memory.attach(torch.device(device)).open(None)  # so that every side has the CPU's arena
+    way = Way(device, **json.loads(options))
+    for _ in sys.stdin:
+        print(json.dumps(way.step()), file=answers, flush=True)
+
+
+def other_ways(device: str, checkpointing_bytes: int) -> dict[str, dict[str, Any]]:
+    ways: dict[str, dict[str, Any]] = {
+        "wrap at checkpointing's peak": {"budget": checkpointing_bytes},
+        "wrap at half of that": {"budget": checkpointing_bytes // 2},
+        "wrap with no budget": {"budget": None},
+        'wrap with "min"': {"budget": "min"},
     }
-    points |= {f"wrap {name}": measure(device, budget=one) for name, one in budgets.items()}
-    memory.close()
+    for share in () if dryrun.active() else ACTIVATION_BUDGETS:
+        ways[f"torch.compile, budget {share}"] = {"activation_budget": share}
+    if device == "cuda" and importlib.util.find_spec("torchao"):
+        ways["torchao's offload"] = {"offloads": True}
+        ways["torchao's offload, checkpointing"] = {"offloads": True, "checkpoints": True}
+    return ways
+
+
+def take_turns(plain: Child, others: dict[str, Child]) -> dict[str, Point]:
+    """A machine's speed drifts, so the times are in plain steps of the same round."""
+    rounds = [[one.step() for one in (plain, *others.values())] for _ in range(ROUNDS)]
+    for one in others.values():
+        one.close()
+    return {
+        name: rounds[-1][place]._replace(
+            seconds=median(points[place].seconds / points[0].seconds for points in rounds),
+            cpu_seconds=median(
+                points[place].cpu_seconds / points[0].cpu_seconds for points in rounds
+            ),
+        )
+        for place, name in enumerate(others, 1)
+    }
+
+
+def timed_points(device: str) -> dict[str, Point]:
+    plain, others = Child(device), {"checkpointing": Child(device, checkpoints=True)}
+    points = {"plain": plain.step()._replace(seconds=1.0, cpu_seconds=1.0)}
+    for name, options in other_ways(device, others["checkpointing"].peak_bytes).items():
+        if len(others) == SIDE_BY_SIDE:
+            points, others = points | take_turns(plain, others), {}
+        others[name] = Child(device, **options)
+    points |= take_turns(plain, others)
+    plain.close()
     return points
+
+
+def untimed_points() -> dict[str, Point]:
+    def measure(**options: Any) -> Point:
+        gc.collect()
+        with closing(Way("cuda", **options)) as way:
+            return way.step()
+
+    points = {"plain": measure(), "checkpointing": measure(checkpoints=True)}
+    ways = other_ways("cuda", points["checkpointing"].peak_bytes)
+    return points | {name: measure(**options) for name, options in ways.items()}
 
 
 def planning_seconds() -> float:
@@ -108,12 +176,11 @@ def planning_seconds() -> float:
 
 
 def show(points: dict[str, Point], has_times: bool) -> None:
-    columns = ["Way", "Peak", "Predicted", "Step", "Added"][: 5 if has_times else 3]
+    columns = ["Way", "Peak", "Predicted", "Added time", "Added CPU time"][: 5 if has_times else 3]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
-    for name, (peak_bytes, step, predicted_bytes) in points.items():
+    for name, (peak_bytes, step, cpu, predicted_bytes) in points.items():
         error = f"{predicted_bytes / peak_bytes - 1:+.1%}" if predicted_bytes else ""
-        added = step / points["plain"].seconds - 1
-        cells = [name, f"{peak_bytes / MIB:,.0f} MiB", error, f"{step:.2f} s", f"{added:+.0%}"]
+        cells = [name, f"{peak_bytes / MIB:,.0f} MiB", error, f"{step - 1:+.0%}", f"{cpu - 1:+.0%}"]
         print("|", " | ".join(cells[: len(columns)]), "|", flush=True)
 
 
@@ -133,9 +200,12 @@ def plot(device: str, timed: dict[str, Point], untimed: dict[str, Point]) -> Non
     }
     for (family, colour), marker in zip(colours.items(), "os^Dv", strict=True):
         if found := sorted(one for name, one in timed.items() if name.startswith(family)):
-            peaks, steps = [one.peak_bytes / MIB for one in found], [one.seconds for one in found]
+            peaks = [one.peak_bytes / MIB for one in found]
+            steps = [one.cpu_seconds if device == "cpu" else one.seconds for one in found]
             axes.plot(peaks, steps, marker=marker, color=colour, label=family)
-    axes.set(title=device.upper(), xlabel="peak, MiB", ylabel="step, s", xlim=0, ylim=0)
+    axes.set(
+        title=device.upper(), xlabel="peak, MiB", ylabel="time, in plain steps", xlim=0, ylim=0
+    )
     axes.legend()
     for axes in others:
         for name, one in reversed(untimed.items()):
@@ -147,9 +217,7 @@ def plot(device: str, timed: dict[str, Point], untimed: dict[str, Point]) -> Non
 
 
 def main(device: str) -> None:
-    # The sides cannot take turns, since a budget covers the process, and a machine's speed drifts.
-    first, second, untimed = compare(device), compare(device), {}
-    timed = {name: min(one, second[name], key=lambda it: it.seconds) for name, one in first.items()}
+    timed, untimed = timed_points(device), {}
     show(timed, has_times=True)
     print(f"\nPlanning 200 blocks takes {planning_seconds() * 1e3:.1f} ms at most.")
     print("memscale is not run: its licence forbids using it to develop a competing product.")
@@ -159,10 +227,12 @@ def main(device: str) -> None:
         torch.cuda.empty_cache()
         subprocess.run(sweep, check=True)
         return
-    print("torchao's offload needs CUDA, and torch.compile needs Triton there.")
+    print(flush=True)
+    subprocess.run([sys.executable, Path(__file__).with_name("savings_overhead.py")], check=True)
+    print("\ntorchao's offload needs CUDA, and torch.compile needs Triton there.")
     print("\nOn the dry-run GPU:\n", flush=True)
     with dryrun.Card("80GiB") as card:
-        done = card.run([sys.executable, __file__], check=True, stdout=subprocess.PIPE, text=True)
+        done = card.run([sys.executable, __file__], check=True, stdout=PIPE, text=True)
         untimed = {
             name: Point(*one) for name, one in json.loads(done.stdout.splitlines()[-1]).items()
         }
@@ -173,4 +243,7 @@ def main(device: str) -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(compare("cuda")))
+    if sys.argv[1:]:
+        serve(*sys.argv[1:])
+    else:
+        print(json.dumps(untimed_points()))

@@ -64,12 +64,14 @@ LLAMA = {
     "num_hidden_layers": 22,
     "num_key_value_heads": 4,
 }
+OPT = {"model_type": "opt", "architectures": ["OPTForCausalLM"], "num_hidden_layers": 3}
 JOBS: dict[str, Callable[[], tuple[nn.Module, Batch]]] = {
     **{
         f"{name}, {samples} x {length}": partial(language, config, samples, length)
         for name, config, samples, length in standard.JOBS[:3]
     },
     "Llama 1.1B, 2 x 1024": partial(language, LLAMA, 2, 1024),
+    "OPT of 3 layers, 8 x 512": partial(language, OPT, 8, 512),
     "ResNet-50, 64 images": lambda: images(resnet50("cuda"), 64, 224),
     "U-Net, 8 images": lambda: images(UNet(), 8, 256, 256, 256),
 }

@@ -123,7 +123,7 @@ def test_torch_is_as_it_was_once_a_model_is_unwrapped_or_dropped():
         train(model, *rest, steps=1)
         assert all(patches())
     assert not any(patches())
-    train(vramgov.wrap(model, rest[0]), *rest, steps=1)
+    train(vramgov.wrap(model, rest[0], compact=True), *rest, steps=1)
     del model, rest
     assert not any(patches())
 
@@ -140,6 +140,12 @@ def test_weights_of_eight_bits_are_streamed():
     with wrapped(stack(Quantised, 16)) as (model, *rest):
         train(model, *rest, steps=1)
         assert saver_of(model).weights.is_away(model[0].codes)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="it checks where the weights are only on a card")
+def test_a_model_in_data_parallel():
+    model, *rest = stack()
+    assert assert_trains_alike((nn.DataParallel(model, [0]), *rest), "min").savings
 
 
 def test_bad_input():

@@ -144,8 +144,7 @@ def test_with_room_to_spare_chunks_are_made_once():
 
     made = nn.Sequential(nn.Tanh(), nn.Linear(128, 4096)), *stack(samples=4096)[1:]
     with wrapped(made) as (model, *rest):
-        train(model, *rest, steps=2)
-        twice = chunks()
+        twice = chunks()  # the measured step
         vramgov.wrap(model, budget=held_bytes() + memory().supply().overhead_bytes + 150 * MIB)
         assert 2 * chunks() == twice
         assert "chunk the loss" in str(vramgov.plan_of(model))

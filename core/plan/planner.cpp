@@ -60,8 +60,7 @@ std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_by
   }
 }
 
-Plan Planner::leanest(Situation situation) const {
-  situation.allows_eager = false;  // it would seem free wherever the bound is loose
+Plan Planner::leanest(const Situation& situation) const {
   const auto all_savings = [&](int pieces) {
     const Costs costs(profile_, situation, pieces, false);
     return costs.plan_for(costs.leanest());
@@ -92,13 +91,23 @@ Plan Planner::thriftiest(const Situation& situation, Plan best) const {
 
 Plan Planner::plan(const Situation& situation, Aim aim) const {
   const Costs plain(profile_, situation, 1, false);
+  const auto foreseen = [&](Plan plan) {
+    if (plan.piece_samples == 0) plan.peak_bytes = plain.expected_peak(plan);
+    return plan;
+  };
   const auto choose = [&](Bytes budget_bytes) {
     std::optional<Plan> plan;
     if (aim != Aim::kLeast) plan = fastest(situation, budget_bytes);
     if (plan && aim == Aim::kThrifty) plan = thriftiest(situation, *plan);
-    if (!plan) plan = leanest(situation);
-    if (plan->piece_samples == 0) plan->peak_bytes = plain.expected_peak(*plan);
-    return *plan;
+    if (plan) return foreseen(*plan);
+    Plan least = foreseen(leanest(situation));
+    if (std::ranges::count(least.is_eager, true) == 0) return least;
+    // Eager chunks seem free wherever the bound is loose.
+    Situation sparing = situation;
+    sparing.allows_eager = false;
+    Plan other = foreseen(leanest(sparing));
+    const Bytes slack_bytes = own_bytes(other.peak_bytes, situation) / 200;
+    return least.peak_bytes <= other.peak_bytes + slack_bytes ? least : other;
   };
   const Bytes budget_bytes = budget_for(situation);
   Plan plan = choose(budget_bytes);

@@ -29,7 +29,7 @@ class Planner {
  private:
   Bytes budget_for(const Situation& situation) const;
   std::optional<Plan> fastest(const Situation& situation, Bytes budget_bytes) const;
-  Plan leanest(Situation situation) const;
+  Plan leanest(const Situation& situation) const;
   Plan thriftiest(const Situation& situation, Plan best) const;
 
   Profile profile_;

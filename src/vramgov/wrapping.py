@@ -27,7 +27,10 @@ Budget = int | str | None
 
 _PAGE_BYTES = 2 << 20
 _wrappers: "weakref.WeakSet[_Wrapper]" = weakref.WeakSet()
-_compacted: "weakref.WeakKeyDictionary[nn.Module, Optimizer]" = weakref.WeakKeyDictionary()
+# Weakly both ways, since an optimizer's hooks may lead to its model.
+_compacted: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Optimizer]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def wrap(
@@ -72,7 +75,7 @@ def unwrap(model: M) -> M:
         wrapper.close()
     if model in _compacted:
         take_over(model)
-        _compact.undo_compact(model, _compacted[model])
+        _compact.undo_compact(model, _compacted[model]())
         del _compacted[model]
     return model
 
@@ -125,7 +128,7 @@ class _Wrapper:
             if compact and optimizer is not None:
                 self._check_compact_floor(model, budget, device)  # rounding cannot be undone
                 _compact.make_compact(model, optimizer)
-                _compacted[model] = optimizer
+                _compacted[model] = weakref.ref(optimizer)
             self.saver = saver = Saver(model, optimizer, device, self._memory)
             self._memory.adopt(
                 t for one in model.parameters() for t in saver.weights.tensors_of(one)

@@ -20,10 +20,11 @@ def make_compact(model: nn.Module, optimizer: Optimizer) -> None:
     adam.convert(optimizer)
 
 
-def undo_compact(model: nn.Module, optimizer: Optimizer) -> None:
+def undo_compact(model: nn.Module, optimizer: Optimizer | None) -> None:
     """If memory runs out half way, another call finishes the work."""
     weights.restore(model)
-    adam.restore(optimizer)
+    if optimizer is not None:
+        adam.restore(optimizer)
 
 
 def is_compact(optimizer: Optimizer | None) -> bool:

@@ -89,7 +89,7 @@ def summarise(saver: Saver) -> Plan | None:
     by_kind = defaultdict(list)
     for what, block, cost in entries:
         if what:
-            by_kind[what].append((names[block], cost))
+            by_kind[what].append((names[block] or "the model", cost))
     savings = [
         Saving(
             what,

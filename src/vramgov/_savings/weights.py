@@ -174,9 +174,11 @@ class Weights:
 
 
 def _must_stay(module: nn.Module) -> bool:
-    """An RNN has its own list of its weights, and these embeddings write theirs or are sparse."""
+    """An RNN has its own list of its weights, DataParallel checks where they are, and these
+    embeddings write theirs or are sparse."""
     is_special = getattr(module, "sparse", False) is True or getattr(module, "max_norm", None)
-    return isinstance(module, nn.RNNBase) or (bool(is_special) and hasattr(module, "weight"))
+    is_fixed = isinstance(module, nn.RNNBase | nn.DataParallel)
+    return is_fixed or (bool(is_special) and hasattr(module, "weight"))
 
 
 def uses_data(module: nn.Module, in_methods: bool) -> bool:
