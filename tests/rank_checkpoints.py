@@ -108,7 +108,8 @@ def check_store_resumes_bit_for_bit(engine):
     assert steps_in(run_dir) == [7, 6]
     if place()[0] == 0:  # one byte of the last rank's
         file = max((run_dir / "checkpoints").glob("*-step-7/rank-*.rest.safetensors"))
-        file.write_bytes(file.read_bytes()[:-1] + b"?")
+        *kept, last = file.read_bytes()
+        file.write_bytes(bytes([*kept, last ^ 1]))
     with Run(engine, run_dir, seed=5, noisy=True) as run:
         assert run.gov.resume() == 6
         assert run.train().bits() == expected
