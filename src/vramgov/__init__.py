@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from ._estimate.api import estimate
     from ._estimate.result import Estimate
     from ._savings.summary import Plan
-    from .governor import Governor, HalfUpdated, StepResult
+    from ._stepper import HalfUpdated, StepResult
+    from .governor import Governor
     from .limits import Limit, limit
     from .reservations import Reservation, reserve
     from .wrapping import plan_of, unwrap, wrap
@@ -48,7 +49,8 @@ __all__ = [
 _LAZY = {
     "_estimate.api": ("Estimate", "estimate"),
     "_savings.summary": ("Plan",),
-    "governor": ("Governor", "HalfUpdated", "StepResult"),
+    "governor": ("Governor",),
+    "_stepper": ("HalfUpdated", "StepResult"),
     "limits": ("Limit", "limit"),
     "reservations": ("Reservation", "reserve"),
     "wrapping": ("plan_of", "unwrap", "wrap"),

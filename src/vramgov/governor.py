@@ -3,18 +3,17 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import _arguments, _core, _memory, _torch
+from . import _arguments, _core, _memory
 from ._autopsy.coroner import Coroner
 from ._batch import Batch, CustomBatch, SplitFunction
 from ._checkpoint.arguments import open_store, read_cadence
@@ -27,39 +26,22 @@ from ._checkpoint.position import Position
 from ._core import Error, InvalidInput
 from ._engine import Engine
 from ._gradients import Gradients
-from ._job import Rig, without_autocast
+from ._job import Rig
 from ._journal.scribe import Scribe
 from ._limit import Limit
-from ._oom import is_out_of_memory
 from ._ranks.choice import team_for
 from ._residence import Residence
 from ._savings.saver import take_over
 from ._savings.steering import Steering
 from ._savings.summary import Plan, summarise
-from ._spill import Spill, lasting_tensors
+from ._spill import lasting_tensors
 from ._state import ForwardState
-from ._step import Outcome
+from ._stepper import HalfUpdated, Stepper, StepResult
 from ._update import Update
 from .policy import Always, Policy, Size, read_budget, read_folder
 
 T = TypeVar("T")
 Action = Callable[[Batch, Any], Any]
-
-
-class HalfUpdated(Error):
-    """The optimizer failed during its step, so some weights may be updated and others not."""
-
-
-@dataclass(slots=True)
-class StepResult:
-    loss: Tensor  # of the whole batch; reading its value waits for the GPU
-    pieces: list[int]  # the samples in each
-    retries: int  # tries that ran out of memory
-    peak_bytes: int  # the most that tensors took on the device
-    extras: Any  # what the loss function returned beside the loss, for the whole batch
-    grad_norm: Tensor | None  # before clipping, if `max_grad_norm` is set
-    note: str  # how the batch was run, and why it was not split if it could not be
-    spilled_bytes: int = 0  # the most that was in the lower tier
 
 
 class Governor:
@@ -126,8 +108,6 @@ class Governor:
         self._update = Update(self._rig, optimizer, max_grad_norm) if optimizer else None
         if self._update and self._update.needs_closure and scaler and scaler.is_enabled():
             raise InvalidInput("A GradScaler cannot drive an optimizer that needs a closure.")
-        self._spill = Spill(self._rig, optimizer)
-        self._scheduler = scheduler
         self._residence = Residence(self._engine, optimizer)
         self.budget = budget
         if must_move:
@@ -141,6 +121,7 @@ class Governor:
             model, optimizer, {k: v for k, v in parts.items() if v is not None}
         )
         self._position = Position(run_generators(model, device), party.size)
+        self._stepper = Stepper(self._engine, self._contents, self._position, scheduler)
         self._keeper: Keeper | None = None
         scribe.open(run_dir, device)
         if store is not None:
@@ -148,6 +129,7 @@ class Governor:
             self._keeper = (JointKeeper if team else Keeper)(
                 *run, party, store, cadence, scribe.note_checkpoint
             )
+            self._stepper.writer = self._keeper.writer
 
     @property
     def plan(self) -> Plan | None:
@@ -202,13 +184,14 @@ class Governor:
         update = self._update
         if update is None:
             raise InvalidInput("This governor has no optimizer, so it can only map().")
-        result: StepResult = self._run(batch, loss_function, partial(self._step, update), True)
+        train = partial(self._stepper.train, update)
+        result: StepResult = self._run(batch, loss_function, train, True)
         return result
 
     def map(self, batch: Any, function: Callable[[Any], T]) -> T:
         """What `function(batch)` returns under `no_grad`, computed in pieces if need be."""
         with torch.no_grad():
-            output: T = self._run(batch, function, self._map, False)
+            output: T = self._run(batch, function, self._stepper.evaluate, False)
             return output
 
     def batches(self, loader: Iterable[T], epochs: float | None = None) -> Iterator[T]:
@@ -229,8 +212,7 @@ class Governor:
     def save(self, wait: bool = False) -> None:
         """Saves the run as it is now. Unless it is to `wait`, the disk's part is done meanwhile."""
         keeper = self._require_keeper("save")
-        if not self._contents.is_whole:
-            raise self._refusal()
+        self._stepper.require_whole()
         keeper.save(wait)
 
     def resume(self, source: str | os.PathLike[str] | None = None) -> int:
@@ -263,89 +245,6 @@ class Governor:
         self._rig.scribe.note_failure(error)
         self.close()
 
-    def _map(self, batch: Batch, function: Callable[[Any], Any]) -> Any:
-        return self._evaluate(batch, function).output
-
-    def _evaluate(self, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
-        attempt = partial(self._engine.run, batch, function, None)
-        outcome = self._team.run(attempt, trains=False) if self._team else attempt()
-        self._spill.after_step([outcome], self._engine.room)
-        return outcome
-
-    def _step(self, update: Update, batch: Batch, function: Callable[[Any], Any]) -> StepResult:
-        outcomes: list[Outcome] = []
-
-        def evaluate() -> Any:
-            outcomes.append(self._accumulate(update, batch, function))
-            return outcomes[-1].output[0]
-
-        peak_bytes = 0
-        if not update.needs_closure:
-            evaluate()
-        if self._keeper:
-            self._keeper.writer.settle()
-        self._contents.is_whole = False
-        try:
-            if update.needs_closure:
-                update.apply_with(evaluate)
-            else:
-                with without_autocast(self._rig.device):
-                    peak_bytes = update.apply()
-        except BaseException as error:
-            self._contents.is_whole = not outcomes
-            if outcomes and is_out_of_memory(error, refused=False):
-                raise self._refusal() from error
-            raise
-        self._contents.steps += 1
-        self._contents.is_whole = True
-        self._position.stepped(is_saved=self._keeper is not None)
-        if self._scheduler is not None:
-            self._scheduler.step()
-
-        (loss, extras), pieces, _, _, note, grad_norm, *_ = outcomes[0]
-        retries = 0
-        for outcome in outcomes:
-            retries += outcome.retries
-            peak_bytes = max(peak_bytes, outcome.peak_bytes)
-        spilled_bytes = self._spill.after_step(outcomes, self._engine.room)
-        result = StepResult(
-            loss, pieces, retries, peak_bytes, extras, grad_norm, note, spilled_bytes
-        )
-        saver = self._rig.steering.saver
-        self._rig.scribe.end_step(result, batch.elements_per_sample, self._engine.room, saver)
-        return result
-
-    def _accumulate(self, update: Update, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
-        gradients = self._rig.gradients
-        gradients.begin()
-        try:
-            if (team := self._team) is None:
-                outcome = self._engine.run(batch, function, update.prepare)
-            else:
-                attempt = partial(self._engine.run, batch, function, update.secure)
-                # A hook may clip its gradient, so it must see that of all ranks.
-                with _torch.suspended_hooks(gradients.trained if team.weighs else []) as run_hooks:
-                    outcome = team.run(attempt, trains=True)
-                    run_hooks()
-                if team.weighing is not None:
-                    team.weighing.join(outcome.output)
-                # Outside the try, which one rank alone must not repeat any more.
-                outcome = outcome._replace(finished=update.clip())
-        finally:
-            gradients.end()
-        # A neighbour that comes now must not make us refuse memory to the optimizer. With a spill
-        # allowance its room was reckoned with the lower tier, which the step's limit sends it to.
-        if not self._rig.memory.native.spill_bytes:
-            self._rig.limit.set(self._engine.cap_bytes)
-        return outcome
-
-    def _refusal(self) -> HalfUpdated:
-        return HalfUpdated(
-            f"The optimizer failed in the middle of step {self.steps + 1}, so some weights may be "
-            "updated and others not. Do not save this state: call resume(), or load your last "
-            "checkpoint and make a new Governor."
-        )
-
     def _require_idle(self) -> None:
         if not self._close.alive:
             raise Error("This governor is closed.")
@@ -360,8 +259,7 @@ class Governor:
 
     def _run(self, batch: Any, function: Any, action: Action, trains: bool) -> Any:
         self._require_idle()
-        if not self._contents.is_whole:
-            raise self._refusal()
+        self._stepper.require_whole()
         if not callable(function):
             kind = type(function).__name__
             raise InvalidInput(f"Expected a function of the batch after the batch, not a {kind}.")

@@ -11,7 +11,7 @@ from .._core import DoesNotFit
 from .._engine import Engine
 from .._oom import is_out_of_memory, release_frames
 from .._savings.mover import Mover
-from ..governor import StepResult
+from .._stepper import StepResult
 
 Gradients = dict[Tensor, Tensor]
 

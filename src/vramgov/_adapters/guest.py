@@ -1,10 +1,11 @@
 """A governor in a loop that a framework owns: it makes the gradients, and the framework does the
 rest."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,9 @@ from .._arguments import read_policy, read_split
 from .._batch import Batch, Cut
 from .._core import InvalidInput, Parking
 from .._step import Outcome
+from .._stepper import StepResult
 from .._update import Update
-from ..governor import Governor, StepResult
+from ..governor import Governor
 from ..policy import Policy, read_budget
 from .accumulated import Accumulated, deliver
 
@@ -106,6 +108,8 @@ class Guest(Governor):
         if optimizer is not None:
             self._update = _Lent(self._rig, optimizer, None)
             self._hooks = self._update.watch()
+        watch = weakref.WeakMethod(self._watch)  # so that one that is dropped lifts its limit
+        self._stepper.watch = lambda *run: cast(Any, watch())(*run)
         self._is_opaque = is_opaque
         self._accumulated = Accumulated(self._engine)
         self._cuts: Callable[[], list[Cut]] = list
@@ -141,16 +145,10 @@ class Guest(Governor):
 
         return _Delivery.apply(result.loss.detach().requires_grad_(), hand_over), result.extras
 
-    def _accumulate(self, update: Update, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
-        return self._watch(partial(super()._accumulate, update), batch, function)
-
-    def _evaluate(self, batch: Batch, function: Callable[[Any], Any]) -> Outcome:
-        return self._watch(super()._evaluate, batch, function)
-
-    def _watch(self, run: Callable[[Batch, Any], Outcome], batch: Batch, function: Any) -> Outcome:
+    def _watch(self, run: Callable[[], Outcome], batch: Batch) -> Outcome:
         batch.is_opaque, self._cuts = self._is_opaque, lambda: batch.handed_out
         try:
-            outcome = run(batch, function)
+            outcome = run()
         finally:
             self._cuts = list
         self.is_split, self.obstacle = outcome.is_split, outcome.obstacle

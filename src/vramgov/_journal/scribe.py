@@ -24,7 +24,7 @@ from .._text import printable
 from ..policy import Policy, budget_as_number, budget_from_number, read_folder
 
 if TYPE_CHECKING:
-    from ..governor import StepResult
+    from .._stepper import StepResult
 
 log = logging.getLogger("vramgov")
 
