@@ -75,7 +75,10 @@ def main() -> None:
         ways["Compact"] = {"budget": "4GiB", "compact": True}
     print("| Model | Plain step |", " | ".join(ways), "|\n" + "|---" * (2 + len(ways)) + "|")
     for name, job in JOBS.items():
-        plain, cells = zip(*(compare(*job, **way) for way in ways.values()), strict=True)
+        # Most CPUs lack bfloat16's products, which is all that a heavy job would show.
+        chosen = ways if job[0] in (mlp, small_tensors) else WAYS
+        plain, cells = zip(*(compare(*job, **way) for way in chosen.values()), strict=True)
+        cells += ("",) * (len(ways) - len(chosen))
         print(f"| {name} | {median(plain) * 1e3:,.1f} ms |", " | ".join(cells), "|", flush=True)
 
 
