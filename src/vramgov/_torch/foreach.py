@@ -13,3 +13,11 @@ def add_one(counts: list[Tensor]) -> None:
 
 def copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(targets, list(sources))
+
+
+def scale_each(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_add_(targets, sources)

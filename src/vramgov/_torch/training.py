@@ -83,11 +83,3 @@ def keeps_graph() -> bool:
 
 def has_gradient_hooks(parameters: list[Tensor]) -> bool:
     return any(one._backward_hooks or one._post_accumulate_grad_hooks for one in parameters)
-
-
-def scale_each(tensors: list[Tensor], factor: Tensor) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
-def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_add_(targets, sources)
