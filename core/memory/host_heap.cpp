@@ -60,8 +60,7 @@ void* HostHeap::take_block(Bytes size_bytes, Bytes alignment_bytes) {
   void* block = nullptr;
   if (posix_memalign(&block, alignment_bytes, size_bytes) != 0) return nullptr;
   std::unique_ptr<void, void (*)(void*)> owner(block, std::free);
-  // Whatever was adopted at this address is gone, or malloc could not have returned it.
-  outside_.replace(reinterpret_cast<Address>(block), size_bytes);
+  outside_.add_block(reinterpret_cast<Address>(block), size_bytes);
   return owner.release();
 }
 
@@ -132,19 +131,20 @@ std::uint64_t HostHeap::adopt(Address start, Bytes size_bytes) {
   if (start == 0 || size_bytes <= 0 || arena_.contains(start)) return 0;
   const std::lock_guard guard(mutex_);
   if (file_tier_.overlaps(start, size_bytes)) return 0;
-  if (outside_.add(start, size_bytes, ++last_ticket_) == 0) return 0;
+  if (outside_.sorted().add(start, size_bytes, ++last_ticket_) == 0) return 0;
   settle();
   return last_ticket_;
 }
 
 void HostHeap::disown(Address start, Bytes size_bytes, std::uint64_t ticket) {
   const std::lock_guard guard(mutex_);
-  if (ticket != 0) outside_.remove_tagged(start, size_bytes, ticket);
+  if (ticket != 0) outside_.sorted().remove_tagged(start, size_bytes, ticket);
 }
 
 bool HostHeap::counts(Address address) {
   const std::lock_guard guard(mutex_);
-  return arena_.contains(address) || outside_.contains(address) || file_tier_.overlaps(address, 1);
+  return arena_.contains(address) || outside_.sorted().contains(address) ||
+         file_tier_.overlaps(address, 1);
 }
 
 void HostHeap::open() {

@@ -8,7 +8,7 @@
 #include "memory/arena.h"
 #include "memory/file_tier.h"
 #include "memory/heap.h"
-#include "memory/range_map.h"
+#include "memory/lazy_range_map.h"
 #include "platform/process.h"
 #include "platform/torch_hooks.h"
 
@@ -76,7 +76,7 @@ class HostHeap final : public Heap, public HostAllocator {
   void restart_in_child() noexcept;
 
   Arena arena_;
-  RangeMap outside_;  // malloc's blocks and adopted ones
+  LazyRangeMap outside_;  // malloc's blocks and adopted ones
   FileTier file_tier_;
   const Bytes largest_arena_block_bytes_;
   Bytes arena_block_bytes_ = 0;

@@ -6,12 +6,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .. import _core, _torch
+from .. import _core
 from .._core import DoesNotFit
 from .._engine import Engine
 from .._oom import is_out_of_memory, release_frames
 from .._savings.mover import Mover
 from .._stepper import StepResult
+from .._torch import foreach
 
 Gradients = dict[Tensor, Tensor]
 
@@ -101,7 +102,7 @@ def deliver(fresh: Gradients, factor: Tensor) -> None:
     if not factor.is_cpu or float(factor) != 1:
         for on_host in True, False:
             if here := [one for one in fresh.values() if one.is_cpu is on_host]:
-                _torch.scale_each(here, factor.to(here[0].device))
+                foreach.scale_each(here, factor.to(here[0].device))
     pairs = []
     while fresh:
         key, total = fresh.popitem()
@@ -112,4 +113,4 @@ def deliver(fresh: Gradients, factor: Tensor) -> None:
         elif before is not None:
             pairs.append((total, before))
     if pairs:
-        _torch.add_each(*map(list, zip(*pairs, strict=True)))
+        foreach.add_each(*map(list, zip(*pairs, strict=True)))
