@@ -239,10 +239,13 @@ def _shares_of_targets(
     """With no targets at all, the shares of the samples."""
     each = targets.reshape(samples, -1).sum(1, dtype=torch.float64)
     each += each.sum() == 0
-    order = torch.tensor([row for cut in cuts for row in cut.rows]).to(
-        each.device, non_blocking=True
-    )
-    parts = (each[order] / each.sum()).split([len(cut.rows) for cut in cuts])
+    each /= each.sum()
+    if all(isinstance(cut.rows, range) for cut in cuts):
+        parts = [each[cut.rows[0] : cut.rows[-1] + 1] for cut in cuts]
+    else:
+        order = torch.tensor([row for cut in cuts for row in cut.rows])
+        ordered = each[order.to(each.device, non_blocking=True)]
+        parts = list(ordered.split([len(cut.rows) for cut in cuts]))
     return [float(one.sum()) if one.is_cpu else one.sum() for one in parts]
 
 
