@@ -16,6 +16,8 @@ pytest.register_assert_rewrite("training")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_GPU = os.environ.get("VRAMGOV_TEST_GPU") == "real"
+# Torch aborts if Python ends while a card's autograd thread is still letting go of a backward pass.
+_LINGER = "\n__import__('time').sleep(0.05)"
 
 
 class Gpu:
@@ -43,7 +45,8 @@ class Gpu:
         check: bool = True,
     ) -> subprocess.CompletedProcess[str]:
         """Runs a `str` as code or a `Path` as a script. With `check`, it must exit with 0."""
-        program = ["-c", code_or_path] if isinstance(code_or_path, str) else [code_or_path]
+        is_code = isinstance(code_or_path, str)
+        program = ["-c", code_or_path + _LINGER] if is_code else [code_or_path]
         done = subprocess.run(
             [sys.executable, *program, *args], env=self.environ(env), capture_output=True, text=True
         )
