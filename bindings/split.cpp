@@ -1,10 +1,12 @@
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "platform/operator_hash.h"
 #include "split/agreement.h"
+#include "split/routine.h"
 #include "split/separation.h"
 #include "split/trimming.h"
 
@@ -56,7 +58,14 @@ void bind_split(nb::module_& module) {
   nb::class_<OperatorHash>(module, "OperatorHash")
       .def(nb::init<const std::string&>())
       .def("start", &OperatorHash::start)
+      .def("start_exact", &OperatorHash::start_exact)
+      .def("start_probe", &OperatorHash::start_probe)
       .def("stop", &OperatorHash::stop);
+  nb::class_<Routine>(module, "Routine")
+      .def(nb::init<>())
+      .def("is_expected", &Routine::is_expected)
+      .def("watched", &Routine::watched)
+      .def("recall", &Routine::recall);
 }
 
 }  // namespace vramgov::bindings

@@ -16,7 +16,7 @@ from ._padding import Axis, find_axes
 from ._ranks.channel import Restart
 from ._ranks.weighing import Dissent
 from ._split.check import CheckDoesNotFit
-from ._split.pieces import Run, StaleCounts, Unchecked, run_whole
+from ._split.pieces import Run, Stale, Unchecked, run_whole
 from ._split.recipe import Refusal
 from ._split.splitter import Splitter, cuts_of
 from ._update import Lack
@@ -235,7 +235,7 @@ class Step:
         except Unchecked as seen:
             release_frames(seen)
             self._unchecked = seen
-        except (StaleCounts, Dissent, Restart):
+        except (Stale, Dissent, Restart):
             pass
         except Refusal as refusal:
             splitter.refuse(refusal, self._batch, trimmed=bool(axes))

@@ -13,7 +13,7 @@ from .._batch import Batch, Cut
 from .._job import Job
 from .describe import norm
 from .neutral import forward_only, probing
-from .pieces import Run, StaleCounts, run_whole
+from .pieces import Run, Stale, run_whole
 from .recipe import Recipe
 from .trace import output_leaves
 
@@ -34,7 +34,7 @@ def compare(
     try:
         try:
             return _compare(job, recipe, batch, cuts, level, gradients and job.training)
-        except StaleCounts:
+        except Stale:
             job.undo()
             return _compare(job, recipe, batch, cuts, level, gradients and job.training)
     finally:

@@ -16,6 +16,7 @@ from .neutral import forward_only
 from .outputs import Outputs
 from .recipe import Recipe, Refusal
 from .replay import Program
+from .signature import exact_hash
 from .watch import Watch, same_numbers
 
 
@@ -30,8 +31,8 @@ class Unchecked(Exception):
     first_cut: Cut
 
 
-class StaleCounts(Exception):
-    """The function no longer counts as the recipe's programs do; they have been dropped."""
+class Stale(Exception):
+    """The function no longer counts or calls as was expected, which is forgotten. Try again."""
 
 
 @dataclass
@@ -149,7 +150,7 @@ class Run:
             if is_device_fault(error) or is_out_of_memory(error, refused=False):
                 raise
             self.recipe.programs = None
-            raise StaleCounts from None
+            raise Stale from None
 
     def _count_in_a_pass(self) -> None:
         recipe = self.recipe
@@ -186,20 +187,17 @@ class Run:
             return job.forward(tree, leaves)  # a rank's whole batch needs only its weight
         first = self._first_signature
         # A quick watch may have to run a piece again, which one rank in step with others cannot.
-        quick = first is not None and not (self.checking or self._is_in_step)
+        if first is None or self.checking or self._is_in_step:
+            return self._forward_exactly(index, cut, tree, leaves)
         foreign = job.habits.draws_outside_torch is not False
-        random_state = (
-            job.rig.state.random_state(foreign) if quick and not recipe.trusting else None
-        )
-        watch = Watch(recipe, self._share(cut), self._totals, quick, all_numbers=self.checking)
+        random_state = None if recipe.trusting else job.rig.state.random_state(foreign)
+        watch = Watch(recipe, self._share(cut), self._totals, quick=True)
         output = job.forward(tree, leaves, watch.over)
 
         quick_hash, signature = watch.quick_hash, None
-        if first is not None and recipe.trusting:
-            signature = first
-        elif first is not None and quick_hash is not None:
+        if quick_hash is not None and random_state is not None:
             signature = recipe.by_quick_hash.get((first, quick_hash))
-            if signature is None and random_state is not None:
+            if signature is None:
                 del output
                 job.check_batch_is_intact()
                 random_state.restore()
@@ -210,9 +208,28 @@ class Run:
         self._admit(index, watch, watch.signature if signature is None else signature)
         return output
 
+    def _forward_exactly(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> Any:
+        """Python watches it, unless it is likely to repeat the calls of one that was watched."""
+        recipe, routine = self.recipe, self.recipe.routine
+        known = None if self.checking or not exact_hash() else recipe.guarded_tensors()
+        shape = hash(tuple(one.shape for one in leaves if isinstance(one, Tensor)))
+        quick = known is not None and routine.is_expected(shape)
+        watch = Watch(recipe, self._share(cut), self._totals, quick, self.checking, known)
+        output = self.job.forward(tree, leaves, watch.over)
+
+        calls = watch.quick_hash
+        signature = routine.recall(shape, calls) if quick and calls is not None else watch.signature
+        if signature is None:
+            raise Stale
+        self._admit(index, watch, signature)
+        if not quick and calls is not None and not any(watch.unmet_guards.values()):
+            routine.watched(shape, calls, signature)
+        return output
+
     def _admit(self, index: int, watch: Watch, signature: int) -> None:
         recipe = self.recipe
         first = self._first_signature = self._first_signature or signature
+        signature = first if recipe.trusting else signature
         complete = watch.met_all_sites or recipe.approximate
         if self.checking:
             if not complete:
@@ -225,7 +242,7 @@ class Run:
             raise Unchecked(signature, self.cuts[index], complete, first, self.cuts[0])
         if index == 0 and any(watch.unmet_guards.values()):
             recipe.programs = None
-            raise StaleCounts
+            raise Stale
         known = self._numbers.setdefault(signature, watch.numbers)
         # Where the operators are not compared, other lists may come from other operators.
         comparable = not recipe.trusting or len(known) == len(watch.numbers)

@@ -1,7 +1,8 @@
 """Tells whether a function still runs the operators that were checked."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +50,31 @@ def quick_hash() -> _core.OperatorHash | None:
     except _core.Error:
         return None
     empty = torch.empty(0, device="cpu")
-    hashes = []
-    for op in (torch.sin, torch.sin, torch.cos):
-        hasher.start()
-        try:
-            op(empty)
-        finally:
-            hashes.append(hasher.stop())
+    hashes = [_hash_of(hasher, hasher.start, op) for op in (empty.sin, empty.sin, empty.cos)]
     return hasher if hashes[0] == hashes[1] != hashes[2] else None
+
+
+@functools.cache
+def exact_hash() -> _core.OperatorHash | None:
+    """The same hasher, if it can read the operators' arguments too."""
+    if (hasher := quick_hash()) is None:
+        return None
+    known, other = (torch.empty(0, 0, device="cpu") for _ in range(2))
+    addresses = _torch.addresses(known)
+    for arguments, op in ((2, partial(known.permute, [0, 1])), (4, partial(known.sum, [0]))):
+        if not _hash_of(hasher, partial(hasher.start_probe, *addresses, arguments), op):
+            return None
+    calls = [(known, [0]), (known, [0]), (known, [1]), (known, [0], True), (other, [0])]
+    start = partial(hasher.start_exact, addresses)
+    hashes = [_hash_of(hasher, start, partial(torch.sum, *one)) for one in calls]
+    return hasher if hashes[0] == hashes[1] and len(set(hashes)) == len(calls) - 1 else None
+
+
+def _hash_of(hasher: _core.OperatorHash, start: Callable[[], None], op: Callable[[], Any]) -> int:
+    with _torch.unobserved():
+        start()
+        try:
+            op()
+        finally:
+            value = hasher.stop()
+    return value

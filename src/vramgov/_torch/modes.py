@@ -72,6 +72,7 @@ class Schema:
     arguments: tuple[str, ...]
     defaults: dict[str, Any]
     written: frozenset[str]
+    tensors: tuple[str, ...]
     numbers: tuple[str, ...]  # arguments that may be Python numbers to compute with
     options: tuple[str, ...]  # dimensions, flags and modes
     is_view: bool
@@ -109,6 +110,7 @@ def _read_schema(op: Any) -> Schema:
         written=frozenset(
             one.name for one in arguments if one.alias_info and one.alias_info.is_write
         ),
+        tensors=tuple(one.name for one in arguments if "Tensor" in str(one.type)),
         numbers=tuple(one.name for one in arguments if str(one.type) in _NUMBER_TYPES),
         options=tuple(one.name for one in arguments if str(one.type) in _OPTION_TYPES),
         is_view=name != "lift_fresh"

@@ -20,6 +20,11 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
+def addresses(tensor: Tensor) -> tuple[int, int]:
+    """Of torch's own objects for it and for its storage."""
+    return tensor._cdata, storage_id(tensor)
+
+
 def version(tensor: Tensor) -> int:
     """Rises with every write in place that autograd is told of."""
     return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,83 @@
+"""A function that repeats itself is no longer watched from Python, and changes still show."""
+
+import pytest
+import torch
+from test_losses import CLASS_WEIGHTS, table
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from training import DEVICE, at_most, mlp, train_both
+
+from vramgov._split.watch import Watch
+
+SETTLED = 6
+OTHER_WEIGHTS = CLASS_WEIGHTS.flip(0)
+
+
+def run(loss_of, steps=SETTLED + 2, model=None):
+    batches = [table() | {"other": table()["y"], "step": step} for step in range(steps)]
+    return train_both(model or mlp(6, 7, 5), batches, loss_of, policy=at_most(4))
+
+
+def counted(each, mask):
+    return (each * mask).sum() / mask.sum().clamp(min=1)
+
+
+def each(logits, b):
+    return F.cross_entropy(logits, b["y"], reduction="none")
+
+
+def targets_from_views(logits, b, late):
+    return F.cross_entropy(logits, (b["y"][:], b["other"][:])[late].long(), ignore_index=2)
+
+
+CHANGES = {
+    "ignored": lambda y, b, late: F.cross_entropy(y, b["y"], ignore_index=int(late)),
+    "reduction": lambda y, b, late: F.cross_entropy(y, b["y"], reduction=("mean", "sum")[late]),
+    "weights": lambda y, b, late: F.cross_entropy(y, b["y"], (CLASS_WEIGHTS, OTHER_WEIGHTS)[late]),
+    "targets": lambda y, b, late: F.cross_entropy(y, b[("y", "other")[late]], ignore_index=2),
+    "views": targets_from_views,
+    "threshold": lambda y, b, late: counted(each(y, b), b["x"][:, 0] > 0.5 * late),
+    "column": lambda y, b, late: counted(each(y, b), b["x"][:, int(late)] > 0),
+    "wrapped number": lambda y, b, late: counted(each(y, b), b["x"][:, 0] + 0.5 * late > 0),
+    "literal": lambda y, b, late: F.cross_entropy(
+        y, b["y"], torch.tensor([1, 2, 3, 4, 5 + 9 * late], dtype=y.dtype).to(DEVICE)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_late_change_of_the_count_is_followed(name):
+    results = run(lambda model, b: CHANGES[name](model(b["x"]), b, b["step"] >= SETTLED))
+    assert all(one.pieces == [4, 4, 3] for one in results), [one.note for one in results]
+
+
+@pytest.mark.filterwarnings("ignore:.*requires_grad")
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_late_change_of_a_dimension_stops_the_splitting(hidden):
+    def loss_of(model, b):
+        def soft(y):
+            return y.softmax(int(b["step"] < SETTLED))
+
+        y = model(b["x"])
+        return F.cross_entropy(checkpoint(soft, y, use_reentrant=True) if hidden else soft(y), b["y"])
+
+    assert [len(one.pieces) for one in run(loss_of)] == [3] * SETTLED + [1, 1]
+
+
+@pytest.mark.parametrize("varies", [False, True])
+def test_python_watches_only_what_varies_and_nothing_runs_twice(monkeypatch, varies):
+    watched, calls, dispatch = [], [], Watch.dispatch
+
+    def spy(*args):
+        watched.append(calls[-1])
+        return dispatch(*args)
+
+    def loss_of(model, b):
+        calls.append(b["step"])
+        return F.cross_entropy(F.leaky_relu(model(b["x"]), 0.01 * b["step"] * varies), b["y"])
+
+    monkeypatch.setattr(Watch, "dispatch", spy)
+    run(loss_of, model=nn.Linear(6, 5).double())
+    assert (SETTLED in watched) == varies
+    assert calls.count(SETTLED) == 3 + 1  # the pieces, and plain training
