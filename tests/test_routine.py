@@ -60,7 +60,9 @@ def test_a_late_change_of_a_dimension_stops_the_splitting(hidden):
             return y.softmax(int(b["step"] < SETTLED))
 
         y = model(b["x"])
-        return F.cross_entropy(checkpoint(soft, y, use_reentrant=True) if hidden else soft(y), b["y"])
+        return F.cross_entropy(
+            checkpoint(soft, y, use_reentrant=True) if hidden else soft(y), b["y"]
+        )
 
     assert [len(one.pieces) for one in run(loss_of)] == [3] * SETTLED + [1, 1]
 

@@ -105,8 +105,9 @@ def test_a_governor_takes_over_a_compact_model_that_has_no_budget(tmp_path):
 
 
 def test_an_unwrapped_model_is_freed():
-    with wrapped(stack()) as (model, optimizer, batch, loss_of):
+    with wrapped(stack(type("Local", (Block,), {}))) as (model, optimizer, batch, loss_of):
         train(model, optimizer, batch, loss_of, steps=2)
+    type(model[0]).owner = model  # as a script's classes hold its globals
     alive = weakref.ref(model)
     del model, optimizer
     gc.collect()
@@ -114,6 +115,8 @@ def test_an_unwrapped_model_is_freed():
 
 
 def test_torch_is_as_it_was_once_a_model_is_unwrapped_or_dropped():
+    pytest.importorskip("bitsandbytes")  # whose import may log an error that holds the frames
+
     def patches():
         gc.collect()
         entry = torch.autograd._engine_run_backward

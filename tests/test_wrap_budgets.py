@@ -1,5 +1,7 @@
 """`vramgov.wrap` holds its budget, foresees its peak and refuses what cannot fit."""
 
+import re
+
 import pytest
 import savings_models as models
 import torch
@@ -119,9 +121,11 @@ def test_a_backward_pass_that_cannot_fit_names_the_block():
     model = nn.Sequential(Greedy(), Greedy(), Block(), Block(), nn.Linear(128, 10))
     made = model, *stack(samples=32)[1:]
     with wrapped(made, held_bytes() + 32 * MIB) as (model, optimizer, batch, loss_of):
-        loss = loss_of(model, batch)
-        with pytest.raises(vramgov.DoesNotFit, match=r"at least 2\d\d.*MiB.* backward pass of \d"):
+        loss, least_mib = loss_of(model, batch), held_bytes() / MIB + 256
+        with pytest.raises(vramgov.DoesNotFit, match=r"backward pass of \d") as refusal:
             loss.backward()
+        named_mib = float(re.search(r"at least ([\d.]+) MiB", str(refusal.value))[1])
+        assert named_mib == pytest.approx(least_mib, abs=8)
         assert all(one.grad is None for one in model.parameters())
         train(model, optimizer, stack(samples=16)[1], loss_of)
         assert vramgov.plan_of(model)

@@ -49,6 +49,9 @@ void* HostHeap::spill(Bytes size_bytes, Bytes room_bytes) {
 }
 
 void* HostHeap::take_block(Bytes size_bytes, Bytes alignment_bytes) {
+  if (alignment_bytes <= SmallBlocks::kUnitBytes) {
+    if (void* block = small_.allocate(size_bytes)) return block;
+  }
   if ((caches() || arena_.floor_bytes() > 0) && size_bytes >= kSmallestArenaBlockBytes &&
       size_bytes <= largest_arena_block_bytes_) {
     if (void* block = arena_.allocate(size_bytes, alignment_bytes)) {
@@ -60,7 +63,8 @@ void* HostHeap::take_block(Bytes size_bytes, Bytes alignment_bytes) {
   void* block = nullptr;
   if (posix_memalign(&block, alignment_bytes, size_bytes) != 0) return nullptr;
   std::unique_ptr<void, void (*)(void*)> owner(block, std::free);
-  outside_.add_block(reinterpret_cast<Address>(block), size_bytes);
+  // Whatever was adopted at this address is gone, or malloc could not have returned it.
+  outside_.replace(reinterpret_cast<Address>(block), size_bytes);
   return owner.release();
 }
 
@@ -72,7 +76,9 @@ void HostHeap::deallocate(void* block) noexcept {
     settle();
     return;
   }
-  const bool is_from_malloc = !file_tier_.deallocate(address);
+  const bool is_small = small_.contains(address);
+  if (is_small) small_.deallocate(block);
+  const bool is_from_malloc = !is_small && !file_tier_.deallocate(address);
   if (is_from_malloc) outside_.remove_at(address);
   gauge().show(ram_bytes(), file_tier_.spilled_bytes());
   guard.unlock();
@@ -130,20 +136,20 @@ void HostHeap::take_back() { resize_reservation(reservation_bytes() + lent_bytes
 std::uint64_t HostHeap::adopt(Address start, Bytes size_bytes) {
   if (start == 0 || size_bytes <= 0 || arena_.contains(start)) return 0;
   const std::lock_guard guard(mutex_);
-  if (file_tier_.overlaps(start, size_bytes)) return 0;
-  if (outside_.sorted().add(start, size_bytes, ++last_ticket_) == 0) return 0;
+  if (small_.contains(start) || file_tier_.overlaps(start, size_bytes)) return 0;
+  if (outside_.add(start, size_bytes, ++last_ticket_) == 0) return 0;
   settle();
   return last_ticket_;
 }
 
 void HostHeap::disown(Address start, Bytes size_bytes, std::uint64_t ticket) {
   const std::lock_guard guard(mutex_);
-  if (ticket != 0) outside_.sorted().remove_tagged(start, size_bytes, ticket);
+  if (ticket != 0) outside_.remove_tagged(start, size_bytes, ticket);
 }
 
 bool HostHeap::counts(Address address) {
   const std::lock_guard guard(mutex_);
-  return arena_.contains(address) || outside_.sorted().contains(address) ||
+  return arena_.contains(address) || small_.contains(address) || outside_.contains(address) ||
          file_tier_.overlaps(address, 1);
 }
 

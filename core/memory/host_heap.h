@@ -8,7 +8,8 @@
 #include "memory/arena.h"
 #include "memory/file_tier.h"
 #include "memory/heap.h"
-#include "memory/lazy_range_map.h"
+#include "memory/range_map.h"
+#include "memory/small_blocks.h"
 #include "platform/process.h"
 #include "platform/torch_hooks.h"
 
@@ -62,7 +63,9 @@ class HostHeap final : public Heap, public HostAllocator {
  private:
   void* take_block(Bytes size_bytes, Bytes alignment_bytes);
   void* spill(Bytes size_bytes, Bytes room_bytes);
-  Bytes outside_bytes() const { return outside_.total_bytes() + file_tier_.ram_bytes(); }
+  Bytes outside_bytes() const {
+    return small_.total_bytes() + outside_.total_bytes() + file_tier_.ram_bytes();
+  }
   Bytes ram_bytes() const { return arena_block_bytes_ + outside_bytes(); }
   Bytes allocated_bytes() const { return ram_bytes() + file_tier_.spilled_bytes(); }
   Bytes reserved_ram_bytes() const { return arena_.reserved_bytes() + outside_bytes(); }
@@ -76,7 +79,8 @@ class HostHeap final : public Heap, public HostAllocator {
   void restart_in_child() noexcept;
 
   Arena arena_;
-  LazyRangeMap outside_;  // malloc's blocks and adopted ones
+  SmallBlocks small_;
+  RangeMap outside_;  // malloc's blocks and adopted ones
   FileTier file_tier_;
   const Bytes largest_arena_block_bytes_;
   Bytes arena_block_bytes_ = 0;

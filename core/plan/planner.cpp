@@ -138,7 +138,8 @@ Plan Planner::follow(const Situation& situation, Aim aim) {
         situation.samples <= before.samples && situation.accumulates == before.accumulates &&
         situation.fewest_samples == before.fewest_samples;
     const bool still_fits = gained_bytes >= 0 || peak_bytes <= budget_for(situation);
-    const bool could_relax = aim == Aim::kFit && gained_bytes > last_->plan.bound_bytes / 16;
+    const Bytes own_bytes = last_->plan.bound_bytes - before.other_bytes;
+    const bool could_relax = aim == Aim::kFit && gained_bytes > own_bytes / 16;
     if (is_same_work && still_fits && !could_relax) {
       Plan same = last_->plan;
       for (Bytes* bytes : {&same.peak_bytes, &same.bound_bytes, &same.plain_peak_bytes}) {

@@ -50,7 +50,8 @@ struct {
   const char* (*overload)(const void* record);
   bool (*is_int_list)(const Boxed*);
   std::ostream& (*print)(std::ostream&, const Boxed&);
-  std::uint64_t inputs_words = ~std::uint64_t{0};  // a bit for each in at::RecordFunction that may be
+  std::uint64_t inputs_words =
+      ~std::uint64_t{0};  // a bit for each in at::RecordFunction that may be
   std::uint32_t tensor_tag;
   std::uint32_t list_tag;
 } torch_calls;
@@ -116,7 +117,8 @@ std::unique_ptr<char> probe_layout(const void* record) {
   for (int word = 0; word < kWordsSearched; ++word) {
     const auto [inputs, size] = list_at(record, word);
     const auto address = reinterpret_cast<Address>(inputs);
-    if (size != probed_arguments || address < here || address > reinterpret_cast<Address>(record) + kNearBytes ||
+    if (size != probed_arguments || address < here ||
+        address > reinterpret_cast<Address>(record) + kNearBytes ||
         reinterpret_cast<Address>(inputs[0].tensor) != known_addresses[0] ||
         inputs[0].tensor->storage != known_addresses[1]) {
       continue;

@@ -4,11 +4,11 @@ The parameter itself moves, so `state_dict()`, clipping and accumulation see ord
 During a forward pass, a module's attribute gives a copy on the device instead.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -181,12 +181,17 @@ def _must_stay(module: nn.Module) -> bool:
     return is_fixed or (bool(is_special) and hasattr(module, "weight"))
 
 
+# A class keeps its module's globals alive, and so perhaps a model.
+_USES_DATA: WeakKeyDictionary[type, dict[bool, bool]] = WeakKeyDictionary()
+
+
 def uses_data(module: nn.Module, in_methods: bool) -> bool:
-    kind: Any = type(module)
-    return _mentions_data(kind, in_methods)
+    known = _USES_DATA.setdefault(type(module), {})
+    if in_methods not in known:
+        known[in_methods] = _mentions_data(type(module), in_methods)
+    return known[in_methods]
 
 
-@functools.cache
 def _mentions_data(kind: Any, in_methods: bool) -> bool:
     """Whether `forward`, or a method that it calls, has that attribute in its code."""
     seen, names = set(), ["forward"]

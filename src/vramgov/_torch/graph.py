@@ -1,10 +1,12 @@
 """What autograd's nodes hold."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
+
+_SAVED_NAMES: WeakKeyDictionary[type, list[str]] = WeakKeyDictionary()
 
 
 def node_order(node: Any) -> int:
@@ -15,7 +17,9 @@ def node_order(node: Any) -> int:
 def tensors_saved_by(node: Any) -> Iterator[Tensor]:
     """Unpacks nothing, so it starts no recomputation and no transfer."""
     kind: type = type(node)
-    for name in _saved_names(kind):
+    if (names := _SAVED_NAMES.get(kind)) is None:
+        names = _SAVED_NAMES[kind] = [one for one in dir(kind) if one.startswith("_raw_saved_")]
+    for name in names:
         try:
             saved = getattr(node, name)
         except RuntimeError:  # the backward pass has freed it
@@ -23,8 +27,3 @@ def tensors_saved_by(node: Any) -> Iterator[Tensor]:
         for one in saved if isinstance(saved, (tuple, list)) else [saved]:
             if isinstance(data := getattr(one, "data", None), Tensor):
                 yield data
-
-
-@cache
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
