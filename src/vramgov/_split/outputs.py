@@ -19,9 +19,9 @@ class Outputs:
         self._joined: list[Tensor] = []
         self._dtypes = method.output_dtypes
 
-    @torch.no_grad()
     def add(self, output: Any, rows: Sequence[int], weight: float | Tensor) -> None:
         tree, tensors, constants = output_leaves(output)
+        tensors = [one.detach() for one in tensors]
         axes = self._method.output_axes
         if len(tensors) != len(axes):
             raise Refusal("the function returns other values for other samples")
@@ -31,7 +31,8 @@ class Outputs:
                 self._blank(*pair, len(rows)) for pair in zip(tensors, axes, strict=True)
             ]
             # Built anew, since a tree holds on to the containers that it was taken from.
-            self._tree, _, self._constants = output_leaves(_replace(tree, self._joined))
+            self._tree = Tree(_replace(tree, self._joined), "output", into_objects=True)
+            self._constants = constants
         require_same_constants(constants, self._constants)
 
         for joined, tensor, axis in zip(self._joined, tensors, axes, strict=True):

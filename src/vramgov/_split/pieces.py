@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -124,24 +125,23 @@ class Run:
             if any(isinstance(one, nn.Parameter) for one in program.constants):
                 recipe.programs = None  # a gathered one has no memory between passes
         counts = None if recipe.programs is None else self._count_by(recipe.programs)
+        if counts and recipe.weighs_by_targets and not self._weighing:
+            self._weights: Sequence[float | Tensor] = _shares_of_targets(counts[0], self.cuts)
+            return
         sums = totals = counts and {i: one.sum(dtype=torch.float64) for i, one in counts.items()}
         if self._weighing:
             self._samples, totals = self._weighing.agree(self._samples, recipe, sums)
             if totals is None:
                 recipe.programs = None
-        self._weights: Sequence[float | Tensor] = [
-            1.0 if recipe.method.adds_up else self._share(cut) for cut in self.cuts
-        ]
+        self._weights = [1.0 if recipe.method.adds_up else self._share(cut) for cut in self.cuts]
         if totals is None:
             self._count_in_a_pass()
         elif not recipe.weighs_by_targets:
             self._totals = totals
         elif counts and sums:
-            self._weights = _shares_of_targets(counts[0], self.cuts, self.batch.samples)
-            if self._weighing:
-                total = float(totals[0])
-                share = float(sums[0]) / total if total else self.batch.samples / self._samples
-                self._weights = [one * share for one in self._weights]
+            total = float(totals[0])
+            share = float(sums[0]) / total if total else self.batch.samples / self._samples
+            self._weights = [one * share for one in _shares_of_targets(counts[0], self.cuts)]
 
     def _count_by(self, programs: dict[int, Program]) -> dict[int, Tensor]:
         try:
@@ -250,20 +250,19 @@ class Run:
             raise Refusal("the function computes with Python numbers that depend on the batch")
 
 
-def _shares_of_targets(
-    targets: Tensor, cuts: Sequence[Cut], samples: int
-) -> Sequence[float | Tensor]:
-    """With no targets at all, the shares of the samples."""
-    each = targets.reshape(samples, -1).sum(1, dtype=torch.float64)
+def _shares_of_targets(counted: Tensor, cuts: Sequence[Cut]) -> Sequence[float | Tensor]:
+    """With no targets at all, the shares of the samples. On the host numpy is quicker."""
+    ends = [0, *accumulate(len(cut.rows) for cut in cuts)]
+    each: Any = (counted.numpy() if counted.is_cpu else counted).reshape(ends[-1], -1).sum(1)
+    if not all(isinstance(cut.rows, range) for cut in cuts):
+        order = [row for cut in cuts for row in cut.rows]
+        each = each[order if counted.is_cpu else torch.tensor(order).to(each, non_blocking=True)]
     each += each.sum() == 0
-    each /= each.sum()
-    if all(isinstance(cut.rows, range) for cut in cuts):
-        parts = [each[cut.rows[0] : cut.rows[-1] + 1] for cut in cuts]
-    else:
-        order = torch.tensor([row for cut in cuts for row in cut.rows])
-        ordered = each[order.to(each.device, non_blocking=True)]
-        parts = list(ordered.split([len(cut.rows) for cut in cuts]))
-    return [float(one.sum()) if one.is_cpu else one.sum() for one in parts]
+    parts = [each[begin:end].sum() for begin, end in pairwise(ends)]
+    if counted.is_cpu:
+        total = int(sum(parts))
+        return [int(one) / total for one in parts]
+    return (torch.stack(parts).double() / each.sum()).unbind()
 
 
 def run_whole(job: Job, batch: Batch, backward: Callable[[Tensor], None] | None) -> Any:
