@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+import transformers
 import turns
 from common import dense_tokens, gpt2, own_loss, paragraphs, plain_step
 from torch.distributed.fsdp import fully_shard
@@ -65,6 +66,7 @@ def main(device: str) -> None:
 
 
 if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
     dist.init_process_group("gloo", f"file://{sys.argv[2]}", world_size=2, rank=int(sys.argv[3]))
     turns.serve(partial(_make, sys.argv[1], sys.argv[2].endswith("ours")), sys.argv[1])
     dist.destroy_process_group()

@@ -9,6 +9,12 @@
 namespace vramgov::bindings {
 namespace {
 
+template <auto kRows>
+auto array_of(Meeting& meeting) {
+  const std::span rows = (meeting.*kRows)();
+  return nb::ndarray<nb::numpy, std::int64_t>(rows.data(), {rows.size()});
+}
+
 void bind_meeting(nb::module_& module) {
   nb::enum_<Standing>(module, "Standing")
       .value("fine", Standing::kFine)
@@ -45,16 +51,11 @@ void bind_meeting(nb::module_& module) {
       .def_ro("is_spoiled", &Ruling::is_spoiled)
       .def_ro("wishes", &Ruling::wishes);
   nb::class_<Meeting>(module, "Meeting")
-      .def(nb::init<int, int>())
+      .def(nb::init<int>())
       .def("say", &Meeting::say)
       .def("say_flags", &Meeting::say_flags)
-      .def(
-          "table",
-          [](Meeting& meeting) {
-            const std::span table = meeting.table();
-            return nb::ndarray<nb::numpy, std::int64_t>(table.data(), {table.size()});
-          },
-          nb::rv_policy::reference_internal)
+      .def("said", array_of<&Meeting::said>, nb::rv_policy::reference_internal)
+      .def("table", array_of<&Meeting::table>, nb::rv_policy::reference_internal)
       .def("rule", &Meeting::rule)
       .def("numbers", &Meeting::numbers)
       .def("flags", &Meeting::flags);

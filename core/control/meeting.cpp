@@ -17,14 +17,22 @@ bool says_the_same(const Word& left, const Word& right) {
   return left.topic == right.topic && left.detail == right.detail;
 }
 
+Word word_in(std::span<const std::int64_t> rows, int rank) {
+  const std::span row = rows.subspan(rank * kRow, kHead);
+  return {.topic = static_cast<Topic>(row[0]),
+          .detail = row[1],
+          .standing = static_cast<Standing>(row[2]),
+          .wishes = static_cast<int>(row[3])};
+}
+
 }  // namespace
 
-Meeting::Meeting(int rank, int size) : rank_(rank), size_(size), table_(size * kRow) {}
+Meeting::Meeting(int size) : size_(size), said_(size * kRow), table_(size * kRow) {}
 
 std::span<std::int64_t> Meeting::begin(const Word& word, bool has_room) {
   if (!has_room) throw InvalidInput("That is too much for one message between ranks.");
-  std::ranges::fill(table_, 0);
-  const std::span row = std::span(table_).subspan(rank_ * kRow, kRow);
+  const std::span row = std::span(said_).first(kRow);
+  std::ranges::fill(row, 0);
   row[0] = static_cast<std::int64_t>(word.topic);
   row[1] = word.detail;
   row[2] = static_cast<std::int64_t>(word.standing);
@@ -32,9 +40,14 @@ std::span<std::int64_t> Meeting::begin(const Word& word, bool has_room) {
   return row.subspan(kHead);
 }
 
+void Meeting::copy_for_all() {
+  for (std::size_t at = kRow; at < said_.size(); ++at) said_[at] = said_[at - kRow];
+}
+
 void Meeting::say(const Word& word, const std::vector<double>& numbers) {
   const std::span body = begin(word, numbers.size() <= kMostNumbers);
   std::ranges::transform(numbers, body.begin(), std::bit_cast<std::int64_t, double>);
+  copy_for_all();
 }
 
 void Meeting::say_flags(const Word& word, const std::vector<bool>& flags) {
@@ -42,14 +55,7 @@ void Meeting::say_flags(const Word& word, const std::vector<bool>& flags) {
   for (std::size_t at = 0; at < flags.size(); ++at) {
     if (flags[at]) body[at / 64] |= std::bit_cast<std::int64_t>(std::uint64_t{1} << at % 64);
   }
-}
-
-Word Meeting::word_of(int rank) const {
-  const std::span row = std::span(table_).subspan(rank * kRow, kHead);
-  return {.topic = static_cast<Topic>(row[0]),
-          .detail = row[1],
-          .standing = static_cast<Standing>(row[2]),
-          .wishes = static_cast<int>(row[3])};
+  copy_for_all();
 }
 
 std::span<const std::int64_t> Meeting::body_of(int rank) const {
@@ -60,7 +66,7 @@ Ruling Meeting::rule() const {
   std::vector<Word> words;
   Ruling ruling;
   for (int rank = 0; rank < size_; ++rank) {
-    ruling.wishes |= words.emplace_back(word_of(rank)).wishes;
+    ruling.wishes |= words.emplace_back(word_in(table_, rank)).wishes;
   }
   const auto because_of = [&](auto word, Turn turn) {
     ruling.turn = turn;
@@ -74,7 +80,7 @@ Ruling Meeting::rule() const {
   if (worst->standing == Standing::kDoesNotFit) return because_of(worst, Turn::kDoesNotFit);
   ruling.is_spoiled = worst->standing == Standing::kSpoiled;
 
-  const Word& own = words[rank_];
+  const Word own = word_in(said_, 0);
   const auto other =
       std::ranges::find_if(words, [&](const Word& one) { return !says_the_same(one, own); });
   if (other == words.end()) return ruling;

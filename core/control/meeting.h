@@ -52,18 +52,20 @@ struct Ruling {
   int wishes = 0;  // of all ranks together
 };
 
-// One rank says its word, the ranks sum their tables, and each reads the ruling. Not thread-safe.
+// One rank says its word, each sends a row of `said` to each one's `table`, and all read the
+// ruling. Not thread-safe.
 class Meeting {
  public:
   static constexpr int kMostNumbers = 64;
   static constexpr int kMostFlags = 64 * kMostNumbers;
 
-  Meeting(int rank, int size);
+  explicit Meeting(int size);
 
   // These throw InvalidInput if there are too many.
   void say(const Word& word, const std::vector<double>& numbers);
   void say_flags(const Word& word, const std::vector<bool>& flags);
 
+  std::span<std::int64_t> said() { return said_; }
   std::span<std::int64_t> table() { return table_; }
 
   Ruling rule() const;
@@ -74,11 +76,11 @@ class Meeting {
 
  private:
   std::span<std::int64_t> begin(const Word& word, bool has_room);
+  void copy_for_all();
   std::span<const std::int64_t> body_of(int rank) const;
-  Word word_of(int rank) const;
 
-  int rank_;
   int size_;
+  std::vector<std::int64_t> said_;
   std::vector<std::int64_t> table_;
 };
 

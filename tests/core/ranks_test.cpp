@@ -21,10 +21,13 @@ int between(std::mt19937& random, int low, int high) {
 template <class Say>
 std::vector<Meeting> meet(int size, const Say& say) {
   std::vector<Meeting> all;
-  for (int rank = 0; rank < size; ++rank) say(all.emplace_back(rank, size), rank);
-  std::vector<std::int64_t> sum(all[0].table().size());
-  for (Meeting& one : all) std::ranges::transform(sum, one.table(), sum.begin(), std::plus());
-  for (Meeting& one : all) std::ranges::copy(sum, one.table().begin());
+  for (int rank = 0; rank < size; ++rank) say(all.emplace_back(size), rank);
+  const std::size_t row = all[0].table().size() / size;
+  for (int from = 0; from < size; ++from) {
+    for (int to = 0; to < size; ++to) {
+      std::ranges::copy(all[from].said().subspan(to * row, row), &all[to].table()[from * row]);
+    }
+  }
   return all;
 }
 

@@ -36,7 +36,8 @@ class Channel:
         self._ranks, self._like, self._name = sorted(ranks), like, name
         self.rank, self.size = self._ranks.index(dist.get_rank()), len(ranks)
         self._group = _torch.private_group(like, name, self.rank, self.size)
-        self._meeting = _core.Meeting(self.rank, self.size)
+        self._meeting = _core.Meeting(self.size)
+        self._said = torch.from_numpy(self._meeting.said())
         self._table = torch.from_numpy(self._meeting.table())
         #: Whether a meeting since `begin` has ended in an error for all.
         self.others_know = False
@@ -109,8 +110,8 @@ class Channel:
         if self._group is None:
             raise Error("This governor is closed.")
         try:
-            with _torch.unobserved():
-                self._group.allreduce([self._table]).wait()
+            with _torch.unobserved():  # one round of messages, where a sum takes two for each rank
+                self._group.alltoall_base(self._table, self._said, [], []).wait()
         except RuntimeError as error:
             raise RankFailed(f"Another rank has ended, or does not answer: {error}") from None
         ruling = self._meeting.rule()

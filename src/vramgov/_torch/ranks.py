@@ -48,7 +48,7 @@ def private_group(like: Any, name: str, rank: int, size: int) -> Any:
     """Over gloo, with `like`'s timeout. torch's own names for groups repeat after torchrun has
     restarted the job, when its store still has the addresses of the ranks that are gone."""
     if dist.get_backend(like) == "fake":
-        return _Echo(rank, size)
+        return _Echo()
     options = getattr(like._get_backend(like._device_types[0]), "options", None)
     timeout = getattr(options, "_timeout", dist.default_pg_timeout)
     store = torch._C._distributed_c10d.PrefixStore(name, dist.distributed_c10d._get_default_store())
@@ -58,12 +58,8 @@ def private_group(like: Any, name: str, rank: int, size: int) -> Any:
 class _Echo:
     """In an estimate, which runs one rank, the others say what it does."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
-
-    def allreduce(self, tables: list[Tensor]) -> "_Echo":
-        rows = tables[0].numpy().reshape(self._size, -1)
-        rows[:] = rows[self._rank]
+    def alltoall_base(self, table: Tensor, said: Tensor, *_: object) -> "_Echo":
+        table.numpy()[:] = said.numpy()
         return self
 
     def wait(self) -> None:
