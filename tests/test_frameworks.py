@@ -1,6 +1,7 @@
 """Trainer, Lightning and Accelerate learn and log with a governor what they do without."""
 
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -179,3 +180,8 @@ with Guest(model, torch.optim.SGD(model.parameters()), None, {"savings": False})
 
 def test_accumulation_needs_no_room_for_two_sets_of_gradients(gpu):
     gpu.run_python(ACCUMULATION)
+
+
+def test_on_a_card_each_adapter_finishes_what_its_framework_does_not(gpu):
+    pytest.importorskip("lightning")
+    gpu.run_python(Path(__file__).with_name("framework_cards.py"))
