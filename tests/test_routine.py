@@ -14,8 +14,9 @@ SETTLED = 6
 OTHER_WEIGHTS = CLASS_WEIGHTS.flip(0)
 
 
-def run(loss_of, steps=SETTLED + 2, model=None):
-    batches = [table() | {"other": table()["y"], "step": step} for step in range(steps)]
+def run(loss_of, model=None):
+    more = {"other": table()["y"], "u": torch.randn(11).double(), "v": torch.randn(11).double()}
+    batches = [table() | more | {"step": step} for step in range(SETTLED + 2)]
     return train_both(model or mlp(6, 7, 5), batches, loss_of, policy=at_most(4))
 
 
@@ -40,6 +41,12 @@ CHANGES = {
     "threshold": lambda y, b, late: counted(each(y, b), b["x"][:, 0] > 0.5 * late),
     "column": lambda y, b, late: counted(each(y, b), b["x"][:, int(late)] > 0),
     "wrapped number": lambda y, b, late: counted(each(y, b), b["x"][:, 0] + 0.5 * late > 0),
+    "scale": lambda y, b, late: counted(
+        each(y, b), F.interpolate(b["x"][:, None], scale_factor=(0.5, 1.0)[late])[:, 0, 1] > 0
+    ),
+    "listed": lambda y, b, late: counted(
+        each(y, b), torch.einsum("i,i->i", b["x"][:, 0].abs(), b[("u", "v")[late]]) > 0
+    ),
     "literal": lambda y, b, late: F.cross_entropy(
         y, b["y"], torch.tensor([1, 2, 3, 4, 5 + 9 * late], dtype=y.dtype).to(DEVICE)
     ),

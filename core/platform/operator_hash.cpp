@@ -26,6 +26,7 @@ struct Callback {
   std::array<bool, 104> flags{true};
 };
 constexpr int kNeedsInputsFlag = 10;
+constexpr std::uint32_t kTags = 256;
 
 // The start of c10::TensorImpl.
 struct TensorHead {
@@ -33,10 +34,22 @@ struct TensorHead {
   Address storage;
 };
 
-// c10::IValue. The payload is a pointer only under the tag of a tensor.
+struct ListHead;
+
+// c10::IValue.
 struct Boxed {
-  const TensorHead* tensor;
+  const void* payload;
   std::uint32_t tag;
+
+  const TensorHead* tensor() const { return static_cast<const TensorHead*>(payload); }
+  const ListHead* list() const { return static_cast<const ListHead*>(payload); }
+};
+
+// The start of c10::detail::ListImpl.
+struct ListHead {
+  std::array<Address, 2> table_and_counts;
+  const Boxed* begin;
+  const Boxed* end;
 };
 
 struct BoxedList {
@@ -48,12 +61,13 @@ struct BoxedList {
 struct {
   const char* (*name)(const void* record);
   const char* (*overload)(const void* record);
-  bool (*is_int_list)(const Boxed*);
+  std::size_t (*count_inputs)(const void* record);
   std::ostream& (*print)(std::ostream&, const Boxed&);
   std::uint64_t inputs_words =
       ~std::uint64_t{0};  // a bit for each in at::RecordFunction that may be
   std::uint32_t tensor_tag;
   std::uint32_t list_tag;
+  std::array<bool, kTags> is_plain;
 } torch_calls;
 
 thread_local std::uint64_t hash;
@@ -88,22 +102,32 @@ bool is_operator(const void* record) {
 
 void leave_call(const void* record, void* /*context*/) { depth -= is_operator(record) ? 1 : 0; }
 
+// Other values, such as process groups, would print addresses or tensors.
+void mix_values(std::span<const Boxed> values, std::ostream& text) {
+  mix(values.size());
+  for (const Boxed& value : values) {
+    mix(value.tag);
+    if (value.tag == torch_calls.tensor_tag) {
+      mix_place(reinterpret_cast<Address>(value.tensor()));
+      mix_place(value.tensor()->storage);
+    } else if (value.tag == torch_calls.list_tag) {
+      mix_values({value.list()->begin, value.list()->end}, text);
+    } else if (torch_calls.is_plain[value.tag % kTags]) {
+      torch_calls.print(text, value).put(',');
+    }
+  }
+}
+
 std::unique_ptr<char> hash_call(const void* record) {
   if (!is_operator(record) || depth++ > 0) return nullptr;
   mix(torch_calls.name(record));
   mix(torch_calls.overload(record));
   thread_local std::ostringstream text;
   text.str({});
-  const BoxedList& inputs = list_at(record, std::countr_zero(torch_calls.inputs_words));
-  for (const Boxed& input : std::span(inputs.first, inputs.size)) {
-    if (input.tag == torch_calls.tensor_tag) {
-      mix_place(reinterpret_cast<Address>(input.tensor));
-      mix_place(input.tensor->storage);
-    } else if (input.tag != torch_calls.list_tag || torch_calls.is_int_list(&input)) {
-      torch_calls.print(text, input);
-    }
-    text.put(',');
-  }
+  const BoxedList& stack = list_at(record, std::countr_zero(torch_calls.inputs_words));
+  // TorchScript passes its whole stack.
+  const std::size_t count = std::min(stack.size, torch_calls.count_inputs(record));
+  mix_values(std::span(stack.first, stack.size).last(count), text);
   mix(text.view());
   return nullptr;
 }
@@ -119,12 +143,17 @@ std::unique_ptr<char> probe_layout(const void* record) {
     const auto address = reinterpret_cast<Address>(inputs);
     if (size != probed_arguments || address < here ||
         address > reinterpret_cast<Address>(record) + kNearBytes ||
-        reinterpret_cast<Address>(inputs[0].tensor) != known_addresses[0] ||
-        inputs[0].tensor->storage != known_addresses[1]) {
+        reinterpret_cast<Address>(inputs[0].tensor()) != known_addresses[0] ||
+        inputs[0].tensor()->storage != known_addresses[1] ||
+        inputs[1].list()->end != inputs[1].list()->begin + 2) {
       continue;
     }
     torch_calls.tensor_tag = inputs[0].tag;
     torch_calls.list_tag = inputs[1].tag;
+    torch_calls.is_plain[inputs[1].list()->begin->tag % kTags] = true;
+    for (const Boxed& one : std::span(inputs, size).subspan(2)) {
+      torch_calls.is_plain[one.tag % kTags] = true;
+    }
     hash |= std::uint64_t{1} << word;
   }
   hash = torch_calls.inputs_words &= hash;
@@ -152,7 +181,7 @@ OperatorHash::OperatorHash(const std::string& library) {
   find(remove_, "_ZN2at14removeCallbackEm");
   find(torch_calls.name, "_ZNK2at14RecordFunction4nameEv");
   find(torch_calls.overload, "_ZNK2at14RecordFunction13overload_nameEv");
-  find(torch_calls.is_int_list, "_ZNK3c106IValue9isIntListEv");
+  find(torch_calls.count_inputs, "_ZNK2at14RecordFunction10num_inputsEv");
   find(torch_calls.print, "_ZN3c10lsERSoRKNS_6IValueE");
 }
 

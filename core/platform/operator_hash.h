@@ -18,12 +18,12 @@ class OperatorHash {
 
   // Of the operators' names alone.
   void start();
-  // Also of every argument that is not a tensor, and of where the `known` tensors and storages
-  // are passed. Needs successful probes.
+  // Also of their plain arguments, and of where the `known` tensors and storages are passed. Needs
+  // successful probes.
   void start_exact(std::vector<Address> known);
-  // Finds where torch keeps arguments, from an operator that has this many: the tensor, a list and
-  // others. `stop` returns 0 if they are not as expected. Two probes with different numbers rule
-  // out what earlier calls have left on the stack.
+  // Finds how torch keeps arguments, from an operator that has this many: the tensor, a list of two
+  // and others, whose types count as plain from then on. `stop` returns 0 if they are not as
+  // expected. Probes with different numbers rule out what earlier calls have left on the stack.
   void start_probe(Address tensor, Address storage, std::size_t arguments);
   std::uint64_t stop();
 
