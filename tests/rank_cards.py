@@ -6,7 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from training import assert_match
 
@@ -16,7 +16,7 @@ from vramgov import _memory, dryrun
 rank, has_own_card = int(os.environ["RANK"]), torch.cuda.device_count() > 1
 torch.cuda.set_device(rank * has_own_card)
 dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_card else "gloo")
-mesh = init_device_mesh("cuda", (2,))
+mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
 memory = _memory.attach(torch.device("cuda"))
 
 for engine in "ddp", "fsdp", "offload":

@@ -14,7 +14,7 @@ namespace vramgov::estimate {
 class CacheModel final : public Allocator {
  public:
   // Between free blocks of one size, some releases of torch take the one in the oldest segment, and
-  // others the lowest address, which is usually in the newest.
+  // others the lowest address, which on the dry-run GPU is in the newest.
   enum class Ties { kOldest, kNewest };
 
   explicit CacheModel(Ties ties) : ties_(ties) {}

@@ -191,7 +191,13 @@ void DeviceMemory::fill(Address start, std::byte value, std::size_t bytes) {
 
 Address DeviceMemory::take_addresses(std::size_t bytes, std::size_t alignment, bool from_allocate) {
   require(bytes < kUnlimited && alignment < kUnlimited, kOutOfMemory);
-  void* mapped = mmap(nullptr, bytes + alignment, PROT_NONE,
+  // Older versions of torch choose among equal blocks by address. So that they choose alike in
+  // every run, each range is asked for below the last, in a part that Linux leaves empty.
+  constexpr Address kTop = Address{80} << 40;
+  constexpr Address kBottom = Address{20} << 40;
+  if (last_asked_ < kBottom + bytes + alignment) last_asked_ = kTop;
+  last_asked_ -= std::min(bytes + alignment, kTop);
+  void* mapped = mmap(pointer(last_asked_), bytes + alignment, PROT_NONE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   require(mapped != MAP_FAILED, kOutOfMemory);
   const auto raw = reinterpret_cast<Address>(mapped);

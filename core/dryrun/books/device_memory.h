@@ -92,6 +92,7 @@ class DeviceMemory {
   Ranges<Mapping> mappings_;
   std::map<Handle, std::shared_ptr<Charge>> handles_;
   Handle last_handle_ = 0;
+  Address last_asked_ = 0;
 };
 
 }  // namespace vramgov::dryrun
