@@ -52,7 +52,8 @@ class _Collective:
         with unobserved():
             if not self._before(rows, group.rank() if op is None else output_tensor):
                 return None
-        if not rows.is_cpu or not type(self._own).__name__.startswith("Default"):
+        is_gloo = rows.is_cpu or isinstance(group._get_backend(rows.device), dist.ProcessGroupGloo)
+        if not is_gloo or not type(self._own).__name__.startswith("Default"):
             return self._own(output_tensor, input_tensor, group=group, **options)
         # In place: gloo's own make copies, which a limit could refuse on one rank alone.
         if op is None:
