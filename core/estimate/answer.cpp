@@ -37,13 +37,12 @@ Need measure(const Trace& trace, Allocator& allocator, int strides, Bytes allowa
           .fits = gpu ? std::optional(least_bytes <= room_bytes) : std::nullopt};
 }
 
-// Which model reproduces the run, if one does.
-std::optional<CacheModel::Ties> ties_of(const Recording& recording) {
-  for (const auto ties : {CacheModel::Ties::kOldest, CacheModel::Ties::kNewest}) {
-    CacheModel model(ties);
-    const std::optional<Peaks> peaks = replay(recording.trace(), model, kPlenty);
-    if (peaks && peaks->reserved_bytes == recording.peak_reserved_bytes()) return ties;
-  }
+// The model of torch's allocator, if it reproduces the run.
+std::optional<CacheModel::Ties> ties_of(const Recording& recording, Allocator& torch) {
+  const CacheModel::Ties ties = CacheModel::ties_of(torch);
+  CacheModel model(ties);
+  const std::optional<Peaks> peaks = replay(recording.trace(), model, kPlenty);
+  if (peaks && peaks->reserved_bytes == recording.peak_reserved_bytes()) return ties;
   return std::nullopt;
 }
 
@@ -87,7 +86,7 @@ std::optional<Answer> assess(const Recording& recording, const Question& questio
   answer.nccl_bytes = nccl_bytes(question.gpu, question.world_size);
   const Bytes allowance_bytes = answer.context_bytes + answer.cudnn_bytes + answer.nccl_bytes;
 
-  const auto ties = ties_of(recording);
+  const auto ties = ties_of(recording, torch);
   const auto need_of = [&](Trace variant) {
     if (question.ends_with_a_step) variant = closed(std::move(variant));
     if (!ties) return measure(variant, torch, kLeastStrides, allowance_bytes, question.gpu);

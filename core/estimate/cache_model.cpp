@@ -1,8 +1,10 @@
 #include "estimate/cache_model.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
+#include "base/error.h"
 #include "base/rounding.h"
 
 namespace vramgov::estimate {
@@ -17,6 +19,26 @@ Bytes segment_bytes_for(Bytes bytes) {
 }
 
 }  // namespace
+
+// Half of an old segment and all of a new one are free. The old one can be used whole afterwards
+// only if the next block goes to the new one.
+CacheModel::Ties CacheModel::ties_of(Allocator& allocator) {
+  constexpr Bytes kHalfBytes = 20 * kMiB;
+  const auto take = [&](int halves) {
+    const std::optional<Handle> block = allocator.allocate(halves * kHalfBytes, 0);
+    if (!block) throw Error("the dry-run GPU has no memory left.");
+    return *block;
+  };
+  allocator.start(kGiB);
+  allocator.free(take(2));
+  const std::array halves{take(1), take(1), take(1)};
+  allocator.free(halves[0]);
+  allocator.free(halves[2]);
+  take(1);
+  allocator.free(halves[1]);
+  take(2);
+  return allocator.finish().reserved_bytes == 3 * kHalfBytes ? Ties::kNewest : Ties::kOldest;
+}
 
 void CacheModel::start(Bytes room_bytes) {
   free_.clear();

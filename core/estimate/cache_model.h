@@ -17,6 +17,8 @@ class CacheModel final : public Allocator {
   // others the lowest address, which on the dry-run GPU is in the newest.
   enum class Ties { kOldest, kNewest };
 
+  static Ties ties_of(Allocator& allocator);
+
   explicit CacheModel(Ties ties) : ties_(ties) {}
 
   void start(Bytes room_bytes) override;

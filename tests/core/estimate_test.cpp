@@ -257,3 +257,10 @@ TEST(names_and_counts_as_people_type_them) {
     CHECK(check::throws<InvalidInput>([&] { parse_count(text); }, "Write it like"));
   }
 }
+
+TEST(the_choice_between_equal_blocks_is_found_by_trying) {
+  for (const auto ties : {CacheModel::Ties::kOldest, CacheModel::Ties::kNewest}) {
+    CacheModel allocator(ties);
+    CHECK(CacheModel::ties_of(allocator) == ties);
+  }
+}
