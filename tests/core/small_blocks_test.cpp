@@ -10,7 +10,7 @@
 using namespace vramgov;
 
 TEST(blocks_are_aligned_apart_and_counted_to_the_byte) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   SmallBlocks blocks;
   std::vector<std::span<char>> live;
   Bytes total_bytes = 0;

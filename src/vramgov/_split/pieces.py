@@ -262,7 +262,7 @@ def _shares_of_targets(counted: Tensor, cuts: Sequence[Cut]) -> Sequence[float |
     if counted.is_cpu:
         total = int(sum(parts))
         return [int(one) / total for one in parts]
-    return (torch.stack(parts).double() / each.sum()).unbind()
+    return list(torch.stack(parts).double() / each.sum())
 
 
 def run_whole(job: Job, batch: Batch, backward: Callable[[Tensor], None] | None) -> Any:
