@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import time
 import weakref
 
 import pytest
@@ -128,7 +129,8 @@ def test_torch_is_as_it_was_once_a_model_is_unwrapped_or_dropped():
     assert not any(patches())
     train(vramgov.wrap(model, rest[0], compact=True), *rest, steps=1)
     del model, rest
-    assert not any(patches())
+    # A card's autograd thread lets go of the last backward pass only when it next runs.
+    assert any(time.sleep(0.02) or not any(patches()) for _ in range(50))
 
 
 def test_weights_of_eight_bits_are_streamed():
