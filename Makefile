@@ -103,7 +103,7 @@ $(OFFLINE)/.installed: $(SOURCES)
 
 gpu-check: $(OFFLINE)/.installed
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "No GPU found.")'
-	PYTHONPATH=$(OFFLINE) VRAMGOV_TEST_GPU=real $(PYTHON) -m pytest -q --durations=5
+	PYTHONPATH=$(OFFLINE) VRAMGOV_TEST_GPU=real $(PYTHON) -m pytest -q --durations=5 $(ARGS)
 
 gpu-bench: $(OFFLINE)/.installed
 	PYTHONPATH=$(OFFLINE) $(PYTHON) benchmarks/run.py --device cuda $(ARGS)

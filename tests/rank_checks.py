@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 import rank_checkpoints
@@ -116,7 +117,7 @@ def check_ddp_frameworks(engine):
     from framework_runs import fit_module, fit_trainer
 
     with tempfile.TemporaryDirectory() as folder:
-        for kind in "plain", "sft":
+        for kind in ("plain", "sft") if find_spec("trl") else ("plain",):
             plain = fit_trainer(folder, kind)
             ours = fit_trainer(folder, kind, policy=at_most(3) if RANK else None)
             assert_match(ours.model.parameters(), plain.model.parameters(), 1e-5)

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -46,7 +48,9 @@ def folder_with(path, config):
 def test_the_checks_on_the_dry_run_gpu(make_gpu, name):
     code = "import sys, pytest; sys.exit(pytest.main(['-qp', 'no:cacheprovider', sys.argv[1]]))"
     done = make_gpu(memory="4TiB").run_python(code, args=[str(TESTS / f"checks_{name}.py")])
-    assert " passed" in done.stdout and "skipped" not in done.stdout
+    skipped = re.findall(r"(\d+) skipped", done.stdout)
+    needs_bitsandbytes = name == "estimate" and not find_spec("bitsandbytes")
+    assert " passed" in done.stdout and skipped == (["1"] if needs_bitsandbytes else [])
 
 
 def test_a_folder_gives_the_figure_published_for_an_rtx_3090(cli, tmp_path):

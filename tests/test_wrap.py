@@ -68,6 +68,7 @@ def test_saving_copying_and_generating_work(tmp_path):
 
 
 def test_compact_mode_saves_exactly_too_and_comes_off():
+    pytest.importorskip("bitsandbytes")
     model, batch, loss_of = models.gpt2()
     optimizer, before = adamw(model.to(DEVICE)), copy.deepcopy(model)
     with pytest.raises(vramgov.DoesNotFit, match="compact weights"):
@@ -83,6 +84,8 @@ def test_compact_mode_saves_exactly_too_and_comes_off():
 
 
 def test_a_governor_takes_over_a_compact_model_that_has_no_budget(tmp_path):
+    pytest.importorskip("bitsandbytes")
+
     def governed(steps, budget=None):
         torch.manual_seed(0)
         model, batch, loss_of = stack(samples=8)
