@@ -18,12 +18,15 @@ void CardLedger::seed(const std::vector<Segment>& segments, Bytes allocated_byte
   }
   const std::lock_guard guard(mutex_);
   placed_ = std::move(placed);
-  allocated_bytes_ = peak_bytes_ = allocated_bytes;
+  recount();
+  allocated_bytes_ = allocated_bytes;
+  peak_.take();
 }
 
 void CardLedger::charge(Bytes size_bytes) noexcept {
   const std::lock_guard guard(mutex_);
   unplaced_bytes_ += size_bytes;
+  recount();
 }
 
 void CardLedger::place(Address start, Bytes size_bytes) noexcept {
@@ -34,11 +37,13 @@ void CardLedger::place(Address start, Bytes size_bytes) noexcept {
     return;  // it stays charged for good, which keeps the limit
   }
   unplaced_bytes_ -= size_bytes;
+  recount();
 }
 
 void CardLedger::cancel(Bytes size_bytes) noexcept {
   const std::lock_guard guard(mutex_);
   unplaced_bytes_ -= size_bytes;
+  recount();
 }
 
 bool CardLedger::holds(Address address) noexcept {
@@ -49,12 +54,14 @@ bool CardLedger::holds(Address address) noexcept {
 void CardLedger::credit(Address start, Bytes size_bytes) noexcept {
   const std::lock_guard guard(mutex_);
   if (placed_.remove_tagged(start, size_bytes, 0) > 0) ++releases_;
+  recount();
 }
 
 void CardLedger::serve(Bytes on_card_bytes, Bytes spilled_bytes) noexcept {
   const std::lock_guard guard(mutex_);
   served_bytes_ += on_card_bytes;
   spilled_bytes_ += spilled_bytes;
+  recount();
   peak_spilled_bytes_ = std::max(peak_spilled_bytes_, spilled_bytes_);
   if (on_card_bytes + spilled_bytes < 0) ++releases_;
 }
@@ -66,9 +73,9 @@ void CardLedger::note_verdict(bool by_limit, Bytes size_bytes) noexcept {
 }
 
 Bytes CardLedger::note_allocated(Bytes allocated_bytes) noexcept {
-  const std::lock_guard guard(mutex_);
-  allocated_bytes_ = allocated_bytes;
-  peak_bytes_ = std::max(peak_bytes_, allocated_bytes);
+  const Bytes before_bytes = allocated_bytes_.load(std::memory_order_relaxed);
+  if (allocated_bytes < before_bytes) peak_.raise_to(before_bytes);
+  allocated_bytes_.store(allocated_bytes, std::memory_order_release);
   return reserved_bytes();
 }
 
@@ -80,15 +87,16 @@ void CardLedger::note_out_of_memory(Bytes size_bytes) noexcept {
 
 CardLedger::Books CardLedger::books() {
   const std::lock_guard guard(mutex_);
-  return {{allocated_bytes_, reserved_bytes(), peak_bytes_, refused_bytes_, releases_,
-           spilled_bytes_, peak_spilled_bytes_},
+  const Bytes allocated_bytes = allocated_bytes_;
+  return {{allocated_bytes, reserved_bytes(), std::max(peak_.get(), allocated_bytes),
+           refused_bytes_, releases_, spilled_bytes_, peak_spilled_bytes_},
           direct_bytes(),
           limit_bytes_};
 }
 
 void CardLedger::restart_peak() {
   const std::lock_guard guard(mutex_);
-  peak_bytes_ = allocated_bytes_;
+  peak_.take();
   peak_spilled_bytes_ = spilled_bytes_;
   refused_bytes_ = 0;
   last_charge_refused_ = false;

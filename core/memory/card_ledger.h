@@ -1,11 +1,13 @@
 // The ledger of one CUDA device.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
 #include "base/readings.h"
 #include "memory/range_map.h"
+#include "memory/tally.h"
 #include "platform/process.h"
 
 namespace vramgov {
@@ -43,7 +45,7 @@ class CardLedger {
 
   // A request has ended; `by_limit` if a limit, not the card, stood in its way.
   void note_verdict(bool by_limit, Bytes size_bytes) noexcept;
-  // Returns the reserved bytes.
+  // Returns the reserved bytes. It comes with each of torch's blocks, so it takes no lock.
   Bytes note_allocated(Bytes allocated_bytes) noexcept;
   void note_out_of_memory(Bytes size_bytes) noexcept;
 
@@ -56,15 +58,17 @@ class CardLedger {
 
  private:
   Bytes direct_bytes() const { return placed_.total_bytes() + unplaced_bytes_; }
-  Bytes reserved_bytes() const { return direct_bytes() + served_bytes_ + spilled_bytes_; }
+  Bytes reserved_bytes() const { return reserved_bytes_.load(std::memory_order_relaxed); }
+  void recount() { reserved_bytes_ = direct_bytes() + served_bytes_ + spilled_bytes_; }
 
   RangeMap placed_;
   Bytes unplaced_bytes_ = 0;
   Bytes served_bytes_ = 0;
   Bytes spilled_bytes_ = 0;
   Bytes peak_spilled_bytes_ = 0;
-  Bytes allocated_bytes_ = 0;
-  Bytes peak_bytes_ = 0;
+  std::atomic<Bytes> reserved_bytes_ = 0;
+  std::atomic<Bytes> allocated_bytes_ = 0;
+  Record peak_;  // but for what is allocated now
   Bytes limit_bytes_ = kUnlimited;
   Bytes refused_bytes_ = 0;
   bool last_charge_refused_ = false;

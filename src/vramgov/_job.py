@@ -114,7 +114,8 @@ class Job:
             loss = self.rig.scaler.scale(loss)
         if scaled and (team := self.rig.gradients.team) and team.loss_factor != 1:
             loss = loss * team.loss_factor
-        with without_autocast(self.rig.device):
+        # With one device, a thread for the card only costs two wake-ups and a cuBLAS workspace.
+        with without_autocast(self.rig.device), torch.autograd.set_multithreading_enabled(False):
             loss.backward()
 
     def undo(self) -> None:
