@@ -70,7 +70,7 @@ def _compare(device: str, env: Mapping[str, str], cases: list[str]) -> None:
             for framework in LOOPS:
                 times = take_turns(f"{framework}:{case}", WARM_UP_STEPS + CASES[case][1])
                 plain, ours = (1e3 * statistics.median(one[WARM_UP_STEPS:]) for one in times)
-                figures = f"{plain:.1f} ms | {ours:.1f} ms | {plain / ours:.2f}x"
+                figures = f"{plain:.2f} ms | {ours:.2f} ms | {plain / ours:.2f}x"
                 print(f"| {case} | {framework} | {figures} |", flush=True)
 
 

@@ -60,7 +60,7 @@ def main(device: str) -> None:
                 times = take_turns(f"{engine}|{name}", WORK[name][2])
                 plain, ours = (1e3 * statistics.median(one) for one in times)
                 row = (
-                    f"| {engine} | {name} | {plain:.1f} ms | {ours:.1f} ms | {plain / ours:.2f}x |"
+                    f"| {engine} | {name} | {plain:.2f} ms | {ours:.2f} ms | {plain / ours:.2f}x |"
                 )
                 print(row, flush=True)
 

@@ -1,10 +1,13 @@
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "control/agreement.h"
 #include "control/buckets.h"
 #include "control/meeting.h"
+#include "platform/address.h"
+#include "platform/local_ranks.h"
 
 namespace vramgov::bindings {
 namespace {
@@ -28,6 +31,7 @@ void bind_meeting(nb::module_& module) {
       .value("used", Topic::kUsed)
       .value("reduce", Topic::kReduce)
       .value("verdict", Topic::kVerdict)
+      .value("sum", Topic::kSum)
       .value("set_up", Topic::kSetUp)
       .value("save", Topic::kSave)
       .value("resume", Topic::kResume);
@@ -59,6 +63,25 @@ void bind_meeting(nb::module_& module) {
       .def("rule", &Meeting::rule)
       .def("numbers", &Meeting::numbers)
       .def("flags", &Meeting::flags);
+  nb::class_<LocalRanks>(module, "LocalRanks")
+      .def(nb::init<std::string, int, int, double>())
+      .def("call", &LocalRanks::call)
+      .def("answer", &LocalRanks::answer)
+      .def(
+          "exchange",
+          [](LocalRanks& self, Meeting& meeting) {
+            self.exchange(meeting.said(), meeting.table());
+          },
+          WithoutGil())
+      .def(
+          "trade",
+          [](LocalRanks& self, Address given, Address taken, std::size_t size_bytes, int target,
+             int source) {
+            self.trade({reinterpret_cast<const std::byte*>(given), size_bytes}, target,
+                       {reinterpret_cast<std::byte*>(taken), size_bytes}, source);
+          },
+          WithoutGil())
+      .def("hang_up", &LocalRanks::hang_up);
 }
 
 void bind_buckets(nb::module_& module) {
@@ -93,6 +116,7 @@ void bind_ranks(nb::module_& module) {
   nb::class_<Agreement>(module, "Agreement")
       .def_ro("samples", &Agreement::samples)
       .def_ro("dissenter", &Agreement::dissenter)
+      .def_ro("is_doubtful", &Agreement::is_doubtful)
       .def_ro("passes", &Agreement::passes)
       .def_ro("totals", &Agreement::totals);
   module.def("agree", agree);

@@ -1,6 +1,7 @@
 """What each rank does for test_ranks.py."""
 
 import copy
+import itertools
 import os
 import random
 import signal
@@ -28,6 +29,51 @@ def check_any_pressure_on_one_rank_and_uneven_counts(engine):
         with pair.gov:
             pieces = [len(pair.step(loss_of).pieces) for _ in range(6)]
         assert RANK != 1 or max(pieces) > 1
+
+
+def check_any_loss_that_changes_during_the_run(engine):
+    for policy in None, at_most(2) if RANK == 1 else None:
+        for first, second in itertools.pairwise([by_token, two_terms, picked, by_token]):
+            pair = Pair(engine, policy=policy)
+            with pair.gov:
+                for loss_of in *[first] * 3, second, second, first, second:
+                    pair.step(loss_of)
+
+
+def check_any_that_ranks_agree_again_after_their_losses_have_differed(engine):
+    pair = Pair(engine)
+    with pair.gov:
+        notes = []
+        for is_odd in False, False, False, True, True, False:
+            own, of_all = batches(pair.chance)
+            loss_of = picked if is_odd and RANK == 1 else by_token
+            expected = by_token(pair.twin, of_all)
+            result = pair.gov.step(own, lambda piece, f=loss_of: f(pair.outer, piece))
+            notes.append("cannot be split" in result.note)
+            if not is_odd:
+                assert_match([result.loss], [expected])
+            for one, weight in zip(
+                pair.twin.parameters(), whole(pair.model.parameters()), strict=True
+            ):
+                one.data.copy_(weight)
+    assert notes == [False, False, False, True, True, False]
+
+
+def check_any_ranks_that_cannot_reach_each_other_on_the_host(engine):
+    local = vramgov._core.LocalRanks
+    for is_apart in False, True:
+        with pytest.MonkeyPatch.context() as patch:
+            prefix = "elsewhere" * (is_apart and RANK == SIZE - 1)
+            patch.setattr(
+                vramgov._core, "LocalRanks", lambda name, *rest, p=prefix: local(p + name, *rest)
+            )
+            pair = Pair(engine, policy=at_most(2) if RANK == 1 else None)
+            with pair.gov:
+                assert pair.gov._team.channel.is_on_one_host != is_apart
+                for _ in range(3):
+                    pair.step(two_terms)
+            if is_apart:
+                check_any_that_all_raise_if_one_cannot_go_on(engine)
 
 
 def check_ddp_savings_on_one_rank(engine):

@@ -18,6 +18,7 @@ Agreement agree(const std::vector<RankReport>& reports) {
   if (odd == reports.end()) {
     odd = std::ranges::find_if(
         reports, [&](const RankReport& one) { return one.method != reports[0].method; });
+    agreement.is_doubtful = odd != reports.end();
   }
   if (odd != reports.end()) {
     agreement.dissenter = static_cast<int>(odd - reports.begin());

@@ -19,6 +19,8 @@ struct Agreement {
   // The first rank whose loss does not add up as the others' do, or -1. With one, no rank splits,
   // and losses are weighed by their samples.
   int dissenter = -1;
+  // Every rank knows a method, so one of them may only be out of date.
+  bool is_doubtful = false;
   int passes = 0;
   std::vector<double> totals;  // if no pass is needed
 };

@@ -20,6 +20,7 @@ enum class Topic : std::uint8_t {
   kReduce,
   kVerdict,
   // Outside one.
+  kSum,
   kSetUp,
   kSave,
   kResume,

@@ -14,7 +14,7 @@ from ._job import Job
 from ._oom import is_out_of_memory, release_frames
 from ._padding import Axis, find_axes
 from ._ranks.channel import Restart
-from ._ranks.weighing import Dissent
+from ._ranks.weighing import Dissent, Doubt
 from ._split.check import CheckDoesNotFit
 from ._split.pieces import Run, Stale, Unchecked, run_whole
 from ._split.recipe import Refusal
@@ -72,6 +72,7 @@ class Step:
         self._retries = 0
         self._spilled_before_bytes = 0
         self._unchecked: Unchecked | None = None
+        self._is_doubted = False
         self._padding: list[Axis] | None = None
         self._waiting = False
         self._saved = False
@@ -111,7 +112,7 @@ class Step:
                 raise Shortage(self._retries)
             self._waiting = False
             if saver := rig.steering.saver:
-                saver.expect_pieces(not plan.is_whole or self._watches_whole())
+                saver.expect_pieces(self._is_piece(plan))
             rig.limit.set(room.on_device_bytes)
             retries = self._retries
             outcome = self._try(plan, work, axes if plan.order else [], room.now_bytes)
@@ -155,11 +156,6 @@ class Step:
     def _is_piece(self, plan: _core.Plan) -> bool:
         """Even a rank's whole batch is a piece of that of all ranks."""
         return not plan.is_whole or bool(self._weighing and not self._unsoundness())
-
-    def _watches_whole(self) -> bool:
-        recipe = self._splitter.recipe
-        is_weighed = self._weighing and not self._unsoundness()
-        return bool(is_weighed and (recipe is None or recipe.needs_watch))
 
     def _run_whole(self) -> Any:
         job = self._job
@@ -213,7 +209,7 @@ class Step:
         try:
             job.enter("start of the step")
             is_piece = self._is_piece(plan)
-            checks = is_piece and (bool(self._unchecked) or not splitter.is_ready(axes))
+            checks = is_piece and self._needs_check(axes)
             foreign_random = bool(job.habits.draws_outside_torch)
             made_copies = job.rig.state.save(checks or self._first_step, foreign_random)
             self._saved = True
@@ -223,8 +219,8 @@ class Step:
                 plan = self._team.open(plan, work, job.controller)
             if not self._is_piece(plan):
                 return self._conclude(self._run_whole(), [self._batch.samples], limit_bytes)
-            if splitter.recipe is None or self._unchecked or not splitter.is_ready(axes):
-                self._check(axes)
+            if splitter.recipe is None or self._needs_check(axes):
+                self._check(plan, axes)
             else:
                 cuts = cuts_of(plan, axes)
                 backward = job.backward if job.training else None
@@ -235,6 +231,8 @@ class Step:
         except Unchecked as seen:
             release_frames(seen)
             self._unchecked = seen
+        except Doubt:
+            self._is_doubted = True
         except (Stale, Dissent, Restart):
             pass
         except Refusal as refusal:
@@ -259,14 +257,20 @@ class Step:
             release_frames(error)
         return None
 
-    def _check(self, axes: list[Axis]) -> None:
+    def _needs_check(self, axes: list[Axis]) -> bool:
+        return bool(self._unchecked) or self._is_doubted or not self._splitter.is_ready(axes)
+
+    def _check(self, plan: _core.Plan, axes: list[Axis]) -> None:
         if self._team:
             self._team.abandon()
         seen, self._unchecked = self._unchecked, None
-        if seen is None:
-            self._splitter.prepare(self._job, self._batch, axes)
-        else:
+        if seen is not None:
             self._splitter.reconsider(self._job, self._batch, seen)
+        elif self._is_doubted and (recipe := self._splitter.recipe):
+            Run(self._job, recipe, self._batch, cuts_of(plan, axes)[:1]).verify()
+            self._is_doubted = False
+        else:
+            self._splitter.prepare(self._job, self._batch, axes)
 
     def _note_out_of_memory(self, error: BaseException) -> bool:
         job = self._job

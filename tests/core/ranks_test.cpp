@@ -85,10 +85,12 @@ TEST(numbers_and_flags_arrive_exactly) {
 
 TEST(counts_are_summed_unless_a_rank_dissents) {
   Agreement agreement = agree({{3, 7, 0, {1, 2}}, {4, 7, 0, {10, 20}}});
-  CHECK(agreement.samples == 7 && agreement.dissenter < 0);
+  CHECK(agreement.samples == 7 && agreement.dissenter < 0 && !agreement.is_doubtful);
   CHECK(agreement.totals == std::vector<double>{11, 22});
   agreement = agree({{3, 7, 1, {}}, {4, 0, 0, {}}});
-  CHECK(agreement.dissenter == 1 && agreement.passes == 0);
+  CHECK(agreement.dissenter == 1 && agreement.passes == 0 && !agreement.is_doubtful);
+  agreement = agree({{3, 7, 0, {}}, {4, 8, 0, {}}});
+  CHECK(agreement.dissenter == 1 && agreement.is_doubtful);
 }
 
 TEST(every_row_is_sent_once_and_only_when_its_bucket_is_complete) {

@@ -1,5 +1,6 @@
 """Carries the core's meetings between ranks."""
 
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -29,7 +30,8 @@ class Restart(Exception):
 
 class Channel:
     """It has a gloo group of its own, so it neither waits for a card nor crosses the user's
-    collectives, and it takes no memory that a limit could refuse."""
+    collectives, and it takes no memory that a limit could refuse. Ranks on one host use that only
+    to find each other."""
 
     def __init__(self, ranks: Sequence[int], like: Any, name: str) -> None:
         """`name` is the same on all ranks, and has never been used."""
@@ -43,8 +45,22 @@ class Channel:
         self.others_know = False
         #: Gives this rank's wishes for a verdict.
         self.wish: Callable[[], int] = int
-        self.granted = 0  # the wishes of all ranks at the last meeting
+        self.granted = 0  # the wishes of all ranks at the last verdict
         self.was_spoiled = False
+        self._local: _core.LocalRanks | None = None
+        if dist.get_backend(like) != "fake":
+            self._local = self._find_on_host()
+
+    def _find_on_host(self) -> _core.LocalRanks | None:
+        self.meet(Topic.set_up, -1, [secrets.randbits(52)])
+        name, patience = f"ranks-{self.heard(1)[0][0]:.0f}", _torch.timeout_of(self._like)
+        with self.sharing_failure():
+            local = _core.LocalRanks(name, self.rank, self.size, patience.total_seconds())
+            self.meet(Topic.set_up, -2)
+            if self.any_of(Topic.set_up, -3, [not local.call()])[0]:
+                return None
+        local.answer()
+        return local
 
     def another(self) -> "Channel":
         """For another thread."""
@@ -53,6 +69,8 @@ class Channel:
     def close(self) -> None:
         """Ranks that still wait for this one get an error."""
         self._group = None
+        if self._local:
+            self._local.hang_up()
 
     def meet(
         self,
@@ -67,6 +85,20 @@ class Channel:
             self._meeting.say(word, numbers)
             if self._hear(topic):
                 return
+
+    @property
+    def is_on_one_host(self) -> bool:
+        return self._local is not None
+
+    def trade(self, given: torch.Tensor, target: int, taken: torch.Tensor, source: int) -> None:
+        """On one host, straight after a meeting. The tensors are in RAM, and the ranks global."""
+        assert self._local and given.is_contiguous() and taken.is_contiguous()
+        assert given.is_cpu and taken.is_cpu and given.nbytes == taken.nbytes
+        places = map(self._ranks.index, (target, source))
+        try:
+            self._local.trade(given.data_ptr(), taken.data_ptr(), given.nbytes, *places)
+        except Error as error:
+            raise _silence(error) from None
 
     def heard(self, count: int = _core.MOST_NUMBERS) -> list[list[float]]:
         """Each rank's numbers."""
@@ -110,10 +142,13 @@ class Channel:
         if self._group is None:
             raise Error("This governor is closed.")
         try:
-            with _torch.unobserved():  # one round of messages, where a sum takes two for each rank
-                self._group.alltoall_base(self._table, self._said, [], []).wait()
-        except RuntimeError as error:
-            raise RankFailed(f"Another rank has ended, or does not answer: {error}") from None
+            if self._local:
+                self._local.exchange(self._meeting)
+            else:
+                with _torch.unobserved():  # one round of messages, where a sum takes two a rank
+                    self._group.alltoall_base(self._table, self._said, [], []).wait()
+        except (RuntimeError, Error) as error:
+            raise _silence(error) from None
         ruling = self._meeting.rule()
         other = f"rank {self._ranks[ruling.rank]}"
         if ruling.turn is Turn.does_not_fit:
@@ -125,8 +160,14 @@ class Channel:
         self.others_know = False
         if ruling.turn is Turn.restart:
             raise Restart
-        self.granted, self.was_spoiled = ruling.wishes, ruling.is_spoiled
+        self.was_spoiled = ruling.is_spoiled
+        if topic is Topic.verdict:
+            self.granted = ruling.wishes
         return ruling.turn is Turn.go
+
+
+def _silence(error: Exception) -> RankFailed:
+    return RankFailed(f"Another rank has ended, or does not answer: {error}")
 
 
 def _astray(own: Topic, theirs: Topic, other: str) -> Astray:

@@ -112,6 +112,9 @@ class Replicas(Team):
     def expect_exchanges(self, count: int) -> None:
         self._exchanges = count
 
+    def forget_exchanges(self) -> None:
+        self._answers = []
+
     def exchange(self, index: int, numbers: list[float]) -> list[list[float]]:
         """A try that is repeated gets the same again."""
         buckets = self._reducer.buckets

@@ -35,7 +35,7 @@ class Team(abc.ABC):
                 )
         self.module = module
         self.device, self._groups = device, groups
-        self.sum([chance := torch.tensor(secrets.randbits(32), device="cpu")])
+        self._sum_on_device(chance := torch.tensor(secrets.randbits(32), device=device))
         _teams[members := tuple(ranks)] += 1  # for the dry-run GPU, which sums nothing
         name = f"vramgov-{hash(members)}-{_teams[members]}-{0 if dryrun.active() else int(chance)}"
         self.channel = Channel(ranks, groups[0], name)
@@ -110,6 +110,9 @@ class Team(abc.ABC):
     def expect_exchanges(self, count: int) -> None:  # noqa: B027
         """So many in this step, as far as is known."""
 
+    def forget_exchanges(self) -> None:  # noqa: B027
+        """All ranks do so at the same one, and begin again with the first."""
+
     def before_last_backward(self, is_safe: bool) -> None:  # noqa: B027
         """`is_safe` says that nothing changes a gradient after this pass has."""
 
@@ -120,12 +123,22 @@ class Team(abc.ABC):
         """Of the gradients that were deferred."""
 
     def sum(self, tensors: list[Tensor]) -> None:
-        """In place, and on the device."""
+        """In place. Nothing waits for a card."""
+        tensors = [torch.view_as_real(one) if one.is_complex() else one for one in tensors]
+        are_few = len(tensors) <= _core.MOST_NUMBERS and all(one.numel() == 1 for one in tensors)
+        if self.device.type == "cpu" and are_few:
+            self.channel.meet(_core.Topic.sum, len(tensors), [*map(float, tensors)])
+            for one, *parts in zip(tensors, *self.channel.heard(len(tensors)), strict=True):
+                one.fill_(sum(parts) if one.is_floating_point() else round(sum(parts)))
+            return
         flat = torch.cat([one.to(self.device, torch.float64).flatten() for one in tensors])
-        for group in self._groups:
-            dist.all_reduce(flat, group=group)
+        self._sum_on_device(flat)
         for one, total in zip(tensors, flat.split([one.numel() for one in tensors]), strict=True):
             one.copy_((total if one.is_floating_point() else total.round()).view(one.shape))
+
+    def _sum_on_device(self, tensor: Tensor) -> None:
+        for group in self._groups:
+            dist.all_reduce(tensor, group=group)
 
     def _alone(self, function: Callable[[Any], T], piece: Any) -> T:
         groups = *self._groups, dist.group.WORLD

@@ -22,6 +22,10 @@ class Dissent(Exception):
     """Another rank's batch cannot be split, so this one must not be."""
 
 
+class Doubt(Exception):
+    """The ranks' recipes differ, so each must see whether its own still holds."""
+
+
 class Weighing:
     """It serves one round of a step."""
 
@@ -30,6 +34,7 @@ class Weighing:
         self._agreement: _core.Agreement | None = None
         self._axes: tuple[int, ...] = (-1,)
         self._loss_weight = 1.0
+        self._has_doubted = False
 
     @property
     def obstacle(self) -> str:
@@ -77,7 +82,12 @@ class Weighing:
     def _report(self, head: tuple[int, int, int], counts: Counts) -> _core.Agreement:
         rows = self._team.exchange(0, _numbers(head, counts))
         reports = [_core.RankReport(int(a), int(b), int(c), rest) for a, b, c, *rest in rows]
-        self._agreement = agreement = _core.agree(reports)
+        agreement = _core.agree(reports)
+        if agreement.is_doubtful and not self._has_doubted:
+            self._has_doubted, self._agreement = True, None
+            self._team.forget_exchanges()
+            raise Doubt
+        self._agreement = agreement
         self._team.expect_exchanges(1 + agreement.passes)
         return agreement
 

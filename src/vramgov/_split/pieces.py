@@ -47,6 +47,18 @@ class Run:
     backward: Callable[[Tensor], None] | None = None
     accumulating: bool = False  # whether gradients are in memory from the start
 
+    def __post_init__(self) -> None:
+        self._first_signature: int | None = None
+        self._numbers: dict[int, list[float]] = {}
+        self._samples = self.batch.samples  # of all ranks
+        self._totals: dict[int, Tensor] = {}
+        self._idle_passes = 0
+
+    def verify(self) -> None:
+        """Raises what a run would if the function no longer follows the recipe."""
+        for index, piece in enumerate(self._passes(accumulates=False)):
+            self._forward_exactly(index, *piece)
+
     def __call__(self) -> Any:
         # A hook on a parameter may clip its gradient, so it must see the whole batch's.
         trained = self.job.rig.gradients.trained if self.backward else []
@@ -58,8 +70,6 @@ class Run:
 
     def _run(self) -> Any:
         job = self.job
-        self._first_signature: int | None = None
-        self._numbers: dict[int, list[float]] = {}
         self._outputs = Outputs(self.recipe.method, self.batch.samples)
         self._team = job.rig.gradients.team if not self.checking else None
         self._is_in_step = bool(self._team and self._team.is_sharded)  # with the other ranks
@@ -119,8 +129,6 @@ class Run:
 
     def _weigh(self) -> None:
         recipe = self.recipe
-        self._samples = self.batch.samples  # of all ranks
-        self._totals: dict[int, Tensor] = {}
         for program in (recipe.programs or {}).values() if self._is_in_step else ():
             if any(isinstance(one, nn.Parameter) for one in program.constants):
                 recipe.programs = None  # a gathered one has no memory between passes
@@ -183,8 +191,6 @@ class Run:
 
     def _forward(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> Any:
         job, recipe = self.job, self.recipe
-        if self._weighing and len(self.cuts) == 1 and not recipe.needs_watch:
-            return job.forward(tree, leaves)  # a rank's whole batch needs only its weight
         first = self._first_signature
         # A quick watch may have to run a piece again, which one rank in step with others cannot.
         if first is None or self.checking or self._is_in_step:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -49,10 +50,13 @@ def private_group(like: Any, name: str, rank: int, size: int) -> Any:
     restarted the job, when its store still has the addresses of the ranks that are gone."""
     if dist.get_backend(like) == "fake":
         return _Echo()
-    options = getattr(like._get_backend(like._device_types[0]), "options", None)
-    timeout = getattr(options, "_timeout", dist.default_pg_timeout)
     store = torch._C._distributed_c10d.PrefixStore(name, dist.distributed_c10d._get_default_store())
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
+    return dist.ProcessGroupGloo(store, rank, size, timeout_of(like))
+
+
+def timeout_of(group: Any) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
 class _Echo:

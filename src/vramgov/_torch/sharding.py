@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._core import InvalidInput
+from . import in_place
 from .modes import dispatch_depth, unobserved, without_function_modes
 from .ranks import replaced
 
@@ -40,8 +41,8 @@ def zero_gradient(parameter: Tensor) -> Tensor:
 class _Collective:
     """Stands in for one of a unit's. `before` says whether to make it."""
 
-    def __init__(self, own: Any, before: Callable[..., bool]) -> None:
-        self._own, self._before = own, before
+    def __init__(self, own: Any, before: Callable[..., bool], trade: in_place.Trade | None) -> None:
+        self._own, self._before, self._trade = own, before, trade
         self.allocate = own.allocate
 
     def __call__(
@@ -55,16 +56,10 @@ class _Collective:
         is_gloo = rows.is_cpu or isinstance(group._get_backend(rows.device), dist.ProcessGroupGloo)
         if not is_gloo or not type(self._own).__name__.startswith("Default"):
             return self._own(output_tensor, input_tensor, group=group, **options)
-        # In place: gloo's own make copies, which a limit could refuse on one rank alone.
         if op is None:
-            for work in [group.broadcast(row, rank) for rank, row in enumerate(rows)]:
-                work.wait()
-            return None
-        is_mean = op == dist.ReduceOp.AVG
-        dist.all_reduce(rows, dist.ReduceOp.SUM if is_mean else op, group)
-        output_tensor.copy_(rows[group.rank()])
-        if is_mean:
-            output_tensor.div_(group.size())
+            in_place.gather(rows, group, self._trade)
+        else:
+            in_place.reduce(rows, output_tensor, op, group, self._trade)
         return None
 
 
@@ -113,6 +108,7 @@ class Sharded:
         gather: Callable[[int, Tensor, int], bool],
         before_reduce: Callable[[int, list[Tensor]], None],
         reduce: Callable[[Tensor, Tensor], bool],
+        trade: in_place.Trade | None,
     ) -> Iterator[None]:
         """They get a unit's number, a row for each rank, and this rank's number or its result."""
 
@@ -132,8 +128,10 @@ class Sharded:
                 }
                 changes = replaced(
                     unit,
-                    _all_gather_comm=_Collective(unit._all_gather_comm, partial(gather, index)),
-                    _reduce_scatter_comm=_Collective(unit._reduce_scatter_comm, reduce),
+                    _all_gather_comm=_Collective(
+                        unit._all_gather_comm, partial(gather, index), trade
+                    ),
+                    _reduce_scatter_comm=_Collective(unit._reduce_scatter_comm, reduce, trade),
                     post_backward=partial(post_backward, index, unit),
                     reduce_grads=True,
                     all_reduce_grads=True,
