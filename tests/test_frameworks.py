@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from training import DEVICE, assert_match, at_most, classify, held_bytes, mlp, table
+from training import DEVICE, assert_match, at_most, classify, held_bytes, mlp, sgd, table
 
 import vramgov
 
@@ -137,6 +137,52 @@ def test_an_accelerate_loop_with_accumulation_and_a_scaled_loss(budget):
         return *model.parameters(), *losses
 
     assert_match(train(True), train(False))
+
+
+def _hooked(loss):
+    loss.register_hook(lambda gradient: 3 * gradient)
+    return loss / 2
+
+
+USES = {
+    "as it is": lambda loss: loss,
+    "by numbers": lambda loss: 3 * (loss / 4) * 0.5,
+    "by one": lambda loss: loss / 1,
+    "by zero": lambda loss: loss * 0,
+    "in place": lambda loss: loss.mul_(2) / 3,
+    "in place afterwards": lambda loss: (loss / 3).mul_(2),
+    "by a tensor": lambda loss: torch.tensor(2.0) * loss / 3,
+    "squared": lambda loss: (loss / 2) * loss,
+    "with a hook": _hooked,
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize("arguments", [(), (torch.tensor(5.0),)])
+def test_the_gradients_follow_whatever_is_done_to_the_loss(use, arguments):
+    model, batch = mlp(6, 16, 5), {key: one.to(DEVICE) for key, one in table().items()}
+    use(classify(model, batch)).backward(*arguments)
+    expected = [one.grad for one in model.parameters()]
+    model.zero_grad()
+    with accelerate.Governor(Accelerator(cpu=DEVICE == "cpu"), model, sgd(model)) as governor:
+        loss = use(governor.loss(batch, lambda piece: classify(model, piece)))
+        loss.backward(*arguments)
+        for one, gradient in zip(model.parameters(), expected, strict=True):
+            torch.testing.assert_close(one.grad, gradient)
+        with pytest.raises((vramgov.InvalidInput, RuntimeError), match="backward"):
+            loss.backward()
+
+
+def test_a_governed_loss_prints_and_saves_as_a_tensor_and_costs_no_pass(tmp_path):
+    model, accelerator = nn.Linear(4, 1).to(DEVICE), Accelerator(cpu=DEVICE == "cpu")
+    with accelerate.Governor(accelerator, model, sgd(model)) as governor:
+        loss = governor.loss(torch.ones(2, 4), lambda piece: model(piece).mean())
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            accelerator.backward(loss)
+    assert not [one.name for one in profile.events() if "mul" in one.name or "Backward" in one.name]
+    assert model.bias.grad.item() == 1 and f"{loss:.3f}" == f"{loss.item():.3f}"
+    torch.save({"loss": loss}, tmp_path / "loss.pt")
+    assert torch.load(tmp_path / "loss.pt")["loss"] == loss
 
 
 def test_a_scaler_is_applied_once():

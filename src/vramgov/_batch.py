@@ -144,12 +144,3 @@ class CustomBatch(Batch):
 
 def _may_list_samples(leaf: Any) -> bool:
     return not isinstance(leaf, (str, bytes, PackedSequence))
-
-
-def to_device(leaves: Sequence[Any], device: torch.device, copy: bool) -> list[Any]:
-    # A copy to the host must be waited for; one to a GPU is ordered before the kernels that use it.
-    wait = device.type == "cpu"
-    return [
-        leaf.to(device, non_blocking=not wait, copy=copy) if isinstance(leaf, Tensor) else leaf
-        for leaf in leaves
-    ]

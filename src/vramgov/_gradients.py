@@ -107,7 +107,8 @@ class Gradients:
 
     @property
     def widened_bytes(self) -> int:
-        return sum(_torch.local(total).nbytes for total in self._wide_sums.values())
+        sums = self._wide_sums.values()
+        return sum(_torch.local(total).nbytes for total in sums) if sums else 0
 
     def widen(self) -> None:
         """Moves 16-bit gradients into float32 sums."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 
 from . import _core, _torch
 from ._autopsy.coroner import Coroner
-from ._batch import to_device
 from ._core import Error, InvalidInput
 from ._gradients import Gradients
 from ._journal.scribe import Scribe
@@ -19,6 +19,9 @@ from ._memory import Memory
 from ._savings.steering import Steering
 from ._state import ForwardState
 from ._tree import Tree
+
+_AS_IT_IS = nullcontext()
+_NO_SHAPE = _core.Shape(0, 0, False)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,23 @@ class Rig:
     scribe: Scribe
     coroner: Coroner
 
+    @cached_property
+    def on_card(self) -> bool:
+        """torch makes a device's `type` anew each time, and slowly."""
+        return self.device.type == "cuda"
+
+    def place(self, leaves: Sequence[Any], copy: bool) -> list[Any]:
+        # A copy to the host must be waited for; one to a card is ordered before its use.
+        device, later = self.device, self.on_card
+        return [
+            one.to(device, non_blocking=later, copy=copy) if isinstance(one, Tensor) else one
+            for one in leaves
+        ]
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        kind = "cuda" if self.on_card else "cpu"
+        return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else _AS_IT_IS
+
 
 @dataclass
 class Habits:
@@ -46,7 +66,7 @@ class Habits:
     leaves_known: bool = False
 
 
-@dataclass
+@dataclass(slots=True)
 class Job:
     rig: Rig
     function: Callable[[Any], Any]
@@ -58,7 +78,7 @@ class Job:
     # Where the job is, in case it runs out of memory there.
     phase: str = "forward pass"
     samples: int = 0
-    shape: _core.Shape = field(default_factory=lambda: _core.Shape(0, 0, False))
+    shape: _core.Shape = _NO_SHAPE
     spoiled_batch: bool = False
 
     def enter(
@@ -88,7 +108,7 @@ class Job:
     ) -> Any:
         """In training, returns the loss and the extra values."""
         habits = self.habits
-        placed = to_device(leaves, self.rig.device, copy=habits.writes_batch is not False)
+        placed = self.rig.place(leaves, copy=habits.writes_batch is not False)
         versions = [(one, _torch.version(one)) for one in placed if isinstance(one, Tensor)]
         try:
             if within is None:
@@ -115,7 +135,7 @@ class Job:
         if scaled and (team := self.rig.gradients.team) and team.loss_factor != 1:
             loss = loss * team.loss_factor
         # With one device, a thread for the card only costs two wake-ups and a cuBLAS workspace.
-        with without_autocast(self.rig.device), torch.autograd.set_multithreading_enabled(False):
+        with self.rig.without_autocast(), torch.autograd.set_multithreading_enabled(False):
             loss.backward()
 
     def undo(self) -> None:
@@ -131,11 +151,6 @@ class Job:
                 "The function changed the batch in place for the first time, in a try that must be "
                 "run again. Nothing was learned from the batch; later ones are copied first."
             )
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    enabled = torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 def read_loss(output: Any) -> tuple[Tensor, Any]:

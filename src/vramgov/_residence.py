@@ -48,7 +48,7 @@ class Residence:
 
     def spare_ram_bytes(self, peak_bytes: int) -> int:
         """What the budget leaves to a save, beside a step with that peak."""
-        if self._rig.device.type != "cpu":
+        if self._rig.on_card:
             return _core.UNLIMITED
         used_bytes = max(peak_bytes, self._rig.memory.usage().reserved_bytes)
         return min(self._engine.cap_bytes, self._engine.room.now_bytes) - used_bytes

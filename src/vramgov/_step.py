@@ -30,7 +30,7 @@ class Shortage(Exception):
         self.retries, self.refusal = retries, refusal
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Terms:
     """What the engine asks of one run of a step."""
 
@@ -188,7 +188,7 @@ class Step:
         work.may_split = may_split
         work.fewest_samples = recipe.fewest_samples if recipe else 1
         work.even_pieces = self._batch.custom
-        work.on_gpu = self._job.rig.device.type == "cuda"
+        work.on_gpu = self._job.rig.on_card
         self._job.rig.gradients.describe(work, self._job.training)
         return work
 
@@ -283,7 +283,7 @@ class Step:
         if not job.training and job.rig.gradients.release():
             return True
         job.controller.failed(job.shape, usage, job.phase)
-        if job.rig.device.type == "cuda":
+        if job.rig.on_card:
             release_frames(error)
             self._undo()
             job.rig.memory.release_cache()  # blocks of other sizes would fragment the next try
@@ -303,7 +303,7 @@ class Step:
     ) -> Outcome:
         job, finished = self._job, None
         if self._finish is not None:
-            if job.rig.device.type == "cuda" and max(pieces) > 1:
+            if job.rig.on_card and max(pieces) > 1:
                 job.phase = "optimizer step"  # smaller pieces may leave it fewer fragments
                 job.restart_peak()
             else:

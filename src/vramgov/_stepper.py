@@ -14,7 +14,6 @@ from ._checkpoint.position import Position
 from ._checkpoint.writer import Writer
 from ._core import Error
 from ._engine import Engine
-from ._job import without_autocast
 from ._oom import is_out_of_memory
 from ._spill import Spill
 from ._step import Outcome
@@ -76,7 +75,7 @@ class Stepper:
             if update.needs_closure:
                 update.apply_with(closure)
             else:
-                with without_autocast(self._rig.device):
+                with self._rig.without_autocast():
                     peak_bytes = update.apply()
         except BaseException as error:
             self._contents.is_whole = not outcomes

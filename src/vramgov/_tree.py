@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -13,7 +13,10 @@ from ._core import InvalidInput
 
 DEEPEST = 64
 
-_Builder = Callable[[Iterator[Any]], Any]
+_SCALARS = str, bytes, int, float
+_LEAF_TYPES = frozenset((Tensor, type(None), bool, *_SCALARS))
+# None for a leaf. Otherwise a container, or its type if that says all, and its children's forms.
+_Form = tuple[Any, dict[Any, "_Form"]] | None
 
 
 class Tree:
@@ -25,52 +28,69 @@ class Tree:
         self.leaves: list[Any] = []
         self._name = name
         self._paths: list[tuple[Hashable, ...]] = []
-        self._build = self._take_apart(root, ())
+        self._holds_containers = False
+        self._form = self._take_apart(root, ())
 
     @property
     def structure(self) -> Hashable:
         return tuple(self._paths)
 
     def name(self, leaf: int) -> str:
-        return self._name + "".join(f"[{key!r}]" for key in self._paths[leaf])
+        return self._name + "".join([f"[{key!r}]" for key in self._paths[leaf]])
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """New containers of the same types, so that what is done to them leaves ours alone."""
-        return self._build(iter(leaves))
+        return leaves[0] if self._form is None else _build(*self._form, iter(leaves))
 
-    def _take_apart(self, node: Any, path: tuple[Hashable, ...]) -> _Builder:
-        children = None if isinstance(node, Tensor) else _children(node)
-        if children is None and self._into_objects and _is_record(node):
-            children = vars(node)
+    def replace(self, leaves: list[Any]) -> None:
+        """Afterwards it keeps none of its earlier leaves alive."""
+        if self._holds_containers:
+            root, self.leaves, self._paths = self.build(leaves), [], []
+            self._form = self._take_apart(root, ())
+        self.leaves = leaves
+
+    def _take_apart(self, node: Any, path: tuple[Hashable, ...]) -> _Form:
+        kind = type(node)
+        children = None if kind in _LEAF_TYPES else node if kind is dict else self._children(node)
         if children is None:
             self.leaves.append(node)
             self._paths.append(path)
-            return next
+            return None
         if len(path) >= DEEPEST:
             raise InvalidInput(f"The {self._name} holds itself, or is nested over {DEEPEST} deep.")
-        builders = {key: self._take_apart(child, (*path, key)) for key, child in children.items()}
-        return lambda leaves: _rebuild(node, {key: make(leaves) for key, make in builders.items()})
+        forms = {}
+        for key, child in children.items():
+            forms[key] = self._take_apart(child, (*path, key))
+        if kind is dict or kind is tuple or kind is list:
+            return kind, forms
+        self._holds_containers = True
+        return node, forms
+
+    def _children(self, node: Any) -> Mapping[Any, Any] | None:
+        if isinstance(node, (list, tuple)) and not isinstance(node, PackedSequence):
+            for item in node:
+                if not isinstance(item, _SCALARS):
+                    return dict(enumerate(node))
+            return None if node and not hasattr(node, "_fields") else dict(enumerate(node))
+        if isinstance(node, Tensor):
+            return None
+        if isinstance(node, Mapping):
+            return node
+        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+            return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        is_record = hasattr(node, "__dict__") and not callable(node) and not isinstance(node, Enum)
+        return vars(node) if self._into_objects and is_record else None
 
 
-def _children(node: Any) -> Mapping[Any, Any] | None:
-    if isinstance(node, Mapping):
-        return node
-    if isinstance(node, (list, tuple)) and not isinstance(node, PackedSequence):
-        plain = node and all(isinstance(item, (str, bytes, int, float)) for item in node)
-        return None if plain and not hasattr(node, "_fields") else dict(enumerate(node))
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
-
-
-def _is_record(node: Any) -> bool:
-    return hasattr(node, "__dict__") and not callable(node) and not isinstance(node, (Tensor, Enum))
-
-
-def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
-    kind = type(node)
-    if kind is dict:
+def _build(node: Any, forms: dict[Any, _Form], leaves: Iterator[Any]) -> Any:
+    children = {}
+    for key, form in forms.items():
+        children[key] = next(leaves) if form is None else _build(*form, leaves)
+    if node is dict:
         return children
+    if node is tuple or node is list:
+        return node(children.values())
+    kind = type(node)
     if isinstance(node, (list, tuple)):
         return kind(*children.values()) if hasattr(node, "_fields") else kind(children.values())
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):

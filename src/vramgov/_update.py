@@ -148,7 +148,7 @@ class Update:
             raise Lack(allocated_bytes + needed_bytes, "optimizer step")
         # On a card, room is not possession: blocks in torch's cache are safe from neighbours, and
         # claiming them shows whether fragmentation leaves enough.
-        if self._rig.device.type == "cuda" and claim:
+        if claim and self._rig.on_card:
             self._claim(needed_bytes)
             self._claimed_at = memory.usage().releases
         memory.restart_peak()
@@ -158,7 +158,7 @@ class Update:
 
     def _foresee(self, room_bytes: int, guess: bool) -> int:
         gradient_bytes = sum(one.nbytes for one in self._parts())
-        on_card = self._rig.device.type == "cuda"  # where a guess would be claimed for good
+        on_card = self._rig.on_card  # where a guess would be claimed for good
         situation = self._rig.gradients.scans, len(self._updated)
         wanted = self._rig.memory.exact and (on_card or room_bytes < _GENEROUS * gradient_bytes)
         if wanted and self._rehearsed[0] != situation:

@@ -36,7 +36,7 @@ class Accumulated:
         spoil them, and are the parameters' again at the end."""
         fresh: Gradients = {}
         try:
-            waiting_bytes = self._on_device_bytes(earlier)
+            waiting_bytes = self._on_device_bytes(earlier) if earlier else 0
             if earlier and self._parking.must_leave(waiting_bytes, self._engine.read_room(False)):
                 waiting_bytes = self._send_away(earlier)
             try:
@@ -52,7 +52,8 @@ class Accumulated:
             self._rig.gradients.clear()
             raise
         finally:
-            self._give_back(earlier, fresh)
+            if earlier:
+                self._give_back(earlier, fresh)
         return result, fresh
 
     @cached_property
@@ -97,12 +98,13 @@ def _assign(gradients: Gradients) -> None:
 
 
 @torch.no_grad()
-def deliver(fresh: Gradients, factor: Tensor) -> None:
+def deliver(fresh: Gradients, factor: Tensor | float) -> None:
     """Adds them to the parameters' own, which end where the fresh ones are if they can."""
-    if not factor.is_cpu or float(factor) != 1:
+    if (isinstance(factor, Tensor) and not factor.is_cpu) or float(factor) != 1:
         for on_host in True, False:
             if here := [one for one in fresh.values() if one.is_cpu is on_host]:
-                foreach.scale_each(here, factor.to(here[0].device))
+                by = factor.to(here[0].device) if isinstance(factor, Tensor) else factor
+                foreach.scale_each(here, by)
     pairs = []
     while fresh:
         key, total = fresh.popitem()

@@ -159,8 +159,8 @@ class Joiner:
                 kept.append(Tensor)
             else:
                 kept.append(one.detach())
-        # Built anew, so that it holds none of this piece's tensors.
-        self._tree = Tree(tree.build([None] * count), "values")
+        tree.replace([None] * count)
+        self._tree = tree
         self._pieces[0] = self._pieces[self._guest.pieces_begun] = kept
         return tensors, form
 

@@ -21,6 +21,7 @@ from .._update import Update
 from ..governor import Governor
 from ..policy import Policy, read_budget
 from .accumulated import Accumulated, deliver
+from .loss import owing
 
 OPTIONS = ("budget", "policy", "split", "savings", "run_dir")
 
@@ -68,20 +69,6 @@ class _Lent(Update):
         return 0
 
 
-class _Delivery(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, loss: Tensor, deliver: Callable[[Tensor], None]) -> Tensor:
-        context.deliver = deliver
-        return loss.clone()
-
-    @staticmethod
-    def backward(context: Any, factor: Tensor) -> tuple[None, None]:
-        if (deliver := vars(context).pop("deliver", None)) is None:
-            raise InvalidInput("A governed loss allows one backward pass.")
-        deliver(factor)
-        return None, None
-
-
 class Guest(Governor):
     _keeps_checkpoints = False  # those and the signals are the framework's
 
@@ -113,7 +100,9 @@ class Guest(Governor):
         self._is_opaque = is_opaque
         self._accumulated = Accumulated(self._engine)
         self._cuts: Callable[[], list[Cut]] = list
-        self._figures: dict[str, float] = {}
+        # Since the figures were last asked for: micro-batches, pieces and whether with savings.
+        self._seen: set[tuple[int, int, bool]] = set()
+        self._peak_bytes = 0
         # Of the last batch:
         self.rows: list[Sequence[int]] = []  # in each piece
         self.is_split = False
@@ -138,12 +127,12 @@ class Guest(Governor):
         scaler = self._rig.scaler
         scale = scaler.scale(torch.ones((), device=self.device)) if scaler else None
 
-        def hand_over(factor: Tensor) -> None:
-            deliver(fresh, factor.reshape(()) if scale is None else factor.reshape(()) / scale)
+        def hand_over(factor: Tensor | float) -> None:
+            deliver(fresh, factor if scale is None else factor / scale)
             if team is not None and must_reduce:
                 team.average()
 
-        return _Delivery.apply(result.loss.detach().requires_grad_(), hand_over), result.extras
+        return owing(result.loss, hand_over), result.extras
 
     def _watch(self, run: Callable[[], Outcome], batch: Batch) -> Outcome:
         batch.is_opaque, self._cuts = self._is_opaque, lambda: batch.handed_out
@@ -180,17 +169,21 @@ class Guest(Governor):
         self._rig.gradients.clear()
 
     def _count(self, result: StepResult) -> None:
-        for key, worst, value in (
-            ("vramgov/micro_batch", min, max(result.pieces)),
-            ("vramgov/pieces", max, len(result.pieces)),
-            ("vramgov/savings", max, int(self._rig.steering.saver is not None)),
-            ("vramgov/peak_gib", max, round(result.peak_bytes / 2**30, 3)),
-        ):
-            self._figures[key] = worst(value, self._figures.get(key, value))
+        self._seen.add((max(result.pieces), len(result.pieces), bool(self._rig.steering.saver)))
+        self._peak_bytes = max(self._peak_bytes, result.peak_bytes)
 
     def figures(self) -> dict[str, float]:
         """For a framework's loggers: the extremes since it last asked, and all events so far."""
-        figures, self._figures = self._figures, {}
+        figures: dict[str, float] = {}
+        if self._seen:
+            sizes, pieces, savings = zip(*self._seen, strict=True)
+            figures = {
+                "vramgov/micro_batch": min(sizes),
+                "vramgov/pieces": max(pieces),
+                "vramgov/savings": int(any(savings)),
+                "vramgov/peak_gib": round(self._peak_bytes / 2**30, 3),
+            }
+        self._seen, self._peak_bytes = set(), 0
         events = self._rig.scribe.events
         return figures | {"vramgov/retries": events["retry"], "vramgov/waits": events["wait"]}
 

@@ -30,9 +30,8 @@ class Outputs:
             self._joined = [
                 self._blank(*pair, len(rows)) for pair in zip(tensors, axes, strict=True)
             ]
-            # Built anew, since a tree holds on to the containers that it was taken from.
-            self._tree = Tree(_replace(tree, self._joined), "output", into_objects=True)
-            self._constants = constants
+            tree.replace(_leaves_with(tree, self._joined))
+            self._tree, self._constants = tree, constants
         require_same_constants(constants, self._constants)
 
         for joined, tensor, axis in zip(self._joined, tensors, axes, strict=True):
@@ -55,7 +54,7 @@ class Outputs:
             )
             for one, dtype in zip(self._joined, self._dtypes, strict=True)
         ]
-        return _replace(self._tree, final)
+        return self._tree.build(_leaves_with(self._tree, final))
 
     def _blank(self, tensor: Tensor, axis: int, rows: int) -> Tensor:
         if axis < 0:
@@ -81,6 +80,6 @@ class Outputs:
             )
 
 
-def _replace(tree: Tree, tensors: list[Tensor]) -> Any:
+def _leaves_with(tree: Tree, tensors: list[Tensor]) -> list[Any]:
     rest = iter(tensors)
-    return tree.build([next(rest) if isinstance(leaf, Tensor) else leaf for leaf in tree.leaves])
+    return [next(rest) if isinstance(leaf, Tensor) else leaf for leaf in tree.leaves]

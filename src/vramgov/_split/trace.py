@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core, _torch
-from .._batch import Batch, to_device
+from .._batch import Batch
 from .._job import Job, read_loss
 from .._tree import Tree
 from .calls import LONGEST_LITERAL, Call, View, literals, tensors_in, view_of
@@ -105,7 +105,7 @@ class Trace(_torch.DispatchMode):
             stack.enter_context(nn.modules.module.register_module_forward_hook(self._on_return))
             if self._shapes_only:
                 stack.enter_context(_torch.shapes_only())
-            leaves = to_device(batch.tree.leaves, job.rig.device, copy=True)
+            leaves = job.rig.place(batch.tree.leaves, copy=True)
             for i in batch.tensors:
                 leaves[i] = leaves[i].contiguous()
             self.leaves = {view_of(leaves[i]): i for i in batch.tensors}

@@ -15,7 +15,7 @@ def copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(targets, list(sources))
 
 
-def scale_each(tensors: list[Tensor], factor: Tensor) -> None:
+def scale_each(tensors: list[Tensor], factor: Tensor | float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 

@@ -215,6 +215,9 @@ def _backward_entry() -> Any:
     return vars(torch.autograd)["_engine_run_backward"]
 
 
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
 def without_subclasses() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 

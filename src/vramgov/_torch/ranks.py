@@ -15,18 +15,23 @@ def ignored_by_ddp(model: DistributedDataParallel) -> set[str]:
     return set(model.parameters_to_ignore)
 
 
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Of the instance alone."""
-    table = vars(owner)
-    own = {name: table[name] for name in attributes.keys() & table.keys()}
-    table.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del table[name]
-        table.update(own)
+class replaced:
+    """Attributes of the instance alone, within a `with`."""
+
+    def __init__(self, owner: Any, **attributes: Any) -> None:
+        self._table, self._attributes = vars(owner), attributes
+        self._own: dict[str, Any] = {}
+
+    def __enter__(self) -> None:
+        for name in self._attributes:
+            if name in self._table:
+                self._own[name] = self._table[name]
+        self._table.update(self._attributes)
+
+    def __exit__(self, *_: object) -> None:
+        for name in self._attributes:
+            del self._table[name]
+        self._table.update(self._own)
 
 
 @contextmanager
