@@ -1,6 +1,7 @@
 #include "memory/cpu_memory.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "base/rounding.h"
 #include "platform/page_range.h"
@@ -67,6 +68,15 @@ void CpuMemory::close() {
 }
 
 Supply CpuMemory::read(bool background) {
+  const double now =
+      std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  if (const auto steady = steady_.get(now); steady && !background) return *steady;
+  const Supply supply = measure(background);
+  background ? steady_.note_background(supply, now) : steady_.note_fresh(supply);
+  return supply;
+}
+
+Supply CpuMemory::measure(bool background) {
   // With the larger of two looks, pages that we take or return meanwhile are not a neighbour's.
   const Bytes before_bytes = heap_.resident_bytes();
   const HostReading host = sensor_.read();

@@ -8,6 +8,7 @@
 #include "base/readings.h"
 #include "memory/device.h"
 #include "memory/host_heap.h"
+#include "memory/steady_supply.h"
 #include "platform/host_sensor.h"
 
 namespace vramgov {
@@ -36,10 +37,12 @@ class CpuMemory final : public Device {
 
  private:
   Supply read(bool background);
+  Supply measure(bool background);
 
   std::string root_;
   HostHeap heap_;
   HostSensor sensor_;
+  SteadySupply steady_;
   std::atomic<Bytes> keep_free_bytes_ = -1;  // negative for the sensor's default
   Sampler sampler_;
 };

@@ -68,6 +68,7 @@ struct {
   std::uint32_t tensor_tag;
   std::uint32_t list_tag;
   std::array<bool, kTags> is_plain;
+  std::array<bool, kTags> is_inline;  // its payload is the value itself
 } torch_calls;
 
 thread_local std::uint64_t hash;
@@ -100,10 +101,17 @@ bool is_operator(const void* record) {
   return std::string_view(torch_calls.name(record)).find("::") != std::string_view::npos;
 }
 
-void leave_call(const void* record, void* /*context*/) { depth -= is_operator(record) ? 1 : 0; }
+void leave_call(const void* /*record*/, void* /*context*/) { depth = std::max(depth - 1, 0); }
+
+void mix_printed(const Boxed& value) {
+  thread_local std::ostringstream text;
+  text.str({});
+  torch_calls.print(text, value);
+  mix(text.view());
+}
 
 // Other values, such as process groups, would print addresses or tensors.
-void mix_values(std::span<const Boxed> values, std::ostream& text) {
+void mix_values(std::span<const Boxed> values) {
   mix(values.size());
   for (const Boxed& value : values) {
     mix(value.tag);
@@ -111,25 +119,31 @@ void mix_values(std::span<const Boxed> values, std::ostream& text) {
       mix_place(reinterpret_cast<Address>(value.tensor()));
       mix_place(value.tensor()->storage);
     } else if (value.tag == torch_calls.list_tag) {
-      mix_values({value.list()->begin, value.list()->end}, text);
+      mix_values({value.list()->begin, value.list()->end});
+    } else if (torch_calls.is_inline[value.tag % kTags]) {
+      mix(reinterpret_cast<Address>(value.payload));
     } else if (torch_calls.is_plain[value.tag % kTags]) {
-      torch_calls.print(text, value).put(',');
+      mix_printed(value);
     }
   }
 }
 
 std::unique_ptr<char> hash_call(const void* record) {
-  if (!is_operator(record) || depth++ > 0) return nullptr;
+  if ((depth == 0 && !is_operator(record)) || depth++ > 0) return nullptr;
   mix(torch_calls.name(record));
   mix(torch_calls.overload(record));
-  thread_local std::ostringstream text;
-  text.str({});
   const BoxedList& stack = list_at(record, std::countr_zero(torch_calls.inputs_words));
   // TorchScript passes its whole stack.
   const std::size_t count = std::min(stack.size, torch_calls.count_inputs(record));
-  mix_values(std::span(stack.first, stack.size).last(count), text);
-  mix(text.view());
+  mix_values(std::span(stack.first, stack.size).last(count));
   return nullptr;
+}
+
+// No pointer has these bits.
+void learn_plain(const Boxed& value) {
+  const auto bits = reinterpret_cast<Address>(value.payload);
+  torch_calls.is_plain[value.tag % kTags] = true;
+  torch_calls.is_inline[value.tag % kTags] |= bits == 0 || bits == std::bit_cast<Address>(0.5);
 }
 
 // The record and the arguments are both in the dispatcher's frames, so no wild pointer is read.
@@ -150,10 +164,8 @@ std::unique_ptr<char> probe_layout(const void* record) {
     }
     torch_calls.tensor_tag = inputs[0].tag;
     torch_calls.list_tag = inputs[1].tag;
-    torch_calls.is_plain[inputs[1].list()->begin->tag % kTags] = true;
-    for (const Boxed& one : std::span(inputs, size).subspan(2)) {
-      torch_calls.is_plain[one.tag % kTags] = true;
-    }
+    learn_plain(*inputs[1].list()->begin);
+    std::ranges::for_each(std::span(inputs, size).subspan(2), learn_plain);
     hash |= std::uint64_t{1} << word;
   }
   hash = torch_calls.inputs_words &= hash;

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from operator import length_hint
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +18,7 @@ SplitFunction = Callable[[Any, int], Sequence[Any]]
 _HOW_TO_CUT = "Pass split=function to say where this batch may be cut."
 
 
-@dataclass(frozen=True)
-class Cut:
+class Cut(NamedTuple):
     """Which samples a piece has, and the width that some of its tensors are trimmed to."""
 
     rows: Sequence[int]

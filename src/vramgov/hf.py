@@ -187,17 +187,18 @@ class _Tallies:
 
     def __init__(self, trainer: Any) -> None:
         self._attributes = attributes = vars(trainer)
-        self._numbers = {key: one for key, one in attributes.items() if type(one) in (int, float)}
+        self._before = attributes.copy()
         self._tables = {
             key: _copied(one)
             for key, one in attributes.items()
-            if key.endswith("metrics") and isinstance(one, dict)
+            if isinstance(one, dict) and key.endswith("metrics")
         }
         self._is_touched = False
 
     def restore(self) -> None:
         if self._is_touched:
-            self._attributes.update(self._numbers)
+            before = self._before.items()
+            self._attributes.update({key: one for key, one in before if type(one) in (int, float)})
             self._attributes.update({key: _copied(one) for key, one in self._tables.items()})
         self._is_touched = True
 

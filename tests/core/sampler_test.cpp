@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "check.h"
+#include "memory/steady_supply.h"
 
 using namespace vramgov;
 
@@ -54,4 +55,21 @@ TEST(threads_may_open_and_close_at_once) {
   }
   threads.clear();
   CHECK(readings == 800);
+}
+
+TEST(a_reading_is_reused_only_while_the_background_vouches_for_it) {
+  const Supply first{.now_bytes = kGiB, .alone_bytes = kGiB};
+  for (const Supply& changed : {Supply{.now_bytes = kGiB - 5 * kMiB, .alone_bytes = kGiB},
+                                Supply{.now_bytes = kGiB, .alone_bytes = 2 * kGiB}}) {
+    SteadySupply steady;
+    steady.note_background(first, 1);
+    CHECK(!steady.get(1));
+    steady.note_fresh(first);
+    CHECK(!steady.get(1));
+    steady.note_background({.now_bytes = kGiB + kMiB, .alone_bytes = kGiB}, 1);
+    CHECK(steady.get(1.01).value_or(Supply{}).now_bytes == kGiB && !steady.get(1.03));
+    steady.note_background(changed, 1.01);
+    steady.note_background(first, 1.01);
+    CHECK(!steady.get(1.01));
+  }
 }

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -62,7 +62,9 @@ class Run:
     def __call__(self) -> Any:
         # A hook on a parameter may clip its gradient, so it must see the whole batch's.
         trained = self.job.rig.gradients.trained if self.backward else []
-        self._has_hooks = bool(self.job.rig.gradients.team) and _torch.has_gradient_hooks(trained)
+        self._has_hooks = _torch.has_gradient_hooks(trained)
+        if not self._has_hooks:
+            return self._run()
         with _torch.suspended_hooks(trained) as run_hooks:
             output = self._run()
             run_hooks()
@@ -258,17 +260,22 @@ class Run:
 
 def _shares_of_targets(counted: Tensor, cuts: Sequence[Cut]) -> Sequence[float | Tensor]:
     """With no targets at all, the shares of the samples. On the host numpy is quicker."""
-    ends = [0, *accumulate(len(cut.rows) for cut in cuts)]
-    each: Any = (counted.numpy() if counted.is_cpu else counted).reshape(ends[-1], -1).sum(1)
+    sizes = [len(cut.rows) for cut in cuts]
+    if counted.is_cpu:
+        grid = counted.numpy().reshape(sum(sizes), -1)
+        parts = [np.count_nonzero(grid[_as_index(cut.rows)]) for cut in cuts]
+        parts, total = (parts, sum(parts)) if any(parts) else (sizes, sum(sizes))
+        return [float(one / total) for one in parts]
+    each = counted.reshape(sum(sizes), -1).sum(1)
     if not all(isinstance(cut.rows, range) for cut in cuts):
         order = [row for cut in cuts for row in cut.rows]
-        each = each[order if counted.is_cpu else torch.tensor(order).to(each, non_blocking=True)]
+        each = each[torch.tensor(order).to(each, non_blocking=True)]
     each += each.sum() == 0
-    parts = [each[begin:end].sum() for begin, end in pairwise(ends)]
-    if counted.is_cpu:
-        total = int(sum(parts))
-        return [int(one) / total for one in parts]
-    return list(torch.stack(parts).double() / each.sum())
+    return list(torch.stack([one.sum() for one in each.split(sizes)]).double() / each.sum())
+
+
+def _as_index(rows: Sequence[int]) -> slice | list[int]:
+    return slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
 
 
 def run_whole(job: Job, batch: Batch, backward: Callable[[Tensor], None] | None) -> Any:

@@ -3,6 +3,7 @@ led from the batch to the count."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .. import _core, _torch
 from .calls import Call, View, any_batch_size, literal_values, literals, tensors_in
 
 _LONGEST = 32
+_HOST = torch.device("cpu")
 # These come and go with a piece's strides, and do not change values.
 _NOT_GUARDED = {"clone", "alias", "detach"}
 
@@ -45,11 +47,26 @@ class Program:
     guards: tuple[Guard, ...]
     counts_targets: bool
 
-    @property
+    @cached_property
     def constants(self) -> list[Tensor]:
         return [one for call in self.calls for _, one in call.inputs() if isinstance(one, Tensor)]
 
-    @property
+    @cached_property
+    def _writes(self) -> bool:
+        return any(call.schema.written for call in self.calls)
+
+    @cached_property
+    def _steps(self) -> list[tuple[Call, dict[str, Any], list[str]]]:
+        """Each call with its arguments, and the names of those that depend on the run."""
+        steps = []
+        for call in self.calls:
+            given = any_batch_size(call.schema, call.arguments)
+            names = {name for name, _ in call.inputs()}
+            names |= {name for name, one in given.items() if isinstance(one, torch.device)}
+            steps.append((call, given, [*names]))
+        return steps
+
+    @cached_property
     def has_weights(self) -> bool:
         return self.calls[-1].arguments.get("weight") is not None
 
@@ -60,8 +77,7 @@ class Program:
         """
         used = [leaves[i] for i in self.leaves.values()]
         devices = [one.device for one in (*used, *self.constants) if one.is_cuda]
-        device = devices[0] if devices else torch.device("cpu")
-        writes = any(call.schema.written for call in self.calls)
+        device, writes = devices[0] if devices else _HOST, self._writes
         values: dict[View, Tensor] = {
             view: leaf.to(device, non_blocking=True, copy=writes)
             for view, leaf in zip(self.leaves, used, strict=True)
@@ -74,18 +90,17 @@ class Program:
                 return item.to(device, non_blocking=True, copy=writes)
             return values.get(item) if isinstance(item, View) else item
 
-        for call in self.calls:
-            given = any_batch_size(call.schema, call.arguments)
-            given = {
-                name: list(map(resolve, value)) if type(value) is list else resolve(value)
-                for name, value in given.items()
-            }
+        for call, arguments, names in self._steps:
+            given = arguments.copy()
+            for name in names:
+                value = given[name]
+                given[name] = list(map(resolve, value)) if type(value) is list else resolve(value)
             if self.counts_targets and call is self.calls[-1]:
                 return _count_targets(given["target"], given["weight"], given["ignore_index"])
             if call.schema.name in ("view", "_unsafe_view") and "size" in given:
                 result = given["self"].reshape(given["size"])
             else:
-                result = call.schema.op(**given)
+                result = call.schema.call(**given)
             values.update(zip(call.outputs, tensors_in(result), strict=True))
         return values[self.calls[-1].outputs[0]]
 

@@ -232,7 +232,7 @@ def output_leaves(output: Any) -> tuple[Tree, list[Tensor], dict[str, Any]]:
 
 
 def require_same_constants(left: dict[str, Any], right: dict[str, Any]) -> None:
-    for name in left | right:
+    for name in () if left == right else left | right:
         if left.get(name) != right.get(name):
             raise Refusal(
                 f"the function's {name} is not a tensor, so pieces of it cannot be joined"

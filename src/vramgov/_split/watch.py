@@ -1,7 +1,7 @@
 """Watches one piece's forward pass, and corrects its reductions."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -45,7 +45,7 @@ class Watch:
         self._all_numbers = all_numbers or method.reads_numbers
         self._sites = {key: (i, kind) for i, (key, kind) in enumerate(sites)}
         self._site_ops = {location[0] for location, _ in self._sites}
-        self._calls_from: Counter[Location] = Counter()
+        self._calls_from: dict[Location, int] = defaultdict(int)
         self._returns = 0
         self._signature = Signature()
         self._unscaled: list[tuple[Tensor, float | Tensor]] = []
@@ -200,6 +200,8 @@ class Watch:
 
 
 def same_numbers(left: list[float], right: list[float]) -> bool:
+    if left == right:
+        return True
     return len(left) == len(right) and all(
         math.isclose(one, other, rel_tol=1e-12) or (math.isnan(one) and math.isnan(other))
         for one, other in zip(left, right, strict=True)

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_HOOKS, _LATE_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 
 def forget_unscaling(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
@@ -82,4 +85,4 @@ def keeps_graph() -> bool:
 
 
 def has_gradient_hooks(parameters: list[Tensor]) -> bool:
-    return any(one._backward_hooks or one._post_accumulate_grad_hooks for one in parameters)
+    return any(map(_HOOKS, parameters)) or any(map(_LATE_HOOKS, parameters))
