@@ -11,6 +11,7 @@
 #include "memory/range_map.h"
 #include "memory/small_blocks.h"
 #include "platform/process.h"
+#include "platform/spin_lock.h"
 #include "platform/torch_hooks.h"
 
 namespace vramgov {
@@ -95,7 +96,7 @@ class HostHeap final : public Heap, public HostAllocator {
   int opens_ = 0;
   bool idle_ = true;
   bool forked_ = false;
-  ForkSafeMutex mutex_;
+  ForkSafe<SpinLock> mutex_;
   std::atomic<Bytes> lent_bytes_ = 0;
 };
 

@@ -15,7 +15,7 @@ namespace {
 
 struct Registry {
   std::mutex mutex;
-  std::vector<ForkSafeMutex*> members;
+  std::vector<ForkEntry*> members;
 };
 
 // Never destroyed: a program may fork while it exits.
@@ -26,7 +26,7 @@ Registry& registry() {
 
 }  // namespace
 
-ForkSafeMutex::ForkSafeMutex(Handlers handlers) : handlers_(std::move(handlers)) {
+ForkEntry::ForkEntry(std::function<void()> lock, std::function<void()> unlock, ForkHandlers handlers) : lock_(std::move(lock)), unlock_(std::move(unlock)), handlers_(std::move(handlers)) {
   Registry& all = registry();
   [[maybe_unused]] static const int registered =
       pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); });
@@ -34,26 +34,26 @@ ForkSafeMutex::ForkSafeMutex(Handlers handlers) : handlers_(std::move(handlers))
   all.members.push_back(this);
 }
 
-ForkSafeMutex::~ForkSafeMutex() {
+ForkEntry::~ForkEntry() {
   const std::lock_guard guard(registry().mutex);
   std::erase(registry().members, this);
 }
 
-void ForkSafeMutex::before_fork() {
+void ForkEntry::before_fork() {
   Registry& all = registry();
   all.mutex.lock();
   for (auto member = all.members.rbegin(); member != all.members.rend(); ++member) {
-    (*member)->lock();
+    (*member)->lock_();
     if ((*member)->handlers_.before) (*member)->handlers_.before();
   }
 }
 
-void ForkSafeMutex::after_fork(bool in_child) {
+void ForkEntry::after_fork(bool in_child) {
   Registry& all = registry();
-  for (ForkSafeMutex* member : all.members) {
+  for (ForkEntry* member : all.members) {
     const auto& handler = in_child ? member->handlers_.in_child : member->handlers_.in_parent;
     if (handler) handler();
-    member->unlock();
+    member->unlock_();
   }
   all.mutex.unlock();
 }

@@ -5,30 +5,48 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
 
 namespace vramgov {
 
-// A mutex that is held across fork(), so that the child finds it free and its data whole.
-// A thread that holds one may take only those that were constructed before it.
-class ForkSafeMutex : public std::mutex {
- public:
-  // Each runs with the mutex held, and must not throw.
-  struct Handlers {
-    std::function<void()> before = {};
-    std::function<void()> in_parent = {};
-    std::function<void()> in_child = {};
-  };
+// Each runs with the mutex held, and must not throw.
+struct ForkHandlers {
+  std::function<void()> before = {};
+  std::function<void()> in_parent = {};
+  std::function<void()> in_child = {};
+};
 
-  ForkSafeMutex() : ForkSafeMutex(Handlers{{}, {}, {}}) {}
-  explicit ForkSafeMutex(Handlers handlers);
-  ~ForkSafeMutex();
+// A mutex's place among those that fork() takes.
+class ForkEntry {
+ public:
+  ForkEntry(std::function<void()> lock, std::function<void()> unlock, ForkHandlers handlers);
+  ForkEntry(const ForkEntry&) = delete;
+  ForkEntry& operator=(const ForkEntry&) = delete;
+  ~ForkEntry();
 
  private:
   static void before_fork();
   static void after_fork(bool in_child);
 
-  Handlers handlers_;
+  std::function<void()> lock_;
+  std::function<void()> unlock_;
+  ForkHandlers handlers_;
 };
+
+// A mutex that is held across fork(), so that the child finds it free and its data whole.
+// A thread that holds one may take only those that were constructed before it.
+template <class Mutex>
+class ForkSafe : public Mutex {
+ public:
+  ForkSafe() : ForkSafe(ForkHandlers{}) {}
+  explicit ForkSafe(ForkHandlers handlers)
+      : entry_([this] { this->lock(); }, [this] { this->unlock(); }, std::move(handlers)) {}
+
+ private:
+  ForkEntry entry_;
+};
+
+using ForkSafeMutex = ForkSafe<std::mutex>;
 
 // The thread takes no signals, so that they still interrupt the program's own threads.
 std::thread start_background_thread(std::function<void()> body);
