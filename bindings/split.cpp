@@ -9,6 +9,7 @@
 #include "split/routine.h"
 #include "split/separation.h"
 #include "split/trimming.h"
+#include "split/vigil.h"
 
 namespace vramgov::bindings {
 namespace {
@@ -66,6 +67,11 @@ void bind_split(nb::module_& module) {
       .def("is_expected", &Routine::is_expected)
       .def("watched", &Routine::watched)
       .def("recall", &Routine::recall);
+  nb::class_<Vigil>(module, "Vigil")
+      .def(nb::init<>())
+      .def("begin_step", &Vigil::begin_step)
+      .def_prop_ro("is_awake", &Vigil::is_awake)
+      .def("pause", &Vigil::pause);
 }
 
 }  // namespace vramgov::bindings

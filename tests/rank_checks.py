@@ -40,6 +40,24 @@ def check_any_loss_that_changes_during_the_run(engine):
                     pair.step(loss_of)
 
 
+def check_any_operators_that_fail_the_check_leave_whole_batches_their_weight(engine):
+    def odd(model, batch):
+        if "writes" in oddity:
+            batch["input_ids"].clamp_(max=40)
+        logits = model(batch["input_ids"])
+        if "couples" in oddity:
+            logits = logits + 0 * logits.mean(0)
+        if "cond" in oddity:
+            logits = torch.cond(torch.tensor(True), torch.sin, torch.cos, (logits,))
+        return nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+    pair = Pair(engine)
+    with pair.gov:
+        for oddity in "", "", "", "couples", "", "writes", "writes", "cond", *[""] * 4:  # noqa: B007
+            pair.step(odd)
+        pair.step(two_terms)
+
+
 def check_any_that_ranks_agree_again_after_their_losses_have_differed(engine):
     pair = Pair(engine)
     with pair.gov:

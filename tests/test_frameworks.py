@@ -181,6 +181,9 @@ def test_a_governed_loss_prints_and_saves_as_a_tensor_and_costs_no_pass(tmp_path
             accelerator.backward(loss)
     assert not [one.name for one in profile.events() if "mul" in one.name or "Backward" in one.name]
     assert model.bias.grad.item() == 1 and f"{loss:.3f}" == f"{loss.item():.3f}"
+    assert str(type(loss / 2)) == str(torch.Tensor) and repr(loss).startswith("tensor(")
+    with torch.no_grad():
+        assert type(loss * 2) is torch.Tensor
     torch.save({"loss": loss}, tmp_path / "loss.pt")
     assert torch.load(tmp_path / "loss.pt")["loss"] == loss
 

@@ -37,7 +37,7 @@ def launch(ranks, checks, count, *options, script=CHECKS, environment=os.environ
 
 @cpu_only
 def test_steps():
-    launch(2, "any:ddp,fsdp ddp:ddp sharded:fsdp", 26)
+    launch(2, "any:ddp,fsdp ddp:ddp sharded:fsdp", 28)
 
 
 @cpu_only

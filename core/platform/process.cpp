@@ -26,7 +26,9 @@ Registry& registry() {
 
 }  // namespace
 
-ForkEntry::ForkEntry(std::function<void()> lock, std::function<void()> unlock, ForkHandlers handlers) : lock_(std::move(lock)), unlock_(std::move(unlock)), handlers_(std::move(handlers)) {
+ForkEntry::ForkEntry(std::function<void()> lock, std::function<void()> unlock,
+                     ForkHandlers handlers)
+    : lock_(std::move(lock)), unlock_(std::move(unlock)), handlers_(std::move(handlers)) {
   Registry& all = registry();
   [[maybe_unused]] static const int registered =
       pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); });

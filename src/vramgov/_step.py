@@ -112,7 +112,7 @@ class Step:
                 raise Shortage(self._retries)
             self._waiting = False
             if saver := rig.steering.saver:
-                saver.expect_pieces(self._is_piece(plan))
+                saver.expect_pieces(self._is_piece(plan) and self._is_watched(plan))
             rig.limit.set(room.on_device_bytes)
             retries = self._retries
             outcome = self._try(plan, work, axes if plan.order else [], room.now_bytes)
@@ -156,6 +156,25 @@ class Step:
     def _is_piece(self, plan: _core.Plan) -> bool:
         """Even a rank's whole batch is a piece of that of all ranks."""
         return not plan.is_whole or bool(self._weighing and not self._unsoundness())
+
+    def _needs_only_weight(self, plan: _core.Plan) -> bool:
+        recipe = self._splitter.recipe
+        return bool(self._weighing and plan.is_whole and recipe and not recipe.has_corrections)
+
+    def _is_watched(self, plan: _core.Plan) -> bool:
+        if not self._needs_only_weight(plan):
+            return True
+        saver = self._job.rig.steering.saver
+        hides_loss = saver and saver.plan and any(saver.plan.is_chunked)
+        return self._splitter.vigil.is_awake and not hides_loss
+
+    def _keeps_weight(self, plan: _core.Plan) -> bool:
+        """After a check has failed. What may not be split may still be weighed as before."""
+        keeps = self._needs_only_weight(plan) and (self._is_watched(plan) or self._is_doubted)
+        if keeps:
+            self._splitter.vigil.pause()
+            self._is_doubted = False
+        return keeps
 
     def _run_whole(self) -> Any:
         job = self._job
@@ -224,7 +243,10 @@ class Step:
             else:
                 cuts = cuts_of(plan, axes)
                 backward = job.backward if job.training else None
-                output = Run(job, splitter.recipe, self._batch, cuts, backward=backward)()
+                run = Run(job, splitter.recipe, self._batch, cuts, backward=backward)
+                run.needs_only_weight = self._needs_only_weight(plan)
+                run.is_watched = self._is_watched(plan)
+                output = run()
                 return self._conclude(
                     output, [len(cut.rows) for cut in cuts], limit_bytes, bool(axes)
                 )
@@ -236,11 +258,12 @@ class Step:
         except (Stale, Dissent, Restart):
             pass
         except Refusal as refusal:
-            splitter.refuse(refusal, self._batch, trimmed=bool(axes))
+            if not self._keeps_weight(plan):
+                splitter.refuse(refusal, self._batch, trimmed=bool(axes))
         except CheckDoesNotFit as lack:
             if axes:
                 splitter.may_trim = False
-            else:
+            elif not self._keeps_weight(plan):
                 job.enter("check that the batch may be split")
                 job.rig.coroner.examine(None, job.phase)
                 job.controller.failed(job.shape, lack.usage, job.phase)

@@ -1,8 +1,10 @@
 #include "split/routine.h"
 
 #include <random>
+#include <vector>
 
 #include "check.h"
+#include "split/vigil.h"
 
 using namespace vramgov;
 
@@ -34,4 +36,17 @@ TEST(wrong_guesses_are_rare_however_often_the_calls_change) {
     }
     CHECK(wrong < kSteps / 1000);
   }
+}
+
+TEST(a_watch_that_always_fails_comes_ever_more_rarely_but_never_ends) {
+  Vigil vigil;
+  std::vector<int> watched;
+  for (int step = 0; step < 600; ++step) {
+    vigil.begin_step();
+    if (!vigil.is_awake()) continue;
+    watched.push_back(step);
+    vigil.pause();
+    CHECK(!vigil.is_awake());
+  }
+  CHECK(watched == std::vector{0, 1, 5, 21, 85, 341, 597});
 }

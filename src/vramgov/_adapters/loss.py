@@ -61,7 +61,7 @@ class Loss(Tensor):
         return type(other) in (int, float) and other != 0 and self._is_untouched()
 
     def _is_untouched(self) -> bool:
-        return self.requires_grad and not _torch.version(self)
+        return self.requires_grad and not _torch.version(self)  # `detach_` changes no version
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         if args or kwargs or self._debt.needs_autograd or not self._is_untouched():
@@ -79,6 +79,9 @@ class Loss(Tensor):
         super().retain_grad()
 
     # torch does these in another way for a subclass.
+    def __repr__(self, **options: Any) -> str:
+        return self.as_subclass(Tensor).__repr__(**options)
+
     def __format__(self, spec: str) -> str:
         return format(self.as_subclass(Tensor), spec)
 
@@ -86,8 +89,12 @@ class Loss(Tensor):
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
+# wandb and tensorboardX know a tensor by the name of its type.
+Loss.__module__, Loss.__name__, Loss.__qualname__ = "torch", "Tensor", "Tensor"
+
+
 def _marked(tensor: Any, debt: _Debt, factor: float) -> Tensor:
-    if type(tensor) is Tensor:
+    if type(tensor) is Tensor and tensor.requires_grad:
         tensor.__class__ = Loss
         vars(tensor).update(_debt=debt, _factor=factor)
     marked: Tensor = tensor

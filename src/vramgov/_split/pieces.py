@@ -46,6 +46,9 @@ class Run:
     checking: bool = False
     backward: Callable[[Tensor], None] | None = None
     accumulating: bool = False  # whether gradients are in memory from the start
+    # A rank's whole batch may need only its weight. Then it may go without a watch.
+    needs_only_weight: bool = False
+    is_watched: bool = True
 
     def __post_init__(self) -> None:
         self._first_signature: int | None = None
@@ -193,6 +196,8 @@ class Run:
 
     def _forward(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> Any:
         job, recipe = self.job, self.recipe
+        if not self.is_watched and not recipe.has_corrections:
+            return job.forward(tree, leaves)
         first = self._first_signature
         # A quick watch may have to run a piece again, which one rank in step with others cannot.
         if first is None or self.checking or self._is_in_step:
@@ -224,6 +229,8 @@ class Run:
         quick = known is not None and routine.is_expected(shape)
         watch = Watch(recipe, self._share(cut), self._totals, quick, self.checking, known)
         output = self.job.forward(tree, leaves, watch.over)
+        if self.job.spoiled_batch and self.needs_only_weight and not recipe.has_corrections:
+            return output  # it cannot run again; the next batch is copied, and is checked
 
         calls = watch.quick_hash
         signature = routine.recall(shape, calls) if quick and calls is not None else watch.signature

@@ -61,6 +61,10 @@ class Recipe:
         return not self.programs[0].has_weights
 
     @property
+    def has_corrections(self) -> bool:
+        return bool(self.method.sites) and not self.weighs_by_targets
+
+    @property
     def runs_uncompiled(self) -> bool:
         return self.method.has_compiled_sites and not self.weighs_by_targets
 

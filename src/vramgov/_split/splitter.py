@@ -28,6 +28,7 @@ class Splitter:
         self._changes = 0
         self.obstacle = ""
         self.may_trim = True
+        self.vigil = _core.Vigil()
 
     @property
     def recipe(self) -> Recipe | None:
@@ -36,6 +37,7 @@ class Splitter:
     def begin_step(self) -> None:
         self._steps += 1
         self._changes = 0
+        self.vigil.begin_step()
         if self._steps == self._next_review:
             # Weights that start at zero can hide a dependence on padding, and reasons can pass.
             self._next_review *= 4

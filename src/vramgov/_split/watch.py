@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _torch
 from .._core import SiteKind
 from .calls import LONGEST_LITERAL, numbers
-from .recipe import Location, Recipe, caller
+from .recipe import Location, Recipe, Refusal, caller
 from .replay import Guard
 from .signature import Signature, quick_hash
 
@@ -100,11 +100,13 @@ class Watch:
         beside_compiled = self._recipe.method.has_compiled_code
         self._exits.enter_context(_torch.observer(self.dispatch, beside_compiled))
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._hasher:
             self.quick_hash = self._hasher.stop()
         self._exits.close()
         self._scale_gradients()
+        if isinstance(error, NotImplementedError) and "HigherOrderOperator" in str(error):
+            raise Refusal("the function uses an operator that takes functions, such as torch.cond")
 
     def _module_returned(self, *_: object) -> None:
         if self._marker and self._returns == self._marker[1]:
