@@ -129,7 +129,8 @@ void mix_values(std::span<const Boxed> values) {
 }
 
 std::unique_ptr<char> hash_call(const void* record) {
-  if ((depth == 0 && !is_operator(record)) || depth++ > 0) return nullptr;
+  if (depth == 0 && !is_operator(record)) return nullptr;
+  if (depth++ > 0) return nullptr;
   mix(torch_calls.name(record));
   mix(torch_calls.overload(record));
   const BoxedList& stack = list_at(record, std::countr_zero(torch_calls.inputs_words));

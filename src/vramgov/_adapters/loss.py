@@ -65,7 +65,7 @@ class Loss(Tensor):
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         if args or kwargs or self._debt.needs_autograd or not self._is_untouched():
-            super().backward(*args, **kwargs)
+            super().backward(*args, **kwargs)  # type: ignore[no-untyped-call]
         else:
             self._debt.pay(self._factor)
 
@@ -79,8 +79,8 @@ class Loss(Tensor):
         super().retain_grad()
 
     # torch does these in another way for a subclass.
-    def __repr__(self, **options: Any) -> str:
-        return self.as_subclass(Tensor).__repr__(**options)
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.as_subclass(Tensor))
 
     def __format__(self, spec: str) -> str:
         return format(self.as_subclass(Tensor), spec)

@@ -270,9 +270,9 @@ def _shares_of_targets(counted: Tensor, cuts: Sequence[Cut]) -> Sequence[float |
     sizes = [len(cut.rows) for cut in cuts]
     if counted.is_cpu:
         grid = counted.numpy().reshape(sum(sizes), -1)
-        parts = [np.count_nonzero(grid[_as_index(cut.rows)]) for cut in cuts]
+        parts = [int(np.count_nonzero(grid[_as_index(cut.rows)])) for cut in cuts]
         parts, total = (parts, sum(parts)) if any(parts) else (sizes, sum(sizes))
-        return [float(one / total) for one in parts]
+        return [one / total for one in parts]
     each = counted.reshape(sum(sizes), -1).sum(1)
     if not all(isinstance(cut.rows, range) for cut in cuts):
         order = [row for cut in cuts for row in cut.rows]
