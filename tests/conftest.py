@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -89,6 +90,9 @@ def _no_garbage() -> None:
     memories = getattr(sys.modules.get("vramgov._memory"), "_attached", {}).values()
     if any(one.usage().allocated_bytes > _LIVE_BYTES.get(one, 0) + (1 << 20) for one in memories):
         gc.collect()
+        if sys.modules["torch"].cuda.is_initialized():
+            time.sleep(0.05)  # until its autograd thread has let go of the last backward pass
+            gc.collect()
     _LIVE_BYTES.update({one: one.usage().allocated_bytes for one in memories})
 
 
