@@ -17,6 +17,7 @@ from training import (
 )
 
 import vramgov
+import vramgov._torch
 
 MIB = 1 << 20
 # A card's allocator works in steps of 20 MiB, so a sample must be larger there.
@@ -82,6 +83,9 @@ def test_the_fewest_pieces_that_fit_and_the_same_weights(model, room):
 
 
 def test_it_steps_down_before_running_out_and_back_up_at_once(model):
+    if DEVICE == "cuda":  # one that a plain backward pass has left pins pages amid the cache
+        vramgov._torch.free_cublas_workspaces()
+        torch.cuda.empty_cache()
     each, x = bytes_per_sample(model), samples(32)
     with vramgov.Governor(model, sgd(model)) as governor:
         assert step(governor, model, x).pieces == [32]
