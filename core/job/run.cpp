@@ -1,6 +1,5 @@
 #include "job/run.h"
 
-#include <chrono>
 #include <cstdio>
 #include <random>
 #include <utility>
@@ -8,6 +7,7 @@
 #include "job/lookout.h"
 #include "job/report.h"
 #include "job/restart.h"
+#include "platform/clock.h"
 #include "platform/cuda_device.h"
 
 namespace vramgov {
@@ -20,10 +20,6 @@ constexpr const char* kHowToAttach =
     "use -E, -I or -S.";
 
 void say(const std::string& line) { std::fprintf(stderr, "vramgov: %s\n", line.c_str()); }
-
-double now_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 Terms named_terms() {
   std::random_device random;
@@ -156,15 +152,15 @@ void Run::close_journal(const Ending& ending) {
 Ending Run::watch(Child& child) {
   Lookout lookout(child.pid(), terms_.name);
   bool stopped = false;
-  double next_look_seconds = now_seconds() + kLookSeconds;
+  double next_look_seconds = steady_seconds() + kLookSeconds;
   while (true) {
-    holder_.serve(next_look_seconds - now_seconds(), child.end_notice());
+    holder_.serve(next_look_seconds - steady_seconds(), child.end_notice());
     const std::optional<Ending> ending = child.ending();
-    if (!ending && now_seconds() < next_look_seconds) continue;
-    next_look_seconds = now_seconds() + kLookSeconds;
+    if (!ending && steady_seconds() < next_look_seconds) continue;
+    next_look_seconds = steady_seconds() + kLookSeconds;
     record();
     const bool unattached = board().members == 0;
-    for (const auto& [command, pid] : lookout.look(now_seconds(), unattached)) {
+    for (const auto& [command, pid] : lookout.look(steady_seconds(), unattached)) {
       say("cannot attach to `" + command.substr(0, 200) +
           "`, which uses torch without the limit. " + kHowToAttach);
       ++board().failures;

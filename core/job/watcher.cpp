@@ -87,7 +87,7 @@ void Watcher::look_at(std::size_t slot, Board& board) {
 
 // A sample holds for the time since the one before, so a quiet stretch is ended before a change.
 void Watcher::write(Watched& device, const journal::Levels& levels) {
-  const double time = journal::wall_seconds();
+  const double time = wall_seconds();
   const double looked_time = std::exchange(device.looked_time, time);
   const bool is_new = has_moved(levels, device.written);
   if (!is_new && std::abs(time - device.written_time) < kQuietSeconds) return;

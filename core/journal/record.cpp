@@ -1,19 +1,6 @@
 #include "journal/record.h"
 
-#include <chrono>
-
 namespace vramgov::journal {
-namespace {
-
-template <class Clock>
-double seconds_on() {
-  return std::chrono::duration<double>(Clock::now().time_since_epoch()).count();
-}
-
-}  // namespace
-
-double wall_seconds() { return seconds_on<std::chrono::system_clock>(); }
-double steady_seconds() { return seconds_on<std::chrono::steady_clock>(); }
 
 std::string line_of(std::string_view kind, double time, const Fields& fields) {
   constexpr int kDigitsToMicroseconds = 16;

@@ -8,14 +8,11 @@
 
 #include "base/units.h"
 #include "journal/json.h"
+#include "platform/clock.h"
 
 namespace vramgov::journal {
 
 inline constexpr int kVersion = 1;
-
-// Seconds since 1970.
-double wall_seconds();
-double steady_seconds();
 
 // With its line feed.
 std::string line_of(std::string_view kind, double time, const Fields& fields);

@@ -1,9 +1,9 @@
 #include "memory/cpu_memory.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "base/rounding.h"
+#include "platform/clock.h"
 #include "platform/page_range.h"
 #include "platform/torch_hooks.h"
 
@@ -68,8 +68,7 @@ void CpuMemory::close() {
 }
 
 Supply CpuMemory::read(bool background) {
-  const double now =
-      std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  const double now = steady_seconds();
   if (const auto steady = steady_.get(now); steady && !background) return *steady;
   const Supply supply = measure(background);
   background ? steady_.note_background(supply, now) : steady_.note_fresh(supply);
