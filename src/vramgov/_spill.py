@@ -45,7 +45,7 @@ class Spill:
 
     def _move_back(self, candidates: Iterable[object]) -> None:
         memory, device = self._rig.memory, self._rig.device
-        if device.type == "cuda":
+        if self._rig.on_card:
             memory.release_cache()
         plugs: list[torch.UntypedStorage] = []
         try:
@@ -58,7 +58,7 @@ class Spill:
             if not is_out_of_memory(error, refused=False):
                 raise
         plugs.clear()
-        if device.type == "cuda":
+        if self._rig.on_card:
             memory.release_cache()
 
     def _is_spilled(self, storage: torch.UntypedStorage) -> bool:

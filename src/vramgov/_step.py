@@ -242,11 +242,15 @@ class Step:
                 self._check(plan, axes)
             else:
                 cuts = cuts_of(plan, axes)
-                backward = job.backward if job.training else None
-                run = Run(job, splitter.recipe, self._batch, cuts, backward=backward)
-                run.needs_only_weight = self._needs_only_weight(plan)
-                run.is_watched = self._is_watched(plan)
-                output = run()
+                output = Run(
+                    job,
+                    splitter.recipe,
+                    self._batch,
+                    cuts,
+                    backward=job.backward if job.training else None,
+                    needs_only_weight=self._needs_only_weight(plan),
+                    is_watched=self._is_watched(plan),
+                )()
                 return self._conclude(
                     output, [len(cut.rows) for cut in cuts], limit_bytes, bool(axes)
                 )

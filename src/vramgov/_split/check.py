@@ -224,7 +224,7 @@ def confirm_trimming(job: Job, recipe: Recipe, batch: Batch, axes: list[Axis]) -
         if verdict in (Verdict.DIFFERENT, Verdict.NOTHING_SHOWN):
             return verdict
         # Models run other operators where there is no padding, and on CUDA for unaligned widths.
-        step = 8 if job.rig.device.type == "cuda" else 1
+        step = 8 if job.rig.on_card else 1
         narrow = batch.part(Cut(repeated, _widths(axes, rows, padding=1, step=step)))
         traces = [Trace(job, one, level, with_norms=True).for_core() for one in (part, narrow)]
         tolerance = rounding_tolerance(recipe.epsilon, False)

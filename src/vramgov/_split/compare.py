@@ -59,7 +59,7 @@ def _compare(
             gradient.neg_()
         run = Run(job, recipe, batch, cuts, True, backward if gradients else None, gradients)
         split = run()
-    if job.rig.device.type == "cuda" and dryrun.active():
+    if job.rig.on_card and dryrun.active():
         return Verdict.NO_VALUES
 
     trimmed = any(cut.widths for cut in cuts)
