@@ -17,8 +17,8 @@ pytest.register_assert_rewrite("training")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_GPU = os.environ.get("VRAMGOV_TEST_GPU") == "real"
-# Torch aborts if Python ends while a card's autograd thread is still letting go of a backward pass.
-_LINGER = "\n__import__('time').sleep(0.05)"
+# Torch aborts if Python ends while a real card's autograd thread is letting go of a backward pass.
+_LINGER = "\n__import__('time').sleep(0.05)" if REAL_GPU else ""
 
 
 class Gpu:

@@ -403,6 +403,22 @@ def test_torch_trains(expandable, capability):
 
 
 @child
+def end_with_a_backward_pass():
+    import torch
+
+    # On one core, torch's autograd thread seldom gets to tidy up before Python ends.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    torch.ones(4, device="cuda", requires_grad=True).sum().backward()
+
+
+@needs_cuda_torch
+def test_a_script_may_end_with_a_backward_pass():
+    with dryrun.Card() as card:
+        for _ in range(3):
+            assert "terminate" not in run(card, end_with_a_backward_pass).stderr
+
+
+@child
 def try_the_unsupported():
     import torch
     import torch.distributed as dist

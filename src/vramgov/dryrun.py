@@ -105,6 +105,8 @@ class Card:
                 env[name] = ":".join(filter(None, parts))
         env.update({name: str(self._folder / name.lower()) for name in _CACHE_VARIABLES})
         env.update(_CACHES_OFF)
+        # Torch would wait 10 seconds for a thread that core/dryrun has put to sleep at exit.
+        env.setdefault("TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT", "0.5")
         env["VRAMGOV_DRYRUN_CARD"] = self._description
         env["VRAMGOV_DRYRUN_LEDGER"] = str(self._folder / "ledger")
         return env
