@@ -1,5 +1,7 @@
 """A function that repeats itself is no longer watched from Python, and changes still show."""
 
+from collections import Counter
+
 import pytest
 import torch
 from test_losses import CLASS_WEIGHTS, table
@@ -8,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from training import DEVICE, at_most, mlp, train_both
 
+import vramgov
 from vramgov._split.watch import Watch
 
 SETTLED = 6
@@ -90,3 +93,22 @@ def test_python_watches_only_what_varies_and_nothing_runs_twice(monkeypatch, var
     run(loss_of, model=nn.Linear(6, 5).double())
     assert (SETTLED in watched) == varies
     assert calls.count(SETTLED) == 3 + 1  # the pieces, and plain training
+
+
+def test_a_profiler_sees_nested_operators_and_the_backward_pass():
+    model = mlp(6, 7, 5).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        return governor.step(table(), lambda b: F.cross_entropy(model(b["x"]), b["y"]))
+
+    with vramgov.Governor(model, optimizer, policy=at_most(4)) as governor:
+        for _ in range(SETTLED):
+            step()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            assert step().pieces == [4, 4, 3]
+        step()
+
+    operators = Counter(one.name for one in profile.events() if one.scope == 0)
+    assert operators["aten::linear"] == operators["aten::addmm"] == 2 * 3
+    assert operators["aten::nll_loss_backward"] == 3

@@ -1,7 +1,5 @@
 #include "platform/operator_hash.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -13,6 +11,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "platform/library.h"
 
 namespace vramgov {
 namespace {
@@ -57,14 +56,23 @@ struct BoxedList {
   std::size_t size;
 };
 
+// std::optional<at::StepCallbacks>. Only torch touches it, in the place that its caller provides.
+struct StepCallbacks {
+  StepCallbacks(const StepCallbacks&) = delete;
+};
+using FindCallbacks = StepCallbacks(std::uint8_t scope);
+constexpr std::uint8_t kOperatorScope = 0;
+constexpr std::uint8_t kUnwatchedScope = 3;  // for mobile builds' tracing of dtypes
+
 // Set once, before any thread hashes.
 struct {
   const char* (*name)(const void* record);
   const char* (*overload)(const void* record);
   std::size_t (*count_inputs)(const void* record);
   std::ostream& (*print)(std::ostream&, const Boxed&);
-  std::uint64_t inputs_words =
-      ~std::uint64_t{0};  // a bit for each in at::RecordFunction that may be
+  bool (*has_callbacks)();
+  FindCallbacks* find_callbacks;
+  std::uint64_t inputs_words = ~std::uint64_t{0};  // a bit for each place in at::RecordFunction
   std::uint32_t tensor_tag;
   std::uint32_t list_tag;
   std::array<bool, kTags> is_plain;
@@ -73,6 +81,7 @@ struct {
 
 thread_local std::uint64_t hash;
 thread_local int depth;
+thread_local bool is_only_watcher;
 thread_local std::vector<Address> known_addresses;
 thread_local std::size_t probed_arguments;
 
@@ -95,6 +104,12 @@ std::unique_ptr<char> hash_name(const void* record) {
 }
 
 void leave(const void* /*record*/, void* /*context*/) { --depth; }
+
+// Most calls are nested ones, and torch makes a record of each for which it finds a callback.
+StepCallbacks find_outermost_callbacks(std::uint8_t scope) {
+  const bool skips = depth > 0 && is_only_watcher && scope == kOperatorScope;
+  return torch_calls.find_callbacks(skips ? kUnwatchedScope : scope);
+}
 
 // An autograd.Function has a record too, and what it calls is up to Python.
 bool is_operator(const void* record) {
@@ -177,17 +192,17 @@ std::uint64_t add_callback(void* add, Callback callback) {
   callback.flags[kNeedsInputsFlag] = callback.start != hash_name;
   hash = 0;
   depth = 0;
+  is_only_watcher = !torch_calls.has_callbacks();
   return reinterpret_cast<std::uint64_t (*)(Callback)>(add)(callback);
 }
 
 }  // namespace
 
 OperatorHash::OperatorHash(const std::string& library) {
-  const std::unique_ptr<void, int (*)(void*)> torch(
-      dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD), dlclose);
-  if (torch == nullptr) throw Error(library + " is not loaded.");
-  const auto find = [&]<class Pointer>(Pointer& pointer, const char* symbol) {
-    pointer = reinterpret_cast<Pointer>(dlsym(torch.get(), symbol));
+  const auto torch = Library::already_loaded(library.c_str());
+  if (!torch) throw Error(library + " is not loaded.");
+  const auto find = [&]<class Function>(Function*& pointer, const char* symbol) {
+    pointer = torch->find<Function>(symbol);
     if (pointer == nullptr) throw Error(library + " has no " + symbol + ".");
   };
   find(add_, "_ZN2at22addThreadLocalCallbackENS_22RecordFunctionCallbackE");
@@ -196,6 +211,12 @@ OperatorHash::OperatorHash(const std::string& library) {
   find(torch_calls.overload, "_ZNK2at14RecordFunction13overload_nameEv");
   find(torch_calls.count_inputs, "_ZNK2at14RecordFunction10num_inputsEv");
   find(torch_calls.print, "_ZN3c10lsERSoRKNS_6IValueE");
+  find(torch_calls.has_callbacks, "_ZN2at12hasCallbacksEv");
+  const char* find_callbacks = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE";
+  find(torch_calls.find_callbacks, find_callbacks);
+  if (torch->imported<FindCallbacks>(find_callbacks) != nullptr) {
+    torch->rebind(find_callbacks, find_outermost_callbacks);
+  }
 }
 
 void OperatorHash::start() { handle_ = add_callback(add_, {hash_name, leave}); }
@@ -213,6 +234,7 @@ void OperatorHash::start_probe(Address tensor, Address storage, std::size_t argu
 }
 
 std::uint64_t OperatorHash::stop() {
+  is_only_watcher = false;
   reinterpret_cast<void (*)(std::uint64_t)>(remove_)(handle_);
   return hash;
 }

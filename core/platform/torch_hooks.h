@@ -1,4 +1,4 @@
-// Attaching beneath torch's allocators. Hooks stay for the life of the process, and so must
+// Attaching beneath torch. Hooks stay for the life of the process, and so must
 // whatever they call, from any thread.
 #pragma once
 
@@ -58,5 +58,9 @@ class CardAccount {
 void hook_torch_cuda(int device, CardAccount& account);
 // The hooks pass the device's calls on untouched from now on.
 void unhook_torch_cuda(int device);
+
+// Spares backward passes torch's bookkeeping for profilers while there are none. It changes nothing
+// but speed, and does nothing to a torch that is built in another way.
+void hook_torch_profiler();
 
 }  // namespace vramgov

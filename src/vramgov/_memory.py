@@ -335,6 +335,7 @@ def attach(device: torch.device, may_fall_back: bool = True) -> Memory:
     index = _cuda_index(device) if device.type == "cuda" else None
     with _attaching:
         if index not in _attached:
+            _core.hook_torch_profiler()
             _attached[index] = (
                 _attach_cpu() if index is None else _attach_cuda(index, may_fall_back)
             )
