@@ -60,7 +60,7 @@ WORK = {
     "ResNet-50, 8 x 112 x 112": (_images, 10),
     "GPT-2 Medium (Large on a card), 4 x 16": (_largest, 5),
 }
-CALLS = ("step", "step in two pieces", "map")
+CALLS = ("step", "step in two pieces", "map", "wrap", "compact")
 
 
 def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
@@ -69,7 +69,9 @@ def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     size = len(batch["labels"]) // 2 if call == CALLS[1] else 0
     model.train(call != "map")
-    if is_governed:
+    if is_governed and call in ("wrap", "compact"):
+        vramgov.wrap(model, optimizer, "64GiB", compact=call == "compact")
+    elif is_governed:
         policy = vramgov.Policy(max_micro_batch=size or None)
         # Plain pieces change what BatchNorm learns, so ours may too.
         split = "always" if size and "ResNet" in name else "auto"

@@ -1,6 +1,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
+#include <span>
+
 #include "base/error.h"
 #include "base/readings.h"
 #include "base/units.h"
@@ -17,6 +20,13 @@ void vramgov::bindings::bind_base(nb::module_& module) {
   module.def("parse_size", parse_size);
   module.def("parse_seconds", parse_seconds);
   module.def("format_size", format_size);
+  // Touches none of the objects, which in a large model are out of the processor's cache.
+  module.def("are_identical", [](const nb::list& left, const nb::list& right) {
+    const auto items = [](const nb::list& list) {
+      return std::span(PySequence_Fast_ITEMS(list.ptr()), list.size());
+    };
+    return std::ranges::equal(items(left), items(right));
+  });
 
   nb::class_<Usage>(module, "Usage")
       .def(nb::init<>())

@@ -1,7 +1,6 @@
 """The gradients that a step accumulates."""
 
 from itertools import chain
-from operator import is_
 from typing import TYPE_CHECKING
 
 import torch
@@ -31,11 +30,10 @@ class Gradients:
         """Notices parameters that were added, replaced or thawed. Frozen ones just take less."""
         if self.team is not None:
             self.team.settle()
-        groups = self._optimizer.param_groups if self._optimizer else ()
-        optimized: list[Tensor] = []
-        for group in groups:
-            optimized += group["params"]
-        same = len(optimized) == len(self.optimized) and all(map(is_, optimized, self.optimized))
+        groups = self._groups()
+        same = len(groups) == len(self._known_groups) and all(
+            map(_core.are_identical, groups, self._known_groups)
+        )
         stale = not same or any(one.requires_grad for one in self._frozen)
         if stale:
             self._scan()
@@ -43,10 +41,14 @@ class Gradients:
                 self.team.rescan(self.trained)
         return stale
 
-    def _scan(self) -> None:
+    def _groups(self) -> list[list[Tensor]]:
         groups = self._optimizer.param_groups if self._optimizer else ()
+        return [one if type(one := group["params"]) is list else [*one] for group in groups]
+
+    def _scan(self) -> None:
         self.scans += 1
-        self.optimized: list[Tensor] = [one for group in groups for one in group["params"]]
+        self._known_groups = [[*one] for one in self._groups()]
+        self.optimized: list[Tensor] = [*chain(*self._known_groups)]
         self.parameters = list(dict.fromkeys([*self._model.parameters(), *self.optimized]))
         for one in self.parameters:
             self._foreign.pop(one, None)

@@ -1,6 +1,5 @@
 """Remembers what a forward pass changes, so that a try can be undone."""
 
-import operator
 import pickle
 import random
 from collections import defaultdict
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from . import _torch
 from ._attributes import Attributes
-from ._core import Error, format_size
+from ._core import Error, are_identical, format_size
 
 # Smaller buffers are always copied, since BatchNorm changes its own without saying so.
 ALWAYS_COPIED_BYTES = 1 << 20
@@ -124,7 +123,7 @@ class ForwardState:
         else:
             self.attributes = _NO_ATTRIBUTES
         bound = self.buffers()
-        stale = self._bound is None or not all(map(operator.is_, bound, self._bound))
+        stale = self._bound is None or not are_identical(bound, self._bound)
         if stale:
             self._make_copies(bound)
         for group in self._groups:
