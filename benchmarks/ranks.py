@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from common import dense_tokens, gpt2, own_loss, paragraphs, plain_step
 from torch.distributed.fsdp import fully_shard
 
 import vramgov
+from vramgov._ranks import channel
 
 TINY = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 8000}
 SMALL = {"n_embd": 256, "n_layer": 4, "n_head": 4, "vocab_size": 8000}
@@ -28,7 +30,7 @@ WORK = {
 
 
 def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
-    engine, name = case.split("|")
+    engine, hosts, name = case.split("|")
     sizes, make_batches, _ = WORK[name]
     model = gpt2(device, **sizes)
     batches = itertools.cycle(make_batches()[dist.get_rank() :: 2])
@@ -40,12 +42,17 @@ def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
     optimizer = torch.optim.AdamW(model.parameters())
     if not is_governed:
         return lambda: plain_step(model, optimizer, next(batches))
-    governor = vramgov.Governor(model, optimizer)
+    local = channel._core.LocalRanks
+    apart = f"host {dist.get_rank()} " if hosts == "2" else ""  # then they find no one here
+    with mock.patch.object(
+        channel._core, "LocalRanks", lambda name, *rest: local(apart + name, *rest)
+    ):
+        governor = vramgov.Governor(model, optimizer)
     return lambda: governor.step(next(batches), partial(own_loss, model))
 
 
 def main(device: str) -> None:
-    print("| Engine | Each rank's work | Plain | Governor | Speed |\n|---|---|---|---|---|")
+    print("| Engine | Hosts | Each rank's work | Plain | Governor | Speed |\n" + "|---" * 6 + "|")
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         both = [
@@ -56,13 +63,11 @@ def main(device: str) -> None:
             for side in ("plain", "ours")
         ]
         with turns.sides(*both) as take_turns:
-            for engine, name in itertools.product(["DDP", "FSDP2"], WORK):
-                times = take_turns(f"{engine}|{name}", WORK[name][2])
+            for case in itertools.product(["DDP", "FSDP2"], "12", WORK):
+                times = take_turns("|".join(case), WORK[case[2]][2])
                 plain, ours = (1e3 * statistics.median(one) for one in times)
-                row = (
-                    f"| {engine} | {name} | {plain:.2f} ms | {ours:.2f} ms | {plain / ours:.2f}x |"
-                )
-                print(row, flush=True)
+                figures = f"{plain:,.1f} ms", f"{ours:,.1f} ms", f"{plain / ours:.2f}x"
+                print("|", " | ".join((*case, *figures)), "|", flush=True)
 
 
 if __name__ == "__main__":

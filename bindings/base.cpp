@@ -1,5 +1,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/typing.h>
 
 #include <algorithm>
 #include <span>
@@ -21,7 +22,8 @@ void vramgov::bindings::bind_base(nb::module_& module) {
   module.def("parse_seconds", parse_seconds);
   module.def("format_size", format_size);
   // Touches none of the objects, which in a large model are out of the processor's cache.
-  module.def("are_identical", [](const nb::list& left, const nb::list& right) {
+  using List = nb::typed<nb::list, nb::any>;
+  module.def("are_identical", [](const List& left, const List& right) {
     const auto items = [](const nb::list& list) {
       return std::span(PySequence_Fast_ITEMS(list.ptr()), list.size());
     };

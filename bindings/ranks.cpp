@@ -1,4 +1,5 @@
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -8,6 +9,7 @@
 #include "control/meeting.h"
 #include "platform/address.h"
 #include "platform/local_ranks.h"
+#include "platform/network_ranks.h"
 
 namespace vramgov::bindings {
 namespace {
@@ -63,25 +65,29 @@ void bind_meeting(nb::module_& module) {
       .def("rule", &Meeting::rule)
       .def("numbers", &Meeting::numbers)
       .def("flags", &Meeting::flags);
-  nb::class_<LocalRanks>(module, "LocalRanks")
-      .def(nb::init<std::string, int, int, double>())
-      .def("call", &LocalRanks::call)
-      .def("answer", &LocalRanks::answer)
+  nb::class_<RankLinks>(module, "RankLinks")
       .def(
           "exchange",
-          [](LocalRanks& self, Meeting& meeting) {
-            self.exchange(meeting.said(), meeting.table());
-          },
+          [](RankLinks& self, Meeting& meeting) { self.exchange(meeting.said(), meeting.table()); },
           WithoutGil())
       .def(
           "trade",
-          [](LocalRanks& self, Address given, Address taken, std::size_t size_bytes, int target,
+          [](RankLinks& self, Address given, Address taken, std::size_t size_bytes, int target,
              int source) {
             self.trade({reinterpret_cast<const std::byte*>(given), size_bytes}, target,
                        {reinterpret_cast<std::byte*>(taken), size_bytes}, source);
           },
           WithoutGil())
-      .def("hang_up", &LocalRanks::hang_up);
+      .def("hang_up", &RankLinks::hang_up);
+  nb::class_<LocalRanks>(module, "LocalRanks")
+      .def(nb::init<std::string, int, int>())
+      .def("call", &LocalRanks::call)
+      .def("answer", &LocalRanks::answer);
+  nb::class_<NetworkRanks>(module, "NetworkRanks")
+      .def(nb::init<int, int>(), WithoutGil())
+      .def_prop_ro("contact", &NetworkRanks::contact)
+      .def("call", &NetworkRanks::call, WithoutGil())
+      .def("answer", &NetworkRanks::answer, WithoutGil());
 }
 
 void bind_buckets(nb::module_& module) {

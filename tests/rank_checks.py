@@ -78,20 +78,30 @@ def check_any_that_ranks_agree_again_after_their_losses_have_differed(engine):
 
 
 def check_any_ranks_that_cannot_reach_each_other_on_the_host(engine):
-    local = vramgov._core.LocalRanks
-    for is_apart in False, True:
+    local, network, opened = vramgov._core.LocalRanks, vramgov._core.NetworkRanks, []
+
+    def on_network(*args):
+        opened.append(way)
         with pytest.MonkeyPatch.context() as patch:
-            prefix = "elsewhere" * (is_apart and RANK == SIZE - 1)
+            if way == "gloo" and RANK == 0:
+                patch.setenv("GLOO_DEVICE_TRANSPORT", "TCP_TLS")
+            return network(*args)
+
+    for way in "host", "network", "gloo":
+        with pytest.MonkeyPatch.context() as patch:
+            prefix = "elsewhere" * (way != "host" and RANK == SIZE - 1)
             patch.setattr(
                 vramgov._core, "LocalRanks", lambda name, *rest, p=prefix: local(p + name, *rest)
             )
+            patch.setattr(vramgov._core, "NetworkRanks", on_network)
             pair = Pair(engine, policy=at_most(2) if RANK == 1 else None)
             with pair.gov:
-                assert pair.gov._team.channel.is_on_one_host != is_apart
+                assert pair.gov._team.channel.is_linked == (way != "gloo")
                 for _ in range(3):
                     pair.step(two_terms)
-            if is_apart:
+            if way != "host":
                 check_any_that_all_raise_if_one_cannot_go_on(engine)
+    assert set(opened) == {"network", "gloo"}
 
 
 def check_ddp_savings_on_one_rank(engine):

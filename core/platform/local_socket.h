@@ -44,6 +44,7 @@ class LocalSocket {
 
   int peer_pid() const { return peer_pid_; }
   const Descriptor& descriptor() const { return socket_; }
+  Descriptor release() { return std::move(socket_); }
 
  private:
   explicit LocalSocket(Descriptor socket, int peer_pid = 0)

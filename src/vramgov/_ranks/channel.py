@@ -30,8 +30,8 @@ class Restart(Exception):
 
 class Channel:
     """It has a gloo group of its own, so it neither waits for a card nor crosses the user's
-    collectives, and it takes no memory that a limit could refuse. Ranks on one host use that only
-    to find each other."""
+    collectives, and it takes no memory that a limit could refuse. Ranks that can link up by
+    sockets use that only to find each other."""
 
     def __init__(self, ranks: Sequence[int], like: Any, name: str) -> None:
         """`name` is the same on all ranks, and has never been used."""
@@ -47,20 +47,27 @@ class Channel:
         self.wish: Callable[[], int] = int
         self.granted = 0  # the wishes of all ranks at the last verdict
         self.was_spoiled = False
-        self._local: _core.LocalRanks | None = None
+        self._links: _core.RankLinks | None = None
         if dist.get_backend(like) != "fake":
-            self._local = self._find_on_host()
+            self._links = self._link()
+
+    def _link(self) -> _core.RankLinks | None:
+        """A job on one host opens no port."""
+        with self.sharing_failure():
+            found = self._find_on_host() or self._find_on_network()
+        return found.answer(_torch.timeout_of(self._like).total_seconds()) if found else None
 
     def _find_on_host(self) -> _core.LocalRanks | None:
         self.meet(Topic.set_up, -1, [secrets.randbits(52)])
-        name, patience = f"ranks-{self.heard(1)[0][0]:.0f}", _torch.timeout_of(self._like)
-        with self.sharing_failure():
-            local = _core.LocalRanks(name, self.rank, self.size, patience.total_seconds())
-            self.meet(Topic.set_up, -2)
-            if self.any_of(Topic.set_up, -3, [not local.call()])[0]:
-                return None
-        local.answer()
-        return local
+        ranks = _core.LocalRanks(f"ranks-{self.heard(1)[0][0]:.0f}", self.rank, self.size)
+        self.meet(Topic.set_up, -2)
+        return None if self.any_of(Topic.set_up, -3, [not ranks.call()])[0] else ranks
+
+    def _find_on_network(self) -> _core.NetworkRanks | None:
+        ranks = _core.NetworkRanks(self.rank, self.size)
+        self.meet(Topic.set_up, -4, ranks.contact)
+        contacts = [[*map(int, row)] for row in self.heard(len(ranks.contact))]
+        return None if self.any_of(Topic.set_up, -5, [not ranks.call(contacts)])[0] else ranks
 
     def another(self) -> "Channel":
         """For another thread."""
@@ -69,8 +76,8 @@ class Channel:
     def close(self) -> None:
         """Ranks that still wait for this one get an error."""
         self._group = None
-        if self._local:
-            self._local.hang_up()
+        if self._links:
+            self._links.hang_up()
 
     def meet(
         self,
@@ -87,16 +94,16 @@ class Channel:
                 return
 
     @property
-    def is_on_one_host(self) -> bool:
-        return self._local is not None
+    def is_linked(self) -> bool:
+        return self._links is not None
 
     def trade(self, given: torch.Tensor, target: int, taken: torch.Tensor, source: int) -> None:
-        """On one host, straight after a meeting. The tensors are in RAM, and the ranks global."""
-        assert self._local and given.is_contiguous() and taken.is_contiguous()
+        """If linked, straight after a meeting. The tensors are in RAM, and the ranks global."""
+        assert self._links and given.is_contiguous() and taken.is_contiguous()
         assert given.is_cpu and taken.is_cpu and given.nbytes == taken.nbytes
         places = map(self._ranks.index, (target, source))
         try:
-            self._local.trade(given.data_ptr(), taken.data_ptr(), given.nbytes, *places)
+            self._links.trade(given.data_ptr(), taken.data_ptr(), given.nbytes, *places)
         except Error as error:
             raise _silence(error) from None
 
@@ -142,8 +149,8 @@ class Channel:
         if self._group is None:
             raise Error("This governor is closed.")
         try:
-            if self._local:
-                self._local.exchange(self._meeting)
+            if self._links:
+                self._links.exchange(self._meeting)
             else:
                 with _torch.unobserved():  # one round of messages, where a sum takes two a rank
                     self._group.alltoall_base(self._table, self._said, [], []).wait()

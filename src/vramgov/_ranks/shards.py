@@ -58,8 +58,7 @@ class Shards(Team):
 
     @contextmanager
     def apart(self) -> Iterator[None]:
-        is_near = self.device.type == "cpu" and self.channel.is_on_one_host
-        trade = self.channel.trade if is_near else None
+        trade = self.channel.trade if self.device.type == "cpu" and self.channel.is_linked else None
         with self._sharded.communicating(self._gather, self._before_reduce, self._reduce, trade):
             self._sharded.sum_replicas_in(self._lone_group)
             yield
