@@ -1,9 +1,10 @@
-"""A governor with plenty of memory beside plain PyTorch, from tiny work to the largest."""
+"""A governor and `wrap` with plenty of memory beside plain PyTorch, from tiny work to the largest."""
 
+import importlib.util
 import os
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 
@@ -60,7 +61,9 @@ WORK = {
     "ResNet-50, 8 x 112 x 112": (_images, 10),
     "GPT-2 Medium (Large on a card), 4 x 16": (_largest, 5),
 }
-CALLS = ("step", "step in two pieces", "map", "wrap", "compact")
+CALLS = ("step", "step in two pieces", "map")
+# In processes of their own, since a budget changes how a card's allocator is set up.
+WRAPS = ("wrap", "compact") if importlib.util.find_spec("bitsandbytes") else ("wrap",)
 
 
 def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
@@ -69,7 +72,7 @@ def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     size = len(batch["labels"]) // 2 if call == CALLS[1] else 0
     model.train(call != "map")
-    if is_governed and call in ("wrap", "compact"):
+    if is_governed and call in WRAPS:
         vramgov.wrap(model, optimizer, "64GiB", compact=call == "compact")
     elif is_governed:
         policy = vramgov.Policy(max_micro_batch=size or None)
@@ -82,13 +85,15 @@ def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
     return partial(plain_step, model, optimizer, batch, size)
 
 
-def _table(device: str, environment: Mapping[str, str], more_turns: int) -> None:
-    print("| Work | " + " | ".join(f"`{one}`" for one in CALLS) + " |\n|---|---|---|---|")
+def _table(
+    device: str, calls: Sequence[str], environment: Mapping[str, str], more_turns: int
+) -> None:
+    print("\n| Work |", *(f"`{one}` |" for one in calls), "\n|---|" + "---|" * len(calls))
     commands = ([([sys.executable, __file__, device, one], environment)] for one in ("", "ours"))
     with turns.sides(*commands) as take_turns:
         for name, (_, count) in WORK.items():
             cells = []
-            for call in CALLS:
+            for call in calls:
                 plain, ours = take_turns(f"{name}|{call}", max(count, more_turns))
                 added = statistics.median(b - a for a, b in zip(plain, ours, strict=True))
                 base = statistics.median(plain)
@@ -97,12 +102,14 @@ def _table(device: str, environment: Mapping[str, str], more_turns: int) -> None
 
 
 def main(device: str) -> None:
-    print("Plain milliseconds, and what a governor adds.\n")
-    _table(device, {**os.environ, "OMP_NUM_THREADS": "1"}, 0)
+    print("Plain milliseconds, and what vramgov adds.")
+    for calls in CALLS, WRAPS:
+        _table(device, calls, {**os.environ, "OMP_NUM_THREADS": "1"}, 0)
     if device == "cpu":
-        print("\nHost time on the dry-run GPU:\n")
+        print("\nHost time on the dry-run GPU:")
         with dryrun.Card("80GiB") as card:
-            _table("cuda", card.environ(), 40)
+            for calls in CALLS, WRAPS:
+                _table("cuda", calls, card.environ(), 40)
 
 
 if __name__ == "__main__":

@@ -125,18 +125,17 @@ class Job:
         habits.writes_batch = bool(habits.writes_batch)
         return read_loss(output) if self.training else output
 
-    def backward(self, loss: Tensor, scaled: bool = True) -> None:
+    def backward(self, loss: Tensor, weight: float | Tensor = 1.0, scaled: bool = True) -> None:
         self.phase = "backward pass"
         if not self.habits.leaves_known:
             self.rig.gradients.find_foreign(loss)
             self.habits.leaves_known = True
         if scaled and self.rig.scaler is not None:
-            loss = self.rig.scaler.scale(loss)
+            loss, weight = self.rig.scaler.scale(loss * weight), 1.0
         if scaled and (team := self.rig.gradients.team) and team.loss_factor != 1:
-            loss = loss * team.loss_factor
-        # With one device, a thread for the card only costs two wake-ups and a cuBLAS workspace.
-        with self.rig.without_autocast(), torch.autograd.set_multithreading_enabled(False):
-            loss.backward()
+            weight = weight * team.loss_factor
+        with self.rig.without_autocast():
+            _torch.backward_here(loss, weight)
 
     def undo(self) -> None:
         if team := self.rig.gradients.team:

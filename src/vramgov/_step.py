@@ -16,7 +16,7 @@ from ._padding import Axis, find_axes
 from ._ranks.channel import Restart
 from ._ranks.weighing import Dissent, Doubt
 from ._split.check import CheckDoesNotFit
-from ._split.pieces import Run, Stale, Unchecked, run_whole
+from ._split.pieces import Backward, Run, Stale, Unchecked, run_whole
 from ._split.recipe import Refusal
 from ._split.splitter import Splitter, cuts_of
 from ._update import Lack
@@ -178,7 +178,7 @@ class Step:
 
     def _run_whole(self) -> Any:
         job = self._job
-        backward: Callable[[Any], None] | None = job.backward if job.training else None
+        backward: Backward | None = job.backward if job.training else None
         if self._weighing:
             backward = self._weighing.whole(self._batch.samples, job.backward)
         if self._team:

@@ -113,6 +113,7 @@ class _Wrapper:
         self._gauge = _core.RoomGauge(_arguments.read_policy(None))
         self._yardstick = _core.Yardstick()
         self._surveyed: set[Tensor] = set()  # the parameters that were trained then
+        self._covered: list[Tensor] = []  # last found among them; tensors hash slowly
         self._without_gradient: list[Tensor] = []
         self._awaits_backward = False
         self._accumulates = False
@@ -246,7 +247,9 @@ class _Wrapper:
         is_outgrown = self._yardstick.is_outgrown_by(elements)
         room = self._room(self._budget)
         saver.room_bytes = room.calm_bytes
-        is_known = self._surveyed.issuperset(trained) and not saver.has_changed
+        if not _core.are_identical(trained, self._covered) and self._surveyed.issuperset(trained):
+            self._covered = trained
+        is_known = _core.are_identical(trained, self._covered) and not saver.has_changed
         if saver.planner is not None and is_known and not is_outgrown:
             self._follow(self._situation(room, (len(trained), len(self._without_gradient))))
         else:

@@ -1,13 +1,13 @@
 """Weighs each rank's batch as a piece of the batch of all ranks."""
 
 import zlib
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .. import _core
+from .._split.pieces import Backward
 from .._split.recipe import Recipe, Refusal
 from .._split.trace import output_leaves
 
@@ -64,12 +64,12 @@ class Weighing:
         rows = self._team.exchange(1 + depth, _numbers((), counts))
         return _as_counts(list(map(sum, zip(*rows, strict=True))), counts)
 
-    def whole(self, samples: int, backward: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    def whole(self, samples: int, backward: Backward) -> Backward:
         """For a batch of which nothing is known, whose loss is taken for a mean over samples."""
         agreement = self._agreement if self.obstacle else self._report((samples, 0, 0), {})
         assert agreement is not None
         self._loss_weight = weight = samples / agreement.samples
-        return lambda loss: backward(loss * weight)
+        return lambda loss, own: backward(loss, own * weight)
 
     def join(self, output: Any) -> None:
         """Makes the loss, and extras that are not for each sample, those of all ranks."""

@@ -46,8 +46,8 @@ def _compare(
 ) -> Verdict:
     norms: list[float] = []
 
-    def backward(loss: Tensor) -> None:
-        job.backward(loss * (_FLOAT16_LIFT if job.rig.scaler else 1), scaled=False)
+    def backward(loss: Tensor, weight: float | Tensor) -> None:
+        job.backward(loss, weight * (_FLOAT16_LIFT if job.rig.scaler else 1), scaled=False)
         norms.append(math.hypot(*map(norm, job.rig.gradients.present())))
 
     hooks = _torch.suspended_hooks(job.rig.gradients.trained)

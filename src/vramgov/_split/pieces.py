@@ -20,6 +20,8 @@ from .replay import Program
 from .signature import exact_hash
 from .watch import Watch, same_numbers
 
+Backward = Callable[[Tensor, float | Tensor], None]  # of a loss times its weight
+
 
 @dataclass
 class Unchecked(Exception):
@@ -44,7 +46,7 @@ class Run:
     cuts: Sequence[Cut]
     # In a check every piece is watched in full, and its operators are taken as they come.
     checking: bool = False
-    backward: Callable[[Tensor], None] | None = None
+    backward: Backward | None = None
     accumulating: bool = False  # whether gradients are in memory from the start
     # A rank's whole batch may need only its weight. Then it may go without a watch.
     needs_only_weight: bool = False
@@ -118,7 +120,7 @@ class Run:
         self.job.rig.state.restore_tensors()
         loss = self.job.forward(tree, leaves)[0]
         self._team.is_muted = True
-        self.backward(loss)
+        self.backward(loss, 1.0)
         self._team.is_muted = False
 
     def _elements(self, cut: Cut) -> int:
@@ -192,7 +194,7 @@ class Run:
         if self.backward is not None:
             loss = output[0]
             del output
-            self.backward(loss * weight)
+            self.backward(loss, weight)
 
     def _forward(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> Any:
         job, recipe = self.job, self.recipe
@@ -285,7 +287,7 @@ def _as_index(rows: Sequence[int]) -> slice | list[int]:
     return slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
 
 
-def run_whole(job: Job, batch: Batch, backward: Callable[[Tensor], None] | None) -> Any:
+def run_whole(job: Job, batch: Batch, backward: Backward | None) -> Any:
     job.enter("forward pass", batch.samples, batch.elements_per_sample)
     output = job.forward(batch.tree, batch.tree.leaves)
     if job.training:
@@ -294,7 +296,7 @@ def run_whole(job: Job, batch: Batch, backward: Callable[[Tensor], None] | None)
         del extras
         if backward is None:
             return output
-        backward(loss)
+        backward(loss, 1.0)
     job.measure()
     return output
 

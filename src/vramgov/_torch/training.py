@@ -44,6 +44,28 @@ def suspended_hooks(parameters: list[Tensor]) -> Iterator[Callable[[], None]]:
             table.update(hooks)
 
 
+def backward_here(loss: Tensor, weight: float | Tensor) -> None:
+    """`(loss * weight).backward()`, with two kernels less and on the calling thread.
+
+    With one device, a thread for the card only costs two wake-ups and a cuBLAS workspace.
+    """
+    had_threads = torch._C._is_multithreading_enabled()
+    torch._C._set_multithreading_enabled(False)
+    try:
+        is_plain = type(loss) is Tensor and not torch._C._has_torch_function_unary(loss)
+        if isinstance(weight, Tensor) or not (is_plain and loss.is_floating_point()):
+            (loss * weight).backward()
+        elif weight == 1:
+            loss.backward()
+        else:
+            seeds = (torch.full_like(loss, weight),)
+            torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
+                (loss,), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True
+            )
+    finally:
+        torch._C._set_multithreading_enabled(had_threads)
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
