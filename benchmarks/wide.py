@@ -1,4 +1,4 @@
-"""A governor and `wrap` with plenty of memory beside plain PyTorch, from tiny work to the largest."""
+"""vramgov with plenty of memory beside plain PyTorch, from tiny work to the largest."""
 
 import importlib.util
 import os

@@ -91,3 +91,16 @@ print("done")
 @pytest.mark.parametrize("options", [{}, {"nvml_denied": True}])
 def test_a_card_that_is_too_small_is_followed_without_a_budget(make_gpu, options):
     assert "done" in make_gpu(memory="2GiB", **options).run_python(SMALL_CARD).stdout
+
+
+def test_a_profiler_follows_a_plain_backward_pass_to_the_cards_thread(gpu):
+    gpu.run_python("""
+import torch, vramgov
+model = vramgov.wrap(torch.nn.Linear(4, 4).cuda())
+loss_of = lambda: model(torch.ones(2, 4, device="cuda")).tanh().sum()
+loss_of().backward()
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    loss_of().backward()
+loss_of().backward()
+assert [one.name for one in profile.events()].count("aten::tanh_backward") == 1
+""")

@@ -18,6 +18,7 @@ from training import (
 )
 
 import vramgov
+from vramgov import _torch
 
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 2.0, 0.0, 5.0], dtype=torch.float64, device=DEVICE)
 
@@ -325,3 +326,13 @@ def test_opting_in_gives_ghost_batch_norm():
     if HAS_VALUES:
         assert float(result.loss) == pytest.approx(float(total) / int((batch["y"] != 2).sum()))
         assert "approximately" in result.note
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("weight", [0.0, 1 / 3, 1.0, 256 / 7, torch.tensor(1 / 3).double()])
+def test_a_pieces_weight_acts_as_a_product_with_its_loss_does(dtype, weight):
+    ours = torch.randn(5, dtype=dtype, requires_grad=True)
+    plain = ours.detach().requires_grad_()
+    _torch.backward_here(ours.sin().sum(), weight)
+    (plain.sin().sum() * weight).backward()
+    assert ours.grad.equal(plain.grad) and torch.autograd.is_multithreading_enabled()

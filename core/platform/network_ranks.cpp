@@ -27,7 +27,6 @@ namespace {
 using Contact = NetworkRanks::Contact;
 
 constexpr double kDialSeconds = 10;
-constexpr double kAnswerSeconds = 60;
 constexpr std::size_t kAddressWords = sizeof(sockaddr_in6) / sizeof(std::uint32_t);
 
 struct Greeting {
@@ -122,15 +121,17 @@ bool NetworkRanks::call(const std::vector<Contact>& contacts) {
 }
 
 // A stranger who calls and says nothing holds up nobody.
-RankLinks NetworkRanks::answer(double patience_seconds) {
-  const double deadline_seconds = steady_seconds() + kAnswerSeconds;
+std::optional<RankLinks> NetworkRanks::answer(double patience_seconds) {
+  const double deadline_seconds = steady_seconds() + kDialSeconds;
   const auto is_missing = [](const Descriptor& peer) { return !peer; };
   std::vector<Descriptor> callers;
   while (std::any_of(peers_.begin() + rank_ + 1, peers_.end(), is_missing)) {
-    if (steady_seconds() > deadline_seconds) throw HungUp();
+    if (steady_seconds() > deadline_seconds) return std::nullopt;
     Descriptor caller(accept4(listener_.number(), nullptr, nullptr, SOCK_CLOEXEC));
     if (caller) {
       callers.push_back(std::move(caller));
+    } else if (errno == EMFILE || errno == ENFILE) {
+      return std::nullopt;
     } else {
       wait_for_any({&listener_}, 0.001);
     }
@@ -139,7 +140,7 @@ RankLinks NetworkRanks::answer(double patience_seconds) {
     }
   }
   listener_ = Descriptor();
-  return {std::move(peers_), rank_, patience_seconds};
+  return RankLinks(std::move(peers_), rank_, patience_seconds);
 }
 
 bool NetworkRanks::admit(Descriptor& caller) {

@@ -27,8 +27,8 @@ class NetworkRanks {
   const Contact& contact() const { return contact_; }
   // Whether this rank listens, and has reached all those before it within a few seconds.
   bool call(const std::vector<Contact>& contacts);
-  // Once `call` has succeeded on every rank. Throws Error if one has gone since.
-  RankLinks answer(double patience_seconds);
+  // Once `call` has succeeded on every rank. Nothing if a call does not arrive or cannot be taken.
+  std::optional<RankLinks> answer(double patience_seconds);
 
  private:
   // Says whether the caller is done with: it has been admitted, or never will be.

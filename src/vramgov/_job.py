@@ -131,7 +131,8 @@ class Job:
             self.rig.gradients.find_foreign(loss)
             self.habits.leaves_known = True
         if scaled and self.rig.scaler is not None:
-            loss, weight = self.rig.scaler.scale(loss * weight), 1.0
+            is_whole = not isinstance(weight, Tensor) and weight == 1
+            loss, weight = self.rig.scaler.scale(loss if is_whole else loss * weight), 1.0
         if scaled and (team := self.rig.gradients.team) and team.loss_factor != 1:
             weight = weight * team.loss_factor
         with self.rig.without_autocast():

@@ -1,6 +1,7 @@
 #include "platform/rank_links.h"
 
 #include <netinet/in.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -42,7 +43,11 @@ std::vector<RankLinks> link(auto& ranks, double patience_seconds, const auto&...
   for (auto& one : ranks) CHECK(one.call(contacts...));
   std::vector<RankLinks> all;
   all.reserve(ranks.size());
-  for (auto& one : ranks) all.push_back(one.answer(patience_seconds));
+  for (auto& one : ranks) {
+    std::optional<RankLinks> links = one.answer(patience_seconds);
+    if (!links) throw HungUp();
+    all.push_back(std::move(*links));
+  }
   return all;
 }
 
@@ -195,4 +200,16 @@ TEST(ranks_do_without_the_network_where_gloo_is_set_up_in_another_way) {
   CHECK(!encrypting.call({}) && !found.ranks[1].call({encrypting.contact()}));
   setenv("GLOO_SOCKET_IFNAME", "lo,lo", 1);
   CHECK(!NetworkRanks(0, 2).call({}));
+}
+
+TEST(a_rank_that_runs_out_of_descriptors_does_without_the_network) {
+  OnLoopback found(2);
+  CHECK(found.ranks[1].call(found.contacts));
+  rlimit before{};
+  getrlimit(RLIMIT_NOFILE, &before);
+  const rlimit few{3, before.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &few);
+  const bool is_linked = found.ranks[0].answer(5).has_value();
+  setrlimit(RLIMIT_NOFILE, &before);
+  CHECK(!is_linked);
 }

@@ -53,9 +53,11 @@ class Channel:
 
     def _link(self) -> _core.RankLinks | None:
         """A job on one host opens no port."""
+        patience_seconds = _torch.timeout_of(self._like).total_seconds()
         with self.sharing_failure():
-            found = self._find_on_host() or self._find_on_network()
-        return found.answer(_torch.timeout_of(self._like).total_seconds()) if found else None
+            if (ranks := self._find_on_host()) is None:
+                return self._link_on_network(patience_seconds)
+        return ranks.answer(patience_seconds)
 
     def _find_on_host(self) -> _core.LocalRanks | None:
         self.meet(Topic.set_up, -1, [secrets.randbits(52)])
@@ -63,11 +65,14 @@ class Channel:
         self.meet(Topic.set_up, -2)
         return None if self.any_of(Topic.set_up, -3, [not ranks.call()])[0] else ranks
 
-    def _find_on_network(self) -> _core.NetworkRanks | None:
+    def _link_on_network(self, patience_seconds: float) -> _core.RankLinks | None:
         ranks = _core.NetworkRanks(self.rank, self.size)
         self.meet(Topic.set_up, -4, ranks.contact)
         contacts = [[*map(int, row)] for row in self.heard(len(ranks.contact))]
-        return None if self.any_of(Topic.set_up, -5, [not ranks.call(contacts)])[0] else ranks
+        if self.any_of(Topic.set_up, -5, [not ranks.call(contacts)])[0]:
+            return None
+        links = ranks.answer(patience_seconds)
+        return None if self.any_of(Topic.set_up, -6, [links is None])[0] else links
 
     def another(self) -> "Channel":
         """For another thread."""

@@ -36,8 +36,9 @@ class Copies:
         return self.on_device(parameter) if self.users or _torch.in_backward() else parameter
 
     def on_device(self, parameter: Any) -> Any:
-        if not self._weights.is_away(parameter):
-            is_kept = parameter is not None and parameter not in self._weights.group_of
+        group = self._weights.group_of.get(parameter)
+        if group is None or group.home is Home.device:
+            is_kept = parameter is not None and group is None
             return parameter.to(self.mover.device) if is_kept and parameter.is_cpu else parameter
         copy, held = self._current.get(parameter, (None, None))
         if held is not None and held.is_stale:  # written to through `parameters()`

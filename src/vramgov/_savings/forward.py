@@ -20,7 +20,7 @@ class Forward:
         if self._is_retired:
             return self._forward(*args, **kwargs)
         call = self.saver.passes.call
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             call = torch.compiler.disable(call)
         return call(self._module, self._forward, args, kwargs)
 
