@@ -23,7 +23,7 @@ TINY = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 8000}
 SMALL = {"n_embd": 256, "n_layer": 4, "n_head": 4, "vocab_size": 8000}
 # With the number of turns.
 WORK = {
-    "GPT-2 of 0.3M, 2 x 16": (TINY, lambda: [dense_tokens(2, 16, 8000)] * 2, 200),
+    "GPT-2 of 0.3M, 2 x 16": (TINY, lambda: [dense_tokens(2, 16, 8000)] * 2, 600),
     "GPT-2 of 5M, 8 x 128": (SMALL, lambda: [dense_tokens(8, 128, 8000)] * 2, 12),
     "GPT-2 of 5M, 16 padded paragraphs": (SMALL, lambda: paragraphs(16, 16, 128), 8),
 }

@@ -56,7 +56,7 @@ WORK = {
     "the same, batch 4,096": (partial(_layers, 57, 3, 4096), 300),
     "the same, batch 40,960": (partial(_layers, 57, 3, 40960), 60),
     "500 tensors, batch 8": (partial(_layers, 8, 250, 8), 60),
-    "5,000 tensors, batch 8": (partial(_layers, 8, 2500, 8), 20),
+    "5,000 tensors, batch 8": (partial(_layers, 8, 2500, 8), 80),
     "two layers on 4 x 4,096 tokens": (_long, 10),
     "ResNet-50, 8 x 112 x 112": (_images, 10),
     "GPT-2 Medium (Large on a card), 4 x 16": (_largest, 5),
