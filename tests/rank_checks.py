@@ -104,6 +104,16 @@ def check_any_ranks_that_cannot_reach_each_other_on_the_host(engine):
     assert set(opened) == {"network", "gloo"}
 
 
+def check_ddp_lone_bucket(engine):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reducer, "_BUCKET_BYTES", 16 << 20)
+        with Pair(engine).gov as gov:
+            assert gov._team._reducer._trade
+        check_any_pressure_on_one_rank_and_uneven_counts(engine)
+        check_any_failures_at_random_ranks_and_places(engine)
+        check_any_that_all_raise_if_one_cannot_go_on(engine)
+
+
 def check_ddp_savings_on_one_rank(engine):
     model = lambda: Model(  # noqa: E731
         lambda: nn.Sequential(

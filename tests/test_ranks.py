@@ -37,7 +37,7 @@ def launch(ranks, checks, count, *options, script=CHECKS, environment=os.environ
 
 @cpu_only
 def test_steps():
-    launch(2, "any:ddp,fsdp ddp:ddp sharded:fsdp", 28)
+    launch(2, "any:ddp,fsdp ddp:ddp sharded:fsdp", 29)
 
 
 @cpu_only
@@ -47,7 +47,7 @@ def test_checkpoints_and_other_sizes(tmp_path):
     checks = (
         "loading:ddp,fsdp,hybrid pressure:ddp,fsdp failures:ddp,hybrid bit_for:hybrid options:fsdp"
     )
-    launch(4, checks, 9)
+    launch(4, f"{checks} lone_bucket:ddp", 10)
 
     with Run(None, folder("alone"), seed=5) as run:
         assert run.gov.resume(folder("fsdp", 2)) == 7

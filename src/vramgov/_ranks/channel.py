@@ -103,7 +103,7 @@ class Channel:
         return self._links is not None
 
     def trade(self, given: torch.Tensor, target: int, taken: torch.Tensor, source: int) -> None:
-        """If linked, straight after a meeting. The tensors are in RAM, and the ranks global."""
+        """If linked, between meetings. The tensors are in RAM, and the ranks global."""
         assert self._links and given.is_contiguous() and taken.is_contiguous()
         assert given.is_cpu and taken.is_cpu and given.nbytes == taken.nbytes
         places = map(self._ranks.index, (target, source))

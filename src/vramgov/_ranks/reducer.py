@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _core, _torch
+from .._torch import in_place
 
 _BUCKET_BYTES = 16 << 20
 _BUFFERS = 3
@@ -21,7 +22,13 @@ _BUFFERS = 3
 class Reducer:
     """Its buffers are there from the start, so a rank without any memory can still take part."""
 
-    def __init__(self, parameters: list[Tensor], device: torch.device, group: Any) -> None:
+    def __init__(
+        self,
+        parameters: list[Tensor],
+        device: torch.device,
+        group: Any,
+        trade: in_place.Trade | None,
+    ) -> None:
         self.parameters = parameters
         self._group = group
         types = list(dict.fromkeys(one.dtype for one in parameters))
@@ -33,11 +40,19 @@ class Reducer:
         self.buckets = _core.Buckets(forms, _BUCKET_BYTES)
         layout = self.buckets.all()
         size_bytes = max((one.size_bytes for one in layout), default=0)
+        # A lone bucket has no backward pass left to overlap with, so it takes the quickest way.
+        self._trade = trade if len(layout) == 1 and size_bytes else None
+        row_bytes = 16 * -(-size_bytes // (16 * group.size()))
+        if self._trade:
+            size_bytes = row_bytes * (group.size() + 1)  # a row for each rank, and one to receive
         buffers = [
             torch.empty(size_bytes, dtype=torch.uint8, device=device)
             for _ in range(min(_BUFFERS, len(layout)))
         ]
         self._views = [self._lay_out(one, buffers[i % _BUFFERS]) for i, one in enumerate(layout)]
+        if self._trade:
+            grid = buffers[0].zero_().view(-1, row_bytes).view(self._views[0][0].dtype)
+            self._rows, self._received = grid[:-1], grid[-1]
         self._flying: deque[tuple[Any, list[Tensor], list[Tensor]]] = deque()
         self._factor = 1.0
         # On the graph's nodes, which must be kept alive, since a split suspends tensors' hooks.
@@ -69,7 +84,7 @@ class Reducer:
 
     def overlap(self, is_safe: bool) -> None:
         """Call it before each backward pass that may be the step's last."""
-        self.buckets.before_backward(is_safe)
+        self.buckets.before_backward(is_safe and not self._trade)
 
     def finish(self, is_in_vain: bool = False) -> None:
         """Unless it is in vain, every parameter must have a gradient."""
@@ -94,12 +109,19 @@ class Reducer:
                     _torch.copy_each(places, gradients)
                 if self._factor != 1:
                     flat.mul_(self._factor)
-                work = dist.all_reduce(flat, group=self._group, async_op=True)
-            self._flying.append((work, gradients, places))
+                self._flying.append((self._start_sum(flat), gradients, places))
+
+    def _start_sum(self, flat: Tensor) -> Any:
+        if not self._trade:
+            return dist.all_reduce(flat, group=self._group, async_op=True)
+        in_place.reduce(self._rows, self._received, dist.ReduceOp.SUM, self._group, self._trade)
+        in_place.gather(self._rows, self._group, self._trade)
+        return None
 
     def _land(self) -> None:
         work, gradients, places = self._flying.popleft()
-        work.wait()
+        if work is not None:
+            work.wait()
         if not self.buckets.is_spoiled:
             _torch.copy_each(gradients, places)
 

@@ -52,7 +52,7 @@ class Replicas(Team):
         names = _torch.ignored_by_ddp(self._model)
         ignored = {one for name, one in self.module.named_parameters() if name in names}
         summed = [one for one in trained if one not in ignored]
-        self._reducer = Reducer(summed, self.device, self._groups[0])
+        self._reducer = Reducer(summed, self.device, self._groups[0], self._trade)
 
     @property
     def is_asked_to_sync(self) -> bool:

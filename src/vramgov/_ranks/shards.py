@@ -58,8 +58,9 @@ class Shards(Team):
 
     @contextmanager
     def apart(self) -> Iterator[None]:
-        trade = self.channel.trade if self.device.type == "cpu" and self.channel.is_linked else None
-        with self._sharded.communicating(self._gather, self._before_reduce, self._reduce, trade):
+        with self._sharded.communicating(
+            self._gather, self._before_reduce, self._reduce, self._trade
+        ):
             self._sharded.sum_replicas_in(self._lone_group)
             yield
 

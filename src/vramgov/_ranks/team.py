@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import _core, _torch, dryrun
 from .._core import InvalidInput
+from .._torch.in_place import Trade
 from .channel import Channel
 from .weighing import Weighing
 
@@ -135,6 +136,10 @@ class Team(abc.ABC):
         self._sum_on_device(flat)
         for one, total in zip(tensors, flat.split([one.numel() for one in tensors]), strict=True):
             one.copy_((total if one.is_floating_point() else total.round()).view(one.shape))
+
+    @property
+    def _trade(self) -> Trade | None:
+        return self.channel.trade if self.device.type == "cpu" and self.channel.is_linked else None
 
     def _sum_on_device(self, tensor: Tensor) -> None:
         for group in self._groups:

@@ -1,4 +1,4 @@
-"""FSDP2's collectives without the copies that gloo's make, which a limit could refuse on one rank.
+"""Collectives without the copies that gloo's make, which a limit could refuse on one rank.
 
 `rows` has one for each rank of the group.
 """
