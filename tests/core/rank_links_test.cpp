@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <future>
 #include <random>
+#include <thread>
 
 #include "check.h"
 #include "platform/local_ranks.h"
@@ -125,6 +126,8 @@ TEST(silence_ends_the_wait_and_all_later_ones) {
   for (const Way way : kWays) {
     std::vector<RankLinks> all = joined(way, 2, 0.01);
     CHECK(fails_to_meet(all[0], "timeout"));
+    // A busy kernel may take a moment to pass on the end of a TCP connection.
+    std::this_thread::sleep_for(std::chrono::milliseconds(way == Way::kNetwork ? 200 : 0));
     CHECK(fails_to_meet(all[1], "gone"));
     CHECK(fails_to_meet(all[0], "gone"));
   }
