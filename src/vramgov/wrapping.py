@@ -247,10 +247,10 @@ class _Wrapper:
         is_outgrown = self._yardstick.is_outgrown_by(elements)
         room = self._room(self._budget)
         saver.room_bytes = room.calm_bytes
-        if not _core.are_identical(trained, self._covered) and self._surveyed.issuperset(trained):
+        is_known = _core.are_identical(trained, self._covered) or self._surveyed.issuperset(trained)
+        if is_known:
             self._covered = trained
-        is_known = _core.are_identical(trained, self._covered) and not saver.has_changed
-        if saver.planner is not None and is_known and not is_outgrown:
+        if saver.planner is not None and is_known and not (saver.has_changed or is_outgrown):
             self._follow(self._situation(room, (len(trained), len(self._without_gradient))))
         else:
             self._yardstick.surveyed(1, elements)

@@ -53,10 +53,10 @@ def backward_here(loss: Tensor, weight: float | Tensor) -> None:
     torch._C._set_multithreading_enabled(False)
     try:
         is_plain = type(loss) is Tensor and not torch._C._has_torch_function_unary(loss)
-        if isinstance(weight, Tensor) or not (is_plain and loss.is_floating_point()):
-            (loss * weight).backward()
-        elif weight == 1:
+        if not isinstance(weight, Tensor) and weight == 1:
             loss.backward()
+        elif isinstance(weight, Tensor) or not (is_plain and loss.is_floating_point()):
+            (loss * weight).backward()
         else:
             seeds = (torch.full_like(loss, weight),)
             torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
