@@ -41,7 +41,8 @@ function(vramgov_add_folders target)
 endfunction()
 
 find_package(Threads REQUIRED)
-set(core_folders base platform memory control split job estimate plan transfer store journal)
+set(core_folders base os cuda torch_abi memory step split savings distributed checkpoint journal
+                 estimate launch)
 list(TRANSFORM core_folders PREPEND core/)
 add_library(vramgov_core STATIC)
 vramgov_add_folders(vramgov_core ${core_folders})
@@ -49,8 +50,8 @@ target_include_directories(vramgov_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURC
 target_compile_features(vramgov_core PUBLIC cxx_std_20)
 target_link_libraries(vramgov_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-add_subdirectory(core/dryrun)
-add_subdirectory(core/sandbox)
+add_subdirectory(tools/dryrun)
+add_subdirectory(tools/sandbox)
 
 if(VRAMGOV_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -9,9 +9,9 @@ BIN := $(abspath $(VENV))/bin
 BUILD := build/$(notdir $(VENV))
 SANITIZED := $(BUILD)/address $(BUILD)/thread
 SOURCES := pyproject.toml CMakeLists.txt \
-	$(shell find core bindings src -name '*.h' -o -name '*.cpp' -o -name '*.py' -o -name '*.txt' \
+	$(shell find core bindings tools/dryrun tools/sandbox src -name '*.h' -o -name '*.cpp' -o -name '*.py' -o -name '*.txt' \
 	-o -name '*.html' -o -name '*.css' -o -name '*.js')
-CXX_FILES := $(shell find core bindings tests examples -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find core bindings tools tests examples -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo test test-core test-python test-install lint lint-python lint-core format \
@@ -81,7 +81,7 @@ lint-core: $(VENV)/.tools
 	ln -sfn $(CURDIR)/core $(BUILD)/tidy/vramgov
 	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | nice xargs -P $(JOBS) -n 4 \
 		$(BIN)/clang-tidy --quiet -p $(BUILD)/tidy \
-		--extra-arg=-I$(abspath $(BUILD))/tidy --extra-arg=-I$(CURDIR)/core
+		--extra-arg=-I$(abspath $(BUILD))/tidy --extra-arg=-I$(CURDIR)/core --extra-arg=-I$(CURDIR)/tools
 
 format: $(VENV)/.tools
 	$(BIN)/ruff format

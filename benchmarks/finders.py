@@ -18,7 +18,7 @@ from torch import Tensor
 
 import vramgov
 from vramgov import _memory
-from vramgov._oom import is_out_of_memory
+from vramgov._memory.oom import is_out_of_memory
 
 ROUNDS, STEPS, BATCH, ROOM = 3, 18, 32, 8  # the room under pressure is in samples
 PRESSURE = range(6 * BATCH, 12 * BATCH)

@@ -17,7 +17,7 @@ from torch import nn
 
 import vramgov
 from vramgov import dryrun
-from vramgov._journal.scribe import Scribe
+from vramgov._telemetry.telemetry import Scribe
 
 STEPS = 3000
 MILLION = 1_000_000

@@ -14,7 +14,7 @@ from common import dense_tokens, gpt2, own_loss, plain_step, seconds
 
 import vramgov
 from vramgov import _core, _memory
-from vramgov._oom import is_out_of_memory
+from vramgov._memory.oom import is_out_of_memory
 
 PHASES = 100
 STEPS_IN_A_PHASE = (4, 12)

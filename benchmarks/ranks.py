@@ -17,7 +17,7 @@ from common import dense_tokens, gpt2, own_loss, paragraphs, plain_step
 from torch.distributed.fsdp import fully_shard
 
 import vramgov
-from vramgov._ranks import channel
+from vramgov._distributed import channel
 
 TINY = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 8000}
 SMALL = {"n_embd": 256, "n_layer": 4, "n_head": 4, "vocab_size": 8000}

@@ -21,7 +21,7 @@ from common import dense_tokens, gpt2, plain_step, seconds
 
 import vramgov
 from vramgov import _core, _memory, dryrun
-from vramgov._savings.saver import saver_of
+from vramgov._savings.executor import saver_of
 
 MIB = 2**20
 ROUNDS = 7

@@ -4,10 +4,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "control/controller.h"
-#include "control/escalation.h"
-#include "control/homing.h"
-#include "control/padding.h"
+#include "step/controller.h"
+#include "step/escalation.h"
+#include "step/homing.h"
+#include "step/padding.h"
 
 namespace vramgov::bindings {
 namespace {

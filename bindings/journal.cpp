@@ -8,11 +8,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "job/overview.h"
+#include "cuda/cuda_device.h"
+#include "cuda/nvml.h"
 #include "journal/reader.h"
 #include "journal/recorder.h"
-#include "platform/cuda_device.h"
-#include "platform/nvml.h"
+#include "launch/overview.h"
 
 namespace vramgov::bindings {
 namespace {

@@ -7,7 +7,7 @@
 #include "memory/cpu_memory.h"
 #include "memory/cuda_memory.h"
 #include "memory/reservation.h"
-#include "platform/torch_hooks.h"
+#include "torch_abi/torch_hooks.h"
 
 void vramgov::bindings::bind_memory(nb::module_& module) {
   using namespace nb::literals;

@@ -1,4 +1,4 @@
-#include "control/parking.h"
+#include "step/parking.h"
 
 #include "bindings.h"
 

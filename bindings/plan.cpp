@@ -3,11 +3,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "plan/floor.h"
-#include "plan/planner.h"
-#include "plan/survey.h"
-#include "plan/survey_policy.h"
-#include "plan/yardstick.h"
+#include "savings/floor.h"
+#include "savings/planner.h"
+#include "savings/profile_scaler.h"
+#include "savings/survey.h"
+#include "savings/survey_policy.h"
 
 namespace vramgov::bindings {
 namespace {

@@ -5,12 +5,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "control/agreement.h"
-#include "control/buckets.h"
-#include "control/meeting.h"
-#include "platform/address.h"
-#include "platform/local_ranks.h"
-#include "platform/network_ranks.h"
+#include "distributed/agreement.h"
+#include "distributed/buckets.h"
+#include "distributed/consensus.h"
+#include "distributed/local_ranks.h"
+#include "distributed/network_ranks.h"
+#include "os/address.h"
 
 namespace vramgov::bindings {
 namespace {

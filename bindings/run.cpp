@@ -4,10 +4,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "job/chaos.h"
-#include "job/member.h"
-#include "job/restart.h"
-#include "job/run.h"
+#include "launch/chaos.h"
+#include "launch/member.h"
+#include "launch/restart.h"
+#include "launch/run.h"
 
 namespace {
 

@@ -4,12 +4,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "platform/operator_hash.h"
 #include "split/agreement.h"
 #include "split/routine.h"
 #include "split/separation.h"
 #include "split/trimming.h"
 #include "split/vigil.h"
+#include "torch_abi/operator_hash.h"
 
 namespace vramgov::bindings {
 namespace {

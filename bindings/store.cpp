@@ -1,4 +1,4 @@
-#include "store/store.h"
+#include "checkpoint/store.h"
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
@@ -8,9 +8,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "job/chaos.h"
-#include "store/cadence.h"
-#include "store/save.h"
+#include "checkpoint/cadence.h"
+#include "checkpoint/save.h"
+#include "launch/chaos.h"
 
 namespace vramgov::bindings {
 namespace {

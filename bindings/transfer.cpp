@@ -4,8 +4,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "transfer/lower_tier.h"
-#include "transfer/schedule.h"
+#include "savings/lower_tier.h"
+#include "savings/schedule.h"
 
 namespace vramgov::bindings {
 namespace {

@@ -17,7 +17,7 @@ from torch import nn
 from training import assert_match, at_most, gradients, held_bytes, padded_tokens, sgd
 
 import vramgov
-from vramgov._ranks import reducer
+from vramgov._distributed import reducer
 
 FAILURES = int(os.environ.get("VRAMGOV_FAILURES", "30"))
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

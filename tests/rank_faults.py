@@ -23,7 +23,8 @@ from training import assert_match, at_most, padded_tokens, sgd
 import vramgov
 from vramgov import _core, _torch
 from vramgov._adapters.guest import Guest
-from vramgov._ranks import reducer, team
+from vramgov._distributed import data_parallel as team
+from vramgov._distributed import reducer
 from vramgov._torch import sharding
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -12,7 +12,7 @@ from training import DEVICE, assert_match, on_device
 import vramgov
 from vramgov import _memory
 from vramgov._core import Home, Keeping
-from vramgov._savings.saver import saver_of
+from vramgov._savings.executor import saver_of
 
 MIB = 2**20
 

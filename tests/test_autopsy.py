@@ -11,8 +11,8 @@ from torch import nn
 from training import DEVICE, held_bytes, sgd
 
 import vramgov
-from vramgov._autopsy.uncaught import report_on
-from vramgov._autopsy.wording import word
+from vramgov._telemetry.oom_report.uncaught import report_on
+from vramgov._telemetry.oom_report.wording import word
 
 
 def greedy_model():

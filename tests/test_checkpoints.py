@@ -20,8 +20,9 @@ from resumable import Run, checkpoints, steps_in
 from safetensors.torch import load_file
 from training import DEVICE, needs_values
 
-from vramgov import CheckpointError, InvalidInput, cli
+from vramgov import CheckpointError, InvalidInput
 from vramgov._checkpoint import tensor_file
+from vramgov._cli import main as cli
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from vramgov.cli import main
+from vramgov._cli.main import main
 from vramgov.demo.text import read_words
 
 
@@ -20,7 +20,7 @@ def test_the_demo_sees_all_that_it_claims(tmp_path):
 
 def test_the_demo_on_a_card(gpu, tmp_path):
     pytest.importorskip("plotly")
-    code = "import sys, vramgov.cli; sys.exit(vramgov.cli.main())"
+    code = "import sys, vramgov._cli.main; sys.exit(vramgov._cli.main.main())"
     output = gpu.run_python(code, args=["demo", "-o", str(tmp_path / "demo.html")]).stdout
     assert ("dry-run GPU" in output) != gpu.real
     assert output.count("  yes  ") == (4 if gpu.real else 2)

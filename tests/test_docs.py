@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from doc_samples import PAGES, blocks
 
-from vramgov.cli import parse
+from vramgov._cli.main import parse
 
 
 def test_the_python_samples_run(make_gpu, tmp_path):

@@ -5,8 +5,8 @@ import re
 
 from test_hold import call, holding
 
-from vramgov._doctor import features
-from vramgov.cli import main
+from vramgov._cli.doctor import features
+from vramgov._cli.main import main
 
 
 def test_the_features_of_a_card_work(gpu):

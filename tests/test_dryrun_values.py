@@ -45,7 +45,7 @@ def add_positions(first_import="torch"):
     print(torch.arange(5, device="cuda").sum().item())
 
 
-@pytest.mark.parametrize("first_import", ["vramgov._torch", "vramgov._layout"])
+@pytest.mark.parametrize("first_import", ["vramgov._torch", "vramgov._torch.layout"])
 def test_values_start_while_vramgov_imports_torch(first_import):
     with dryrun.Card() as card:
         done = run(card.environ(), add_positions, first_import)

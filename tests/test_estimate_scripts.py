@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import vramgov
+from vramgov._cli.main import main
 from vramgov._estimate.scripts import Script
-from vramgov.cli import main
 
 MIB = 2**20
 START = """

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from training import DEVICE, assert_match, plain_step
 
 import vramgov
-from vramgov._savings.saver import saver_of
+from vramgov._savings.executor import saver_of
 from vramgov.chaos import Neighbour
 
 MIB = 2**20

@@ -14,9 +14,9 @@ PRELUDE = """
 #include <cstddef>
 #include <string_view>
 #include <type_traits>
-#include "platform/card_driver.h"
-#include "platform/cuda_abi.h"
-#include "platform/nvml_abi.h"
+#include "cuda/card_driver.h"
+#include "cuda/cuda_abi.h"
+#include "cuda/nvml_abi.h"
 using namespace vramgov;
 
 template <class A, class B>
@@ -86,8 +86,8 @@ CALL(nvmlDeviceGetGraphicsRunningProcesses_v3, void*, unsigned*, NvmlInstancePro
 
 
 def calls(pattern):
-    """A check for each declaration in core/platform. The groups are the types and the name."""
-    text = "".join(path.read_text() for path in (CORE / "platform").iterdir())
+    """A check for each declaration in core/os. The groups are the types and the name."""
+    text = "".join(path.read_text() for path in (CORE / "cuda").iterdir())
     return [f"CALL({name}, {types})" for types, name in re.findall(pattern, text)]
 
 

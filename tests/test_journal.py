@@ -16,8 +16,8 @@ from training import DEVICE, HAS_VALUES, cpu_only, held_bytes, mlp, needs_values
 
 import vramgov
 from vramgov import dryrun
-from vramgov._journal import reading
-from vramgov.cli import main
+from vramgov._cli.main import main
+from vramgov._telemetry import reading
 
 
 def governed(run_dir, width=8, **options):

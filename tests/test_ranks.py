@@ -12,7 +12,7 @@ from rank_checkpoints import Run, folder, unbroken_weights
 from safetensors.torch import load_file
 from training import assert_match, cpu_only
 
-from vramgov import cli
+from vramgov._cli import main as cli
 
 CHECKS = Path(__file__).with_name("rank_checks.py")
 FAULTS = Path(__file__).with_name("rank_faults.py")

@@ -14,8 +14,8 @@ import journals
 import pytest
 from journals import MIB, ODD_NAME, data_in, event, start, step
 
+from vramgov._cli.main import main
 from vramgov._text import printable
-from vramgov.cli import main
 
 pytest.importorskip("plotly")
 parser = pytest.importorskip("prometheus_client.parser")
@@ -45,7 +45,7 @@ def report(run_dir):
 
 @contextmanager
 def serving(run_dir):
-    from vramgov._journal.server import Server
+    from vramgov._telemetry.server import Server
 
     with Server(run_dir, 0) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -96,7 +96,7 @@ def test_a_long_run_keeps_every_spike_in_a_small_page(tmp_path):
         for i in range(1, 60_001)
     )
     journals.write(tmp_path, steps)
-    code = "import sys, vramgov.cli as c; s = c.main(); sys.exit(s or 'torch' in sys.modules)"
+    code = "import sys, vramgov._cli.main as c; s = c.main(); sys.exit(s or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, "report", tmp_path], check=True)
     page = (tmp_path / "report.html").read_text()
     curves = data_in(page)["tracks"][0]["curves"]

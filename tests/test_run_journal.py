@@ -9,7 +9,7 @@ from journals import MIB, records
 from memory_helpers import neighbour
 from test_hold import call, holding
 
-from vramgov._journal import reading
+from vramgov._telemetry import reading
 
 RUNS_OUT = """
 import time, torch

@@ -13,8 +13,8 @@ import journals
 import pytest
 from journals import ODD_NAME, event, start, step
 
-from vramgov._journal.terminal import sparkline
-from vramgov.cli import main
+from vramgov._cli.main import main
+from vramgov._telemetry.terminal import sparkline
 
 
 def test_a_snapshot_has_figures_history_and_events(tmp_path, capsys):
@@ -52,7 +52,7 @@ def test_a_sparkline_loses_no_spike_or_dip():
 def test_on_a_terminal_it_is_live_and_names_stay_text(tmp_path):
     run_dir = tmp_path / ODD_NAME
     journals.write(run_dir, [start(program=ODD_NAME), step(1), event("error", 1, ODD_NAME)])
-    code = "import sys, vramgov.cli as c; s = c.main(); sys.exit(s or 'torch' in sys.modules)"
+    code = "import sys, vramgov._cli.main as c; s = c.main(); sys.exit(s or 'torch' in sys.modules)"
     command = [sys.executable, "-c", code, "top", run_dir, "--interval", "50ms"]
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "200", "LINES": "40"}
     screen, terminal = pty.openpty()

@@ -24,7 +24,7 @@ from training import DEVICE, assert_match, at_most, cpu_only, needs_values
 
 import vramgov
 from vramgov._core import Home, Keeping
-from vramgov._savings.saver import saver_of
+from vramgov._savings.executor import saver_of
 
 
 def test_what_frameworks_do_to_a_model():

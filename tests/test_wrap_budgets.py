@@ -21,7 +21,7 @@ from training import DEVICE, cpu_only
 
 import vramgov
 from vramgov import _torch
-from vramgov._savings.saver import saver_of
+from vramgov._savings.executor import saver_of
 
 
 @pytest.mark.parametrize("make", [models.gpt2, models.unet])

@@ -19,7 +19,7 @@ from training import DEVICE, needs_values
 
 import vramgov
 from vramgov._core import Home, Keeping
-from vramgov._savings.saver import saver_of
+from vramgov._savings.executor import saver_of
 
 
 class Counting(Block):

@@ -20,7 +20,7 @@ from training import DEVICE, assert_match, needs_values, on_device, relative_err
 
 import vramgov
 from vramgov._core import Home, Keeping
-from vramgov._savings.saver import saver_of
+from vramgov._savings.executor import saver_of
 
 SAVINGS = [
     (Keeping.recompute_from_lower, Home.streamed),

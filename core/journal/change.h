@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "control/policy.h"
 #include "journal/json.h"
+#include "step/policy.h"
 
 namespace vramgov::journal {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "platform/live_file.h"
+#include "os/live_file.h"
 
 namespace vramgov::journal {
 namespace {

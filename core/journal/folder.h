@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "platform/log_file.h"
+#include "os/log_file.h"
 
 namespace vramgov::journal {
 

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "journal/digest.h"
-#include "platform/file_lock.h"
+#include "os/file_lock.h"
 
 namespace vramgov::journal {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "base/units.h"
 #include "journal/json.h"
-#include "platform/clock.h"
+#include "os/clock.h"
 
 namespace vramgov::journal {
 

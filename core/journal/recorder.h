@@ -5,12 +5,12 @@
 #include <memory>
 #include <span>
 
-#include "control/room.h"
-#include "journal/narrator.h"
+#include "cuda/card_slots.h"
+#include "journal/change_explainer.h"
 #include "journal/remote.h"
 #include "journal/writer.h"
-#include "platform/card_slots.h"
-#include "platform/process.h"
+#include "os/process.h"
+#include "step/room.h"
 
 namespace vramgov::journal {
 

@@ -5,9 +5,9 @@
 #include <random>
 #include <tuple>
 
-#include "platform/census.h"
-#include "platform/local_socket.h"
-#include "platform/process.h"
+#include "cuda/census.h"
+#include "os/local_socket.h"
+#include "os/process.h"
 
 namespace vramgov::journal {
 namespace {

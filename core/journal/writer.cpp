@@ -8,9 +8,9 @@
 #include <deque>
 #include <utility>
 
-#include "platform/census.h"
-#include "platform/file_lock.h"
-#include "platform/process.h"
+#include "cuda/census.h"
+#include "os/file_lock.h"
+#include "os/process.h"
 
 namespace vramgov::journal {
 namespace {

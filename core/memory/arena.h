@@ -7,8 +7,8 @@
 
 #include "base/units.h"
 #include "memory/best_fit.h"
-#include "platform/address.h"
-#include "platform/page_range.h"
+#include "os/address.h"
+#include "os/page_range.h"
 
 namespace vramgov {
 

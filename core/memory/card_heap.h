@@ -9,7 +9,7 @@
 #include "memory/card_arena.h"
 #include "memory/card_ledger.h"
 #include "memory/heap.h"
-#include "platform/torch_hooks.h"
+#include "torch_abi/torch_hooks.h"
 
 namespace vramgov {
 

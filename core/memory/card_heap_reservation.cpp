@@ -3,7 +3,7 @@
 
 #include "base/rounding.h"
 #include "memory/card_heap.h"
-#include "platform/local_socket.h"
+#include "os/local_socket.h"
 
 namespace vramgov {
 

@@ -4,7 +4,7 @@
 #include <new>
 #include <utility>
 
-#include "platform/card_driver.h"
+#include "cuda/card_driver.h"
 
 namespace vramgov {
 

@@ -8,7 +8,7 @@
 #include "base/readings.h"
 #include "memory/range_map.h"
 #include "memory/tally.h"
-#include "platform/process.h"
+#include "os/process.h"
 
 namespace vramgov {
 

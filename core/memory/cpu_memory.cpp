@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/rounding.h"
-#include "platform/clock.h"
-#include "platform/page_range.h"
-#include "platform/torch_hooks.h"
+#include "os/clock.h"
+#include "os/page_range.h"
+#include "torch_abi/torch_hooks.h"
 
 namespace vramgov {
 

@@ -9,7 +9,7 @@
 #include "memory/device.h"
 #include "memory/host_heap.h"
 #include "memory/steady_supply.h"
-#include "platform/host_sensor.h"
+#include "os/host_sensor.h"
 
 namespace vramgov {
 

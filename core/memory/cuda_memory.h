@@ -3,12 +3,12 @@
 
 #include <memory>
 
+#include "cuda/card_sensor.h"
+#include "cuda/cuda_device.h"
+#include "cuda/gpu_host.h"
+#include "cuda/nvml.h"
 #include "memory/card_heap.h"
 #include "memory/device.h"
-#include "platform/card_sensor.h"
-#include "platform/cuda_device.h"
-#include "platform/gpu_host.h"
-#include "platform/nvml.h"
 
 namespace vramgov {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "memory/best_fit.h"
-#include "platform/address.h"
-#include "platform/spill_file.h"
+#include "os/address.h"
+#include "os/spill_file.h"
 
 namespace vramgov {
 

@@ -9,8 +9,8 @@
 
 #include "base/units.h"
 #include "memory/tally.h"
-#include "platform/address.h"
-#include "platform/descriptor.h"
+#include "os/address.h"
+#include "os/descriptor.h"
 
 namespace vramgov {
 

@@ -10,9 +10,9 @@
 #include "memory/heap.h"
 #include "memory/range_map.h"
 #include "memory/small_blocks.h"
-#include "platform/process.h"
-#include "platform/spin_lock.h"
-#include "platform/torch_hooks.h"
+#include "os/process.h"
+#include "os/spin_lock.h"
+#include "torch_abi/torch_hooks.h"
 
 namespace vramgov {
 

@@ -9,7 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "platform/card_driver.h"
+#include "cuda/card_driver.h"
 
 namespace vramgov {
 

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "base/units.h"
-#include "platform/address.h"
+#include "os/address.h"
 
 namespace vramgov {
 

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "base/readings.h"
-#include "platform/process.h"
+#include "os/process.h"
 
 namespace vramgov {
 

@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "base/units.h"
-#include "platform/address.h"
+#include "os/address.h"
 
 namespace vramgov {
 

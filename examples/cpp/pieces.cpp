@@ -1,8 +1,8 @@
 // Learns a job's memory from two measurements, and packs a batch into pieces that fit a budget.
 #include <vramgov/base/error.h>
 #include <vramgov/base/units.h>
-#include <vramgov/control/memory_model.h>
-#include <vramgov/control/packing.h>
+#include <vramgov/step/memory_model.h>
+#include <vramgov/step/packing.h>
 
 #include <iostream>
 

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from . import dryrun as dryrun
     from . import hf as hf
     from . import lightning as lightning
+    from ._engine.stepper import HalfUpdated, StepResult
     from ._estimate.api import estimate
     from ._estimate.result import Estimate
     from ._savings.summary import Plan
-    from ._stepper import HalfUpdated, StepResult
     from .governor import Governor
     from .limits import Limit, limit
     from .reservations import Reservation, reserve
@@ -50,7 +50,7 @@ _LAZY = {
     "_estimate.api": ("Estimate", "estimate"),
     "_savings.summary": ("Plan",),
     "governor": ("Governor",),
-    "_stepper": ("HalfUpdated", "StepResult"),
+    "_engine.stepper": ("HalfUpdated", "StepResult"),
     "limits": ("Limit", "limit"),
     "reservations": ("Reservation", "reserve"),
     "wrapping": ("plan_of", "unwrap", "wrap"),

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from . import _core, _torch
-from ._batch import SplitFunction
+from ._batch.batch import SplitFunction
 from ._core import InvalidInput
 from .policy import Always, Policy
 

@@ -14,8 +14,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import _attach, _core
+from . import _core
 from ._core import Error, InvalidInput, format_size, parse_size
+from ._launch import attach
 
 __all__ = ["Card", "Counters", "active", "counters", "synchronisations"]
 
@@ -122,13 +123,13 @@ class Card:
                 env[name] = ":".join(filter(None, parts))
         env.update({name: str(self._folder / name.lower()) for name in _CACHE_VARIABLES})
         env.update(_CACHES_OFF)
-        # Torch would wait 10 seconds for a thread that core/dryrun has put to sleep at exit.
+        # Torch would wait 10 seconds for a thread that tools/dryrun has put to sleep at exit.
         env.setdefault("TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT", "0.5")
         env["VRAMGOV_DRYRUN_CARD"] = self._description
         env["VRAMGOV_DRYRUN_LEDGER"] = str(self._folder / "ledger")
         if self.values:
-            return _attach.environ(env, _VALUES, optional=True)
-        return _attach.without(env, _VALUES)
+            return attach.environ(env, _VALUES, optional=True)
+        return attach.without(env, _VALUES)
 
     def run(
         self, args: str | Sequence[str | os.PathLike[str]], **options: Any

@@ -15,32 +15,32 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from . import _arguments, _core, _memory
-from ._autopsy.coroner import Coroner
-from ._batch import Batch, CustomBatch, SplitFunction
+from ._batch.batch import Batch, CustomBatch, SplitFunction
 from ._checkpoint.arguments import open_store, read_cadence
 from ._checkpoint.contents import Contents
+from ._checkpoint.distributed_manager import JointKeeper
 from ._checkpoint.generators import run_generators
-from ._checkpoint.joint_keeper import JointKeeper
-from ._checkpoint.keeper import Keeper
-from ._checkpoint.party import Party, Ranks
+from ._checkpoint.manager import Keeper
 from ._checkpoint.position import Position
+from ._checkpoint.save_group import Party, Ranks
 from ._core import Error, InvalidInput
-from ._engine import Engine
-from ._gradients import Gradients
-from ._job import Rig
-from ._journal.scribe import Scribe
-from ._limit import Limit
-from ._ranks.choice import team_for
-from ._residence import Residence
+from ._distributed.choice import team_for
+from ._engine.engine import Engine
+from ._engine.gradients import Gradients
+from ._engine.job import Rig
+from ._engine.placement import Residence
+from ._engine.spill import lasting_tensors
+from ._engine.stepper import HalfUpdated, Stepper, StepResult
+from ._engine.update import Update
+from ._memory.limit import Limit
+from ._memory.transfers import finish_uploads
+from ._savings.executor import take_over
 from ._savings.host_budget import HostBudget, read_host_budget
-from ._savings.saver import take_over
-from ._savings.steering import Steering
+from ._savings.manager import Steering
 from ._savings.summary import Plan, summarise
-from ._spill import lasting_tensors
-from ._state import ForwardState
-from ._stepper import HalfUpdated, Stepper, StepResult
-from ._transfers import finish_uploads
-from ._update import Update
+from ._state.forward_state import ForwardState
+from ._telemetry.oom_report.reporter import Coroner
+from ._telemetry.telemetry import Scribe
 from .policy import Always, Policy, Size, read_budget, read_folder
 
 T = TypeVar("T")

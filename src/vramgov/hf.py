@@ -11,7 +11,7 @@ from transformers import Trainer
 
 from ._adapters.effects import Joiner
 from ._adapters.guest import Guest, check_options, unsupported
-from ._batch import Batch, Cut
+from ._batch.batch import Batch, Cut
 from ._core import InvalidInput
 from ._torch import replaced
 from .accelerate import check_engine

@@ -10,7 +10,7 @@ from . import _core
 from ._core import InvalidInput
 
 if TYPE_CHECKING:
-    from ._batch import SplitFunction
+    from ._batch.batch import SplitFunction
 
 Size = int | float | str
 _LARGEST_COUNT = 2**31 - 1

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _arguments, _compact, _core, _memory, _torch
-from ._autopsy.coroner import Coroner
 from ._core import Aim, DoesNotFit, InvalidInput, format_size
-from ._limit import Limit
-from ._oom import is_out_of_memory, release_frames
+from ._memory.limit import Limit
+from ._memory.oom import is_out_of_memory, release_frames
 from ._savings import eviction
+from ._savings.executor import Saver, saver_of, take_over
 from ._savings.host_budget import Folder, HostBudget, read_host_budget
-from ._savings.saver import Saver, saver_of, take_over
 from ._savings.summary import Plan, describe_pass, describe_peak, list_savings, summarise
+from ._telemetry.oom_report.reporter import Coroner
 from .policy import Size, read_budget
 
 log = logging.getLogger("vramgov")

@@ -1,4 +1,4 @@
-#include "platform/card_sensor.h"
+#include "cuda/card_sensor.h"
 
 #include "check.h"
 #include "fake_root.h"

@@ -1,10 +1,10 @@
-#include "job/chaos.h"
+#include "launch/chaos.h"
 
 #include <csignal>
 #include <set>
 
 #include "check.h"
-#include "job/restart.h"
+#include "launch/restart.h"
 
 using namespace vramgov;
 

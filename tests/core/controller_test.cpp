@@ -1,11 +1,11 @@
-#include "control/controller.h"
+#include "step/controller.h"
 
 #include <algorithm>
 #include <random>
 
 #include "base/error.h"
 #include "check.h"
-#include "control/homing.h"
+#include "step/homing.h"
 
 using namespace vramgov;
 

@@ -2,9 +2,9 @@
 #include <utility>
 
 #include "check.h"
-#include "platform/card.h"
-#include "platform/card_driver.h"
-#include "platform/cuda_device.h"
+#include "cuda/card.h"
+#include "cuda/card_driver.h"
+#include "cuda/cuda_device.h"
 
 using namespace vramgov;
 

@@ -1,4 +1,4 @@
-#include "control/escalation.h"
+#include "step/escalation.h"
 
 #include "check.h"
 

@@ -1,11 +1,11 @@
-#include "platform/host_sensor.h"
+#include "os/host_sensor.h"
 
 #include <unistd.h>
 
 #include "base/error.h"
 #include "check.h"
 #include "fake_root.h"
-#include "platform/process.h"
+#include "os/process.h"
 
 using namespace vramgov;
 

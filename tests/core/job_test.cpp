@@ -8,10 +8,10 @@
 #include <thread>
 
 #include "check.h"
-#include "job/board.h"
-#include "job/devices.h"
-#include "job/holder.h"
-#include "job/lookout.h"
+#include "launch/board.h"
+#include "launch/devices.h"
+#include "launch/holder.h"
+#include "launch/lookout.h"
 #include "memory/cpu_memory.h"
 
 using namespace vramgov;

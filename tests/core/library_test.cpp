@@ -1,4 +1,4 @@
-#include "platform/library.h"
+#include "os/library.h"
 
 #include "check.h"
 

@@ -1,4 +1,4 @@
-#include "transfer/lower_tier.h"
+#include "savings/lower_tier.h"
 
 #include <algorithm>
 #include <map>
@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "check.h"
-#include "platform/spill_file.h"
+#include "os/spill_file.h"
 
 using namespace vramgov;
 using namespace vramgov::transfer;

@@ -1,11 +1,11 @@
 // NVML as real drivers have it, where they differ from the dry-run GPU.
-#include "platform/nvml.h"
+#include "cuda/nvml.h"
 
 #include <cstdint>
 #include <cstring>
 
 #include "check.h"
-#include "platform/nvml_abi.h"
+#include "cuda/nvml_abi.h"
 
 using namespace vramgov;
 

@@ -1,4 +1,4 @@
-#include "control/packing.h"
+#include "step/packing.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 #include <random>
 
 #include "check.h"
-#include "control/padding.h"
+#include "step/padding.h"
 
 using namespace vramgov;
 

@@ -6,13 +6,13 @@
 
 #include "base/error.h"
 #include "check.h"
-#include "plan/floor.h"
-#include "plan/forecast.h"
-#include "plan/planner.h"
-#include "plan/survey.h"
-#include "plan/survey_policy.h"
-#include "plan/yardstick.h"
-#include "transfer/schedule.h"
+#include "savings/floor.h"
+#include "savings/forecast.h"
+#include "savings/planner.h"
+#include "savings/profile_scaler.h"
+#include "savings/schedule.h"
+#include "savings/survey.h"
+#include "savings/survey_policy.h"
 
 using namespace vramgov;
 using namespace vramgov::plan;

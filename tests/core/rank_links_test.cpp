@@ -1,4 +1,4 @@
-#include "platform/rank_links.h"
+#include "distributed/rank_links.h"
 
 #include <netinet/in.h>
 #include <sys/resource.h>
@@ -14,8 +14,8 @@
 #include <thread>
 
 #include "check.h"
-#include "platform/local_ranks.h"
-#include "platform/network_ranks.h"
+#include "distributed/local_ranks.h"
+#include "distributed/network_ranks.h"
 
 using namespace vramgov;
 

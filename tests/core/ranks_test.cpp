@@ -5,10 +5,10 @@
 
 #include "base/error.h"
 #include "check.h"
-#include "control/agreement.h"
-#include "control/buckets.h"
-#include "control/meeting.h"
-#include "control/packing.h"
+#include "distributed/agreement.h"
+#include "distributed/buckets.h"
+#include "distributed/consensus.h"
+#include "step/packing.h"
 
 using namespace vramgov;
 

@@ -3,9 +3,9 @@
 #include <random>
 
 #include "check.h"
+#include "cuda/census.h"
 #include "fake_root.h"
 #include "journal/reader.h"
-#include "platform/census.h"
 
 using namespace vramgov;
 using namespace vramgov::journal;

@@ -1,4 +1,4 @@
-#include "store/store.h"
+#include "checkpoint/store.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -10,10 +10,10 @@
 #include <sstream>
 
 #include "check.h"
+#include "checkpoint/cadence.h"
+#include "checkpoint/checksum.h"
+#include "checkpoint/save.h"
 #include "fake_root.h"
-#include "store/cadence.h"
-#include "store/checksum.h"
-#include "store/save.h"
 
 namespace {
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .. import _core
 from .._core import DoesNotFit
-from .._engine import Engine
-from .._oom import is_out_of_memory, release_frames
+from .._engine.engine import Engine
+from .._engine.stepper import StepResult
+from .._memory.oom import is_out_of_memory, release_frames
 from .._savings.mover import Mover
-from .._stepper import StepResult
 from .._torch import foreach
 
 Gradients = dict[Tensor, Tensor]

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .._batch.tree import Tree
 from .._core import DoesNotFit
-from .._tree import Tree
 from . import joining
 from .guest import Guest
 

@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from .._arguments import read_policy, read_split
-from .._batch import Batch, Cut
+from .._batch.batch import Batch, Cut
 from .._core import InvalidInput, Parking
+from .._engine.step import Outcome
+from .._engine.stepper import StepResult
+from .._engine.update import Update
 from .._savings.host_budget import read_host_budget
-from .._step import Outcome
-from .._stepper import StepResult
-from .._update import Update
 from ..governor import Governor
 from ..policy import Policy, read_budget
 from .accumulated import Accumulated, deliver

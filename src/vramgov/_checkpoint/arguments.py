@@ -10,7 +10,7 @@ from typing import Any
 from .. import _core
 from .._core import InvalidInput
 from ..policy import read_folder, read_seconds
-from .party import Party
+from .save_group import Party
 
 _ALL = 2**31 - 1
 

@@ -13,8 +13,8 @@ from .._core import CheckpointError, InvalidInput
 from . import generators, names
 from .codec import encode
 from .generators import plain_key
-from .party import Party
 from .position import Mark
+from .save_group import Party
 from .shards import fill, needs_filling, sharded_like
 from .tensor_file import TensorFile
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .. import _core, _torch
 from .._core import CheckpointError
-from .._residence import Residence
+from .._engine.placement import Residence
 from . import names
 from .codec import Fetch, decode
 from .contents import Contents, set_state, state_of

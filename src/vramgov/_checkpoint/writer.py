@@ -14,7 +14,7 @@ from .. import _core, _torch
 from .._core import CheckpointError
 from . import names
 from .contents import Snapshot
-from .party import THREAD_NAME, Party
+from .save_group import THREAD_NAME, Party
 from .tensor_file import copy_bytes
 
 log = logging.getLogger("vramgov")

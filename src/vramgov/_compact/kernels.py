@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core import Error, InvalidInput
-from .._oom import is_out_of_memory
+from .._memory.oom import is_out_of_memory
 
 BLOCK_ELEMENTS = 256  # that share a scale; fixed in the library's kernel
 _REMEDY = "Install it with: pip install 'vramgov[compact]'"

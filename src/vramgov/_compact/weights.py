@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.hooks import RemovableHandle
 
-from .._tree import Tree
+from .._batch.tree import Tree
 
 _RECORD = "_vramgov_compact"
 _CONVERTED = (torch.float64, torch.float32, torch.float16)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .. import _core, _torch
 from .._core import Home
-from .._layout import layout_of
-from .._transfers import to_device
+from .._memory.transfers import to_device
+from .._torch.layout import layout_of
 from .delivery import GradientRoute
 from .held import Held
 from .mover import Mover

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from .. import _torch, dryrun
 from .._core import Error
-from .._layout import layout_of
-from .._state import ALWAYS_COPIED_BYTES
+from .._state.forward_state import ALWAYS_COPIED_BYTES
+from .._torch.layout import layout_of
 from .copies import Copies
 from .held import LEAST_MOVED_BYTES, Held, Saved
 from .recompute import Call, as_it_is

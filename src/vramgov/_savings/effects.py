@@ -22,9 +22,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, dryrun
-from .._attributes import Container, Contents, Slot
-from .._state import ALWAYS_COPIED_BYTES
-from .reach import Reach, is_library
+from .._state.attributes import Container, Contents, Slot
+from .._state.forward_state import ALWAYS_COPIED_BYTES
+from .._state.reach import Reach, is_library
 
 _OUTPUTS = (io.IOBase, socket.socket, queue.SimpleQueue)
 _FUNCTIONS = (print, open, os.write, os.system)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._oom import is_out_of_memory, release_frames
-from .._state import RandomState
+from .._memory.oom import is_out_of_memory, release_frames
+from .._state.forward_state import RandomState
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._layout import Layout, layout_of
+from .._torch.layout import Layout, layout_of
 from .mover import Mover, Ready
 
 LEAST_MOVED_BYTES = 64 << 10

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .copies import Copies
-from .laps import Laps
-from .round import Round
+from .iteration import Round
+from .peak_meter import Laps
 from .weights import Weights
 
 

@@ -15,9 +15,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from .. import _core, _torch, dryrun
-from .._attributes import DEEPEST, MOST_ITEMS, PLAIN, Container, Contents, Snapshot, tensors_within
-from .._oom import is_out_of_memory
-from .._state import ALWAYS_COPIED_BYTES, RandomState
+from .._memory.oom import is_out_of_memory
+from .._state.attributes import (
+    DEEPEST,
+    MOST_ITEMS,
+    PLAIN,
+    Container,
+    Contents,
+    Snapshot,
+    tensors_within,
+)
+from .._state.forward_state import ALWAYS_COPIED_BYTES, RandomState
 from .effects import Effects
 from .weights import uses_data
 

@@ -14,8 +14,8 @@ from .. import _core, _torch
 from .._memory import Memory
 from . import eviction
 from .held import Held
-from .laps import Laps
 from .mover import Mover
+from .peak_meter import Laps
 from .sizes import Sizes
 from .weights import Group, Weights
 

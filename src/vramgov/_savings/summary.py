@@ -8,7 +8,7 @@ from torch import nn
 
 from .._core import Home, Keeping, SavingsPlan, format_size
 from .._text import table
-from .saver import Saver
+from .executor import Saver
 
 _WORDS = {
     Keeping.selective: "recompute all but products",

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
-from .._attributes import Contents
 from .._core import Home, InvalidInput
+from .._state.attributes import Contents
 from .held import LEAST_MOVED_BYTES
 from .mover import Mover
 

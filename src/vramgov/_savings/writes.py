@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch, dryrun
-from .._layout import layout_of
+from .._torch.layout import layout_of
 from .held import Held, is_plain
 from .mover import Mover
 from .weights import Weights

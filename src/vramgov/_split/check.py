@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from .._batch import Batch, Cut
+from .._batch.batch import Batch, Cut
+from .._batch.padding import Axis
 from .._core import Error, Usage, ignores_padding, rounding_tolerance
-from .._job import Job
-from .._oom import is_collective_failure, is_device_fault, is_out_of_memory, release_frames
-from .._padding import Axis
+from .._engine.job import Job
+from .._memory.oom import is_collective_failure, is_device_fault, is_out_of_memory, release_frames
 from .compare import Verdict, compare
 from .recipe import Method, Recipe, Refusal
 from .structure import OtherSamplesMayDo, derive, derive_plain

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import _core, _torch, dryrun
-from .._batch import Batch, Cut
-from .._job import Job
+from .._batch.batch import Batch, Cut
+from .._engine.job import Job
 from .describe import norm
 from .neutral import forward_only, probing
 from .pieces import Run, Stale, run_whole

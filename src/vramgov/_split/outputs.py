@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._transfers import to_device
-from .._tree import Tree
+from .._batch.tree import Tree
+from .._memory.transfers import to_device
 from .recipe import Method, Refusal
 from .trace import output_leaves, require_same_constants
 

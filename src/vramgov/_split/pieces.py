@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core, _torch
-from .._batch import Batch, Cut
-from .._job import Job
-from .._oom import is_device_fault, is_out_of_memory
-from .._tree import Tree
+from .._batch.batch import Batch, Cut
+from .._batch.tree import Tree
+from .._engine.job import Job
+from .._memory.oom import is_device_fault, is_out_of_memory
 from .neutral import forward_only
 from .outputs import Outputs
 from .recipe import Recipe, Refusal

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _core, _torch
-from .._transfers import to_device
+from .._memory.transfers import to_device
 from .calls import Call, View, any_batch_size, literal_values, literals, tensors_in
 
 _LONGEST = 32

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Hashable
 
 from .. import _core
-from .._batch import Batch, Cut
-from .._job import Job
-from .._padding import Axis
+from .._batch.batch import Batch, Cut
+from .._batch.padding import Axis
+from .._engine.job import Job
 from . import check
 from .pieces import Unchecked
 from .recipe import Recipe, Refusal

@@ -1,9 +1,9 @@
 """Makes a recipe from the operators that a function runs."""
 
 from .. import _core
-from .._batch import Batch
+from .._batch.batch import Batch
 from .._core import SiteKind
-from .._job import Job
+from .._engine.job import Job
 from . import replay
 from .recipe import Method, Recipe, Refusal
 from .trace import Trace, require_same_constants

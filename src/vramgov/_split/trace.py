@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core, _torch
-from .._batch import Batch
-from .._job import Job, read_loss
-from .._tree import Tree
+from .._batch.batch import Batch
+from .._batch.tree import Tree
+from .._engine.job import Job, read_loss
 from .calls import LONGEST_LITERAL, Call, View, literals, tensors_in, view_of
 from .describe import describe_call, describe_tensor, draws, epsilon
 from .exits import Exits

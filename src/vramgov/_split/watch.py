@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._core import SiteKind
-from .._transfers import to_device
+from .._memory.transfers import to_device
 from .calls import LONGEST_LITERAL, numbers
 from .recipe import Location, Recipe, Refusal, caller
 from .replay import Guard

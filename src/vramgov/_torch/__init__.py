@@ -4,6 +4,7 @@ from .allocator import *  # noqa: F403
 from .bottom_mode import *  # noqa: F403
 from .cuda_graphs import *  # noqa: F403
 from .graph import *  # noqa: F403
+from .layout import *  # noqa: F403
 from .loading import *  # noqa: F403
 from .lone_rank import *  # noqa: F403
 from .modes import *  # noqa: F403

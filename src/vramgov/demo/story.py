@@ -12,8 +12,8 @@ from rich.progress import track
 
 from .. import _core, _memory, dryrun
 from .._core import DoesNotFit, Error, format_size
-from .._journal import page
-from .._oom import is_out_of_memory
+from .._memory.oom import is_out_of_memory
+from .._telemetry import page
 from ..chaos import Neighbour
 from ..governor import Governor
 from ..policy import Policy

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import vramgov
-from vramgov._oom import is_out_of_memory
+from vramgov._memory.oom import is_out_of_memory
 
 from ..probe import MIB, Probe, Skip
 from ..readings import nvml_memory, outside_torch_bytes

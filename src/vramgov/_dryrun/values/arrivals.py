@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import _layout, _torch
+from ... import _torch
 
 _POISON = b"\xff"
 _POISONED_BYTES = 4096  # at least, of a copy that is as long
@@ -49,7 +49,7 @@ def in_stream_order(source: Tensor) -> Tensor | None:
                 or not 0 <= start_bytes <= arrival.size_bytes - source.nbytes
             ):
                 return None
-            layout = _layout.layout_of(source)._replace(offset=start_bytes // source.itemsize)
+            layout = _torch.layout_of(source)._replace(offset=start_bytes // source.itemsize)
             return layout.over(arrival.payload)
     return source
 

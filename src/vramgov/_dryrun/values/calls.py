@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ... import _layout
 from .contents import (
     Contents,
     Doubt,
@@ -61,7 +60,7 @@ class Call:
         if kind in _PLAIN:
             return value
         if is_on_device(value):
-            layout = _layout.layout_of(value)
+            layout = _torch.layout_of(value)
             self.operands.append(Operand(contents_of(value), layout, self._assumptions.stand_in))
             return self.operands[-1]
         if isinstance(value, Tensor):

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _layout
 from ..._torch import modes
 from .arrivals import in_stream_order
 from .calls import Call
@@ -38,7 +37,7 @@ class CardReads(Reads):
         )
         if is_kept and (values := in_stream_order(on_host)) is not None:
             return self._copy(values)
-        return Operand(None, _layout.layout_of(on_host), _zeros)
+        return Operand(None, _torch.layout_of(on_host), _zeros)
 
     def read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
@@ -76,7 +75,7 @@ def true_value(tensor: Tensor) -> Tensor | None:
     if not is_known(contents := contents_of(tensor)):
         return None
     with on_the_host():
-        return Operand(contents, _layout.layout_of(tensor), _zeros).value()
+        return Operand(contents, _torch.layout_of(tensor), _zeros).value()
 
 
 def is_worth_following(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeGuard
 import torch
 from torch import Tensor
 
-from ... import _layout, _torch
+from ... import _torch
 
 MOST_ELEMENTS = 1 << 24
 _DEEPEST = 60
@@ -90,7 +90,7 @@ class Operand(NamedTuple):
     """A device tensor as it was when an operator read it. It keeps no device memory alive."""
 
     contents: Contents | Dropped | bool | None  # a bool is the value of every element
-    layout: _layout.Layout
+    layout: _torch.Layout
     stand_in: StandIn
 
     @property
@@ -152,7 +152,7 @@ def set_storage_contents(
 def remember(
     tensor: Tensor, value: Callable[[], Tensor], doubt: Doubt, origin: Origin | None = None
 ) -> None:
-    layout = _layout.layout_of(tensor)
+    layout = _torch.layout_of(tensor)
     set_contents(
         tensor, Contents(tensor, lambda data: layout.over(data).copy_(value()), doubt, origin)
     )

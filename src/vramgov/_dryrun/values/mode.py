@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ... import _layout, _torch
+from ... import _torch
 from ..._torch import modes
 from .calls import Call
 from .contents import (
@@ -144,7 +144,7 @@ class Values(torch.overrides.TorchFunctionMode, abc.ABC):
             if self._loses_track(target, call, rule):
                 forget(target)
             else:
-                fill = partial(_fill_in_place, call, before, _layout.layout_of(target))
+                fill = partial(_fill_in_place, call, before, _torch.layout_of(target))
                 set_contents(target, Contents(target, fill, Doubt.NONE, call))
         elif before is not None and (before is not DROPPED or any_unknown(args, kwargs)):
             forget(target)
@@ -187,6 +187,6 @@ def _like(func: Any, shape: torch.Size, dtype: torch.dtype, /, *args: Any, **kwa
     return func(torch.empty(shape, dtype=dtype), *args, **kwargs)
 
 
-def _fill_in_place(call: Call, before: Contents, layout: _layout.Layout, data: Tensor) -> None:
+def _fill_in_place(call: Call, before: Contents, layout: _torch.Layout, data: Tensor) -> None:
     data.copy_(before.data())
     call.run(layout.over(data))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._batch.tree import Tree
 from ..._core import InvalidInput
-from ..._tree import Tree
 from .batches import Batch
 
 

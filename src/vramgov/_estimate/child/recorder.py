@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ... import _core, _torch
+from ..._batch.tree import Tree
 from ..._core import Kind, Phase
-from ..._tree import Tree
 from ..values import EstimatedValues
 
 # torch's history takes a kilobyte an entry once it is read, so a long one is read in parts.

@@ -24,7 +24,7 @@ from ..._dryrun.values.contents import (
     remember,
 )
 from ..._dryrun.values.reads import SMALL_BYTES, Reads
-from ..._layout import layout_of
+from ..._torch.layout import layout_of
 from .stand_ins import scores
 
 _OWN_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")

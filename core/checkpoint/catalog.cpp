@@ -1,0 +1,157 @@
+#include "checkpoint/catalog.h"
+
+#include <algorithm>
+#include <functional>
+#include <future>
+#include <random>
+#include <thread>
+
+#include "checkpoint/checksum.h"
+
+namespace vramgov::store {
+namespace {
+
+constexpr std::string_view kStepMark = "-step-";
+// It stays in the processor's cache between the read and the sum.
+constexpr Bytes kReadBytes = 512 * kKiB;
+constexpr Bytes kLeastForAThread = 16 * kMiB;
+constexpr Bytes kMostThreads = 8;
+
+using Consumer = std::function<void(std::span<const std::byte>)>;
+
+std::uint32_t checksum_of(const StoredFile& file, Bytes begin, Bytes end, const Consumer& consume) {
+  std::vector<std::byte> buffer(std::min(kReadBytes, end - begin));
+  std::uint32_t sum = 0;
+  for (; begin < end; begin += kReadBytes) {
+    const auto part = std::span(buffer).first(std::min(kReadBytes, end - begin));
+    file.read(begin, part);
+    sum = checksum(part, sum);
+    if (consume) consume(part);
+  }
+  return sum;
+}
+
+std::uint32_t checksum_of(const StoredFile& file) {
+  const Bytes size_bytes = file.size_bytes();
+  const Bytes most = std::clamp<Bytes>(std::thread::hardware_concurrency(), 1, kMostThreads);
+  const Bytes count = std::clamp<Bytes>(size_bytes / kLeastForAThread, 1, most);
+  const auto edge = [&](Bytes part) { return size_bytes * part / count; };
+  std::vector<std::future<std::uint32_t>> others;
+  for (Bytes part = 1; part < count; ++part) {
+    others.push_back(
+        std::async([&, part] { return checksum_of(file, edge(part), edge(part + 1), nullptr); }));
+  }
+  std::uint32_t sum = checksum_of(file, 0, edge(1), nullptr);
+  for (Bytes part = 1; part < count; ++part) {
+    sum = joined_checksum(sum, others[part - 1].get(), edge(part + 1) - edge(part));
+  }
+  return sum;
+}
+
+StoredFile open_entry(const Checkpoint& checkpoint, const FileEntry& entry) {
+  StoredFile file(checkpoint.path / entry.name);
+  if (file.size_bytes() == entry.size_bytes) return file;
+  throw Error(entry.name + " has " + std::to_string(file.size_bytes()) +
+              " bytes, and the manifest gives its size as " + std::to_string(entry.size_bytes) +
+              ".");
+}
+
+void require_checksum(const FileEntry& entry, std::uint32_t sum) {
+  if (sum != entry.checksum) throw Error(entry.name + " fails its checksum.");
+}
+
+Checkpoint read_checkpoint(const Path& path, std::int64_t number, std::int64_t step) {
+  Checkpoint checkpoint;
+  checkpoint.path = path;
+  checkpoint.number = number;
+  checkpoint.manifest.step = step;
+  try {
+    const StoredFile file(path / kManifestName);
+    if (file.size_bytes() > kMostManifestBytes) {
+      throw Error("The manifest is larger than " + format_size(kMostManifestBytes) + ".");
+    }
+    std::string text(file.size_bytes(), 0);
+    file.read(0, std::as_writable_bytes(std::span(text)));
+    checkpoint.manifest = Manifest::from_text(text);
+  } catch (const Error& error) {
+    checkpoint.problem = error.what();
+    checkpoint.is_newer = dynamic_cast<const NewerFormat*>(&error) != nullptr;
+  }
+  return checkpoint;
+}
+
+}  // namespace
+
+std::string checkpoint_name(std::int64_t number, std::int64_t step) {
+  std::string name = std::to_string(number);
+  name.insert(0, 6 - std::min<std::size_t>(name.size(), 6), '0');
+  return name + std::string(kStepMark) + std::to_string(step);
+}
+
+std::vector<Checkpoint> list_checkpoints(const Path& path) {
+  std::error_code ignored;
+  if (exists(path / kFolderName, ignored)) return list_checkpoints(path / kFolderName);
+  std::vector<Checkpoint> all;
+  for (const std::string_view name : names_in(path)) {
+    const std::size_t mark = name.find(kStepMark);
+    if (mark == std::string_view::npos) continue;
+    const auto number = whole_number(name.substr(0, mark));
+    const auto step = whole_number(name.substr(mark + kStepMark.size()));
+    if (number && step) all.push_back(read_checkpoint(path / name, *number, *step));
+  }
+  if (all.empty() && exists(path / kManifestName, ignored)) return {read_checkpoint(path, 0, 0)};
+  std::ranges::sort(all, std::greater(), &Checkpoint::number);
+  return all;
+}
+
+std::string find_problem(const Checkpoint& checkpoint) try {
+  // Sizes first, since those take no time.
+  for (const FileEntry& entry : checkpoint.manifest.files) open_entry(checkpoint, entry);
+  for (const FileEntry& entry : checkpoint.manifest.files) {
+    require_checksum(entry, checksum_of(open_entry(checkpoint, entry)));
+  }
+  return checkpoint.problem;
+} catch (const Error& error) {
+  return error.what();
+}
+
+Choice choose_checkpoint(const Path& path) {
+  Choice choice;
+  std::string problems;
+  for (Checkpoint& one : list_checkpoints(path)) {
+    if (one.is_newer) throw NewerFormat("Cannot load " + one.path.string() + ". " + one.problem);
+    one.problem = find_problem(one);
+    if (one.problem.empty()) {
+      choice.chosen = std::move(one);
+      return choice;
+    }
+    problems += "\n  " + one.path.filename().string() + ": " + one.problem;
+    choice.skipped.push_back(std::move(one));
+  }
+  if (choice.skipped.empty()) return choice;
+  throw CheckpointError("Every checkpoint in " + path.string() + " is damaged." + problems +
+                        "\nPut back a copy, or start afresh in another folder.");
+}
+
+void export_file(const Checkpoint& checkpoint, const std::string& name, const Path& to) {
+  Disk& disk = Disk::real();
+  const Path staged = to.string() + ".partial-" + std::to_string(std::random_device()());
+  try {
+    const auto entry = std::ranges::find(checkpoint.manifest.files, name, &FileEntry::name);
+    if (entry == checkpoint.manifest.files.end()) throw Error("It has no " + name + ".");
+    if (std::error_code ignored; exists(to, ignored)) throw Error(to.string() + " exists.");
+    const StoredFile from = open_entry(checkpoint, *entry);
+    make_folders(disk, to.parent_path());
+    NewFile copy(disk, staged);
+    require_checksum(
+        *entry, checksum_of(from, 0, from.size_bytes(), [&](auto part) { copy.append(part); }));
+    copy.sync();
+    if (disk.rename(staged, to) != 0) throw system_failure("Cannot write " + to.string());
+    sync_folder(disk, to.parent_path());
+  } catch (const Error& error) {
+    disk.remove_all(staged);
+    throw CheckpointError("Cannot export " + checkpoint.path.string() + ". " + error.what());
+  }
+}
+
+}  // namespace vramgov::store

@@ -1,0 +1,68 @@
+// The checkpoints of one live run: who may write them, how they are committed, and which stay.
+#pragma once
+
+#include <atomic>
+#include <set>
+#include <string>
+
+#include "checkpoint/catalog.h"
+#include "os/file_lock.h"
+
+namespace vramgov::store {
+
+// Another run has the folder.
+struct FolderInUse : CheckpointError {
+  using CheckpointError::CheckpointError;
+};
+
+// Not thread-safe. Only the constructor and `choose` throw CheckpointError; the rest throws Error.
+class Store {
+ public:
+  // Makes and locks the folder, and leaves what is in it as it is. `run_folder` is absolute.
+  Store(const Path& run_folder, int keep, Disk& disk = Disk::real());
+
+  // That of another rank, which has made the folder. This one only adds files to that rank's saves.
+  struct Follower {};
+  Store(const Path& run_folder, Follower /*tag*/, Disk& disk = Disk::real());
+
+  // Names the save that is staged, to followers. A double holds it exactly.
+  std::int64_t ticket() const { return ticket_; }
+  // Before a follower's save.
+  void follow(std::int64_t ticket);
+
+  const Path& folder() const { return folder_; }
+  Disk& disk() const { return *disk_; }
+
+  // As `choose_checkpoint`. What it has found damaged no longer counts as kept.
+  Choice choose(const Path& path);
+  // A run removes only its own checkpoints, and those of the runs that it continues.
+  void continue_from(const Checkpoint& checkpoint) { run_ = checkpoint.manifest.run; }
+
+  void unlock() { lock_.reset(); }
+
+  // An empty folder for the files. It throws if the disk lacks the room, or a save has not ended.
+  Path stage(Bytes size_bytes);
+  // The files must be flushed. Once it has returned, the checkpoint survives any crash.
+  Path commit(std::int64_t step, std::vector<FileEntry> files);
+  // Removes what is staged, and lets the next save begin.
+  void end_save() noexcept;
+  // Only after a commit.
+  void prune();
+
+ private:
+  Path make_staged(Bytes size_bytes);
+  void sweep() noexcept;
+
+  Disk* disk_;
+  Path folder_;
+  std::optional<FileLock> lock_;
+  bool is_follower_ = false;
+  int keep_ = 0;
+  std::uint64_t run_ = 0;
+  std::int64_t ticket_ = 0;
+  Path staged_;
+  std::atomic<bool> is_taken_ = false;
+  std::set<Path> damaged_;
+};
+
+}  // namespace vramgov::store

@@ -1,0 +1,95 @@
+#include "cuda/card_sensor.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "os/process.h"
+
+namespace vramgov {
+namespace {
+
+// The driver keeps a little that it puts down to no process.
+constexpr Bytes kUnattributedBytes = 64 * kMiB;
+// Page tables come and go with the tensors; a budget should not move with them.
+constexpr Bytes kOverheadJitterBytes = 16 * kMiB;
+
+Bytes allowance_bytes(Bytes total_bytes) {
+  return std::min(CardSensor::kAllowanceBytes, total_bytes / 2);
+}
+
+}  // namespace
+
+CardSensor::CardSensor(std::unique_ptr<Card> card, std::function<Bytes()> reserved_bytes,
+                       const std::string& root)
+    : card_(std::move(card)), reserved_bytes_(std::move(reserved_bytes)), wsl_(is_wsl(root)) {
+  if (card_->is_integrated()) host_.emplace(root);
+}
+
+Supply CardSensor::read(bool background) {
+  if (host_) return read_integrated(*host_);
+
+  const Bytes before_bytes = reserved_bytes_();
+  auto [free_bytes, total_bytes] = card_->memory();
+  // Windows promises a process more than is free, and makes up for it from host memory, slowly.
+  if (wsl_) free_bytes = std::min(free_bytes, card_->dedicated_free_bytes().value_or(kUnlimited));
+  const Bytes after_bytes = reserved_bytes_();
+
+  Supply supply;
+  // With the larger of two looks, what we take or return meanwhile is not a neighbour's.
+  supply.now_bytes = std::min(free_bytes + std::max(before_bytes, after_bytes), total_bytes);
+  const Bytes foreign_bytes = total_bytes - supply.now_bytes;
+  if (!background && before_bytes == after_bytes) survey(after_bytes, foreign_bytes);
+
+  supply.overhead_bytes = measured_overhead_bytes_.value_or(allowance_bytes(total_bytes));
+  const Bytes others_bytes = std::max<Bytes>(foreign_bytes - supply.overhead_bytes, 0);
+  const bool all_ours =
+      sole_user_ && foreign_bytes <= surveyed_foreign_bytes_.value_or(0) + kUnattributedBytes;
+  // A neighbour in another container may be in no list, but what it holds is not free.
+  const bool unlisted_others = others_bytes > kUnattributedBytes && !all_ours;
+  supply.alone_bytes = supply.now_bytes + (others_listed_ || unlisted_others ? others_bytes : 0);
+  supply.keep_free_bytes =
+      wsl_ ? std::min(512 * kMiB, total_bytes / 8) : std::min(128 * kMiB, total_bytes / 32);
+  return supply;
+}
+
+// The driver's free figure leaves out the page cache here, which would read as pressure.
+Supply CardSensor::read_integrated(HostSensor& sensor) {
+  const Bytes before_bytes = reserved_bytes_();
+  const HostReading host = sensor.read();
+  const Bytes now_bytes = host.available_bytes + std::max(before_bytes, reserved_bytes_());
+  return {.now_bytes = std::max<Bytes>(now_bytes, 0),
+          .alone_bytes = std::max<Bytes>(now_bytes + host.neighbour_bytes, 0),
+          .overhead_bytes = allowance_bytes(host.total_bytes),
+          .keep_free_bytes = host.keep_free_bytes};
+}
+
+// Asks NVML who holds the foreign bytes, if they have changed.
+void CardSensor::survey(Bytes reserved_bytes, Bytes foreign_bytes) {
+  const auto start = Clock::now();
+  if (surveyed_foreign_bytes_ == foreign_bytes || start < next_survey_) return;
+  const std::vector<CardProcess> processes = card_->processes();
+  // Beside a restless neighbour, slow answers may take only a small share of the time.
+  if (const auto took = Clock::now() - start; took > std::chrono::microseconds(200)) {
+    next_survey_ = start + std::min<Clock::duration>(50 * took, std::chrono::milliseconds(250));
+  }
+  if (reserved_bytes_() != reserved_bytes) return;
+  surveyed_foreign_bytes_ = foreign_bytes;
+
+  // In a container, a stranger may have our PID; one that holds less than our tensors surely is.
+  const auto us = std::find_if(processes.begin(), processes.end(), [&](const CardProcess& each) {
+    return each.has_our_pid && each.used_bytes.value_or(-1) >= reserved_bytes;
+  });
+  if (us != processes.end()) {
+    const Bytes overhead_bytes = us->used_bytes.value_or(0) - reserved_bytes;
+    const Bytes drop_bytes = measured_overhead_bytes_.value_or(-1) - overhead_bytes;
+    if (drop_bytes < 0 || drop_bytes > kOverheadJitterBytes) {
+      measured_overhead_bytes_ = overhead_bytes;
+    }
+  }
+  others_listed_ = processes.size() > 1;
+  // We have a context, so a single process that explains all use is us, whatever its PID.
+  sole_user_ = processes.size() == 1 && processes[0].used_bytes.value_or(-kUnlimited) >=
+                                            reserved_bytes + foreign_bytes - kUnattributedBytes;
+}
+
+}  // namespace vramgov

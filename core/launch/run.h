@@ -1,0 +1,54 @@
+// `vramgov run`: a command under a limit, with a reservation.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/board.h"
+#include "launch/devices.h"
+#include "launch/holder.h"
+#include "launch/watcher.h"
+#include "os/child.h"
+#include "os/shared_page.h"
+
+namespace vramgov {
+
+// Says what it has to say on stderr. Not thread-safe.
+class Run {
+ public:
+  // Throws InvalidInput if the job cannot be run so. Takes nothing.
+  Run(std::vector<std::string> command, const DeviceChoice& choice, const Allowance& allowance);
+
+  const Terms& terms() const { return terms_; }
+  // Journals the job's memory there. Throws InvalidInput if it cannot write to the folder.
+  void record_in(const journal::Path& run_dir);
+  // Takes the memory now, and keeps it until the job's first use of each device.
+  void reserve(const Request& request, const Pause& pause);
+  // The job is brought back so many times at most, and what is held for it is only lent. That
+  // includes what the user's holders have now. Call it after `reserve`.
+  void allow_restarts(int count);
+  // Runs the command to its end, and reports. A job that escaped its terms does not end with 0.
+  Ending execute(const std::vector<std::string>& environment);
+
+ private:
+  Board& board() const { return *static_cast<Board*>(page_.data()); }
+  std::string where() const;
+  Ending run_once(std::vector<std::string> environment, int restarts);
+  Ending watch(Child& child);
+  void record();
+  void report_use() const;
+  void close_journal(const Ending& ending);
+
+  std::vector<std::string> command_;
+  Terms terms_;
+  std::vector<std::string> device_names_;  // as in `terms_.devices`
+  SharedPage page_;
+  Holder holder_;
+  std::optional<Watcher> watcher_;
+  std::string autopsy_;  // of the last run
+  bool reserves_ = false;
+  int most_restarts_ = 0;
+};
+
+}  // namespace vramgov

@@ -1,0 +1,194 @@
+#include "os/child.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+
+#include "os/live_file.h"
+
+namespace vramgov {
+namespace {
+
+constexpr std::array kPassedSignals = {SIGHUP,  SIGINT,  SIGQUIT, SIGABRT, SIGTERM, SIGUSR1,
+                                       SIGUSR2, SIGALRM, SIGXCPU, SIGCONT, SIGWINCH};
+
+std::atomic<int> recipient;
+std::array<std::atomic<bool>, NSIG> received;
+std::array<bool, NSIG> was_ignored;  // before the first child
+
+void pass_on(int signal, siginfo_t* origin, void* /*context*/) {
+  // What a terminal sends goes to the whole group, so the child has it already. A hang-up goes to
+  // the session's leader alone.
+  const bool to_us_alone =
+      origin->si_code != SI_KERNEL || (signal == SIGHUP && getsid(0) == getpid());
+  const int saved = errno;
+  received[signal] = true;
+  if (const int pid = recipient; pid > 0 && to_us_alone && origin->si_pid != pid) kill(pid, signal);
+  errno = saved;
+}
+
+void handle_signals() {
+  for (const int signal : kPassedSignals) {
+    struct sigaction action{};
+    action.sa_sigaction = pass_on;
+    action.sa_flags = SA_SIGINFO | SA_RESTART;
+    struct sigaction before{};
+    sigaction(signal, &action, &before);
+    was_ignored[signal] |= before.sa_handler == SIG_IGN;
+  }
+}
+
+std::vector<char*> pointers_to(const std::vector<std::string>& texts) {
+  std::vector<char*> pointers(texts.size() + 1);
+  std::ranges::transform(texts, pointers.begin(),
+                         [](const std::string& text) { return const_cast<char*>(text.c_str()); });
+  return pointers;
+}
+
+// Undoes what Python set up. A signal that our own parent ignored, as nohup does, stays ignored.
+void restore_signals() {
+  for (const int number : {SIGPIPE, SIGXFSZ}) signal(number, SIG_DFL);
+  if (signal(SIGINT, SIG_DFL) == SIG_IGN) signal(SIGINT, SIG_IGN);
+  for (const int number : kPassedSignals) {
+    if (was_ignored[number]) signal(number, SIG_IGN);
+  }
+}
+
+std::string read_about(int pid, const char* file) {
+  return std::string(LiveFile("/proc/" + std::to_string(pid) + "/" + file).read());
+}
+
+}  // namespace
+
+Child::Child(const std::vector<std::string>& command, const std::vector<std::string>& environment) {
+  const std::vector<char*> arguments = pointers_to(command);
+  const std::vector<char*> variables = pointers_to(environment);
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw system_failure("Cannot start " + command.at(0));
+  const Descriptor from_child(ends[0]);
+  Descriptor to_parent(ends[1]);
+
+  // Signals wait until there is a child to take them.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  signal(SIGCHLD, SIG_DFL);
+  const int parent = getpid();
+  pid_ = fork();
+  if (pid_ == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    restore_signals();
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    if (getppid() == parent) execvpe(arguments[0], arguments.data(), variables.data());
+    const int failure = errno;
+    _exit(write(to_parent.number(), &failure, sizeof failure) > 0 ? 127 : 126);
+  }
+  int failure = errno;
+  recipient = pid_;
+  if (pid_ > 0) handle_signals();
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+
+  to_parent = Descriptor();
+  if (pid_ < 0 || read(from_child.number(), &failure, sizeof failure) > 0) {
+    if (recipient.exchange(0) > 0) waitpid(pid_, nullptr, 0);
+    errno = failure;
+    throw InvalidInput(system_failure("Cannot start " + command.at(0)).what());
+  }
+#ifdef SYS_pidfd_open
+  end_notice_ = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, pid_, 0)));
+#endif
+}
+
+Child::~Child() {
+  recipient = 0;
+  if (ending()) return;
+  kill(pid_, SIGKILL);
+  waitpid(pid_, nullptr, 0);
+}
+
+std::optional<Ending> Child::ending() {
+  int status = 0;
+  if (!ending_ && waitpid(pid_, &status, WNOHANG) == pid_) {
+    recipient = 0;
+    ending_ = WIFSIGNALED(status) ? Ending{128 + WTERMSIG(status), WTERMSIG(status)}
+                                  : Ending{WEXITSTATUS(status), 0};
+  }
+  return ending_;
+}
+
+bool has_received(int signal) { return received.at(signal) && !was_ignored.at(signal); }
+
+void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+void end_descendants() {
+  for (bool found = true; found;) {
+    found = false;
+    for (const int pid : Descendants(getpid()).list()) {
+      found |= pid != getpid() && kill(pid, SIGKILL) == 0;
+    }
+    while (waitpid(-1, nullptr, WNOHANG) > 0) continue;
+    if (found) usleep(10000);
+  }
+}
+
+void terminate(int pid) { kill(pid, SIGTERM); }
+
+void end_by_signal(int number) {
+  const rlimit no_core{0, 0};
+  setrlimit(RLIMIT_CORE, &no_core);
+  signal(number, SIG_DFL);
+  raise(number);
+}
+
+// Only new processes are looked at, so that a call costs little more than listing /proc.
+std::vector<int> Descendants::list() {
+  std::map<int, bool> alive;
+  std::map<int, int> new_parents;
+  std::error_code ignored;
+  for (std::filesystem::directory_iterator entry("/proc", ignored), end; entry != end;
+       entry.increment(ignored)) {
+    const int pid = static_cast<int>(leading_number(entry->path().filename().native()).value_or(0));
+    if (pid == 0) continue;
+    const auto known = is_ours_.find(pid);
+    alive[pid] = known != is_ours_.end() ? known->second : pid == root_;
+    if (known == is_ours_.end()) {
+      new_parents[pid] = static_cast<int>(field(read_about(pid, "status"), "PPid:").value_or(0));
+    }
+  }
+  for (bool grew = true; grew;) {
+    grew = std::erase_if(new_parents, [&](const auto& entry) {
+             const auto parent = alive.find(entry.second);
+             if (parent == alive.end() || !parent->second) return false;
+             alive[entry.first] = true;
+             return true;
+           }) > 0;
+  }
+  is_ours_ = std::move(alive);
+  std::vector<int> pids;
+  for (const auto& [pid, ours] : is_ours_) {
+    if (ours) pids.push_back(pid);
+  }
+  return pids;
+}
+
+std::string mappings_of(int pid) { return read_about(pid, "maps"); }
+
+std::string command_line_of(int pid) {
+  std::string text = read_about(pid, "cmdline");
+  if (text.ends_with('\0')) text.pop_back();
+  std::ranges::replace(text, '\0', ' ');
+  return text;
+}
+
+}  // namespace vramgov

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "os/descriptor.h"
+
+namespace vramgov {
+
+// Exclusive, also within a process. It ends with its process however that ends, and a forked child,
+// such as a loader's worker, does not keep it. A file system without locks grants it to everyone.
+class FileLock {
+ public:
+  // The system call. Each file format names one, and the two do not exclude each other.
+  enum Kind { kFlock, kFcntl };
+
+  // Whether anyone has a kFcntl lock. Takes nothing. Unknown where the file system has no locks.
+  static std::optional<bool> is_taken(const std::filesystem::path& path);
+
+  // Makes the file and its folders if need be. Throws Error, or NoSpace, if it cannot.
+  explicit FileLock(const std::filesystem::path& path, Kind kind = kFlock);
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+  ~FileLock();
+
+  void release();
+  bool is_held() const { return is_held_; }
+
+ private:
+  static void drop_all();
+
+  Kind kind_;
+  Descriptor file_;
+  bool is_held_ = false;
+};
+
+}  // namespace vramgov

@@ -1,0 +1,40 @@
+#include "os/shared_page.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <utility>
+
+namespace vramgov {
+
+SharedPage SharedPage::create(const std::string& name, Bytes size_bytes) {
+  Descriptor file(memfd_create(name.c_str(), MFD_CLOEXEC));
+  if (!file || ftruncate(file.number(), size_bytes) != 0) {
+    throw system_failure("Cannot make shared memory");
+  }
+  return {std::move(file), size_bytes};
+}
+
+std::optional<SharedPage> SharedPage::open(const std::string& path, const std::string& name,
+                                           Bytes size_bytes) {
+  // The creator's PID may be another process's by now.
+  std::error_code gone;
+  const std::string target = std::filesystem::read_symlink(path, gone);
+  if (target.find(name) == std::string::npos) return std::nullopt;
+  Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  return file ? std::optional(SharedPage(std::move(file), size_bytes)) : std::nullopt;
+}
+
+SharedPage::SharedPage(Descriptor file, Bytes size_bytes)
+    : file_(std::move(file)),
+      data_(mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.number(), 0)) {
+  if (data_ == MAP_FAILED) throw system_failure("Cannot map shared memory");
+}
+
+std::string SharedPage::path() const {
+  return std::filesystem::canonical("/proc/self") / "fd" / std::to_string(file_.number());
+}
+
+}  // namespace vramgov

@@ -1,0 +1,296 @@
+#include "savings/costs.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "savings/forecast.h"
+#include "step/work.h"
+
+namespace vramgov::plan {
+namespace {
+
+constexpr Bytes kLeastWorthSaving = 64 * kKiB;
+constexpr Bytes kLargestWindow = 256 * kMiB;
+// On the host: for each call of a saving, and for each operator under selective recomputation.
+constexpr double kCallSeconds = 100e-6;
+constexpr double kOperatorSeconds = 60e-6;
+constexpr double kSecondsPerTensorInAPiece = 150e-6;
+
+// A backward pass takes about twice as long as its forward pass.
+constexpr double kPasses = 3;
+
+// How a head's logits are made. Small products add a share of the whole one's time.
+constexpr int kWhole = 0;
+constexpr int kEager = 1;
+constexpr int kTwice = 2;
+constexpr double kSmallProductsShare = 0.3;
+
+}  // namespace
+
+Costs::Costs(const Profile& profile, const Situation& situation, int pieces, bool overlaps)
+    : profile_(profile),
+      situation_(situation),
+      pieces_(pieces),
+      scale_(situation.scale * std::ceil(1.0 * situation.samples / pieces) / situation.samples) {
+  const int visits = std::ssize(profile.visits);
+  // A gradient on its way to its parameter is as large whatever the batch.
+  std::vector<Bytes> fixed_bytes(visits);
+  for (const Group& group : profile.groups) fixed_bytes[group.visit] += group.gradient_bytes;
+  for (const Visit& visit : profile.visits) {
+    forward_seconds_ += visit.seconds * situation.scale;
+    if (overlaps) window_bytes_ = std::max(window_bytes_, scaled(visit.sent_bytes));
+  }
+  for (const Group& group : profile.groups) {
+    if (overlaps && group.is_movable) window_bytes_ = std::max(window_bytes_, group.weight_bytes);
+  }
+  window_bytes_ = std::min({window_bytes_, kLargestWindow, situation.room_bytes / 16});
+
+  problem_.lower_budget_bytes = situation.lower_room_bytes;
+  problem_.base_bytes.assign(2 * visits + 1, situation.other_bytes + 2 * window_bytes_);
+  for (int index = 0; index < visits; ++index) {
+    const Visit& visit = profile.visits[index];
+    const Bytes fixed = std::clamp<Bytes>(visit.backward_bytes, 0, fixed_bytes[index]);
+    problem_.base_bytes[index] += scaled(visit.forward_bytes);
+    problem_.base_bytes[problem_.backward_moment(index)] +=
+        fixed + scaled(visit.backward_bytes - fixed);
+    add_keeping(index);
+    add_chunking(index);
+  }
+  for (int index = 0; index < std::ssize(profile.groups); ++index) add_home(index);
+  add_knob(Kind::kSlicing, 0, 0);
+  add_option(0, {.update = std::max(situation.step_bytes, situation.slice_bytes)});
+  if (situation.slice_bytes < situation.step_bytes) {
+    add_option(1, {.seconds = kCallSeconds, .update = situation.slice_bytes});
+  }
+}
+
+void Costs::add_knob(Kind kind, int index, int place) {
+  problem_.knobs.push_back({.place = place, .options = {}});
+  meanings_.push_back({kind, index, {}});
+}
+
+void Costs::add_option(int value, const Option& option) {
+  problem_.knobs.back().options.push_back(option);
+  meanings_.back().values.push_back(value);
+}
+
+double Costs::piece_seconds() const {
+  return (pieces_ - 1) * (kCallSeconds + situation_.parameter_tensors * kSecondsPerTensorInAPiece);
+}
+
+// Activations and weights share the link, so each may hide behind half of the computation.
+double Costs::transfer_seconds(double bytes, double beside_seconds) const {
+  // Once a file's pages are being written back, copies take longer than in the survey.
+  const double seconds = (situation_.on_gpu ? 1 : 1.5) * bytes / profile_.link_bytes_per_second;
+  const double hidden = window_bytes_ > 0 ? std::min(0.9 * seconds, beside_seconds / 2) : 0;
+  return pieces_ * kCallSeconds + seconds - hidden;
+}
+
+void Costs::add_keeping(int index) {
+  const Visit& visit = profile_.visits[index];
+  const Bytes kept = scaled(visit.kept_bytes);
+  const Bytes inputs = scaled(visit.input_bytes);
+  const Bytes remade = scaled(visit.remade_backward_bytes);
+  const double scale = situation_.scale;
+  const double beside = kPasses * visit.seconds * scale;
+  const auto add = [&](Keeping keeping, const Option& option) {
+    add_option(static_cast<int>(keeping), option);
+  };
+  add_knob(Kind::kKeeping, index, index);
+  add(Keeping::kKeep, {.forward = scaled(visit.kept_forward_bytes),
+                       .between = kept,
+                       .backward = scaled(visit.kept_backward_bytes)});
+  if (visit.sent_bytes < kLeastWorthSaving) return;
+
+  if (const Rehearsal& rehearsal = visit.rehearsal; rehearsal.seconds > 0 && inputs < kept) {
+    const double again = pieces_ * kCallSeconds + rehearsal.seconds * scale;
+    const Bytes selected = inputs + scaled(rehearsal.product_bytes);
+    if (rehearsal.product_bytes > 0 && selected < kept) {
+      add(Keeping::kSelective, {.seconds = again - rehearsal.product_seconds * scale +
+                                           pieces_ * rehearsal.operators * kOperatorSeconds,
+                                .forward = selected,
+                                .between = selected,
+                                .backward = remade + (selected - inputs) / 2});
+    }
+    add(Keeping::kRecompute,
+        {.seconds = again, .forward = inputs, .between = inputs, .backward = remade});
+    add(Keeping::kRecomputeFromLower,
+        {.seconds = again + transfer_seconds(2 * visit.input_bytes * scale, beside),
+         .backward = remade,
+         .lower = inputs});
+  }
+  add(Keeping::kOffload, {.seconds = transfer_seconds(2 * visit.sent_bytes * scale, beside),
+                          .lower = scaled(visit.sent_bytes)});
+}
+
+// Pieces are weighed by the operators of their loss, which chunks would hide.
+void Costs::add_chunking(int index) {
+  const Visit& visit = profile_.visits[index];
+  const Head& head = visit.head;
+  if (head.loss_bytes == 0) return;
+  const Bytes lasting = scaled(head.lasting_bytes);
+  const Bytes waiting = lasting + head.cast_bytes;
+  const Bytes logits = scaled(head.loss_bytes);
+  // The loss's backward pass is over before the layer's begins, which the chunks have measured.
+  const Bytes of_layer = visit.backward_bytes - visit.backward_start_bytes;
+  add_knob(Kind::kChunking, index, index);
+  add_option(kWhole, {.forward = logits * 2 / 3 + scaled(head.narrow_bytes) + head.cast_bytes,
+                      .between = logits / 3 + waiting,
+                      .backward = std::max(logits - of_layer, logits / 3) + waiting,
+                      .after = lasting + head.tied_bytes,
+                      .update = -head.tied_bytes});
+  if (pieces_ > 1) return;
+  const double flops_per_second = situation_.on_gpu ? 1.5e13 : 5e10;
+  const double product_seconds = head.flops * situation_.scale / flops_per_second;
+  const double seconds = kCallSeconds + kSmallProductsShare * product_seconds;
+  if (head.eager_row_bytes > 0 && situation_.allows_eager) {
+    const Bytes held = head.eager_weight_bytes + scaled(head.eager_row_bytes);
+    // In the survey its backward pass also fetched its input.
+    const Bytes temporary =
+        of_layer - head.eager_weight_bytes - head.eager_row_bytes - visit.kept_bytes;
+    add_option(kEager, {.seconds = seconds,
+                        .forward = held + std::max<Bytes>(temporary - visit.temporary_bytes, 0),
+                        .between = held});
+  }
+  add_option(kTwice, {.seconds = seconds + product_seconds});
+}
+
+void Costs::add_home(int index) {
+  const Group& group = profile_.groups[index];
+  const Bytes weights = group.weight_bytes;
+  const Bytes gradients = group.gradient_bytes;
+  const Bytes lasting = weights + group.state_bytes;
+  const Bytes early = lasting + (situation_.accumulates || pieces_ > 1 ? gradients : 0);
+  add_knob(Kind::kHome, index, group.visit);
+  if (!group.is_movable) {
+    // The survey has seen its gradients come, so only the optimizer's moment lacks them.
+    add_option(0, {0, early, early, early, early, lasting, gradients});
+    return;
+  }
+  const Bytes all = lasting + gradients;
+  // Its activations are freed while its gradients come.
+  const Bytes coming = std::min(gradients, profile_.visits[group.visit].gradient_backward_bytes);
+  const bool is_measured = scale_ >= 1;
+  add_option(static_cast<int>(Home::kDevice),
+             {0, early, early, early, std::max(early, is_measured ? lasting + coming : all), all});
+  const double beside = kPasses * profile_.visits[group.visit].seconds * situation_.scale;
+  const double step = gradients > 0 ? (all + lasting) / profile_.link_bytes_per_second : 0;
+  const bool may_recompute = profile_.visits[group.visit].rehearsal.seconds > 0;
+  const Bytes again = weights - (may_recompute ? 0 : group.unsaved_bytes);
+  const auto sums =
+      static_cast<Bytes>(pieces_ > kPiecesPerWideSum ? situation_.wide_sum_share * gradients : 0);
+  for (const Home home : {Home::kLower, Home::kStreamed}) {
+    const double bytes = 1.0 * pieces_ * (gradients + weights + (home == Home::kLower ? 0 : again));
+    add_option(static_cast<int>(home), {.seconds = step + transfer_seconds(bytes, beside),
+                                        .forward = weights,
+                                        .between = home == Home::kLower ? again : 0,
+                                        .backward = again,
+                                        .lower = all + sums});
+  }
+}
+
+Choices Costs::leanest() const {
+  Choices choices;
+  for (const Knob& knob : problem_.knobs) choices.push_back(std::ssize(knob.options) - 1);
+  return choices;
+}
+
+std::vector<std::vector<Keeping>> Costs::keeping_options() const {
+  std::vector<std::vector<Keeping>> options(profile_.visits.size());
+  for (const auto& [kind, index, values] : meanings_) {
+    if (kind != Kind::kKeeping) continue;
+    for (const int value : values) options[index].push_back(static_cast<Keeping>(value));
+  }
+  return options;
+}
+
+// With anything in the lower tier the step is in slices anyway.
+Choices Costs::as_applied(Choices choices) const {
+  for (std::size_t at = 0; at < choices.size(); ++at) {
+    if (meanings_[at].kind == Kind::kHome && choices[at] > 0) {
+      choices.back() = std::ssize(problem_.knobs.back().options) - 1;
+    }
+  }
+  return choices;
+}
+
+Plan Costs::plan_for(const Choices& chosen) const {
+  const Choices choices = as_applied(chosen);
+  const int visits = std::ssize(profile_.visits);
+  Plan plan;
+  plan.keeping.resize(visits);
+  plan.is_chunked = plan.is_eager = std::vector<bool>(visits);
+  plan.keeping_costs = plan.chunking_costs = std::vector<Cost>(visits);
+  plan.homes.resize(profile_.groups.size());
+  plan.home_costs.resize(profile_.groups.size());
+  for (std::size_t at = 0; at < choices.size(); ++at) {
+    const auto& [kind, index, values] = meanings_[at];
+    const Option& plain = problem_.knobs[at].options.front();
+    const Option& option = problem_.knobs[at].options[choices[at]];
+    const Cost cost{
+        std::max({plain.between - option.between, kind == Kind::kChunking ? plain.backward : 0,
+                  plain.after - option.after, plain.update - option.update}),
+        option.seconds};
+    const int value = values[choices[at]];
+    if (kind == Kind::kKeeping) {
+      plan.keeping[index] = static_cast<Keeping>(value);
+      plan.keeping_costs[index] = cost;
+    } else if (kind == Kind::kChunking) {
+      plan.is_chunked[index] = value != kWhole;
+      plan.is_eager[index] = value == kEager;
+      plan.chunking_costs[index] = cost;
+    } else if (kind == Kind::kHome) {
+      plan.homes[index] = static_cast<Home>(value);
+      plan.home_costs[index] = cost;
+    } else {
+      plan.is_sliced = value != 0;
+      plan.slicing_saved_bytes = cost.saved_bytes;
+    }
+  }
+  const Outcome outcome = validate(problem_, choices);
+  plan.saves_nothing = std::ranges::count(choices, 0) == std::ssize(choices);
+  plan.piece_samples = pieces_ > 1 ? (situation_.samples + pieces_ - 1) / pieces_ : 0;
+  plan.window_bytes = outcome.lower_bytes > 0 ? window_bytes_ : 0;
+  plan.fits = outcome.fits;
+  plan.lower_bytes = outcome.lower_bytes;
+  plan.peak_bytes = plan.bound_bytes = outcome.peak_bytes - 2 * (window_bytes_ - plan.window_bytes);
+  plan.peaks_in_backward = outcome.peak_moment >= visits;
+  plan.peak_visit =
+      plan.peaks_in_backward ? 2 * visits - 1 - outcome.peak_moment : outcome.peak_moment;
+  plan.plain_seconds = kPasses * forward_seconds_;
+  plan.added_seconds = outcome.seconds + piece_seconds();
+  return plan;
+}
+
+Bytes Costs::expected_peak(const Plan& plan) const {
+  if (scale_ != 1 || profile_.timeline.events.empty()) {
+    return plan.bound_bytes;  // the timeline is of another step
+  }
+  // The timeline has the visits' own bytes and all that moves.
+  Problem beside{std::vector(problem_.base_bytes.size(), situation_.other_bytes), {}};
+  Bytes update_bytes = situation_.other_bytes;
+  for (std::size_t at = 0; at < meanings_.size(); ++at) {
+    const auto& [kind, index, values] = meanings_[at];
+    const Knob& knob = problem_.knobs[at];
+    const bool is_saving = kind == Kind::kChunking ? plan.is_chunked[index]
+                           : kind == Kind::kSlicing
+                               ? plan.is_sliced
+                               : kind == Kind::kKeeping || plan.homes[index] != Home::kDevice;
+    const bool is_eager = kind == Kind::kChunking && plan.is_eager[index];
+    const Option& option = knob.options[is_eager    ? kEager
+                                        : is_saving ? knob.options.size() - 1
+                                                    : 0];
+    update_bytes += option.after + option.update;
+    if (kind == Kind::kChunking) {
+      beside.knobs.push_back({knob.place, {option}});
+      beside.knobs.back().options[0].backward = is_saving ? 0 : option.between;
+    }
+    if (kind != Kind::kHome) continue;
+    for (Bytes& bytes : beside.base_bytes) bytes += option.before;
+  }
+  const Bytes pass_bytes = forecast_peak(
+      profile_, plan, moments_of(beside, Choices(beside.knobs.size())), situation_.accumulates);
+  return std::max(pass_bytes, update_bytes);
+}
+
+}  // namespace vramgov::plan

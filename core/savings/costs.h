@@ -1,0 +1,69 @@
+// What each saving takes in memory and time, given a profile.
+#pragma once
+
+#include "savings/plan.h"
+#include "savings/problem.h"
+#include "savings/profile.h"
+
+namespace vramgov::plan {
+
+// What a plan is made for.
+struct Situation {
+  Bytes room_bytes = kUnlimited;  // for tensors
+  Bytes lower_room_bytes = kUnlimited;
+  Bytes other_bytes = 0;  // allocated now, less the groups' parameters, gradients and state
+  // The optimizer's temporaries when it steps at once, and at least when it steps in slices.
+  Bytes step_bytes = 0;
+  Bytes slice_bytes = 0;
+  double scale = 1;  // of the whole batch's activations, against those that were surveyed
+  int samples = 1;
+  int fewest_samples = 0;    // in a piece; 0 if the batch cannot be split
+  bool accumulates = false;  // gradients are there before the backward pass
+  bool on_gpu = false;
+  bool can_retry = true;  // a step that runs out of memory
+  bool allows_eager = true;
+  int parameter_tensors = 0;
+  double wide_sum_share = 0;  // of the gradients, that float32 sums over many pieces add
+};
+
+// One way to cut the batch and to overlap transfers, as a problem for the solver.
+class Costs {
+ public:
+  Costs(const Profile& profile, const Situation& situation, int pieces, bool overlaps);
+
+  const Problem& problem() const { return problem_; }
+  void set_budget(Bytes bytes) { problem_.budget_bytes = bytes; }
+  double piece_seconds() const;
+  Choices leanest() const;
+  std::vector<std::vector<Keeping>> keeping_options() const;
+  Plan plan_for(const Choices& chosen) const;
+  Bytes expected_peak(const Plan& plan) const;
+
+ private:
+  enum class Kind { kKeeping, kChunking, kHome, kSlicing };
+  struct Meaning {
+    Kind kind;
+    int index;
+    std::vector<int> values;  // of each option
+  };
+
+  void add_keeping(int index);
+  void add_chunking(int index);
+  void add_home(int index);
+  void add_knob(Kind kind, int index, int place);
+  void add_option(int value, const Option& option);
+  Choices as_applied(Choices choices) const;
+  Bytes scaled(Bytes bytes) const { return static_cast<Bytes>(bytes * scale_); }
+  double transfer_seconds(double bytes, double beside_seconds) const;
+
+  const Profile& profile_;
+  const Situation& situation_;
+  int pieces_;
+  double scale_;
+  Bytes window_bytes_ = 0;
+  double forward_seconds_ = 0;
+  Problem problem_;
+  std::vector<Meaning> meanings_;
+};
+
+}  // namespace vramgov::plan

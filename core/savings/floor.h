@@ -1,0 +1,30 @@
+// The least that a model takes, as its weights show it before any step is measured.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "savings/costs.h"
+
+namespace vramgov::plan {
+
+struct WeightsFloor {
+  Bytes bytes = 0;
+  Bytes staying_bytes = 0;
+  int parameter = -1;  // whose pass needs the rest; with -1 the optimizer's step does
+};
+
+// Here each parameter is a group of its own.
+WeightsFloor floor_of(const std::vector<Group>& parameters, const Situation& situation);
+
+// Everything leaves the device that may, as far as the lower tier has room. Those that are away
+// already take their part of `lower_room_bytes` first.
+std::vector<Home> homes_away(const std::vector<Group>& groups, const std::vector<Home>& homes,
+                             Bytes lower_room_bytes);
+
+// Throws DoesNotFit if the groups that the lower tier has no room for do not fit the device. `host`
+// is a sentence that says what limits the lower tier.
+void require_room(const std::vector<Group>& groups, const Situation& situation,
+                  const std::string& host);
+
+}  // namespace vramgov::plan

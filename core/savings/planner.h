@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+
+#include "savings/costs.h"
+
+namespace vramgov::plan {
+
+enum class Aim {
+  kFit,      // the fastest plan that fits the room
+  kThrifty,  // the leanest that adds at most a third to the time, or else the fastest that fits
+  kLeast,
+};
+
+// Decides between steps which savings to use. Pure.
+class Planner {
+ public:
+  explicit Planner(Profile profile) : profile_(std::move(profile)) {}
+
+  // If nothing fits, the leanest plan, which says so.
+  Plan plan(const Situation& situation, Aim aim) const;
+  // The same, but the last plan stays while little has changed, since a change moves tensors.
+  Plan follow(const Situation& situation, Aim aim);
+  // Whether the leanest plan would be leaner with a larger lower tier.
+  bool lacks_lower_room(const Situation& situation) const;
+  // What each visit could do with its activations.
+  std::vector<std::vector<Keeping>> keeping_options() const;
+  // The last plan ran out of memory, so later ones leave more free. False if it was the leanest.
+  bool failed();
+
+ private:
+  Bytes budget_for(const Situation& situation) const;
+  std::optional<Plan> fastest(const Situation& situation, Bytes budget_bytes) const;
+  Plan leanest(const Situation& situation) const;
+  Plan thriftiest(Situation situation, Plan best) const;
+
+  Profile profile_;
+  double caution_ = 0;
+  struct Last {
+    Situation situation;
+    Aim aim;
+    Plan plan;
+    bool has_failed = false;
+  };
+  std::optional<Last> last_;
+};
+
+// For a step that cannot be tried again, and so must leave something for fragments.
+Bytes least_room_bytes(const Plan& plan, bool on_gpu);
+
+// The optimizer's temporaries, in tensors of its parameters' size, and those that it is stepped on.
+inline constexpr int kTemporaryTensors = 5;
+// How many bytes of parameters to step at once, with so much free and so many tensors of state.
+Bytes slice_bytes(Bytes free_bytes, int state_tensors, Bytes window_bytes);
+// What that takes, if the largest parameter that cannot be cut has this size.
+Bytes least_step_bytes(Bytes whole_bytes, int state_tensors);
+
+}  // namespace vramgov::plan

@@ -1,0 +1,75 @@
+// What one step showed about a model, in the terms that savings change.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/units.h"
+#include "savings/timeline.h"
+
+namespace vramgov::plan {
+
+// What a second run of a block showed. It is there only if that run gave the same result.
+struct Rehearsal {
+  double seconds = 0;
+  // Of the products and convolutions, whose results selective recomputation keeps.
+  double product_seconds = 0;
+  Bytes product_bytes = 0;
+  int operators = 0;
+};
+
+// What whole logits would add to a layer whose loss was taken in chunks.
+struct Head {
+  Bytes loss_bytes = 0;
+  Bytes narrow_bytes = 0;   // the logits, if the loss takes them in a wider type
+  Bytes lasting_bytes = 0;  // the logits, if the caller keeps them beyond the forward pass
+  Bytes cast_bytes = 0;     // autocast's copy of the weights, which is saved in their place
+  Bytes tied_bytes = 0;     // torch adds a tied weight's gradients out of place
+  // The gradients that eager chunks would hold until the backward pass; none if they cannot.
+  Bytes eager_weight_bytes = 0;
+  Bytes eager_row_bytes = 0;
+  std::int64_t flops = 0;
+};
+
+// One call of a block or of a layer between blocks, up to the next one's start.
+struct Visit {
+  // Above what was allocated at the start, with all activations away and no weights counted.
+  Bytes forward_bytes = 0;
+  Bytes backward_bytes = 0;
+  // What its own activations add to those when they stay, and when they are made again.
+  Bytes kept_forward_bytes = 0;
+  Bytes kept_backward_bytes = 0;
+  Bytes remade_backward_bytes = 0;
+  Bytes gradient_backward_bytes = 0;  // and what its gradients add when they stay
+  Bytes backward_start_bytes = 0;
+  Bytes temporary_bytes = 0;  // the most that its forward pass took and freed between two events
+  // What waits for its backward pass: its activations, or else its inputs.
+  Bytes kept_bytes = 0;
+  Bytes input_bytes = 0;
+  Bytes sent_bytes = 0;  // offloading also copies what others keep alive
+
+  double seconds = 0;
+  Rehearsal rehearsal;
+  Head head;
+};
+
+// The parameters that one block or layer owns.
+struct Group {
+  Bytes weight_bytes = 0;
+  Bytes gradient_bytes = 0;
+  Bytes state_bytes = 0;
+  bool is_movable = false;
+  int visit = 0;            // the last one that uses it
+  Bytes unsaved_bytes = 0;  // of weights that the backward pass does not need, as an embedding's
+
+  Bytes bytes() const { return weight_bytes + gradient_bytes + state_bytes; }
+};
+
+struct Profile {
+  std::vector<Visit> visits;
+  std::vector<Group> groups;
+  double link_bytes_per_second = 0;
+  Timeline timeline = {};  // NOLINT(readability-redundant-member-init): GCC warns without it
+};
+
+}  // namespace vramgov::plan

@@ -1,0 +1,323 @@
+#include "savings/survey.h"
+
+#include <algorithm>
+#include <queue>
+#include <utility>
+
+namespace vramgov::plan {
+namespace {
+
+using Event = Timeline::Event;
+using What = Timeline::What;
+
+// A card on PCIe 3, and how fast a transformer's fp32 blocks make activations on it.
+constexpr double kNominalLink = 12e9;
+constexpr double kNominalActivationBytesPerSecond = 60e9;
+
+void raise(Bytes& bytes, Bytes to) { bytes = std::max(bytes, to); }
+
+void make_nominal(Profile& profile) {
+  profile.link_bytes_per_second = kNominalLink;
+  for (Visit& visit : profile.visits) {
+    visit.seconds = 1e-5 + visit.sent_bytes / kNominalActivationBytesPerSecond;
+    if (visit.rehearsal.seconds > 0) visit.rehearsal.seconds = visit.seconds;
+    visit.rehearsal.product_seconds = 0.75 * visit.rehearsal.seconds;
+  }
+}
+
+// Works out each visit's figures, and takes the copies of weights out of the events'. The
+// figures must hold under any plan, so they have all that a recomputed visit could retain.
+class Reader {
+ public:
+  explicit Reader(Profile& profile)
+      : visits_(profile.visits),
+        groups_(profile.groups),
+        items_(profile.timeline.items),
+        storages_(items_.size()),
+        away_(visits_.size()),
+        weights_(visits_.size()),
+        rises_(visits_.size()) {}
+
+  void read(Event& event) {
+    take_lap(event);
+    const Bytes weight_bytes = all_weight_bytes_;
+    switch (event.what) {
+      case What::kVisit:
+        visit_ = event.which;
+        is_inside_ = true;
+        level_bytes_ = event.now_bytes + retained_bytes_ - weights_[visit_];
+        break;
+      case What::kEndOfVisit:
+        is_inside_ = false;
+        break;
+      case What::kBackward:
+        begin_backward(event);
+        break;
+      case What::kInput:
+        if (visits_[visit_].rehearsal.seconds > 0) storages_[event.which].reader = visit_;
+        break;
+      case What::kSaved:
+        storages_[event.which].saver = visit_;
+        storages_[event.which].outlasts_recomputation =
+            !is_inside_ || storages_[event.which].reader == visit_;
+        break;
+      case What::kDied:
+        died(event.which);
+        break;
+      case What::kFetching:
+        fetching(event.which);
+        break;
+      case What::kGradient:
+        if (const Timeline::Item& item = items_[event.which]; groups_[item.group].visit == visit_) {
+          gradient_bytes_ += item.bytes;
+        }
+        break;
+      case What::kEndOfForward:
+      case What::kSpent:
+      case What::kMark:
+        break;
+    }
+    event.peak_bytes -= weight_bytes;
+    event.now_bytes -= weight_bytes;
+  }
+
+  void add_up_saved() {
+    for (Group& group : groups_) group.unsaved_bytes = group.weight_bytes;
+    for (std::size_t item = 0; item < items_.size(); ++item) {
+      const Bytes bytes = items_[item].bytes;
+      const int group = items_[item].group;
+      if (storages_[item].saver < 0) continue;
+      if (group < 0) {
+        visits_[storages_[item].saver].sent_bytes += bytes;
+      } else {
+        groups_[group].unsaved_bytes = std::max<Bytes>(groups_[group].unsaved_bytes - bytes, 0);
+      }
+    }
+  }
+
+ private:
+  struct Storage {
+    int saver = -1;                       // the last visit that saved it
+    bool outlasts_recomputation = false;  // of that visit
+    int reader = -1;  // the last visit that took it as an input, and may be recomputed
+    bool is_away = false;
+    bool is_fetched = false;
+  };
+
+  void take_lap(Event& event) {
+    // A storage's last reference goes before its memory does, so a lap may start with it.
+    if (event.peak_bytes <= last_bytes_) {
+      event.peak_bytes = std::max(event.now_bytes, last_bytes_ - leaving_bytes_);
+    }
+    last_bytes_ = event.now_bytes;
+    const bool is_leaving = event.what == What::kDied || event.what == What::kGradient;
+    leaving_bytes_ = is_leaving ? items_[event.which].bytes : 0;
+    Visit& visit = visits_[visit_];
+    const Bytes bytes = event.peak_bytes + retained_bytes_ - weights_[visit_];
+    const Bytes kept_bytes = bytes + away_[visit_];
+    raise(is_backward_ ? visit.backward_bytes : visit.forward_bytes, bytes);
+    raise(is_backward_ ? visit.kept_backward_bytes : visit.kept_forward_bytes, kept_bytes);
+    if (is_backward_) raise(visit.gradient_backward_bytes, bytes + gradient_bytes_);
+    if (!is_backward_) raise(visit.temporary_bytes, event.peak_bytes - event.now_bytes);
+    if (is_inside_) raise(rises_[visit_], kept_bytes - level_bytes_);
+  }
+
+  void begin_backward(const Event& event) {
+    visit_ = event.which;
+    is_backward_ = true;
+    gradient_bytes_ = 0;
+    while (!retained_.empty() && retained_.top().first > visit_) {
+      const int item = retained_.top().second;
+      retained_.pop();
+      retained_bytes_ -= items_[item].bytes;
+      leave(item);
+    }
+    const Bytes start_bytes = event.now_bytes + retained_bytes_ - weights_[visit_];
+    visits_[visit_].backward_start_bytes = start_bytes;
+    visits_[visit_].remade_backward_bytes = start_bytes + rises_[visit_];
+  }
+
+  void count_weight(int group, Bytes bytes) {
+    weights_[groups_[group].visit] += bytes;
+    all_weight_bytes_ += bytes;
+  }
+
+  void fetching(int item) {
+    const Bytes bytes = items_[item].bytes;
+    const int group = items_[item].group;
+    Storage& storage = storages_[item];
+    if (group >= 0) {
+      count_weight(group, bytes);
+    } else if (!std::exchange(storage.is_fetched, true) && storage.is_away) {
+      away_[storage.saver] -= bytes;
+    }
+  }
+
+  void died(int item) {
+    const Timeline::Item& dead = items_[item];
+    if (dead.group >= 0) {
+      count_weight(dead.group, -dead.bytes);
+    } else if (dead.first_retainer >= 0 && dead.first_retainer <= visit_) {
+      retained_.emplace(dead.first_retainer, item);
+      retained_bytes_ += dead.bytes;
+    } else {
+      leave(item);
+    }
+  }
+
+  void leave(int item) {
+    const Bytes bytes = items_[item].bytes;
+    Storage& storage = storages_[item];
+    if (storage.is_fetched) return;
+    if (storage.saver >= 0) {
+      storage.is_away = true;
+      away_[storage.saver] += bytes;
+      if (!is_backward_) visits_[storage.saver].kept_bytes += bytes;
+    }
+    if (is_backward_) return;
+    if (storage.reader >= 0) visits_[storage.reader].input_bytes += bytes;
+    if (storage.outlasts_recomputation && storage.saver != storage.reader) {
+      visits_[storage.saver].input_bytes += bytes;
+    }
+  }
+
+  std::vector<Visit>& visits_;
+  std::vector<Group>& groups_;
+  const std::vector<Timeline::Item>& items_;
+  std::vector<Storage> storages_;
+  std::vector<Bytes> away_;     // each visit's activations that are off the device
+  std::vector<Bytes> weights_;  // copies of those of the groups that each visit is the last to use
+  std::vector<Bytes> rises_;    // of each visit's forward pass, with its activations kept
+  std::priority_queue<std::pair<int, int>> retained_;  // dead items, after their first retainers
+  Bytes retained_bytes_ = 0;
+  int visit_ = 0;
+  bool is_inside_ = false;
+  bool is_backward_ = false;
+  Bytes level_bytes_ = 0;
+  Bytes gradient_bytes_ = 0;  // that this backward pass has sent away
+  Bytes last_bytes_ = 0;
+  Bytes leaving_bytes_ = 0;
+  Bytes all_weight_bytes_ = 0;
+};
+
+}  // namespace
+
+Survey::Survey(std::vector<Group> groups, std::function<Usage()> lap)
+    : lap_(std::move(lap)), start_bytes_(lap_().allocated_bytes) {
+  profile_.groups = std::move(groups);
+}
+
+void Survey::log(What what, int which) {
+  if (is_finished_) return;  // storages go on dying
+  const Usage usage = lap_();
+  profile_.timeline.events.push_back(
+      {what, which, usage.peak_bytes - start_bytes_, usage.allocated_bytes - start_bytes_});
+}
+
+int Survey::begin_visit() {
+  const int visit = std::ssize(profile_.visits);
+  profile_.visits.emplace_back();
+  log(What::kVisit, visit);
+  copy_seconds_before_visit_ = copy_seconds_;
+  return visit;
+}
+
+void Survey::end_visit(double seconds) {
+  log(What::kEndOfVisit, 0);
+  profile_.visits.back().seconds =
+      std::max(seconds - (copy_seconds_ - copy_seconds_before_visit_), 1e-6);
+}
+
+void Survey::rehearsed(const Rehearsal& rehearsal) {
+  Visit& visit = profile_.visits.back();
+  visit.rehearsal = rehearsal;
+  // The first run had our copies and cold caches to cope with, and the second was watched.
+  if (rehearsal.seconds > 0) {
+    visit.seconds = visit.rehearsal.seconds = std::min(visit.seconds, rehearsal.seconds);
+    visit.rehearsal.product_seconds *= visit.seconds / rehearsal.seconds;
+  }
+  lap_();
+}
+
+void Survey::chunked(int visit, const Head& head) { profile_.visits.at(visit).head = head; }
+
+void Survey::retains_graph() {
+  for (Visit& visit : profile_.visits) visit.rehearsal.product_bytes = 0;
+}
+
+void Survey::must_stay(int group) { profile_.groups.at(group).is_movable = false; }
+
+void Survey::begin_backward(int visit) {
+  if (backward_visit_ >= 0 && visit >= backward_visit_) return;
+  backward_visit_ = visit;
+  log(What::kBackward, visit);
+}
+
+void Survey::end_forward() { log(What::kEndOfForward, 0); }
+
+int Survey::add_storage(Bytes bytes) { return add_weight(-1, bytes); }
+
+int Survey::add_weight(int group, Bytes bytes) {
+  profile_.timeline.items.push_back({bytes, group});
+  saves_.push_back(0);
+  return std::ssize(profile_.timeline.items) - 1;
+}
+
+void Survey::saved(int item) {
+  ++saves_.at(item);
+  if (!profile_.visits.empty()) log(What::kSaved, item);
+}
+
+void Survey::is_retained(int item) {
+  Timeline::Item& retained = profile_.timeline.items.at(item);
+  retained.last_retainer = std::ssize(profile_.visits) - 1;
+  if (retained.first_retainer < 0) retained.first_retainer = retained.last_retainer;
+}
+
+void Survey::is_input(int item) { log(What::kInput, item); }
+void Survey::died(int item) { log(What::kDied, item); }
+bool Survey::unpacked(int item) { return --saves_.at(item) == 0; }
+void Survey::spent(int item) { log(What::kSpent, item); }
+void Survey::mark() { log(What::kMark, 0); }
+void Survey::sent_gradient(int item) { log(What::kGradient, item); }
+
+void Survey::fetching(int item) {
+  if (const int group = profile_.timeline.items.at(item).group; group >= 0 && backward_visit_ < 0) {
+    profile_.groups.at(group).visit = std::max<int>(std::ssize(profile_.visits) - 1, 0);
+  }
+  log(What::kFetching, item);
+}
+
+// Only fetches show the link's speed, since a first send also pays for its buffer's pages.
+void Survey::copied(Bytes bytes, double seconds, bool is_fetch) {
+  copy_seconds_ += seconds;
+  if (!is_fetch) return;
+  fetched_bytes_ += bytes;
+  fetch_seconds_ += seconds;
+}
+
+Profile Survey::finish(bool nominal) {
+  mark();
+  is_finished_ = true;
+  Profile profile = profile_;
+  if (profile.visits.empty()) profile.visits.emplace_back();
+  Reader reader(profile);
+  for (Event& event : profile.timeline.events) reader.read(event);
+  reader.add_up_saved();
+  for (Visit& visit : profile.visits) {
+    visit.kept_forward_bytes = std::max<Bytes>(visit.kept_forward_bytes - visit.forward_bytes, 0);
+    visit.kept_backward_bytes =
+        std::max<Bytes>(visit.kept_backward_bytes - visit.backward_bytes, 0);
+    visit.gradient_backward_bytes =
+        std::max<Bytes>(visit.gradient_backward_bytes - visit.backward_bytes, 0);
+    visit.remade_backward_bytes =
+        std::max(visit.remade_backward_bytes + visit.input_bytes - visit.backward_bytes,
+                 visit.kept_backward_bytes);
+  }
+  profile.link_bytes_per_second =
+      fetch_seconds_ > 0 ? fetched_bytes_ / fetch_seconds_ : kNominalLink;
+  if (nominal) make_nominal(profile);
+  return profile;
+}
+
+}  // namespace vramgov::plan

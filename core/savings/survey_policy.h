@@ -1,0 +1,41 @@
+// Where tensors wait during a survey, which has no plan to tell it.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "savings/costs.h"
+
+namespace vramgov::plan {
+
+// Whether all weights, gradients and optimizer state can stay on the device for a survey.
+bool has_room_for_weights(const std::vector<Group>& groups, const Situation& situation);
+
+// Activations wait on the device, in the lower tier, or nowhere, to be recomputed. Pure.
+class SurveyPolicy {
+ public:
+  // Unless it `prefers_device`, the survey is to run in the least device memory.
+  SurveyPolicy(Bytes room_bytes, bool prefers_device, int blocks);
+
+  Bytes room_bytes() const { return room_bytes_; }
+  bool prefers_device() const { return prefers_device_; }
+  // Whether a copy of this size stays on the device, although the lower tier may have room.
+  bool keeps(Bytes size_bytes, Bytes allocated_bytes) const;
+  // Whether tensors should leave before an operator, whose result is taken to be as large as its
+  // operands.
+  bool is_crowded(Bytes operand_bytes, Bytes allocated_bytes) const;
+  // After a block that can be recomputed: whether what it has saved is dropped.
+  bool recomputes(Bytes saved_bytes, Bytes allocated_bytes, Bytes lower_room_bytes);
+  // After a block of which `stored_bytes` must wait somewhere, with `twins_left` like it still to
+  // come. Returns what those need if neither the device nor the lower tier can have that, else 0.
+  Bytes foresee_lack(Bytes stored_bytes, int twins_left, Bytes lower_room_bytes);
+
+ private:
+  Bytes room_bytes_;
+  Bytes usable_bytes_;
+  bool prefers_device_;
+  int blocks_left_;
+  std::pair<Bytes, int> last_twin_;
+};
+
+}  // namespace vramgov::plan

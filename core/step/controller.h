@@ -1,0 +1,108 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <string>
+
+#include "base/readings.h"
+#include "step/memory_model.h"
+#include "step/room.h"
+#include "step/setbacks.h"
+#include "step/shortfall.h"
+
+namespace vramgov {
+
+struct Decision {
+  Plan plan;                // no pieces: give memory back, wait, and ask again
+  double wait_seconds = 0;  // before asking again
+  std::string reason;       // for waiting
+};
+
+// Whether a wait must end, since other ranks may sit in a collective with this timeout.
+inline bool endangers_collective(double waited_seconds, double timeout_seconds) {
+  return waited_seconds >= timeout_seconds / 2;
+}
+
+// Decides how one kind of work (one loss function, in training or in evaluation) is run.
+// Pure: readings and time are passed in. Not thread-safe.
+//
+// A step is `begin_step`, then `decide` and a try, until a try ends without a call to `failed` or
+// `lacks`. All byte counts given to it are totals for the process, not increments.
+class Controller {
+ public:
+  explicit Controller(const Policy& policy) : policy_(policy) {}
+
+  // Counts from the next decision. What has been learned stays.
+  void set_policy(const Policy& policy);
+  // No piece is larger from now on, unless the policy demands it.
+  void limit_samples(int samples);
+
+  // `smallest` asks for the smallest pieces however much room there is.
+  void begin_step(bool smallest);
+
+  // `held_bytes` are allocated with no gradients in memory. `obstacle` says why the work may not be
+  // split, if it may not. Throws DoesNotFit when waiting cannot help, or has lasted too long.
+  Decision decide(const Work& work, const Room& room, Bytes held_bytes, double now_seconds,
+                  const std::string& obstacle);
+
+  // In this step, other ranks may sit in a collective, and have been held up for so long.
+  void holds_up_collective(double waited_seconds, double timeout_seconds);
+
+  // The plan in `count` pieces, as far as that is allowed, to keep pace with another rank.
+  Plan spread(const Plan& plan, const Work& work, int count) const;
+
+  void succeeded(const Shape& shape, Bytes peak_bytes);
+  // A piece ran out of memory; or, with a shape of no samples, something between the pieces.
+  void failed(const Shape& shape, const Usage& usage, const std::string& phase);
+  // A piece of a check ran out of memory, which does not end the try.
+  void rule_out(const Shape& shape, const Usage& usage);
+  // The step, which had this peak, has put something into the lower tier.
+  void spilled(Bytes peak_bytes) { spilled_peak_bytes_ = peak_bytes; }
+  // Something that no split makes smaller needs `needed_bytes`, which are not there.
+  void lacks(Bytes needed_bytes, const std::string& phase);
+  // Memory was freed that the failures so far did not have, so the smallest pieces get a new try.
+  void forget_shortfall() { step_.shortfall.reset(); }
+
+ private:
+  struct Failure {
+    Shape shape;
+    Usage usage;
+    std::string phase;
+  };
+
+  // What lasts for one step.
+  struct Step {
+    bool smallest = false;
+    bool could_split = false;
+    Bytes held_bytes = 0;
+    Bytes limit_bytes = 0;  // of the last try
+    int floor_samples = 0;  // pieces of the last try that had no more could not have been smaller
+    int failures = 0;
+    int tries_at_floor = 0;
+    double most_elements = std::numeric_limits<double>::infinity();
+    std::optional<Failure> failure;
+    std::optional<Shortfall> shortfall;
+    std::optional<double> waiting_since;
+    std::optional<double> endangered_timeout_seconds;
+  };
+
+  void learn_from(const Failure& failure, const Room& room);
+  void learn_from_spill(Bytes peak_bytes, const Room& room);
+  int samples_that_fit(Shape shape, Bytes room_bytes) const;
+  bool fits(const Shape& shape, Bytes room_bytes) const;
+  Plan pack_into(const Work& work, Bytes limit_bytes) const;
+  Decision wait_or_give_up(const Shortfall& shortfall, const Room& room, double now_seconds,
+                           const std::string& obstacle);
+
+  Policy policy_;
+  std::optional<int> most_samples_;
+  MemoryModel model_;
+  Setbacks setbacks_;
+  Bytes slack_bytes_ = 0;  // the most that torch's allocator was seen to lose to fragmentation
+  std::int64_t steady_steps_ = 0;  // since the limit last moved
+  Bytes on_device_bytes_ = 0;      // the last try's limit, less spill
+  std::optional<Bytes> spilled_peak_bytes_;
+  Step step_;
+};
+
+}  // namespace vramgov

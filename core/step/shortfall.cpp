@@ -1,0 +1,63 @@
+#include "step/shortfall.h"
+
+namespace vramgov {
+namespace {
+
+std::string count_samples(int count) {
+  return std::to_string(count) + (count == 1 ? " sample" : " samples");
+}
+
+bool budget_binds(const Room& room) { return room.cap_bytes <= room.now_bytes; }
+
+std::string describe_room(const Room& room) {
+  if (room.spill_bytes > 0) {
+    return format_size(room.on_device_bytes()) + " can be had on the device and " +
+           format_size(room.spill_bytes) + " may spill";
+  }
+  if (!budget_binds(room)) {
+    return format_size(room.now_bytes) + " can be had (" + format_size(room.ceiling_bytes) +
+           " if other processes left; " + format_size(room.keep_free_bytes) + " is kept free)";
+  }
+  if (room.overhead_bytes == 0) return "the budget is " + format_size(room.cap_bytes);
+  return "the budget leaves " + format_size(room.cap_bytes) + " beside the " +
+         format_size(room.overhead_bytes) + " of CUDA's context and libraries";
+}
+
+}  // namespace
+
+std::string describe(const Shortfall& shortfall, const Room& room) {
+  std::string text = "the " + shortfall.phase;
+  if (shortfall.samples > 0) text += " of " + count_samples(shortfall.samples);
+  if (shortfall.unexplained) {
+    return text + " keeps running out of memory with " + format_size(shortfall.needed_bytes) +
+           " of tensors, although " + describe_room(room);
+  }
+  return text + " needs " + (shortfall.lower_bound ? "at least " : "about ") +
+         format_size(shortfall.needed_bytes) + " (" + format_size(shortfall.held_bytes) +
+         " of it for weights, optimizer state and other live tensors), but " + describe_room(room);
+}
+
+std::string advise(const Shortfall& shortfall, const Room& room, const Policy& policy,
+                   const std::string& obstacle) {
+  std::string text;
+  if (shortfall.unexplained) {
+    text = "Something besides torch's tensors lacks memory: raise the policy's keep_free.";
+  } else {
+    const std::string size =
+        format_size(shortfall.needed_bytes + room.overhead_bytes - room.spill_bytes);
+    text = (budget_binds(room) ? "Raise the budget to " : "Make room for ") +
+           std::string(shortfall.lower_bound ? "more than " : "") + size +
+           ", or use a smaller model, shorter samples or an optimizer with less state.";
+  }
+  if (shortfall.samples_that_fit > 0) {
+    text += " About " + count_samples(shortfall.samples_that_fit) + " at a time would fit.";
+  }
+  if (shortfall.samples > 1 && !obstacle.empty()) {
+    text += " The batch was not split: " + obstacle;
+  } else if (shortfall.samples > 1 && policy.min_micro_batch > 1) {
+    text += " The policy's min_micro_batch is " + std::to_string(policy.min_micro_batch) + ".";
+  }
+  return text;
+}
+
+}  // namespace vramgov

@@ -1,0 +1,1 @@
+"""Batches: taking them apart, finding their padding, and cutting them."""

@@ -1,0 +1,145 @@
+"""Cuts batches into pieces."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from operator import length_hint
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .._core import InvalidInput
+from .._memory.transfers import to_device
+from .tree import Tree
+
+SplitFunction = Callable[[Any, int], Sequence[Any]]
+
+_HOW_TO_CUT = "Pass split=function to say where this batch may be cut."
+
+
+class Cut(NamedTuple):
+    """Which samples a piece has, and the width that some of its tensors are trimmed to."""
+
+    rows: Sequence[int]
+    widths: dict[int, int]  # by leaf
+
+
+class Batch:
+    """A batch whose tensors all hold the samples along their first dimension."""
+
+    custom = False
+    is_opaque = False  # the function hides operators, so numbers alone must show that it splits
+
+    def __init__(self, root: Any) -> None:
+        self.tree = Tree(root, "batch")
+        leaves = self.tree.leaves
+        self.tensors = [
+            i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim
+        ]
+        self.obstacle = ""
+        self.handed_out: list[Cut] = []  # by the latest call of `pieces`, so far
+        self.samples = self._count_samples(root)
+        if self.samples == 0:
+            raise InvalidInput("The batch is empty: it needs at least one sample.")
+        self.elements_per_sample = max(
+            sum(leaves[i].numel() for i in self.tensors) // self.samples, 1
+        )
+
+    @property
+    def tensor_leaves(self) -> list[Tensor]:
+        return [self.tree.leaves[i] for i in self.tensors]
+
+    def _count_samples(self, root: Any) -> int:
+        leaves = self.tree.leaves
+        sizes = [leaves[i].shape[0] for i in self.tensors]
+        if not sizes:
+            self.obstacle = f"it holds no tensor with a dimension of samples. {_HOW_TO_CUT}"
+            if all(leaf is None for leaf in leaves):
+                return 0
+            return max(length_hint(leaf, 1) if _may_list_samples(leaf) else 1 for leaf in leaves)
+
+        samples: int = sizes[0]
+        if sizes.count(samples) < len(sizes):
+            samples = Counter(size for size in sizes if size).most_common(1)[0][0]
+            usual, odd = sizes.index(samples), next(i for i, n in enumerate(sizes) if n != samples)
+            self.obstacle = (
+                f"{self.tree.name(self.tensors[odd])} has {sizes[odd]} rows but "
+                f"{self.tree.name(self.tensors[usual])} has {samples}, so its rows are not the "
+                f"samples. {_HOW_TO_CUT}"
+            )
+        for i, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                plain = not leaf.requires_grad and leaf.layout == torch.strided
+            else:
+                plain = not isinstance(leaf, PackedSequence)
+            if not plain:
+                name = self.tree.name(i)
+                self.obstacle = f"{name} is packed, is sparse or needs a gradient. {_HOW_TO_CUT}"
+        return samples
+
+    def pieces(self, cuts: Sequence[Cut]) -> Iterator[tuple[Tree, list[Any]]]:
+        """The leaves of each piece, which may share memory with the batch."""
+        self.handed_out = []
+        for cut in cuts:
+            self.handed_out.append(cut)
+            leaves = enumerate(self.tree.leaves)
+            yield self.tree, [self._cut(leaf, cut.rows, cut.widths.get(i)) for i, leaf in leaves]
+
+    def part(self, cut: Cut) -> "Batch":
+        tree, leaves = next(self.pieces([cut]))
+        return Batch(tree.build(leaves))
+
+    def _cut(self, leaf: Any, rows: Sequence[int], width: int | None) -> Any:
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            if width is not None:
+                leaf = leaf.narrow(1, 0, width)
+            if isinstance(rows, range):
+                leaf = leaf.narrow(0, rows.start, len(rows))
+                return leaf if width is None else leaf.contiguous()
+            return leaf.index_select(0, to_device(torch.tensor(rows), leaf.device))
+        if isinstance(leaf, np.ndarray) and leaf.shape[:1] == (self.samples,):
+            return leaf[list(rows)]
+        if isinstance(leaf, (list, tuple)) and len(leaf) == self.samples:
+            return type(leaf)(leaf[row] for row in rows)
+        return leaf
+
+
+class CustomBatch(Batch):
+    """A batch that the user's function cuts. Pieces are consecutive, and equal but for the last."""
+
+    custom = True
+
+    def __init__(self, root: Any, split: SplitFunction) -> None:
+        self._root = root
+        self._split = split
+        super().__init__(root)
+
+    def _count_samples(self, root: Any) -> int:
+        return len(list(self._split(root, 1)))
+
+    def _parts(self, size: int) -> list[Any]:
+        parts = list(self._split(self._root, size))
+        expected = -(-self.samples // size)
+        if len(parts) != expected:
+            raise InvalidInput(
+                f"split(batch, {size}) must cut the {self.samples} samples into {expected} pieces "
+                f"of {size} (the last may be smaller), but it returned {len(parts)}."
+            )
+        return parts
+
+    def pieces(self, cuts: Sequence[Cut]) -> Iterator[tuple[Tree, list[Any]]]:
+        self.handed_out = []
+        for cut, part in zip(cuts, self._parts(len(cuts[0].rows)), strict=False):
+            self.handed_out.append(cut)
+            tree = Tree(part, "batch")
+            yield tree, tree.leaves
+
+    def part(self, cut: Cut) -> Batch:
+        """The first `len(cut.rows)` samples."""
+        return CustomBatch(self._parts(len(cut.rows))[0], self._split)
+
+
+def _may_list_samples(leaf: Any) -> bool:
+    return not isinstance(leaf, (str, bytes, PackedSequence))

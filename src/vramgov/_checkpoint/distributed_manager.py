@@ -1,0 +1,71 @@
+"""When ranks save: only where all of them know that they will.
+
+Each has its own clock, signals and disk, so what these ask for goes through a step's verdict.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .._core import WISH_REPORT, WISH_SAVE, WISH_STOP, CheckpointError
+from . import signals
+from .manager import Keeper
+from .save_group import Ranks
+
+
+class JointKeeper(Keeper):
+    is_joint = True
+    _party: Ranks
+    _granted = 0
+    _runs_jointly = True  # a map under DDP does not
+    _saved_lately = False
+
+    def run(self, action: Callable[[], Any], trains: bool) -> Any:
+        self._runs_jointly = trains or self._party.is_sharded
+        self._party.channel.wish = self._wish
+        try:
+            return super().run(action, trains)
+        finally:
+            self._party.channel.wish = int
+
+    def _wish(self) -> int:
+        writer = self.writer
+        is_due = self._cadence.is_due(self._contents.steps + 1, time.monotonic())
+        return (
+            WISH_SAVE * (is_due or writer.must_repeat)
+            | WISH_STOP * signals.is_asked()
+            | WISH_REPORT * writer.has_failed
+        )
+
+    def _stepped(self, peak_bytes: int) -> None:
+        self._granted, self._saved_lately = self._party.channel.granted, False
+        if self._granted & WISH_STOP:
+            signals.agree()
+        super()._stepped(peak_bytes)
+
+    def _take(self, wish: int) -> bool:
+        is_granted, self._granted = self._granted & wish, self._granted & ~wish
+        return bool(is_granted)
+
+    def _raise_failure(self) -> None:
+        if self._runs_jointly and self._take(WISH_REPORT):
+            self.writer.wait()
+
+    def _is_due(self) -> bool:
+        return bool(self._granted & WISH_SAVE)
+
+    def _save(self, wait: bool) -> None:
+        self._take(WISH_SAVE)
+        self._saved_lately = True
+        super()._save(wait)
+
+    def _failed_to_start(self, error: CheckpointError) -> None:
+        """The others may learn of it only when they have written their files."""
+        self.writer.note_failure(self._contents.steps, error)
+
+    def _may_be_copying(self) -> bool:
+        return self._saved_lately if self._runs_jointly else self.writer.is_copying
+
+    def _save_before_giving_up(self) -> None:
+        if self._runs_jointly:
+            super()._save_before_giving_up()

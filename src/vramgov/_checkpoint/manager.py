@@ -1,0 +1,310 @@
+"""When a governed run is saved, and how it is resumed."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from .. import _core
+from .._core import CheckpointError
+from .._engine.job import Job, Rig
+from .._engine.placement import Residence
+from .._engine.step import Step
+from . import signals
+from .contents import Contents, Snapshot
+from .loading import Loaded
+from .position import Position
+from .save_group import Party
+from .writer import Pace, Writer
+
+log = logging.getLogger("vramgov")
+# A loop that takes more steps from one batch than this has been left.
+_MOST_STEPS_IN_A_BODY = 100
+# Any operator in these may fail, so a step can be undone from anywhere in them.
+_UNDOABLE = {one.__code__ for one in (Job.forward, Job.backward, Step._wait)}
+
+
+class GivenUp(BaseException):
+    """Ends a step that takes too long after a signal."""
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """So that a governor that is dropped frees its folder at once."""
+    reference = weakref.WeakMethod(method)
+    return lambda: (reference() or (lambda: None))()
+
+
+class Keeper:
+    is_joint = False
+
+    def __init__(
+        self,
+        rig: Rig,
+        residence: Residence,
+        contents: Contents,
+        position: Position,
+        party: Party,
+        store: _core.Store,
+        cadence: _core.Cadence,
+        on_event: Callable[..., None],
+    ) -> None:
+        self._rig, self._contents, self._position = rig, contents, position
+        self._store: _core.Store | None = store
+        self._party, self._cadence = party, cadence
+        self._residence = residence
+        self._peak_bytes = 0  # of the last step
+        self._on_event = on_event
+        self.writer = Writer(rig.device, party, on_event)
+        self.unclaimed: set[str] = set()
+        self._steps_in_body = 0
+        self._is_busy = False
+        self._lock = threading.RLock()  # a signal is handled in the main thread, wherever steps run
+        self._is_between = False
+        self._has_stopped = False
+        self._pid = os.getpid()
+        self._is_fresh = True  # neither resumed nor stepped
+        self._is_giving_up = False
+        optimizer = contents.optimizer
+        self._hook = optimizer.register_step_pre_hook(self.writer.settle) if optimizer else None
+        position.between_steps = _weakly(self.between_steps)
+        position.loop_was_left = _weakly(self._loop_was_left)
+        signals.watch(self)
+        self._at_exit = atexit.register(_weakly(self._before_exit))
+
+    @property
+    def store(self) -> _core.Store:
+        if self._store is None:
+            raise _core.Error("This governor is closed.")
+        return self._store
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """A signal waits for its end."""
+        with self._lock:
+            was_busy, self._is_busy = self._is_busy, True
+            try:
+                yield
+            finally:
+                self._is_busy = was_busy
+
+    def run(self, action: Callable[[], Any], trains: bool) -> Any:
+        """Around a step or a map."""
+        self._raise_failure()
+        if self._has_stopped and threading.current_thread() is not threading.main_thread():
+            raise SystemExit(_core.SAVED_STATUS)
+        signals.watch(self)
+        try:
+            with self.busy():
+                result = self._beside_a_save(action)
+                if trains:
+                    self._stepped(result.peak_bytes)
+        except _core.DoesNotFit:
+            self._save_before_giving_up()
+            raise
+        except GivenUp:
+            self._is_giving_up = True
+            signals.stop_if_asked(at_once=True)
+            raise
+        finally:
+            self._is_giving_up = False
+        if trains and not self.is_in_body():
+            self.between_steps()
+        return result
+
+    def _raise_failure(self) -> None:
+        self.writer.raise_failure()
+
+    def _may_be_copying(self) -> bool:
+        return self.writer.is_copying
+
+    def _beside_a_save(self, action: Callable[[], Any]) -> Any:
+        was_copying = self._may_be_copying()
+        try:
+            return action()
+        except _core.DoesNotFit:
+            if not was_copying:
+                raise
+        self.writer.settle()  # it has held state that the savings wanted off the device
+        return action()
+
+    def _stepped(self, peak_bytes: int) -> None:
+        self._peak_bytes = peak_bytes
+        self._steps_in_body += 1
+        if self._is_fresh:
+            self._is_fresh = False
+            found = _core.list_checkpoints(self.store.folder)
+            if found := [one for one in found if one.step > 0]:
+                log.warning(
+                    "This run starts from step 0, though %s holds step %d of an earlier one, which "
+                    "stays. Call resume() before the first step to go on from there.",
+                    self.store.folder,
+                    found[0].step,
+                )
+            if self._cadence.is_due(2**62, float("inf")):  # better to fail now than in an hour
+                Snapshot(self._contents, self._position.mark(), self._party)
+
+    def between_steps(self) -> None:
+        """All that the user's loop does for a step is over."""
+        self._steps_in_body = 0
+        if self._store is None:
+            return
+        self._is_between = True
+        try:
+            signals.stop_if_asked()
+        finally:
+            self._is_between = False
+        self._save_if_due()
+
+    def is_in_body(self) -> bool:
+        is_in_loop = self._position.is_in_loop and not self._is_between
+        return is_in_loop and self._steps_in_body < _MOST_STEPS_IN_A_BODY
+
+    def _may_be_torn(self, error: BaseException | None) -> bool:
+        """An exception may have come between a step and the update of a registered object."""
+        is_failure = error is not None and not isinstance(error, SystemExit)
+        return is_failure and self._contents.has_registered
+
+    def _before_exit(self) -> None:
+        is_open = self._store is not None and not self._is_busy and os.getpid() == self._pid
+        if is_open and not self._may_be_torn(getattr(sys, "last_value", None)):
+            self._save_if_due(wait=True)
+
+    def _loop_was_left(self) -> None:
+        """By `break` or by an exception. Python would only print what is raised here."""
+        try:
+            if self._store and not (self._is_busy or self._contents.has_registered):
+                self._save_if_due()
+        except CheckpointError as error:
+            self.writer.note_failure(self._contents.steps, error)
+
+    def _is_due(self) -> bool:
+        return self.writer.must_repeat or self._cadence.is_due(
+            self._contents.steps, time.monotonic()
+        )
+
+    def _save_if_due(self, wait: bool = False) -> None:
+        if self._is_due() and self._contents.is_whole:
+            self._save(wait)
+
+    def save(self, wait: bool) -> None:
+        self._position.end_epoch()
+        self._save(wait)
+
+    def _save(self, wait: bool) -> None:
+        writer, steps = self.writer, self._contents.steps
+        with self.busy():
+            writer.wait()
+            self._cadence.restart(steps, time.monotonic())
+            # Tensors in a spill tier move to another address when there is room.
+            may_move = self._rig.memory.usage().spilled_bytes > 0
+            how = Pace.DURABLE if wait else Pace.COPIED if may_move else Pace.DEFERRED
+            try:
+                with self._party.together(_core.Topic.save, steps):
+                    mark = self._position.mark(self._is_giving_up)
+                    snapshot = Snapshot(self._contents, mark, self._party)
+                writer.start(
+                    self.store, snapshot, self._residence.spare_ram_bytes(self._peak_bytes), how
+                )
+            except CheckpointError as error:
+                self._failed_to_start(error)
+            if wait:
+                writer.wait()
+
+    def _failed_to_start(self, error: CheckpointError) -> None:
+        self.writer.note_failure(self._contents.steps, error)
+        self.writer.raise_failure()
+
+    def _save_what_is_new(self) -> None:
+        with suppress(CheckpointError):  # which is logged; the disk may have room again
+            self.writer.wait()
+        if self._contents.steps != self.writer.saved_step and self._contents.is_whole:
+            self._save(wait=True)
+
+    def _save_before_giving_up(self) -> None:
+        self._is_giving_up = True
+        with suppress(CheckpointError):  # which is logged
+            self._save_what_is_new()
+
+    def can_stop(self) -> bool:
+        return not self._is_busy
+
+    def hurry(self, frame: FrameType | None) -> None:
+        codes = {one.f_code for one, _ in traceback.walk_stack(frame)}
+        if self._is_busy and self._contents.is_whole and codes & _UNDOABLE:
+            raise GivenUp
+
+    def save_and_wait(self, reason: str) -> None:
+        with self.busy():
+            if self._has_stopped and self._contents.steps == self.writer.saved_step:
+                return
+            self._has_stopped = True
+            self._on_event("stopping", step=self._contents.steps, signal=reason)
+            self._save_what_is_new()
+        log.warning("Stopping on %s after step %d.", reason, self._contents.steps)
+
+    def resume(self, source: Path | None) -> int:
+        self.writer.wait()
+        checkpoint, skipped = self._party.choose(self.store, source or self.store.folder)
+        for one in skipped:
+            log.warning("Skipping the checkpoint %s. %s", one.path, one.problem)
+            self._on_event("skipped", step=one.step, path=str(one.path), problem=one.problem)
+        if checkpoint is None:
+            if source is not None:
+                raise CheckpointError(f"There is no checkpoint in {source}.")
+            return 0
+        with self.busy():
+            try:
+                self._rig.limit.set(_core.UNLIMITED)
+                with self._party.together(_core.Topic.resume, 2):
+                    loaded = Loaded(checkpoint, self._contents, self._rig.device, self._party.rank)
+                self._party.keep_apart(loaded.mark.random, self._position.generators, loaded.ranks)
+                with self._party.together(_core.Topic.resume, 4):
+                    loaded.restore_small(self._position.generators)
+                    self._contents.is_whole = False
+                    self._rig.gradients.release()
+                    loaded.restore_large(self._residence)
+                self._resumed(checkpoint, loaded)
+            finally:
+                self._residence.hold_budget()
+        return checkpoint.step
+
+    def _resumed(self, checkpoint: _core.Checkpoint, loaded: Loaded) -> None:
+        self._position.restore(loaded.mark)
+        is_own = checkpoint.path.parent == self.store.folder
+        if is_own:
+            self.store.continue_from(checkpoint)
+        self._contents.steps, self.unclaimed = checkpoint.step, loaded.unclaimed
+        self.writer.saved_step = checkpoint.step if is_own else -1
+        self._is_fresh, self._contents.is_whole = False, True
+        self._cadence.restart(self._contents.steps, time.monotonic())
+        log.info("Resumed step %d from %s.", self._contents.steps, checkpoint.path)
+        self._on_event("resumed", step=self._contents.steps, path=str(checkpoint.path))
+
+    def close(self) -> None:
+        if self._store is None:
+            return
+        try:
+            if not self._may_be_torn(sys.exc_info()[1]):
+                self.between_steps()
+            self.writer.wait()
+            if self.writer.must_repeat and self._contents.is_whole:
+                self._save(wait=True)
+            signals.stop_if_asked(at_once=True)
+        finally:
+            atexit.unregister(self._at_exit)
+            signals.unwatch(self)
+            if self._hook is not None:
+                self._hook.remove()
+            if not self.writer.is_saving:
+                self.store.unlock()
+                self._party.close()
+            self._store = None

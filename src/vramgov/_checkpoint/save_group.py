@@ -1,0 +1,189 @@
+"""Who saves and resumes: one process, or ranks that do all of it together or none."""
+
+import gc
+import pickle
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .. import _core
+from .._core import CheckpointError, Standing, Topic
+from .._distributed.channel import Astray, Channel, RankFailed
+from .._distributed.data_parallel import Team
+from . import names
+from .generators import Generators, States, states_of
+
+THREAD_NAME = "vramgov-save"
+
+
+class Party:
+    rank, size, is_sharded = 0, 1, False
+
+    @contextmanager
+    def together(self, topic: Topic, detail: int = 0) -> Iterator[None]:
+        """If it raises on one rank, it does on all."""
+        yield
+
+    def open(self, folder: Path, keep: int) -> _core.Store:
+        try:
+            return _core.Store(folder, keep)
+        except _core.FolderInUse:
+            # Perhaps by a governor of this process that was dropped, and in the middle of a save.
+            while any(one.name == THREAD_NAME for one in threading.enumerate()):
+                time.sleep(0.005)
+            gc.collect()
+        return _core.Store(folder, keep)
+
+    def begin(self, store: _core.Store, step: int, sizes: list[int], room_bytes: int) -> _core.Save:
+        """`sizes` are those of `names.FILES`. `abandon` must follow, also after `commit`."""
+        files = [
+            _core.FileEntry(*one, 0) for one in zip(self._names(self.rank), sizes, strict=True)
+        ]
+        return _core.Save(store, step, files, _core.staging_bytes(room_bytes) // self.size)
+
+    def commit(
+        self, store: _core.Store, save: _core.Save, is_torn: bool
+    ) -> tuple[Path, str] | None:
+        """The checkpoint and any warning; nothing if the save must be made again."""
+        if is_torn:
+            return None
+        saved = save.commit([])
+        return saved.path, saved.warning
+
+    def abandon(self, save: _core.Save) -> None:
+        save.abandon()
+
+    def choose(
+        self, store: _core.Store, path: Path
+    ) -> tuple[_core.Checkpoint | None, list[_core.Checkpoint]]:
+        """The newest whole checkpoint, and those that were skipped."""
+        choice = store.choose(path)
+        return choice.chosen, choice.skipped
+
+    def keep_apart(self, saved: States, generators: Generators, ranks: int) -> None:
+        """A rank beyond the `ranks` that were saved has the states of an earlier one. Where the
+        program has seeded the two differently, it gets its own back."""
+
+    def close(self) -> None:
+        pass
+
+    def _names(self, rank: int) -> list[str]:
+        return [names.stored_as(one, rank, self.is_sharded) for one in names.FILES]
+
+
+class Ranks(Party):
+    """Each writes its own files into the first one's save, which that one commits."""
+
+    def __init__(self, team: Team) -> None:
+        self.channel = team.channel
+        self.rank, self.size, self.is_sharded = (
+            team.channel.rank,
+            team.channel.size,
+            team.is_sharded,
+        )
+        self._of_writers = team.channel.another()
+        self._is_awaited = False  # by the other ranks' writers
+
+    @contextmanager
+    def together(self, topic: Topic, detail: int = 0) -> Iterator[None]:
+        with _meeting(self.channel, topic, detail):
+            yield
+
+    def open(self, folder: Path, keep: int) -> _core.Store:
+        with self.together(Topic.set_up, 0):
+            store = None if self.rank else super().open(folder, keep)
+        with self.together(Topic.set_up, 1):
+            return store or _core.Store.follower(folder)
+
+    def begin(self, store: _core.Store, step: int, sizes: list[int], room_bytes: int) -> _core.Save:
+        save = None
+        try:
+            with _meeting(self.channel, Topic.save, step) as numbers:
+                if self.rank == 0:
+                    save = super().begin(store, step, sizes, room_bytes)
+                numbers.append(store.ticket)
+            self._is_awaited = True
+            if save is None:
+                store.follow(int(self.channel.heard(1)[0][0]))
+                save = super().begin(store, step, sizes, room_bytes)
+        except BaseException:
+            self.abandon(save)
+            raise
+        return save
+
+    def commit(
+        self, store: _core.Store, save: _core.Save, is_torn: bool
+    ) -> tuple[Path, str] | None:
+        channel, self._is_awaited = self._of_writers, False
+        with _meeting(channel, Topic.save, 0, is_torn) as numbers:
+            numbers += [x for one in save.finish() for x in (one.size_bytes, one.checksum)]
+        if channel.was_spoiled:
+            return None
+        others = [
+            _core.FileEntry(name, int(size_bytes), int(checksum))
+            for rank, row in [*enumerate(channel.heard())][1:]
+            for name, size_bytes, checksum in zip(
+                self._names(rank), row[::2], row[1::2], strict=False
+            )
+        ]
+        with _meeting(channel, Topic.save, 1):
+            saved = None if self.rank else save.commit(others)
+        return (saved.path, saved.warning) if saved else (store.folder, "")
+
+    def abandon(self, save: _core.Save | None) -> None:
+        if self._is_awaited:
+            self._is_awaited = False
+            self._of_writers.begin()
+            self._of_writers.give_up(CheckpointError())
+        if save is not None:
+            save.abandon()
+
+    def choose(
+        self, store: _core.Store, path: Path
+    ) -> tuple[_core.Checkpoint | None, list[_core.Checkpoint]]:
+        """The first rank reads every byte for all."""
+        with _meeting(self.channel, Topic.resume, 0) as numbers:
+            chosen, skipped = (None, []) if self.rank else super().choose(store, path)
+            numbers += [1, chosen.number, chosen.step] if chosen else []
+        is_there, *which = self.channel.heard(3)[0]
+        with self.together(Topic.resume, 1):
+            if is_there and self.rank:
+                found = _core.list_checkpoints(path)
+                chosen = next((one for one in found if [one.number, one.step] == which), None)
+                if chosen is None:
+                    raise CheckpointError(
+                        f"This rank does not see the first rank's checkpoint in {path}. Give all "
+                        "ranks the same folder, on a file system that they share."
+                    )
+        return chosen, skipped
+
+    def keep_apart(self, saved: States, generators: Generators, ranks: int) -> None:
+        own = states_of(generators)
+        for name in sorted(own) if ranks < self.size else ():
+            with _meeting(self.channel, Topic.resume, 3) as numbers:
+                numbers.append(zlib.crc32(pickle.dumps(own[name])))
+            if self.channel.heard(1)[self.rank % ranks] != numbers:
+                saved[name] = own[name]
+
+    def close(self) -> None:
+        self._of_writers.close()
+
+
+@contextmanager
+def _meeting(
+    channel: Channel, topic: Topic, detail: int, is_torn: bool = False
+) -> Iterator[list[float]]:
+    """The ranks meet at its end, with the numbers that they have put in the list."""
+    numbers: list[float] = []
+    try:
+        with channel.sharing_failure():
+            yield numbers
+            channel.meet(topic, detail, numbers, Standing.spoiled if is_torn else Standing.fine)
+    except Astray:
+        raise
+    except RankFailed as error:
+        what = {Topic.save: "save", Topic.resume: "resume"}.get(topic, "use the run_dir")
+        raise CheckpointError(f"Cannot {what}. {error}") from None

@@ -1,0 +1,67 @@
+"""`vramgov bench`"""
+
+import argparse
+import json
+from typing import Any
+
+from ..._core import format_size
+from ..._estimate import standard
+from ..._estimate.api import bench
+from ..._text import table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.argument_default = argparse.SUPPRESS
+    add = parser.add_argument
+    add("model", nargs="?", help="as for `vramgov estimate` (default: five BERTs and GPT-2s)")
+    add("--budget", help='a size, "min" (default), or "auto" for the cheap savings')
+    add("--host-budget", metavar="SIZE", help="the most host memory for offloading")
+    add("--compact", action="store_true", help="with bf16 weights and 8-bit state")
+    add("-g", "--gpu", help="use a dry-run GPU like this card, even if there is a real one")
+    add("-b", "--batch-size", type=int, metavar="N", help="default: 1")
+    add("--seq-len", type=int, metavar="N")
+    add("--input-shape", metavar="SHAPE", help="of one sample, such as 3,224,224")
+    add("-d", "--dtype")
+    add("--autocast", metavar="DTYPE")
+    add("-o", "--optimizer")
+    add("--timeout", metavar="TIME", help="for each model (default: 10min)")
+    add("--json", action="store_true", default=False, help="print JSON and nothing else")
+
+
+def run(options: argparse.Namespace) -> int:
+    given = {k: v for k, v in vars(options).items() if k not in ("name", "run", "json", "command")}
+    if "model" in given:
+        results = [bench(**given)]
+    else:
+        results = []
+        for name, config, size, length in standard.JOBS:
+            with standard.folder_with(config) as folder:
+                sizes = {"batch_size": size, "seq_len": length}
+                results.append(bench(folder, **sizes | given) | {"name": name})
+    print(json.dumps(results, indent=2) if options.json else _render(results))
+    return int(not all(one["wrapped"]["fits"] for one in results))
+
+
+def _render(results: list[dict[str, Any]]) -> str:
+    rows = [["model", "batch", "plain peak", "ours", "plain step", "ours"]]
+    for one in results:
+        sides = one["plain"], one["wrapped"]
+        peaks = [
+            format_size(it["peak_allocated_bytes"]) if it["fits"] else "no fit" for it in sides
+        ]
+        times = [f"{it['step_seconds']:.3f} s" if it.get("step_seconds") else "N/A" for it in sides]
+        rows.append([one["name"], str(one["batch_size"]), *peaks, *times])
+    lines = [f"Measured on: {results[0]['measured_on']}", *table(rows, "<>>>>>")]
+    for one in results:
+        wrapped = one["wrapped"]
+        lines += [
+            "",
+            f"{one['name']}:",
+            wrapped["plan"]["table"] if wrapped["fits"] else wrapped["cause"],
+        ]
+    if results[0]["measured_on"] == "dry-run GPU":
+        lines += [
+            "",
+            "The dry-run GPU takes no time: the costs are those of a typical card.",
+        ]
+    return "\n".join(lines)

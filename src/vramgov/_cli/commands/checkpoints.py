@@ -1,0 +1,83 @@
+"""`vramgov checkpoints`"""
+
+import argparse
+import json
+import sys
+from datetime import datetime
+from pathlib import Path
+
+from ... import _core
+from ..._checkpoint import names
+from ..._core import CheckpointError, InvalidInput
+from ...policy import read_folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It exits with 1 if a checkpoint is damaged. It is safe beside a live run."
+    add = parser.add_argument
+    add("folder", metavar="RUN_DIR", help="a run's folder, or one checkpoint's")
+    add("--step", type=int, help="only the newest checkpoint of this step")
+    add("--verify", action="store_true", help="read every byte, and check it")
+    add("--export", metavar="FILE", help="write the newest whole one's weights as safetensors")
+    add("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    folder = Path(read_folder(options.folder, "RUN_DIR"))
+    if not folder.is_dir():
+        raise InvalidInput(f"{folder} is not a folder.")
+    found = _core.list_checkpoints(folder)
+    if options.step is not None:
+        steps = ", ".join(str(one.step) for one in found) or "none"
+        found = [one for one in found if one.step == options.step][:1]
+        if not found:
+            raise InvalidInput(
+                f"{folder} has no checkpoint of step {options.step}. It has: {steps}."
+            )
+    if options.export is not None:
+        target = Path(read_folder(options.export, "--export"))
+        return _export(folder if options.step is None else found[0].path, target)
+
+    problems = [_core.find_problem(one) if options.verify else one.problem for one in found]
+    # A live run may have removed one meanwhile.
+    rows = [pair for pair in zip(found, problems, strict=True) if pair[0].path.exists()]
+    if options.json:
+        print(json.dumps([_as_json(*row, options.verify) for row in rows], indent=2))
+    elif not rows:
+        print(f"There is no checkpoint in {folder}.")
+    else:
+        print(f"{'Step':>10}  {'Saved':19}  {'Size':>10}  {'Folder':22}  State")
+        for one, problem in rows:
+            when = datetime.fromtimestamp(min(one.unix_seconds, 2**37)) if one.files else ""
+            size = _core.format_size(one.size_bytes) if one.files else ""
+            state = problem or ("whole" if options.verify else "not verified")
+            print(f"{one.step:>10}  {when!s:19}  {size:>10}  {one.path.name:22}  {state}")
+    return int(any(problem for _, problem in rows))
+
+
+def _as_json(one: _core.Checkpoint, problem: str, is_verified: bool) -> dict[str, object]:
+    return {
+        "step": one.step,
+        "path": str(one.path),
+        "unix_seconds": one.unix_seconds if one.files else None,
+        "size_bytes": one.size_bytes if one.files else None,
+        "verified": is_verified and not problem,
+        "problem": problem or None,
+    }
+
+
+def _export(source: Path, target: Path) -> int:
+    choice = _core.choose_checkpoint(source)
+    for one in choice.skipped:
+        print(f"vramgov: skipping {one.path.name}. {one.problem}", file=sys.stderr)
+    if choice.chosen is None:
+        raise CheckpointError(f"There is no checkpoint in {source}.")
+    target = target / names.MODEL if target.is_dir() else target
+    if any(one.name == names.MODEL for one in choice.chosen.files):
+        _core.export_file(choice.chosen, names.MODEL, target)
+    else:
+        from ..._checkpoint.export import export_shards
+
+        export_shards(choice.chosen, target)
+    print(f"Wrote the weights of step {choice.chosen.step} to {target}.")
+    return 0

@@ -1,0 +1,91 @@
+"""`vramgov doctor`"""
+
+import argparse
+import json
+import os
+import platform
+import resource
+from importlib import metadata
+from typing import Any
+
+from ... import _core
+from ..._core import InvalidInput
+from ..._text import printable, size_or_na, table
+from ..doctor import features
+
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_RATIONS = {
+    "address space": resource.RLIMIT_AS,
+    "data": resource.RLIMIT_DATA,
+    "file size": resource.RLIMIT_FSIZE,
+}
+_VERDICTS = {True: "yes", False: "NO", None: "N/A"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The status is 1 if a feature that was tried does not work."
+    add = parser.add_argument
+    add("features", nargs="*", metavar="FEATURE", help=f"default: {', '.join(features.NAMES)}")
+    add(
+        "--device",
+        help="cpu, cuda, cuda:1 or a list like 0,1 (default: the CPU and the first card)",
+    )
+    add("--json", action="store_true", help="print JSON and nothing else")
+
+
+def run(options: argparse.Namespace) -> int:
+    names = [one.strip().lower() for one in options.features] or features.NAMES
+    if unknown := [one for one in names if one not in features.NAMES]:
+        known = ", ".join(features.NAMES)
+        raise InvalidInput(f'No feature is called "{printable(unknown[0])}". There are {known}.')
+    cards = [f"cuda:{index}" for index in _core.choose_devices(options.device).cards]
+    devices = cards if cards and options.device is not None else ["cpu", *cards]
+
+    facts, findings = _facts(), []
+    if not options.json:
+        print("This machine", *table(_rows(facts), "<<"), "", "Tried now", sep="\n", flush=True)
+    for one in features.try_all(names, devices):
+        findings.append(one)
+        if not options.json:
+            start = f"{_VERDICTS[one.works]:<3}  {one.device or '':<6}  {one.feature:<11}"
+            print(f"  {start}  {printable(one.detail)}", flush=True)
+    if options.json:
+        print(json.dumps({**facts, "features": [one._asdict() for one in findings]}, indent=2))
+    return int(any(one.works is False for one in findings))
+
+
+def _version(package: str) -> str | None:
+    return next((one.version for one in metadata.distributions(name=package)), None)
+
+
+def _facts() -> dict[str, Any]:
+    cuda = _core.driver_cuda_version()
+    rations = {name: resource.getrlimit(which)[0] for name, which in _RATIONS.items()}
+    return {
+        "vramgov": _version("vramgov"),
+        "python": platform.python_version(),
+        "torch": _version("torch"),
+        "system": platform.platform() + " (WSL2)" * _core.is_wsl(),
+        "driver": _core.driver_release(),
+        "driver_cuda": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+        "devices": [
+            {key: getattr(one, key) for key in ("name", "model", "total_bytes", "used_bytes")}
+            for one in _core.view_devices(0)
+        ],
+        "ulimit_bytes": {k: v for k, v in rations.items() if v != resource.RLIM_INFINITY},
+        "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+    }
+
+
+def _rows(facts: dict[str, Any]) -> list[list[str]]:
+    rows = [[key, facts[key] or "N/A"] for key in ("vramgov", "python", "torch", "system")]
+    driver = f"{facts['driver'] or 'N/A'}, for CUDA up to {facts['driver_cuda']}"
+    rows.append(["driver", driver if facts["driver_cuda"] else "none: there is no GPU to try"])
+    for one in facts["devices"]:
+        use = f"{size_or_na(one['used_bytes'])} of {size_or_na(one['total_bytes'])} in use"
+        scope = " (the tighter of the machine and its control groups)" * (one["name"] == "cpu")
+        rows.append([one["name"], f"{one['model'] or 'N/A'}, {use}{scope}"])
+    rations = (f"{name} {size_or_na(size)}" for name, size in facts["ulimit_bytes"].items())
+    rows.append(["limits", ", ".join(rations) or "no ulimit on memory or files"])
+    rows += [["variable", f"{name}={value}"] for name, value in facts["environment"].items()]
+    return [[name, printable(value)] for name, value in rows]

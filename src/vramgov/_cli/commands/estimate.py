@@ -1,0 +1,80 @@
+"""`vramgov estimate`"""
+
+import argparse
+import json
+import os
+import re
+
+from ..._core import InvalidInput
+from ..._estimate.api import estimate
+
+_UNKNOWN = 3
+_LAUNCHER = re.compile(r"(.*/bin/)?(python[\d.]*|torchrun|accelerate|deepspeed|bash|sh|uv)")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] MODEL | [options] -- COMMAND | [options] --params COUNT"
+    parser.epilog = "Exit status: 0 fits, or no card was named; 1 does not fit; 2 error; 3 unknown."
+    parser.argument_default = argparse.SUPPRESS
+    add = parser.add_argument
+    add(
+        "model",
+        nargs="?",
+        type=_model,
+        metavar="MODEL",
+        help="a Hugging Face name, a folder, module:factory",
+    )
+    add("--params", metavar="COUNT", help="only a parameter count, such as 7e9 or 7B")
+    add("-g", "--gpu", help="a card (see `vramgov gpus`) or a size, such as rtx3090 or 16GiB")
+    add("--json", action="store_true", default=False, help="print JSON and nothing else")
+    add("--no-search", dest="search", action="store_false", help="skip largest batch and remedies")
+    add("--timeout", metavar="TIME", help="for the whole estimate (default: 120s)")
+
+    add = parser.add_argument_group("a model's job").add_argument
+    add("-b", "--batch-size", type=int, metavar="N", help="default: 1")
+    add("--seq-len", type=int, metavar="N", help="default: 512, or the model's limit")
+    add("--input-shape", metavar="SHAPE", help="of one sample, such as 3,224,224")
+    add("--padded", action="store_true", help="pass an attention mask with padding")
+    add("-d", "--dtype", help="of the weights: fp32 (default), fp16, bf16 or int8")
+    add("--autocast", nargs="?", const="bf16", metavar="DTYPE", help="bf16 (default) or fp16")
+    add(
+        "-o",
+        "--optimizer",
+        help="adamw (default), adam, adam[w]-fused, 8-bit, sgd, sgd-plain, adafactor or none",
+    )
+    add("--inference", action="store_true", help="a forward pass, with its key-value cache")
+    add("--new-tokens", type=int, metavar="N", help="generate N tokens after the prompt")
+    add("--lora", nargs="?", type=int, const=True, metavar="RANK", help="with peft (default: 8)")
+    add("--lora-targets", metavar="NAMES", help="such as q_proj,v_proj or all-linear")
+    add("--checkpointing", action="store_true", help="recompute each block in the backward pass")
+    add("--accumulation", type=int, metavar="N", help="batches for each optimizer step")
+    add("--budget", help='also show the plan of vramgov.wrap for this size, "min" or "auto"')
+    add("--host-budget", metavar="SIZE", help="the most host memory that this plan may take")
+    add("--compact", action="store_true", help="that plan with bf16 weights and 8-bit state")
+
+    add = parser.add_argument_group("several GPUs: the memory of each rank").add_argument
+    add("--world-size", type=int, metavar="N", help="the ranks; -b is each one's batch")
+    add("--parallel", metavar="KIND", help="ddp (default) or fsdp2")
+
+    add = parser.add_argument_group("a script").add_argument
+    add("--steps", type=int, metavar="N", help="optimizer steps before it is stopped (default: 3)")
+    add("--allow-network", action="store_true", help="it may download, and so could also upload")
+
+
+def _model(word: str) -> str:
+    if _LAUNCHER.fullmatch(word) and not os.path.isdir(word):
+        raise argparse.ArgumentTypeError(f"a command goes after --, as in: -- {word} ARGS")
+    return word
+
+
+def run(options: argparse.Namespace) -> int:
+    arguments = {k: v for k, v in vars(options).items() if k not in ("name", "run", "json")}
+    has_job = any(arguments.get(key) is not None for key in ("model", "command", "params"))
+    if not has_job and arguments.get("autocast", "bf16") not in ("bf16", "fp16"):
+        word = arguments["autocast"]
+        raise InvalidInput(f'--autocast took "{word}" as its dtype. Write: {word} --autocast')
+    result = estimate(**arguments)
+    print(json.dumps(result.to_dict(), indent=2) if options.json else result)
+    if result.gpu is None:
+        return 0
+    return _UNKNOWN if result.fits is None else int(not result.fits)

@@ -1,0 +1,78 @@
+"""`vramgov run`"""
+
+import argparse
+import os
+import shutil
+
+from ... import _core
+from ..._core import InvalidInput
+from ..._launch import attach
+from ...policy import read_allowance, read_folder, read_request
+from . import _holding
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] -- COMMAND [ARGUMENTS]"
+    parser.epilog = (
+        "Caps apply per process and device. The job takes over what `vramgov hold` holds for you."
+    )
+    add = parser.add_argument
+    add("--budget", metavar="SIZE", help='the most to take of the device, like "8GiB"')
+    add("--spill", metavar="SIZE", help="the most to put in host memory, or for the CPU on disk")
+    add("--spill-dir", metavar="FOLDER", help="for the CPU's spill (default: $TMPDIR or /var/tmp)")
+    add("--reserve", metavar="SIZE", help='take this much, or "all", before the command starts')
+    _holding.add_arguments(parser)
+    add(
+        "--restart",
+        metavar="N",
+        type=int,
+        default=0,
+        help="bring the job back up to N times if it is killed or loses its CUDA context",
+    )
+    add(
+        "--run-dir", metavar="FOLDER", help="journal the job's memory there, for `top` and `report`"
+    )
+    add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(options: argparse.Namespace) -> int:
+    allowance = read_allowance(options.budget, options.spill, options.spill_dir)
+    if options.wait is not None and options.reserve is None:
+        raise InvalidInput("--wait is the time to wait for --reserve, which is missing.")
+    request = None if options.reserve is None else read_request(options.reserve, options.wait)
+    command = _read_command(options.words, options.command)
+    if not 0 <= options.restart < 2**31:
+        raise InvalidInput(f"--restart is the most restarts, from 0 up, not {options.restart}.")
+    if "VRAMGOV_RUN" in os.environ:
+        raise InvalidInput("This is already under `vramgov run`, whose limit it must keep to.")
+
+    job = _core.Run(
+        list(map(os.fsencode, command)), _core.choose_devices(options.device), allowance
+    )
+    base = {**os.environ, "VRAMGOV_RUN": job.terms}
+    if options.run_dir is not None:
+        base["VRAMGOV_RUN_DIR"] = read_folder(options.run_dir, "--run-dir")
+        job.record_in(os.fsencode(base["VRAMGOV_RUN_DIR"]))
+    if request is not None:
+        job.reserve(request, _holding.pause)
+    job.allow_restarts(options.restart)
+    variables = attach.environ(base, "vramgov._launch.member:join", job.board_path)
+    if options.restart:
+        variables = attach.environ(variables, "vramgov._launch.lost_context:report_at_exit")
+    ending = job.execute([os.fsencode(f"{name}={value}") for name, value in variables.items()])
+    if ending.signal:
+        _core.end_by_signal(ending.signal)
+    return ending.status
+
+
+def _read_command(before: list[str], after: list[str] | None) -> list[str]:
+    """`before` and `after` a "--", which may be left out, or be the command's own."""
+    command = (after or []) if not before else before if after is None else [*before, "--", *after]
+    if not command:
+        raise InvalidInput("No command to run. Write it like `vramgov run -- python train.py`.")
+    if shutil.which(command[0]) is None:
+        hint = f"Did you mean `python {command[0]}`?" if command[0].endswith(".py") else ""
+        raise InvalidInput(
+            f'The command "{command[0]}" is not found, or cannot be run. {hint}'.strip()
+        )
+    return command

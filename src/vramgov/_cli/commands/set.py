@@ -1,0 +1,99 @@
+"""`vramgov set`"""
+
+import argparse
+import sys
+from collections.abc import Callable
+
+from ... import _core
+from ..._core import Error, InvalidInput
+from ..._telemetry import reading
+from ..._text import printable
+from ...policy import budget_as_number, read_budget, read_seconds, read_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Only the job's owner may, on the job's machine. Values are clamped by the job's Policy, "
+        "and count from its next step."
+    )
+    add = parser.add_argument
+    add("run_dir", metavar="RUN_DIR")
+    add("--budget", metavar="SIZE", help='like "6GiB"; "min"; or "none" to follow what is free')
+    add("--min-micro-batch", metavar="COUNT", help="the fewest samples in a piece")
+    add("--max-micro-batch", metavar="COUNT", help='the most, or "none"')
+    add("--keep-free", metavar="SIZE", help='memory to leave to others, or "default"')
+    add("--max-wait", metavar="TIME", help='how long to wait for a neighbour, or "none"')
+    add("--rank", type=int, help="change only this rank (default: all)")
+
+
+def run(options: argparse.Namespace) -> int:
+    change = _read_change(options)
+    _core.check_change(change)
+    status = 0
+    for track in _recipients(options.run_dir, options.rank):
+        job = track.start
+        try:
+            granted = _core.ask_for_change(
+                track.fact("address") or "", track.fact("host") or "", job["uid"], change
+            )
+        except Error as error:
+            print(f"vramgov: {track.name}: {printable(error)}", file=sys.stderr)
+            status = 2
+        else:
+            print(f"{track.name}: {granted}.")
+    return status
+
+
+def _read_change(options: argparse.Namespace) -> list[int | None]:
+    """In the order of the core's settings."""
+
+    def count(text: str) -> int:
+        if not text.isdecimal() or len(text) > 9:
+            raise InvalidInput(f'A micro-batch must be a whole number of samples, not "{text}".')
+        return int(text)
+
+    def milliseconds(text: str) -> int:
+        return int(min(1e3 * read_seconds(text, "--max-wait"), _core.UNLIMITED))
+
+    unlimited = {"none": _core.UNLIMITED}
+    readers: list[tuple[str | None, dict[str, int], Callable[[str], int]]] = [
+        (options.budget, unlimited, lambda text: budget_as_number(read_budget(text))),
+        (options.min_micro_batch, {"none": 1}, count),
+        (options.max_micro_batch, unlimited, count),
+        (
+            options.keep_free,
+            {"default": _core.DEVICE_DEFAULT},
+            lambda text: read_size(text, "--keep-free", zero_allowed=True),
+        ),
+        (options.max_wait, unlimited, milliseconds),
+    ]
+    change: list[int | None] = []
+    for typed, words, read in readers:
+        text = None if typed is None else printable(typed.strip())
+        change.append(None if text is None else words.get(text.lower()) or read(text))
+    return change
+
+
+def _recipients(run_dir: str, rank: int | None) -> list[reading.Track]:
+    alive = [
+        one
+        for one in reading.read(run_dir, reading.RECENT)
+        if one.state in ("running", "unknown") and one.start
+    ]
+    governed = [one for one in alive if "address" in one.start and _is_uid(one.start.get("uid"))]
+    chosen = [one for one in governed if rank in (None, one.start.get("rank"))]
+    if chosen:
+        return chosen
+    where = printable(run_dir)
+    if governed:
+        raise InvalidInput(f"No rank {rank} is running in {where}.")
+    if alive:
+        raise Error(
+            f"The job in {where} has no open Governor, so it could not adapt to a change. Start it "
+            "again with another --budget."
+        )
+    raise Error(f"No job is running in {where}.")
+
+
+def _is_uid(value: object) -> bool:
+    return isinstance(value, int) and 0 <= value < 2**32

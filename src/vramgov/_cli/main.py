@@ -1,0 +1,88 @@
+"""The command line. Each command is a module of `commands`, with `add_arguments` and `run`."""
+
+import argparse
+import contextlib
+import importlib
+import sys
+from collections.abc import Sequence
+
+from .._core import Error, parse_seconds, parse_size
+
+_COMMANDS = {
+    "estimate": "tell what GPU memory a job needs, with no GPU",
+    "gpus": "list the cards that `estimate` knows",
+    "run": "run a command under a memory limit, with spill or a reservation",
+    "hold": "hold memory until a job of yours takes it over",
+    "checkpoints": "list, verify or export the checkpoints of a run",
+    "bench": "measure peak memory and step time, plain and with savings",
+    "top": "watch a run, or the devices and their processes",
+    "report": "write a run's journal as one HTML page, or serve it",
+    "set": "change the budget or policy of a running job",
+    "doctor": "try which features work on this machine",
+    "demo": "train beside a process that takes memory, and compare",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(list(sys.argv[1:] if arguments is None else arguments))
+    try:
+        return int(options.run(options))
+    except Error as error:
+        print(f"vramgov: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="vramgov", description="PyTorch training that survives memory pressure."
+    )
+    parser.add_argument(
+        "--version",
+        action=_Version,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="show the version and exit",
+    )
+    commands = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:  # the others' imports would only cost time
+            module = importlib.import_module(f".commands.{name}", __package__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    # What follows "--" is the user's own command, which argparse must not read.
+    end = words.index("--") if "--" in words else len(words)
+    is_all_ours = "--" in words or words[:1] != ["run"]  # whose command may follow without one
+    options = parser.parse_args(_join_units(words[:end]) if is_all_ours else words)
+    options.command = words[end + 1 :] if end < len(words) else None
+    return options
+
+
+def _join_units(words: list[str]) -> list[str]:
+    """Makes one word of the value in `--budget 8 GiB` or `--wait 2 h`."""
+    joined: list[str] = []
+    for word in words:
+        follows_option = len(joined) >= 2 and joined[-2].startswith("--")
+        if follows_option and word.isalpha() and _is_quantity(f"{joined[-1]} {word}"):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _is_quantity(text: str) -> bool:
+    for parse in (parse_size, parse_seconds):
+        with contextlib.suppress(Error):
+            parse(text, "")
+            return True
+    return False
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        print("vramgov", metadata.version("vramgov"))
+        parser.exit()

@@ -1,0 +1,1 @@
+"""Makes a batch's gradients within the memory that is available."""

@@ -1,0 +1,236 @@
+"""The optimizer's step, and securing its memory before it starts."""
+
+import copy
+import inspect
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _torch
+from .._memory.oom import release_frames
+from .job import Rig
+
+# Times the gradients' size: more than any of torch's optimizers takes for state and temporaries.
+_GENEROUS = 8
+# What Adam takes, for an optimizer that cannot be rehearsed.
+_USUAL = 3
+_REHEARSED_ELEMENTS = 1 << 21
+# Optimizers take more once they have state, and RAdam more again at its sixth step.
+_SETTLING_STEPS = 8
+
+
+class Lack(Exception):
+    def __init__(self, needed_bytes: int, phase: str) -> None:
+        super().__init__()
+        self.needed_bytes, self.phase = needed_bytes, phase
+
+
+@dataclass
+class _Measurement:
+    """Of a step that made no state. It holds while no further parameter gets a gradient."""
+
+    scans: int
+    states: int
+    updated: set[Tensor] | None  # None for all that are trained
+    temporary_bytes: int
+    steps: int = 0
+
+
+class Update:
+    def __init__(self, rig: Rig, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        self._rig = rig
+        self._optimizer = optimizer
+        self._max_grad_norm = max_grad_norm
+        self._measured: _Measurement | None = None
+        self._claimed_at: int | None = None  # the count of releases when memory was last claimed
+        self._updated: list[Tensor] = []
+        self._rehearsed: tuple[object, int | None] = None, None
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+
+    def prepare(self, limit_bytes: int) -> Tensor | None:
+        """Unscales and clips the gradients, and returns their norm. Changes nothing else."""
+        self.secure(limit_bytes)
+        return self.clip()
+
+    def secure(self, limit_bytes: int) -> None:
+        rig = self._rig
+        if (saver := rig.steering.saver) and saver.steps_in_slices():
+            self._measured = self._claimed_at = None
+            saver.sizes.require_room_for_state()
+            saver.room_bytes = min(saver.room_bytes, limit_bytes)
+            self._updated = [one for one in rig.gradients.optimized if one.grad is not None]
+            self._require(saver.least_step_bytes(), limit_bytes, claim=True)
+        elif not self.needs_closure:
+            self._secure_at_once(limit_bytes)
+
+    def clip(self) -> Tensor | None:
+        rig = self._rig
+        if self._max_grad_norm is None:
+            return None
+        try:
+            if rig.scaler is not None:
+                with _torch.scaler_waits_for_copies():  # FSDP may offload gradients
+                    rig.scaler.unscale_(self._optimizer)
+            norm: Any = nn.utils.clip_grad_norm_(rig.gradients.optimized, self._max_grad_norm)
+            whole: Tensor = norm.full_tensor() if _torch.is_shard(norm) else norm
+            return whole
+        except BaseException:
+            if rig.scaler is not None:
+                _torch.forget_unscaling(rig.scaler, self._optimizer)
+            raise
+
+    def apply(self) -> int:
+        """Returns the peak of allocated bytes."""
+        rig, optimizer = self._rig, self._optimizer
+        states, stepped = len(optimizer.state), [rig.scaler is None]
+        if rig.scaler is None:
+            optimizer.step()
+        else:
+            with (
+                optimizer.register_step_post_hook(lambda *_: stepped.append(True)),
+                _torch.scaler_waits_for_copies(),
+            ):
+                rig.scaler.step(optimizer)
+            rig.scaler.update()
+        return self.learn(states) if stepped[-1] else rig.memory.usage().peak_bytes
+
+    def learn(self, states: int) -> int:
+        """From the step that has just ended, which began with so many. Returns its peak."""
+        rig, optimizer = self._rig, self._optimizer
+        usage = rig.memory.usage()
+        is_sliced = (saver := rig.steering.saver) and saver.steps_in_slices()
+        # Otherwise its peak says nothing of the next.
+        if len(optimizer.state) == states and not is_sliced:
+            temporary_bytes = usage.peak_bytes - usage.allocated_bytes
+            if not rig.memory.exact:
+                temporary_bytes = max(temporary_bytes, rig.gradients.bytes)
+            if self._measured is None:
+                complete = len(self._updated) == sum(
+                    one.requires_grad for one in rig.gradients.optimized
+                )
+                updated = None if complete else set(self._updated)
+                self._measured = _Measurement(rig.gradients.scans, states, updated, temporary_bytes)
+            self._measured.steps += 1
+            self._measured.temporary_bytes = max(self._measured.temporary_bytes, temporary_bytes)
+        return usage.peak_bytes
+
+    def apply_with(self, closure: Callable[[], Any]) -> None:
+        self._optimizer.step(closure)
+
+    def _secure_at_once(self, limit_bytes: int) -> None:
+        memory, gradients, measured = self._rig.memory, self._rig.gradients, self._measured
+        if measured and (measured.scans, measured.states) != (
+            gradients.scans,
+            len(self._optimizer.state),
+        ):
+            measured = None
+        if measured is None or measured.updated is not None:
+            self._updated = [one for one in gradients.optimized if one.grad is not None]
+            if measured and not (measured.updated or set()).issuperset(self._updated):
+                measured = None
+        self._measured = measured
+
+        usage = memory.usage()
+        room_bytes = limit_bytes - usage.allocated_bytes
+        needed_bytes = measured.temporary_bytes if measured else 0
+        if not measured or (measured.steps < _SETTLING_STEPS and memory.exact):
+            needed_bytes = max(needed_bytes, self._foresee(room_bytes, guess=not measured))
+        claimed = measured and usage.releases == self._claimed_at
+        self._require(needed_bytes, limit_bytes, claim=not claimed)
+
+    def _require(self, needed_bytes: int, limit_bytes: int, claim: bool) -> None:
+        memory = self._rig.memory
+        allocated_bytes = memory.usage().allocated_bytes
+        if allocated_bytes + needed_bytes > limit_bytes:
+            raise Lack(allocated_bytes + needed_bytes, "optimizer step")
+        # On a card, room is not possession: blocks in torch's cache are safe from neighbours, and
+        # claiming them shows whether fragmentation leaves enough.
+        if claim and self._rig.on_card:
+            self._claim(needed_bytes)
+            self._claimed_at = memory.usage().releases
+        memory.restart_peak()
+
+    def _parts(self) -> list[Tensor]:
+        return list(map(_torch.local, self._updated))
+
+    def _foresee(self, room_bytes: int, guess: bool) -> int:
+        gradient_bytes = sum(one.nbytes for one in self._parts())
+        on_card = self._rig.on_card  # where a guess would be claimed for good
+        situation = self._rig.gradients.scans, len(self._updated)
+        wanted = self._rig.memory.exact and (on_card or room_bytes < _GENEROUS * gradient_bytes)
+        if wanted and self._rehearsed[0] != situation:
+            self._rehearsed = situation, self._rehearse()
+        peak_bytes = self._rehearsed[1] if self._rehearsed[0] == situation else None
+        if peak_bytes is None:
+            peak_bytes = _USUAL * gradient_bytes if guess else 0
+        state, updated = self._optimizer.state, self._updated if peak_bytes else ()
+        return max(peak_bytes - sum(_bytes_in(state.get(one, {}), one) for one in updated), 0)
+
+    def _claim(self, needed_bytes: int) -> None:
+        sizes = sorted((one.nbytes for one in self._parts() if one.nbytes), reverse=True)
+        rounds = math.ceil(needed_bytes / max(sum(sizes), 1))
+        blocks = []
+        for size in sizes * rounds:
+            if needed_bytes > 0:
+                size = min(size, needed_bytes)
+                blocks.append(torch.empty(size, dtype=torch.uint8, device=self._rig.device))
+                needed_bytes -= size
+
+    def _rehearse(self) -> int | None:
+        """Steps a copy of the optimizer on shrunken parameters, and scales up what that took."""
+        memory, optimizer = self._rig.memory, self._optimizer
+        elements = sum(one.numel() for one in self._parts())
+        shrink = max(elements / _REHEARSED_ELEMENTS, 8)
+        random_state = self._rig.state.random_state()
+        try:
+            small = {id(one): _shrunken(one, shrink) for one in self._rig.gradients.optimized}
+            twin = copy.deepcopy(optimizer, small | {id(optimizer.state): defaultdict(dict)})
+            before = memory.usage().allocated_bytes
+            memory.restart_peak()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                for _ in range(_SETTLING_STEPS):
+                    twin.step()
+            peak_bytes = memory.usage().peak_bytes - before
+        except (
+            Exception
+        ) as error:  # a wrapper that does not survive copying, or no room even for this
+            release_frames(error)
+            return None
+        finally:
+            random_state.restore()
+        small_elements = sum(small[id(one)].numel() for one in self._updated)
+        return int(peak_bytes * elements / max(small_elements, 1))
+
+
+def _shrunken(parameter: Tensor, by: float) -> Tensor:
+    gradient, trains = parameter.grad, parameter.requires_grad
+    parameter = _torch.local(parameter)
+    side = by ** (1 / max(sum(size > 8 for size in parameter.shape), 1))
+    shape = [size if size <= 8 else math.ceil(size / side) for size in parameter.shape]
+    small = parameter.new_ones([0] * parameter.ndim if gradient is None else shape)
+    small.requires_grad_(trains)
+    if gradient is not None:
+        small.grad = torch.ones_like(small)
+        if gradient.is_sparse:
+            filled = _torch.sparse_parts(gradient)[1].numel() / parameter.numel()
+            rows = torch.arange(math.ceil(filled * len(small)), device=small.device) % len(small)
+            values = small.new_ones(len(rows), *shape[1:])
+            small.grad = torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
+    return small
+
+
+def _bytes_in(state: dict[str, Any], parameter: Tensor) -> int:
+    tensors = [_torch.local(one) for one in state.values() if isinstance(one, Tensor)]
+    tensors = [
+        part for one in tensors for part in (_torch.sparse_parts(one) if one.is_sparse else [one])
+    ]
+    return sum(one.nbytes for one in tensors if one.device == parameter.device)

@@ -1,0 +1,51 @@
+"""What each process of a job under `vramgov run` does once it has imported torch."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from types import TracebackType
+
+from .. import _core, _memory, _torch
+
+
+def join() -> None:
+    member = _core.Member.join(os.environ["VRAMGOV_RUN"])
+    memories: list[_memory.Memory] = []
+    _report_at_death(member, memories)
+
+    def enlist() -> None:
+        try:
+            if member.is_on_cpu:
+                memories.append(_memory.attach_new_cpu())
+            else:
+                memories.extend(_memory.attach_chosen("cuda", every_card=True))
+            for memory in memories:
+                member.enlist(memory.native)
+        except Exception as error:
+            # A program may catch anything, and would go on without its limit.
+            member.note_failure()
+            print(f"vramgov: {error}", file=sys.stderr, flush=True)
+            os._exit(2)
+
+    if member.is_on_cpu:
+        enlist()
+    else:
+        # Starting CUDA now would break programs that fork, or that choose their cards later.
+        _torch.when_cuda_starts(enlist)
+
+
+def _report_at_death(member: _core.Member, memories: list[_memory.Memory]) -> None:
+    """Leaves `run` the out-of-memory report, if the program does not catch that error."""
+    earlier_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        with suppress(Exception):  # the program's own error matters more
+            from .._telemetry.oom_report.uncaught import report_on
+            from .._telemetry.oom_report.wording import word
+
+            if report := report_on(error, memories):
+                member.leave_autopsy(word(report), json.dumps(report))
+        earlier_hook(kind, error, trace)
+
+    sys.excepthook = hook

@@ -1,0 +1,295 @@
+"""Puts plans into effect on one model."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _core, _torch, dryrun
+from .._core import Home, Keeping
+from .._memory import Memory
+from .blocks import count_later_twins, find_blocks
+from .copies import Copies
+from .forward import Forward
+from .host_budget import HostBudget
+from .iteration import Orders, Round, Traits, Visit
+from .logits import output_layers
+from .mover import Mover
+from .passes import Passes
+from .sizes import Sizes
+from .slices import Slicer
+from .stash import Stash
+from .table import Table
+from .weights import Weights
+
+_MARK = "_vramgov_forward"
+
+
+class Saver:
+    """From `install` to `remove`, it stands before the `forward` of the blocks and their parents.
+
+    Its owner chooses between `survey` and `follow` before each round, in `before_round` at the
+    latest.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | None, device: torch.device, memory: Memory
+    ) -> None:
+        self.model = model
+        self.device = device
+        self._memory = memory
+        blocks = find_blocks(model)
+        self.mover = Mover(device)
+        self.slicer = Slicer(optimizer, self.mover)
+        stepped = {one for group in self.slicer.groups for one in group["params"]}
+        self.weights = Weights(
+            model,
+            blocks,
+            self.mover,
+            optimizer,
+            lambda one: self.slicer.can_slice and one in stepped,
+        )
+        self.sizes = Sizes(self.weights, self.slicer, self.mover, optimizer, memory)
+        self._copies = Copies(self.weights, self.mover)
+        self.passes = Passes(blocks, self.weights, self._copies, self._begin_round)
+        self.before_round: Callable[[list[Tensor]], None] | None = None
+        self.owner: Any = None  # `wrap`'s
+        self.room_bytes = _core.UNLIMITED
+        self.planner: _core.Planner | None = None
+        self.plan: _core.SavingsPlan | None = None
+        self.visits: list[Visit] = []
+        self._has_new_visits = False
+        self._staying: list[int] = []  # the groups that the planner knows must stay
+        self.orders = Orders()
+        self._traits = Traits(output_layers(model))
+        #: Whether a survey leaves on the device what that has room for.
+        self.prefers_device = False
+        self._surveys = self._keeps_weights = self._has_failed_survey = False
+        self._installed = ExitStack()
+        self._patched: list[nn.Module] = []
+
+    def install(self) -> None:
+        blocks = self.passes.blocks
+        inner = {one for block in blocks for one in block.modules() if one is not block}
+        for module in self.model.modules():
+            if module in blocks or module not in inner:
+                self._patched.append(module)
+                # Under a second name too, since a framework may wrap `forward` in turn.
+                module.forward = vars(module)[_MARK] = Forward(self, module)
+            table = _torch.tensor_tables(module)[0]
+            groups = (self.weights.group_of.get(one) for one in table.values())
+            if any(one is not None and one.is_movable for one in groups):
+                _torch.set_parameter_table(
+                    module, Table(table, self._copies.substitute, self.device)
+                )
+        self.slicer.install(self.weights, self.steps_in_slices, self._prepare_step)
+        self._installed.enter_context(closing(HostBudget(self.device)))
+        if self.mover.on_gpu:
+            self._installed.enter_context(_torch.scaler_waits_for_copies())
+
+    def remove(self) -> None:
+        """Raises torch's out-of-memory error, and stays, if the weights do not fit the device."""
+        self.weights.settle([Home.device] * len(self.weights.groups))
+        self.abandon()
+        self.mover.tier.release_idle()
+
+    def abandon(self) -> None:
+        """Leaves the weights where they are, for another saver's `arrive`."""
+        self.passes.abandon_round()
+        self.mover.synchronize()
+        for module in self._patched:
+            vars(module).pop(_MARK).retire()
+        for module in self.model.modules():
+            if isinstance(table := _torch.tensor_tables(module)[0], Table):
+                _torch.set_parameter_table(module, table.copy())
+        self._patched.clear()
+        self.owner = self.before_round = self.passes.on_failure = self.plan = None
+        self.slicer.remove()
+        self._installed.close()
+        _torch.stop_watching_data()
+
+    def knows_every_parameter(self) -> bool:
+        return self.weights.group_of.keys() == {*self.model.parameters()}
+
+    @property
+    def has_changed(self) -> bool:
+        """Since the survey, in a way that no plan allows for."""
+        return self._has_new_visits or self._staying != self._staying_now()
+
+    def _staying_now(self) -> list[int]:
+        return [one.index for one in self.weights.groups if not one.is_movable]
+
+    def leave_device(self) -> None:
+        """As far as the lower tier has room."""
+        self.weights.settle(self.sizes.homes_away())
+        self._drop_plan()
+
+    def _leave_unless_roomy(self) -> None:
+        may_keep = self.prefers_device and not self._has_failed_survey
+        self._keeps_weights = may_keep and _core.has_room_for_weights(
+            self.sizes.groups(), self.sizes.situation(self.room_bytes)
+        )
+        if self._keeps_weights:
+            self._drop_plan()
+        else:
+            self.leave_device()
+
+    def _drop_plan(self) -> None:
+        self.plan, self.orders, self._surveys = None, Orders(), False
+        self.mover.set_window(0)
+        self.expect_pieces(False)
+
+    def arrive(self) -> None:
+        """Brings to the device all that is not to live in the lower tier."""
+        self.passes.takes_host_inputs = True
+        self.weights.adopt_away()
+        self._leave_unless_roomy()
+        for group in self.weights.groups:
+            for one in group.parameters if group.home is Home.device else ():
+                self.weights.move(one, away=False)
+        for table in map(_torch.buffer_table, self.model.modules()):
+            table.update(
+                {name: one.to(self.device) for name, one in table.items() if one is not None}
+            )
+
+    def survey(self) -> None:
+        """The next round is measured."""
+        self._leave_unless_roomy()
+        self.planner, self._surveys = None, True
+
+    def note_failed_survey(self) -> None:
+        """It ran out of memory, so later ones begin with all that can leave the device away."""
+        self._has_failed_survey = True
+
+    def follow(self, plan: _core.SavingsPlan) -> bool:
+        """Says whether anything has changed."""
+        is_same = self.plan is not None and plan.does_the_same_as(self.plan)
+        if not is_same:
+            self.plan = None
+            groups = self.weights.groups
+            homes = [
+                home if one.is_movable else Home.device
+                for one, home in zip(groups, plan.homes, strict=True)
+            ]
+            self.weights.settle(homes)
+            self.mover.set_window(plan.window_bytes)
+            self.mover.tier.release_idle()
+            sends = {Keeping.offload, Keeping.recompute_from_lower} & {*plan.keeping}
+            self.orders = Orders(
+                dict(zip(self.visits, plan.keeping, strict=False)),
+                set(compress(self.visits, plan.is_chunked)),
+                set(compress(self.visits, plan.is_eager)),
+                needs_hooks=bool(sends) or Home.streamed in homes,
+            )
+        self.plan, self._surveys = plan, False
+        return not is_same
+
+    def situation(self, room_bytes: int) -> _core.Situation:
+        self.room_bytes = room_bytes
+        return self.sizes.situation(room_bytes)
+
+    def expect_pieces(self, is_split: bool) -> None:
+        """A governor weighs pieces by their operators, so it must see those of the loss too."""
+        self.orders.may_chunk, self._copies.is_watched = not is_split, is_split
+
+    @property
+    def has_weights_away(self) -> bool:
+        return any(group.home is not Home.device for group in self.weights.groups)
+
+    def steps_in_slices(self) -> bool:
+        is_due = self.has_weights_away or self.plan is None or self.plan.is_sliced
+        return self.slicer.can_slice and is_due
+
+    def least_step_bytes(self) -> int:
+        return self.sizes.coming_state_bytes() + self.slicer.least_bytes(self.weights.trained)
+
+    def add_host_figures(self, refusal: _core.DoesNotFit) -> None:
+        """Where more host memory would have lowered the peak."""
+        situation = self.sizes.situation(self.room_bytes)
+        is_short = self.mover.was_short or (
+            self.planner is not None and self.planner.lacks_lower_room(situation)
+        )
+        groups = zip(self.weights.groups, self.sizes.homes_away(), strict=True)
+        is_short |= any(group.is_movable and home is Home.device for group, home in groups)
+        if is_short and "host budget" not in str(refusal):
+            refusal.args = (f"{refusal} {self.sizes.describe_host()}",)
+
+    def refused_bytes(self) -> int:
+        """What the request that the limit has refused in this round would have come to."""
+        laps = self.passes.laps
+        return max(self._memory.usage().refused_bytes, laps.refused_bytes if laps else 0)
+
+    def _prepare_step(self) -> int:
+        """Returns the device memory that is free for it."""
+        if stash := self._copies.stash():  # still open, and the state must not move now
+            stash.close()
+        self.sizes.require_room_for_state()
+        used_bytes = self._memory.usage().allocated_bytes + self.sizes.coming_state_bytes()
+        # Without a plan: the backward pass has had room for the largest weight and its gradient.
+        largest_bytes = max((one.nbytes for one in self.weights.trained), default=0)
+        peak_bytes = self.plan.peak_bytes if self.plan else used_bytes + 2 * largest_bytes
+        return min(peak_bytes, self.room_bytes) - used_bytes
+
+    def _begin_round(self, inputs: list[Tensor]) -> Round | None:
+        if self.before_round:
+            self.before_round(inputs)
+        self.slicer.stay_innermost()
+        self.passes.laps = None
+        if self.plan is not None and self.plan.saves_nothing:
+            return None
+        self.sizes.keep_room_for_gradients()
+        survey = stash = None
+        if self._surveys:
+            blocks = sum(any(True for _ in block.children()) for block in self.passes.blocks)
+            policy = _core.SurveyPolicy(self.room_bytes, self._keeps_weights, blocks)
+            # A governor has other ways left, such as waiting.
+            twins = count_later_twins(self.model, self.passes.blocks) if self.owner else {}
+            stash = Stash(
+                policy,
+                self.weights,
+                self.sizes,
+                self.mover,
+                self._memory,
+                twins,
+                self.note_failed_survey,
+            )
+            self.passes.laps, self._copies.stash = stash.laps, weakref.ref(stash)
+            survey = _core.Survey(self.sizes.groups(), stash.laps)
+            self._copies.survey, self.mover.time_copies = survey, survey.copied
+        return Round(self.orders, self._copies, self._traits, survey, stash, self._end_round)
+
+    def _end_round(self, ended: Round) -> None:
+        if ended.survey is None:
+            self._has_new_visits |= not self.orders.keeping.keys() >= {*ended.visits}
+        else:
+            self._staying = self._staying_now()
+            for group in self._staying:
+                ended.survey.must_stay(group)
+            self.planner = _core.Planner(ended.survey.finish(dryrun.active()))
+            self.visits, self._has_new_visits, self._surveys = ended.visits, False, False
+        self.passes.abandon_round()
+        self.mover.tier.end_step()
+
+
+def saver_of(module: nn.Module) -> Saver | None:
+    forward = vars(module).get(_MARK)
+    return forward.saver if isinstance(forward, Forward) else None
+
+
+def take_over(model: nn.Module) -> None:
+    """Removes what a governor has left on a model, or the savings of compact mode."""
+    for saver in dict.fromkeys(filter(None, map(saver_of, model.modules()))):
+        if saver.owner is None:
+            saver.remove()
+        elif saver.owner.yields and saver.model is model:
+            saver.owner.close()
+        else:
+            raise _core.InvalidInput(
+                "The model, or a part of it, is wrapped. Call vramgov.unwrap on that first: a "
+                "governor chooses savings by itself, and takes a compact model that has no budget."
+            )

@@ -1,0 +1,343 @@
+"""One or more forward passes and their backward pass, run under one plan."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _core, _torch
+from .._core import Keeping
+from .._state.attributes import tensors_within
+from .._torch.layout import layout_of
+from .copies import Copies
+from .dropped import DroppedActivations, Packed, still_held
+from .effects import Surroundings
+from .held import Held, Saved, can_move, is_plain
+from .logits import Head, Logits
+from .recompute import Call, Rehearsal
+from .stash import Stash
+
+Visit = tuple[nn.Module, int]  # a block, and how often it has been called before
+_SENDING = (Keeping.offload, Keeping.recompute_from_lower)
+_RECOMPUTING = (Keeping.selective, Keeping.recompute, Keeping.recompute_from_lower)
+
+
+@dataclass
+class Orders:
+    """A visit that they do not know is offloaded, and chunked if it can be."""
+
+    keeping: dict[Visit, Keeping] = field(default_factory=dict)
+    chunked: set[Visit] = field(default_factory=set)
+    eager: set[Visit] = field(default_factory=set)
+    needs_hooks: bool = True
+    may_chunk: bool = True
+
+
+@dataclass
+class Traits:
+    """What is known of the blocks under any plan."""
+
+    output_layers: set[nn.Module]
+    surroundings: dict[Visit, Surroundings] = field(default_factory=dict)  # from a survey
+
+
+class _Pass:
+    """It lives as long as the graph of one forward pass."""
+
+
+@contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """Autocast's cache would keep a cast of each weight on the device until its context ends."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+class Round:
+    """Only its graph keeps it alive."""
+
+    def __init__(
+        self,
+        orders: Orders,
+        copies: Copies,
+        traits: Traits,
+        survey: _core.Survey | None,
+        stash: Stash | None,
+        on_end: Callable[["Round"], None],
+    ) -> None:
+        self._orders = orders
+        self._copies = copies
+        self._mover = copies.mover
+        self._traits = traits
+        self.survey = survey
+        self._stash = stash  # the survey's
+        self._packed: list[Packed] = []  # in the visit that is being surveyed
+        self._on_end = on_end
+        self.visits: list[Visit] = []
+        self.is_over = False
+        self._calls: Counter[nn.Module] = Counter()
+        self._keeping = Keeping.offload if survey else Keeping.keep
+        self._needed: list[Callable[[], Held | None]] = []  # by the backward pass, last first
+        self._passes: list[weakref.ref[_Pass]] = []
+        self._pass = _Pass()
+        self._heads: list[tuple[int, Head, Callable[[], Any], int]] = []
+        self.reached: nn.Module | None = None  # by the backward pass
+
+    @property
+    def goes_on(self) -> bool:
+        """Not if its first result was dropped without a backward pass, as in an evaluation."""
+        return not self.is_over and all(one() is not None for one in self._passes[:1])
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        self._passes.append(weakref.ref(self._pass))
+        if self._stash:
+            self._stash.begin_forward()
+        try:
+            if self._orders.needs_hooks:
+                with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+                    yield
+            else:
+                yield
+        finally:
+            self._pass = _Pass()
+            self._mover.finish_sending()
+            if self.survey:
+                self.survey.end_forward()
+
+    def visit(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _torch.saving_hook() not in (None, self._pack):  # the model checkpoints itself
+            return forward(*args, **kwargs)
+        visit, index = (block, self._calls[block]), len(self.visits)
+        self._calls[block] += 1
+        self.visits.append(visit)
+        is_known = visit in self._orders.keeping
+        self._keeping = self._orders.keeping.get(visit, Keeping.offload)
+        if self.survey:
+            self.survey.begin_visit()
+
+        is_chunked = (
+            visit in self._orders.chunked if is_known else block in self._traits.output_layers
+        )
+        if is_chunked and self._orders.may_chunk and len(args) == 1 and type(args[0]) is Tensor:
+            return self._lazy_logits(block, args[0], index)
+        with nullcontext() if self._keeping is Keeping.keep else _without_cached_casts():
+            if self.survey:
+                outputs = self._surveyed(self.survey, block, forward, args, kwargs)
+            elif self._keeping in _RECOMPUTING:
+                outputs = self._recomputed(block, forward, args, kwargs)
+            else:
+                outputs = forward(*args, **kwargs)
+        self._watch(self._pass, index, *tensors_within(outputs))
+        return outputs
+
+    def _recomputed(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        around = self._traits.surroundings.get(self.visits[-1]) or Surroundings()
+        versions = around.versions() + [(one, _torch.version(one)) for one in block.parameters()]
+        writes, place, kept = self._copies.writes, len(self._needed), list[Held]()
+        unforeseen, before = writes.unforeseen, dict[Tensor, Tensor]()
+
+        @contextmanager
+        def again() -> Iterator[None]:
+            helds, kept[:] = [*kept], []
+            with writes.as_before(before), self._copies.in_use(helds):
+                yield
+
+        call, writes.before = Call(block, forward, args, kwargs, around.containers), before
+        try:
+            outputs = call.checkpointed(self._keeping is Keeping.selective, again)
+        finally:
+            writes.before = None
+        self._copies.collect_writes()
+        has_written = any(_torch.version(one) != version for one, version in versions)
+        if has_written or writes.unforeseen > unforeseen:
+            raise _core.Error(
+                f"A {type(block).__name__} has written to its weights or to a tensor outside it, "
+                "which it did not do in the first step, and recomputing it would write twice. Do "
+                "that outside `forward`."
+            )
+        kept[:], self._needed[place:place] = self._copies.for_recomputation()
+        return outputs
+
+    def _surveyed(
+        self, survey: _core.Survey, block: nn.Module, forward: Any, *arguments: Any
+    ) -> Any:
+        call, writes = Call(block, forward, *arguments), self._copies.writes.count
+        has_parts = any(True for _ in block.children())
+        rehearsal = Rehearsal(block, call, self._mover.clock) if has_parts else None
+        for one in call.inputs:
+            if can_move(one, self._mover.device):
+                survey.is_input(self._number(survey, one.untyped_storage()))
+        began, self._packed = self._mover.clock(), []
+        with rehearsal.effects.watching() if rehearsal else nullcontext():
+            outputs = call.run(*call.inputs)
+        survey.end_visit(
+            self._mover.clock() - began - (rehearsal.effects.seconds if rehearsal else 0)
+        )
+        found, around = None, Surroundings()
+        packed, self._packed = self._packed, []
+        self._copies.collect_writes()
+        if rehearsal and self._copies.writes.count == writes:
+            around = self._traits.surroundings[self.visits[-1]] = rehearsal.effects.surroundings()
+            found = rehearsal.after(outputs)
+        for one in tensors_within(*call.arguments_before) if found else ():
+            if is_plain(one) and one.device == self._mover.device:
+                survey.is_retained(self._number(survey, one.untyped_storage()))
+        survey.rehearsed(found or _core.Rehearsal(0, 0, 0, 0))
+        stash = self._stash
+        assert stash is not None
+        helds = still_held(packed)
+        saved_bytes = sum(held.size_bytes for held in helds)
+        if not found:
+            stash.require_room_for_twins(block, saved_bytes)
+        elif stash.should_recompute(saved_bytes) and helds:
+            for container in around.containers:
+                if container not in call.before:
+                    call.before.add(container)
+            DroppedActivations(block, call, packed, self._stash_input, stash, self._copies)
+        return outputs
+
+    def _stash_input(self, tensor: Tensor) -> Held | None:
+        assert self._stash is not None
+        if not can_move(tensor, self._mover.device):
+            return None
+        held = self._hold(tensor)[0]
+        if held.source is None:
+            self._stash.put(held)
+        return held
+
+    def _lazy_logits(self, layer: nn.Module, hidden: Tensor, index: int) -> Tensor:
+        head = Head(layer, self._copies.on_device, hidden)
+        head.is_eager = self.visits[index] in self._orders.eager
+        head.on_result = partial(self._watch, self._pass, index)
+        logits = Logits.of(head, hidden)
+        head.on_result(logits)
+        self._heads.append((index, head, weakref.ref(logits), logits.numel()))
+        if self.survey:
+            self.survey.end_visit(0)
+        return logits
+
+    def _watch(self, of_pass: _Pass, index: int, *tensors: Tensor) -> None:
+        for one in tensors:
+            if type(one) in (Tensor, Logits) and one.grad_fn is not None:
+                one.grad_fn.register_prehook(partial(self._reach, of_pass, index))
+
+    def _reach(self, of_pass: _Pass, index: int, _: Any) -> None:
+        if self.is_over:
+            return
+        for place, head, _, _ in self._heads:
+            head.is_spent |= place == index and not _torch.keeps_graph()
+        is_first, self.reached = self.reached is None, self.visits[index][0]
+        if is_first:
+            _torch.after_backward(self._end)
+            self._copies.drop()
+            needed = [one for held in reversed(self._needed) if (one := held()) and one.is_away]
+            self._copies.expect(list(dict.fromkeys(needed)))
+            self._needed.clear()
+        if self.survey:
+            if _torch.keeps_graph():
+                self.survey.retains_graph()
+            self.survey.begin_backward(index)
+
+    def _end(self) -> None:
+        self.is_over = True
+        self._copies.expect([])
+        while self._heads:
+            if head := self._close_head(*self._heads.pop())():
+                stash = self._stash
+                head.outlive_the_step(stash.copy_of if stash else self._mover.copy_aside)
+        self._mover.synchronize()
+        self._on_end(self)
+
+    def _close_head(self, index: int, head: Head, logits: Any, elements: int) -> weakref.ref[Head]:
+        """The result is dead unless the caller still has logits."""
+        if self.survey and not head.is_read:
+            weight, logits_bytes = head.weights[0], elements * head.dtype.itemsize
+            whole = _core.Head(
+                head.loss_bytes,
+                logits_bytes * head.is_widened,
+                logits_bytes * (logits() is not None),
+                weight.numel() * head.dtype.itemsize * (weight.dtype != head.dtype),
+                self._copies.tied_bytes(self.visits[index][0], weight),
+                head.eager_weight_bytes,
+                head.eager_row_bytes,
+                2 * elements * weight.shape[1],
+            )
+            self.survey.chunked(index, whole)
+        return weakref.ref(head)
+
+    @_torch.uncompiled
+    def _pack(self, tensor: Tensor) -> Saved:
+        held, is_new = self._hold(tensor) if can_move(tensor, self._mover.device) else (None, False)
+        if self.survey and not tensor.is_nested:
+            reference = weakref.ref(held) if held and is_new else None
+            self._packed.append(Packed(tensor.shape, tensor.dtype, reference))
+        if held is None:
+            return Saved(tensor, None)
+        if held.source is None:
+            if self.survey:
+                held.number = number = self._number(self.survey, tensor.untyped_storage())
+                self.survey.saved(number)
+                held.on_fetch = partial(self.survey.fetching, number)
+            if self._keeping in _SENDING and self._stash:
+                self._stash.put(held)
+            elif self._keeping in _SENDING:
+                held.let_go()
+        elif self.survey and held.number >= 0:
+            self.survey.saved(held.number)
+        self._needed.append(weakref.ref(held))
+        return Saved(tensor, held)
+
+    def _hold(self, tensor: Tensor) -> tuple[Held, bool]:
+        """Also says whether nothing had held it before."""
+        storage = tensor.untyped_storage()
+        held = Held.of(storage)
+        if held is not None and held.source is not None:
+            return held, False
+        # An RNN's gates share a storage, and each has a version of its own.
+        base = tensor if (viewed := _torch.base(tensor)) is None else viewed
+        known = held
+        if held is None or held.base() is not base or held.version != _torch.version(tensor):
+            held = Held(self._mover, storage.nbytes())
+            held.base, held.version = weakref.ref(base), _torch.version(tensor)
+        # The last visit that saves a storage decides where it waits.
+        held.keep(storage)
+        return held, held is not known
+
+    @_torch.uncompiled
+    def _unpack(self, saved: Saved) -> Tensor:
+        tensor = saved.unpack()
+        if not (held := saved.held):
+            return tensor
+        self._copies.used(held)
+        survey = self.survey
+        if (
+            survey
+            and held.number >= 0
+            and not torch.is_grad_enabled()
+            and survey.unpacked(held.number)
+        ):
+            # A slice is a storage of its own, which dies when the operator is done with it.
+            storage = tensor.untyped_storage()[:]
+            weakref.finalize(storage, survey.spent, held.number).atexit = False
+            weakref.finalize(saved, survey.mark).atexit = False
+            with _torch.unobserved():
+                return layout_of(tensor).over(_torch.bytes_of(storage))
+        return tensor
+
+    @staticmethod
+    def _number(survey: _core.Survey, storage: Any) -> int:
+        if getattr(storage, "vramgov_survey", (None,))[0] is not survey:
+            number = survey.add_storage(storage.nbytes())
+            storage.vramgov_survey = survey, number
+            weakref.finalize(storage, survey.died, number).atexit = False
+        return int(storage.vramgov_survey[1])

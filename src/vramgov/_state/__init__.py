@@ -1,0 +1,1 @@
+"""Saves and restores the state that the user's code can change."""

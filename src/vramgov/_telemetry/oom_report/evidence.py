@@ -1,0 +1,155 @@
+"""What a device held at the moment that memory ran out."""
+
+import gc
+import re
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ... import _core, _torch
+from ..._memory import Memory, storages_of
+from ..._memory.oom import causes
+
+_REQUEST = re.compile(r"tried to allocate ([\d.]+ \w+)", re.IGNORECASE)
+_MODULES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """It refers to no tensor."""
+
+    phase: str
+    samples: int  # in the piece that failed; 0 if unknown
+    module: str | None  # the innermost one that was running
+    requested_bytes: int | None
+    allocated_bytes: int
+    spilled_bytes: int
+    kinds: dict[str, int]  # bytes on the device
+    model_bytes: dict[str, int]  # of the lasting kinds, on the device or off it
+    modules: list[dict[str, Any]]  # the heaviest
+
+
+def examine(
+    error: BaseException | None,
+    phase: str,
+    samples: int,
+    memory: Memory,
+    device: torch.device,
+    modules: dict[nn.Module, str],
+    optimizers: Sequence[Optimizer],
+) -> Evidence:
+    """Call it while the error's traceback still holds the failed try's tensors."""
+    usage, scales = memory.usage(), _Scales(memory, device)
+    owners = {one: name for it, name in modules.items() for one in it.parameters(recurse=False)}
+    states = {one: _state_of(one, optimizers) for one in owners}
+    buffers = [one for module in modules for one in module.buffers(recurse=False)]
+    kinds = {
+        "weights": scales.weigh([*owners, *buffers]),
+        "gradients": scales.weigh(one.grad for one in owners if one.is_leaf),
+        "optimizer_state": scales.weigh(one for state in states.values() for one in state),
+    }
+    variables = list(_variables(error))
+    activations = _weigh_graph(variables, owners, scales)
+    kinds["activations"] = sum(activations.values())
+    kinds["other_tensors"] = max(usage.allocated_bytes - sum(kinds.values()), 0)
+    if device.type == "cuda":
+        kinds["cache"] = max(usage.reserved_bytes - usage.allocated_bytes, 0)
+
+    lasting, whole = Counter[str](), Counter[str]()
+    for one, name in owners.items():
+        size_bytes = 0 if nn.parameter.is_lazy(one) else _size_of(one)
+        sizes = {
+            "weights": size_bytes,
+            "gradients": size_bytes * one.requires_grad,
+            "optimizer_state": sum(map(_size_of, states[one])),
+        }
+        whole.update(sizes)
+        lasting[name] += sum(sizes.values())
+    heaviest = [
+        {"name": name, "lasting_bytes": lasting[name], "activation_bytes": activations[name]}
+        for name, _ in (lasting + activations).most_common(_MODULES_SHOWN)
+    ]
+    running = [
+        modules[one] for one in variables if issubclass(type(one), nn.Module) and one in modules
+    ]
+    request = next(filter(None, (_REQUEST.search(str(one)) for one in causes(error))), None)
+    return Evidence(
+        phase,
+        samples,
+        running[-1] if running and "forward" in phase else None,
+        _core.parse_size(request[1], "request") if request else None,
+        usage.allocated_bytes,
+        usage.spilled_bytes,
+        kinds,
+        dict(whole),
+        heaviest,
+    )
+
+
+def names_in(model: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
+    return {one: name or type(one).__name__ for name, one in model.named_modules(prefix=prefix)}
+
+
+class _Scales:
+    """Counts each storage on the device once."""
+
+    def __init__(self, memory: Memory, device: torch.device) -> None:
+        self._heap, self._device = memory.native.heap, device
+        self._seen: set[int] = set()
+
+    def weigh(self, tensors: Iterable[Tensor | None]) -> int:
+        total_bytes = 0
+        for tensor in tensors:
+            for storage, address in (
+                () if tensor is None else storages_of(tensor, self._device.type)
+            ):
+                if address not in self._seen and self._is_here(storage, address):
+                    self._seen.add(address)
+                    total_bytes += storage.nbytes()
+        return total_bytes
+
+    def _is_here(self, storage: torch.UntypedStorage, address: int) -> bool:
+        if isinstance(self._heap, _core.HostHeap):  # whose lower tier is on "cpu" too
+            return self._heap.counts(address)
+        return storage.device == self._device
+
+
+def _size_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _state_of(parameter: Tensor, optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    entries = (optimizer.state.get(parameter) for optimizer in optimizers)
+    values = (one for entry in entries if isinstance(entry, dict) for one in entry.values())
+    return [one for one in values if isinstance(one, Tensor)]
+
+
+def _variables(error: BaseException | None) -> Iterator[object]:
+    """Outermost first. `f_locals` would make a copy of them that outlives clearing the frame."""
+    for cause in causes(error):
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            yield from gc.get_referents(frame)
+
+
+def _weigh_graph(
+    variables: list[object], owners: dict[nn.Parameter, str], scales: _Scales
+) -> Counter[str]:
+    """What each node saved goes to the module whose parameter was used last before it."""
+    stack = [one.grad_fn for one in variables if type(one) is Tensor]
+    nodes: set[Any] = set()
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            stack.extend(child for child, _ in node.next_functions)
+    saved, owner = Counter[str](), "(before any module)"
+    for node in sorted(nodes, key=_torch.node_order):
+        for child, _ in node.next_functions:
+            owner = owners.get(getattr(child, "variable", None), owner)  # type: ignore[arg-type]
+        saved[owner] += scales.weigh(_torch.tensors_saved_by(node))
+    return saved

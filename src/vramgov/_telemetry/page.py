@@ -1,0 +1,103 @@
+"""A run's journal as one HTML page that needs nothing else."""
+
+import html
+import json
+import math
+import os
+import string
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from .._core import InvalidInput
+from .._text import printable
+from . import reading
+from .oom_report.wording import word
+from .reading import Point, Track
+
+_FIGURES = ("step", "samples", "micro_batch", "total_retries", "budget_bytes")
+_MOST_EVENTS = 2_000
+
+
+def write(run_dir: str | os.PathLike[str], path: Path) -> bool:
+    """Returns whether the journal has anything in it."""
+    data = gather(run_dir)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(render(data, live=False), encoding="utf-8")
+    except OSError as error:
+        raise InvalidInput(
+            f"Cannot write {printable(path)}: {error.strerror}. Name another file with -o."
+        ) from None
+    return any(track["begin"] is not None for track in data["tracks"])
+
+
+def gather(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
+    tracks = reading.read(run_dir, reading.WHOLE)
+    most_events = _MOST_EVENTS // max(len(tracks), 1)
+    return {"run": reading.name_of(run_dir), "tracks": [_track(it, most_events) for it in tracks]}
+
+
+def render(data: dict[str, Any], live: bool) -> str:
+    from plotly.offline import get_plotlyjs
+
+    def asset(name: str) -> str:
+        return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+    return string.Template(asset("page.html")).substitute(
+        title=html.escape(data["run"]),
+        connect="'self'" if live else "'none'",
+        style=asset("page.css"),
+        data=json.dumps({**data, "live": live}, separators=(",", ":")).replace("<", "\\u003c"),
+        plotly=get_plotlyjs(),
+        script=asset("charts.js") + asset("page.js"),
+    )
+
+
+def _track(track: Track, most_events: int) -> dict[str, Any]:
+    times = [one.time for curve in track.curves.values() for one in curve[:1]]
+    begin = min([*times, *(one["time"] for one in track.events)], default=None)
+    events = track.events[max(len(track.events) - most_events, 0) :]
+    return {
+        "name": track.name,
+        "state": track.state,
+        "where": track.where,
+        "caveat": track.caveat,
+        "dry_run": track.start.get("dry_run") is True,
+        "begin": begin,
+        "end": track.last_time,
+        "last": {key: track.number(key) for key in _FIGURES},
+        "curves": {name: _curve(points, begin or 0) for name, points in track.curves.items()},
+        "all_events": track.all_events,
+        "events": [
+            [round(one["time"] - (begin or 0), 4), one["step"], one["kind"], one["text"]]
+            for one in events
+        ],
+        "autopsy": _autopsy(track),
+    }
+
+
+def _curve(points: list[Point], begin: float) -> dict[str, list[Any]]:
+    """A value is null at a gap, and "NaN" where it was not finite."""
+
+    def shown(value: float) -> float | str | None:
+        if not math.isfinite(value):
+            return "NaN" if math.isnan(value) else None
+        return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+    return {
+        "seconds": [round(one.time - begin, 4) for one in points],
+        "steps": [one.step for one in points],
+        "values": [shown(one.value) for one in points],
+    }
+
+
+def _autopsy(track: Track) -> str | None:
+    """The last time that it ran out of memory."""
+    for event in reversed(track.events):
+        if event["kind"] == "out_of_memory":
+            with suppress(LookupError, TypeError, ValueError, AttributeError):  # a damaged one
+                lines = word(event["report"]).split("\n")[:60]
+                return "\n".join(printable(line, 1000) for line in lines)
+    return None
