@@ -106,7 +106,7 @@ class Bench:
     def round(self) -> tuple[dict[str, float], dict[str, float]]:
         ours, theirs = {}, {}
         ours["stall"], _ = self.stall(self.gov.save)
-        self.gov._keeper.writer.wait()
+        self.gov._checkpoints.writer.wait()
         self.clear()
         if self.has_room_for_a_copy():
             target = tempfile.mkdtemp(dir=self.folder)

@@ -17,7 +17,7 @@ from torch import nn
 
 import vramgov
 from vramgov import dryrun
-from vramgov._telemetry.telemetry import Scribe
+from vramgov._telemetry.telemetry import Telemetry
 
 STEPS = 3000
 MILLION = 1_000_000
@@ -36,8 +36,8 @@ def _step_cost(device: str, label: str) -> None:
 
         return call
 
-    methods = Scribe.begin_step, Scribe.end_step
-    Scribe.begin_step, Scribe.end_step = map(timed, methods)
+    methods = Telemetry.begin_step, Telemetry.end_step
+    Telemetry.begin_step, Telemetry.end_step = map(timed, methods)
     model, batch = nn.Linear(16, 16).to(device), torch.randn(8, 16, device=device)
     optimizer = torch.optim.SGD(model.parameters())
     with tempfile.TemporaryDirectory() as folder:
@@ -49,7 +49,7 @@ def _step_cost(device: str, label: str) -> None:
             steps = [1e6 * (a + b) for a, b in zip(spent[::2], spent[1::2], strict=True)]
             figures = f"median {statistics.median(steps):.1f} µs, mean {statistics.mean(steps):.1f}"
             print(f"| {what} | {figures} | {label} |", flush=True)
-    Scribe.begin_step, Scribe.end_step = methods
+    Telemetry.begin_step, Telemetry.end_step = methods
 
 
 def write_million(folder: Path, most_bytes: int | None = None) -> set[int]:
@@ -59,19 +59,19 @@ def write_million(folder: Path, most_bytes: int | None = None) -> set[int]:
     model = nn.Linear(4, 4)
     with vramgov.Governor(model, torch.optim.SGD(model.parameters())) as governor:
         real = governor.step(torch.ones(8, 4), lambda piece: model(piece).sum())
-        scribe, room = governor._rig.scribe, governor._engine.room
-        scribe._recorder.open(bytes(folder), 0, "{}", *([most_bytes] if most_bytes else []))
-        scribe._is_open = True
+        telemetry, room = governor._rig.telemetry, governor._engine.room
+        telemetry._recorder.open(bytes(folder), 0, "{}", *([most_bytes] if most_bytes else []))
+        telemetry._is_open = True
         result = dataclasses.replace(real, loss=torch.zeros((), dtype=torch.float64))
         loss = result.loss.numpy()
         for step in range(1, MILLION + 1):
             loss[...] = 2 + 2e4 / (step + 1e4) + rng.random() / 4 + 5 * (step in spikes)
             result.peak_bytes = 2**30 + rng.randrange(2**27) + 2**30 * (step in spikes)
-            scribe.begin_step(step)
-            scribe.end_step(result, 1, room, None)
+            telemetry.begin_step(step)
+            telemetry.end_step(result, 1, room, None)
             if step % 1000 == 0:
-                scribe._recorder.flush()
-        scribe._recorder.close()
+                telemetry._recorder.flush()
+        telemetry._recorder.close()
     return spikes
 
 

@@ -21,7 +21,7 @@ from common import dense_tokens, gpt2, plain_step, seconds
 
 import vramgov
 from vramgov import _core, _memory, dryrun
-from vramgov._savings.executor import saver_of
+from vramgov._savings.executor import executor_of
 
 MIB = 2**20
 ROUNDS = 7
@@ -163,13 +163,13 @@ def planning_seconds() -> float:
     model = torch.nn.Sequential(*blocks)
     vramgov.wrap(model, torch.optim.AdamW(model.parameters()))
     model(torch.rand(16, 16, 128)).sum().backward()
-    saver = saver_of(model)
-    situation = saver.situation(_core.UNLIMITED)
+    executor = executor_of(model)
+    situation = executor.situation(_core.UNLIMITED)
     situation.samples, situation.fewest_samples, situation.other_bytes = 16, 1, 0
-    plain_bytes, times = saver.planner.plan(situation, _core.Aim.fit).peak_bytes, []
+    plain_bytes, times = executor.planner.plan(situation, _core.Aim.fit).peak_bytes, []
     for percent in (90, 60, 30, 10, 3):
         situation.room_bytes = plain_bytes * percent // 100
-        plan = partial(saver.planner.plan, situation, _core.Aim.fit)
+        plan = partial(executor.planner.plan, situation, _core.Aim.fit)
         times.append(min(seconds(plan, "cpu") for _ in range(ROUNDS)))
     vramgov.unwrap(model)
     return max(times)

@@ -6,8 +6,8 @@
 #include "savings/floor.h"
 #include "savings/planner.h"
 #include "savings/profile_scaler.h"
-#include "savings/survey.h"
-#include "savings/survey_policy.h"
+#include "savings/profiler.h"
+#include "savings/profiling_policy.h"
 
 namespace vramgov::bindings {
 namespace {
@@ -20,37 +20,37 @@ void bind_survey(nb::module_& module) {
       .def(nb::init<Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, std::int64_t>());
   nb::class_<Group>(module, "Group").def(nb::init<Bytes, Bytes, Bytes, bool>());
   const nb::class_<Profile> profile(module, "Profile");
-  nb::class_<Survey>(module, "Survey")
+  nb::class_<Profiler>(module, "Profiler")
       .def(nb::init<std::vector<Group>, std::function<Usage()>>())
-      .def("begin_visit", &Survey::begin_visit)
-      .def("end_visit", &Survey::end_visit)
-      .def("rehearsed", &Survey::rehearsed)
-      .def("chunked", &Survey::chunked)
-      .def("retains_graph", &Survey::retains_graph)
-      .def("must_stay", &Survey::must_stay)
-      .def("begin_backward", &Survey::begin_backward)
-      .def("end_forward", &Survey::end_forward)
-      .def("add_storage", &Survey::add_storage)
-      .def("add_weight", &Survey::add_weight)
-      .def("saved", &Survey::saved)
-      .def("is_input", &Survey::is_input)
-      .def("is_retained", &Survey::is_retained)
-      .def("died", &Survey::died)
-      .def("fetching", &Survey::fetching)
-      .def("unpacked", &Survey::unpacked)
-      .def("spent", &Survey::spent)
-      .def("mark", &Survey::mark)
-      .def("sent_gradient", &Survey::sent_gradient)
-      .def("copied", &Survey::copied)
-      .def("finish", &Survey::finish);
-  nb::class_<SurveyPolicy>(module, "SurveyPolicy")
+      .def("begin_visit", &Profiler::begin_visit)
+      .def("end_visit", &Profiler::end_visit)
+      .def("rehearsed", &Profiler::rehearsed)
+      .def("chunked", &Profiler::chunked)
+      .def("retains_graph", &Profiler::retains_graph)
+      .def("must_stay", &Profiler::must_stay)
+      .def("begin_backward", &Profiler::begin_backward)
+      .def("end_forward", &Profiler::end_forward)
+      .def("add_storage", &Profiler::add_storage)
+      .def("add_weight", &Profiler::add_weight)
+      .def("saved", &Profiler::saved)
+      .def("is_input", &Profiler::is_input)
+      .def("is_retained", &Profiler::is_retained)
+      .def("died", &Profiler::died)
+      .def("fetching", &Profiler::fetching)
+      .def("unpacked", &Profiler::unpacked)
+      .def("spent", &Profiler::spent)
+      .def("mark", &Profiler::mark)
+      .def("sent_gradient", &Profiler::sent_gradient)
+      .def("copied", &Profiler::copied)
+      .def("finish", &Profiler::finish);
+  nb::class_<ProfilingPolicy>(module, "ProfilingPolicy")
       .def(nb::init<Bytes, bool, int>())
-      .def_prop_ro("prefers_device", &SurveyPolicy::prefers_device)
-      .def_prop_ro("room_bytes", &SurveyPolicy::room_bytes)
-      .def("keeps", &SurveyPolicy::keeps)
-      .def("is_crowded", &SurveyPolicy::is_crowded)
-      .def("foresee_lack", &SurveyPolicy::foresee_lack)
-      .def("recomputes", &SurveyPolicy::recomputes);
+      .def_prop_ro("prefers_device", &ProfilingPolicy::prefers_device)
+      .def_prop_ro("room_bytes", &ProfilingPolicy::room_bytes)
+      .def("keeps", &ProfilingPolicy::keeps)
+      .def("is_crowded", &ProfilingPolicy::is_crowded)
+      .def("foresee_lack", &ProfilingPolicy::foresee_lack)
+      .def("recomputes", &ProfilingPolicy::recomputes);
 }
 
 void bind_planner(nb::module_& module) {
@@ -129,15 +129,15 @@ void bind_sizing(nb::module_& module) {
       .def_ro("elements_per_sample", &Demand::elements_per_sample)
       .def_ro("fewest_samples", &Demand::fewest_samples)
       .def_ro("room_bytes", &Demand::room_bytes);
-  nb::class_<Yardstick>(module, "Yardstick")
+  nb::class_<ProfileScaler>(module, "ProfileScaler")
       .def(nb::init<>())
-      .def("begin_survey", &Yardstick::begin_survey)
-      .def("surveyed", &Yardstick::surveyed)
-      .def("second_survey", &Yardstick::second_survey)
-      .def("wants_survey", &Yardstick::wants_survey)
-      .def("is_outgrown_by", &Yardstick::is_outgrown_by)
-      .def("largest_demand", &Yardstick::largest_demand)
-      .def("sized", &Yardstick::sized);
+      .def("begin_survey", &ProfileScaler::begin_survey)
+      .def("surveyed", &ProfileScaler::surveyed)
+      .def("second_survey", &ProfileScaler::second_survey)
+      .def("wants_survey", &ProfileScaler::wants_survey)
+      .def("is_outgrown_by", &ProfileScaler::is_outgrown_by)
+      .def("largest_demand", &ProfileScaler::largest_demand)
+      .def("sized", &ProfileScaler::sized);
   nb::class_<WeightsFloor>(module, "WeightsFloor")
       .def_ro("bytes", &WeightsFloor::bytes)
       .def_ro("staying_bytes", &WeightsFloor::staying_bytes)

@@ -16,7 +16,7 @@ namespace vramgov::bindings {
 namespace {
 
 template <auto kRows>
-auto array_of(Meeting& meeting) {
+auto array_of(Consensus& meeting) {
   const std::span rows = (meeting.*kRows)();
   return nb::ndarray<nb::numpy, std::int64_t>(rows.data(), {rows.size()});
 }
@@ -50,28 +50,31 @@ void bind_meeting(nb::module_& module) {
   module.attr("WISH_SAVE") = int{kWishSave};
   module.attr("WISH_STOP") = int{kWishStop};
   module.attr("WISH_REPORT") = int{kWishReport};
-  module.attr("MOST_NUMBERS") = Meeting::kMostNumbers;
-  module.attr("MOST_FLAGS") = Meeting::kMostFlags;
-  nb::class_<Word>(module, "Word").def(nb::init<Topic, std::int64_t, Standing, int>());
-  nb::class_<Ruling>(module, "Ruling")
-      .def_ro("turn", &Ruling::turn)
-      .def_ro("rank", &Ruling::rank)
-      .def_ro("topic", &Ruling::topic)
-      .def_ro("is_spoiled", &Ruling::is_spoiled)
-      .def_ro("wishes", &Ruling::wishes);
-  nb::class_<Meeting>(module, "Meeting")
+  module.attr("MOST_NUMBERS") = Consensus::kMostNumbers;
+  module.attr("MOST_FLAGS") = Consensus::kMostFlags;
+  nb::class_<RankMessage>(module, "RankMessage")
+      .def(nb::init<Topic, std::int64_t, Standing, int>());
+  nb::class_<RankDecision>(module, "RankDecision")
+      .def_ro("turn", &RankDecision::turn)
+      .def_ro("rank", &RankDecision::rank)
+      .def_ro("topic", &RankDecision::topic)
+      .def_ro("is_spoiled", &RankDecision::is_spoiled)
+      .def_ro("wishes", &RankDecision::wishes);
+  nb::class_<Consensus>(module, "Consensus")
       .def(nb::init<int>())
-      .def("say", &Meeting::say)
-      .def("say_flags", &Meeting::say_flags)
-      .def("said", array_of<&Meeting::said>, nb::rv_policy::reference_internal)
-      .def("table", array_of<&Meeting::table>, nb::rv_policy::reference_internal)
-      .def("rule", &Meeting::rule)
-      .def("numbers", &Meeting::numbers)
-      .def("flags", &Meeting::flags);
+      .def("say", &Consensus::say)
+      .def("say_flags", &Consensus::say_flags)
+      .def("said", array_of<&Consensus::said>, nb::rv_policy::reference_internal)
+      .def("table", array_of<&Consensus::table>, nb::rv_policy::reference_internal)
+      .def("rule", &Consensus::rule)
+      .def("numbers", &Consensus::numbers)
+      .def("flags", &Consensus::flags);
   nb::class_<RankLinks>(module, "RankLinks")
       .def(
           "exchange",
-          [](RankLinks& self, Meeting& meeting) { self.exchange(meeting.said(), meeting.table()); },
+          [](RankLinks& self, Consensus& meeting) {
+            self.exchange(meeting.said(), meeting.table());
+          },
           WithoutGil())
       .def(
           "trade",

@@ -87,7 +87,7 @@ _LIVE_BYTES: dict[object, int] = {}
 @pytest.fixture(autouse=True)
 def _no_garbage() -> None:
     """Tensors that an earlier test has left in cycles would be freed at any moment of this one."""
-    memories = getattr(sys.modules.get("vramgov._memory"), "_attached", {}).values()
+    memories = getattr(sys.modules.get("vramgov._memory.device"), "_attached", {}).values()
     if any(one.usage().allocated_bytes > _LIVE_BYTES.get(one, 0) + (1 << 20) for one in memories):
         gc.collect()
         if sys.modules["torch"].cuda.is_initialized():

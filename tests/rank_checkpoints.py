@@ -140,7 +140,9 @@ def check_store_commits_for_all_ranks_or_none(engine):
                 if rank == 1 and where == "snapshot":
                     patch.setitem(run.notes, "odd", object())
                 elif rank == 1:  # it writes where there is no folder
-                    patch.setattr(run.gov._keeper._party.channel, "heard", lambda *_: [[1]])
+                    patch.setattr(
+                        run.gov._checkpoints._save_group.channel, "heard", lambda *_: [[1]]
+                    )
                 with pytest.raises(vramgov.CheckpointError, match="Cannot save"):
                     run.gov.save(wait=True)
         assert steps_in(run_dir) == [1]
@@ -168,7 +170,7 @@ def check_store_saves_when_one_rank_asks(engine):
 
     def after_step():
         if rank == 1 and run.gov.steps == 2:
-            run.gov._keeper._cadence.restart(0, time.monotonic() - 3601)
+            run.gov._checkpoints._cadence.restart(0, time.monotonic() - 3601)
         if rank == 1 and run.gov.steps == 5:
             signal.raise_signal(signal.SIGTERM)
         if run.gov.steps == 6:  # one rank's time is up while the other is still at work

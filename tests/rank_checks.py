@@ -96,7 +96,7 @@ def check_any_ranks_that_cannot_reach_each_other_on_the_host(engine):
             patch.setattr(vramgov._core, "NetworkRanks", on_network)
             pair = Pair(engine, policy=at_most(2) if RANK == 1 else None)
             with pair.gov:
-                assert pair.gov._team.channel.is_linked == (way != "gloo")
+                assert pair.gov._parallel.channel.is_linked == (way != "gloo")
                 for _ in range(3):
                     pair.step(two_terms)
             if way != "host":
@@ -108,7 +108,7 @@ def check_ddp_lone_bucket(engine):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reducer, "_BUCKET_BYTES", 16 << 20)
         with Pair(engine).gov as gov:
-            assert gov._team._reducer._trade
+            assert gov._parallel._reducer._trade
         check_any_pressure_on_one_rank_and_uneven_counts(engine)
         check_any_failures_at_random_ranks_and_places(engine)
         check_any_that_all_raise_if_one_cannot_go_on(engine)

@@ -23,7 +23,7 @@ from training import assert_match, at_most, padded_tokens, sgd
 import vramgov
 from vramgov import _core, _torch
 from vramgov._adapters.guest import Guest
-from vramgov._distributed import data_parallel as team
+from vramgov._distributed import data_parallel as parallel
 from vramgov._distributed import reducer
 from vramgov._torch import sharding
 
@@ -112,7 +112,7 @@ def as_over_nccl(see):
             see("norm")
         return norm(parameters, most)
 
-    sum_ = team.Team.sum
+    sum_ = parallel.DataParallel.sum
 
     def sum_on_device(self, tensors):
         with pytest.MonkeyPatch.context() as patch:
@@ -120,8 +120,8 @@ def as_over_nccl(see):
             sum_(self, tensors)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(team, "_uses_nccl", lambda *_: True)
-        patch.setattr(team.Team, "sum", sum_on_device)
+        patch.setattr(parallel, "_uses_nccl", lambda *_: True)
+        patch.setattr(parallel.DataParallel, "sum", sum_on_device)
         patch.setattr(dist, "all_reduce", seen_all_reduce)
         patch.setattr(dist, "_broadcast_coalesced", seen_broadcast)
         patch.setattr(sharding, "_launch", seen_launch)
@@ -356,7 +356,7 @@ def check_any_wait_that_outlasts_the_timeout(engine):
             (loss := by_token(twin, everything)).backward()
             optimizer.step()
             assert_match([result.loss, *whole(model.parameters())], [loss, *twin.parameters()])
-        assert RANK != SIZE - 1 or gov._rig.scribe.events["wait"]
+        assert RANK != SIZE - 1 or gov._rig.telemetry.events["wait"]
 
     with vramgov.Governor(outer, sgd(model), policy=vramgov.Policy(max_wait=0.5)) as gov:
         with neighbour(gov, LONG_SECONDS), pytest.raises(vramgov.DoesNotFit):

@@ -12,7 +12,7 @@ from training import DEVICE, assert_match, on_device
 import vramgov
 from vramgov import _memory
 from vramgov._core import Home, Keeping
-from vramgov._savings.executor import saver_of
+from vramgov._savings.executor import executor_of
 
 MIB = 2**20
 
@@ -174,26 +174,26 @@ def forcing(keeping, home=Home.device, is_eager=False):
     """After the first step, whatever the planner says: every block that may, does this."""
 
     def prepare(model):
-        saver = saver_of(model)
-        plan = saver.before_round
+        executor = executor_of(model)
+        plan = executor.before_round
 
         def before_round(inputs):
             plan(inputs)
-            if saver.planner is not None:
-                options = zip(saver.visits, saver.planner.keeping_options(), strict=True)
-                saver.orders.keeping = {
+            if executor.planner is not None:
+                options = zip(executor.visits, executor.planner.keeping_options(), strict=True)
+                executor.orders.keeping = {
                     visit: keeping if keeping in allowed else Keeping.keep
                     for visit, allowed in options
                 }
-                saver.orders.needs_hooks = True
-                saver.orders.eager = saver.orders.chunked if is_eager else set()
-                saver.weights.settle(
-                    [home if one.is_movable else Home.device for one in saver.weights.groups]
+                executor.orders.needs_hooks = True
+                executor.orders.eager = executor.orders.chunked if is_eager else set()
+                executor.weights.settle(
+                    [home if one.is_movable else Home.device for one in executor.weights.groups]
                 )
-                saver.mover.set_window(MIB)
-                prepare.used = keeping in saver.orders.keeping.values()
+                executor.mover.set_window(MIB)
+                prepare.used = keeping in executor.orders.keeping.values()
 
-        saver.before_round = before_round
+        executor.before_round = before_round
 
     return prepare
 

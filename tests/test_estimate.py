@@ -277,8 +277,8 @@ def test_a_count_is_a_floor_that_never_fits(cli):
 
 def test_a_count_and_the_cards_need_no_torch():
     code = """if True:
-        import sys, vramgov._cli.main
-        assert vramgov._cli.main.main(["estimate", "--params", "7e9"]) == vramgov._cli.main.main(["gpus"]) == 0
+        import sys; from vramgov._cli.main import main
+        assert main(["estimate", "--params", "7e9"]) == main(["gpus"]) == 0
         assert not {"torch", "numpy", "rich"} & set(sys.modules)"""
     out = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True)
     assert "RTX 3090" in out.stdout

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from training import DEVICE, assert_match, plain_step
 
 import vramgov
-from vramgov._savings.executor import saver_of
+from vramgov._savings.executor import executor_of
 from vramgov.chaos import Neighbour
 
 MIB = 2**20
@@ -166,5 +166,5 @@ def test_new_parameters_are_noticed_while_the_weights_cannot_come_back():
     budget_bytes = held_bytes() + memory().supply().overhead_bytes + 40 * MIB
     with vramgov.Governor(model, optimizer) as governor, vramgov.limit(budget_bytes):
         train(model, optimizer, lambda: governor.step(batch, lambda piece: loss_of(model, piece)))
-        assert saver_of(model).knows_every_parameter() and governor.plan.lower_bytes
+        assert executor_of(model).knows_every_parameter() and governor.plan.lower_bytes
     assert_match(model.parameters(), map(torch.from_numpy, expected), 1e-5)

@@ -141,7 +141,7 @@ def test_a_forked_child_neither_writes_nor_keeps_the_track(tmp_path):
     step()
     reading_end, writing_end = os.pipe()
     if (child := os.fork()) == 0:
-        governor._rig.scribe.close()
+        governor._rig.telemetry.close()
         os.write(writing_end, b"!")
         signal.pause()
     try:
@@ -225,12 +225,12 @@ def test_recording_a_loss_does_not_wait_for_the_card(tmp_path):
 @pytest.mark.skipif(HAS_VALUES, reason="every other test compares the loss there")
 def test_a_loss_comes_from_the_card_by_value(tmp_path):
     with governed(tmp_path)[0] as governor:
-        scribe, room = governor._rig.scribe, governor._engine.room
+        telemetry, room = governor._rig.telemetry, governor._engine.room
         for value in range(600):
             loss = torch.tensor(value / 2).cuda()
-            scribe.end_step(vramgov.StepResult(loss, [1], 0, 0, None, None, ""), 1, room, None)
+            telemetry.end_step(vramgov.StepResult(loss, [1], 0, 0, None, None, ""), 1, room, None)
             if value % 100 == 0:
-                scribe._recorder.flush()
+                telemetry._recorder.flush()
     assert [one["loss"] for one in records(tmp_path, "step")] == [i / 2 for i in range(600)]
 
 

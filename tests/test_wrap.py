@@ -24,7 +24,7 @@ from training import DEVICE, assert_match, at_most, cpu_only, needs_values
 
 import vramgov
 from vramgov._core import Home, Keeping
-from vramgov._savings.executor import saver_of
+from vramgov._savings.executor import executor_of
 
 
 def test_what_frameworks_do_to_a_model():
@@ -77,7 +77,7 @@ def test_compact_mode_saves_exactly_too_and_comes_off():
     vramgov.wrap(model, optimizer, "min", compact=True)
     forcing(Keeping.recompute)(model)
     train(model, optimizer, batch, loss_of, steps=2)
-    assert Keeping.recompute in saver_of(model).orders.keeping.values()
+    assert Keeping.recompute in executor_of(model).orders.keeping.values()
     assert {one.dtype for one in model.parameters()} == {torch.bfloat16}
     assert {one.dtype for one in vramgov.unwrap(model).parameters()} == {torch.float32}
     assert type(optimizer) is torch.optim.AdamW
@@ -148,7 +148,7 @@ def test_weights_of_eight_bits_are_streamed():
 
     with wrapped(stack(Quantised, 16)) as (model, *rest):
         train(model, *rest, steps=1)
-        assert saver_of(model).weights.is_away(model[0].codes)
+        assert executor_of(model).weights.is_away(model[0].codes)
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="it checks where the weights are only on a card")

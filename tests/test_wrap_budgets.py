@@ -21,7 +21,7 @@ from training import DEVICE, cpu_only
 
 import vramgov
 from vramgov import _torch
-from vramgov._savings.executor import saver_of
+from vramgov._savings.executor import executor_of
 
 
 @pytest.mark.parametrize("make", [models.gpt2, models.unet])
@@ -164,11 +164,11 @@ def test_thawed_parameters_are_measured():
         train(model, *rest, steps=2)
         model.requires_grad_(True)
         assert train(model, *rest) == pytest.approx(vramgov.plan_of(model).peak_bytes, rel=0.03)
-        planner = saver_of(model).planner
+        planner = executor_of(model).planner
         for is_trained in False, True:  # as a GAN's discriminator is
             model[0].requires_grad_(is_trained)
             train(model, *rest, steps=1)
-        assert saver_of(model).planner is planner
+        assert executor_of(model).planner is planner
 
 
 def test_a_second_wrapped_model_plans_within_the_first_ones_budget():
@@ -213,5 +213,5 @@ def test_on_a_card_every_budget_holds_and_the_peak_is_within_three_percent(casts
             peak_bytes = train(model, *rest, steps=2)
             assert memory().usage().reserved_bytes <= factor * least_bytes
             assert vramgov.plan_of(model).peak_bytes == pytest.approx(peak_bytes, rel=0.03)
-            windows += saver_of(model).plan.window_bytes > 0
+            windows += executor_of(model).plan.window_bytes > 0
     assert windows

@@ -19,7 +19,7 @@ from training import DEVICE, needs_values
 
 import vramgov
 from vramgov._core import Home, Keeping
-from vramgov._savings.executor import saver_of
+from vramgov._savings.executor import executor_of
 
 
 class Counting(Block):
@@ -226,7 +226,10 @@ def test_a_side_effect_outside_a_block_happens_once(make):
     with wrapped(pair(action)) as (model, *rest):
         forcing(Keeping.recompute)(model)
         train(model, *rest, steps=2)
-        assert [*saver_of(model).orders.keeping.values()][:2] == [Keeping.keep, Keeping.recompute]
+        assert [*executor_of(model).orders.keeping.values()][:2] == [
+            Keeping.keep,
+            Keeping.recompute,
+        ]
     assert read() - before == 2
 
 
@@ -244,7 +247,9 @@ def test_a_side_effect_that_starts_late_happens_once_or_is_refused():
         train(model, *rest, steps=1)
         due["add"] = True
         train(model, *rest, steps=2)
-        assert seen == {0, 1} and Keeping.keep not in [*saver_of(model).orders.keeping.values()][:2]
+        assert (
+            seen == {0, 1} and Keeping.keep not in [*executor_of(model).orders.keeping.values()][:2]
+        )
         due["write"] = True
         with pytest.raises(vramgov.Error, match="would write twice"):
             train(model, *rest, steps=1)
@@ -317,14 +322,14 @@ def test_a_write_to_a_streamed_weight_is_kept(write, first):
 def test_a_write_in_inference_mode_is_kept_and_planned_for(write):
     with wrapped(pair(id)) as (model, optimizer, batch, loss_of):
         train(model, optimizer, batch, loss_of, steps=1)
-        before, planner = model[0].up.weight.detach().clone(), saver_of(model).planner
+        before, planner = model[0].up.weight.detach().clone(), executor_of(model).planner
         model[0].action = lambda x: write(model[0].up)
         with torch.inference_mode():
             model(batch["x"])
         assert model[0].up.weight.equal(before / 2)
         model[0].action = id
         train(model, optimizer, batch, loss_of, steps=1)
-        assert saver_of(model).planner is not planner
+        assert executor_of(model).planner is not planner
 
 
 def test_weights_that_are_swapped_for_a_pass():
@@ -359,12 +364,12 @@ def test_a_write_through_data_that_starts_late_happens_once_under_recomputation(
 
 
 def test_attributes_and_views_of_a_weight_follow_it():
-    class Keeper(Block):
+    class CheckpointManager(Block):
         def forward(self, x):
             self.down.weight.uses = getattr(self.down.weight, "uses", 0) + 1
             return super().forward(x + self.row) / self.down.weight.uses
 
-    made = stack(Keeper, 128)
+    made = stack(CheckpointManager, 128)
 
     def make_optimizer(model):
         for one in model[:4]:

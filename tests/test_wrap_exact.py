@@ -20,7 +20,7 @@ from training import DEVICE, assert_match, needs_values, on_device, relative_err
 
 import vramgov
 from vramgov._core import Home, Keeping
-from vramgov._savings.executor import saver_of
+from vramgov._savings.executor import executor_of
 
 SAVINGS = [
     (Keeping.recompute_from_lower, Home.streamed),
@@ -122,7 +122,7 @@ def test_under_autocast_only_a_chunked_loss_rounds_otherwise_and_no_worse(classe
     with wrapped((model, {}, None)):
         forcing(Keeping.recompute, Home.streamed, is_eager=True)(model)
         steps = [gradients_of(model, inputs) for _ in range(2)]
-        assert bool(saver_of(model).orders.chunked) == (classes == 2048)
+        assert bool(executor_of(model).orders.chunked) == (classes == 2048)
     for ours in steps:
         assert 1e-3 < relative_error(ours, exact) < 1.05 * relative_error(plain, exact)
         assert classes == 2048 or relative_error(ours, plain) < 1e-6
@@ -172,7 +172,7 @@ def test_an_adapter_on_a_frozen_model_with_no_optimizer_given():
     for one in (model, twin):
         train(one, adamw(one), batch, loss_of)
     assert "stream weights" in str(vramgov.plan_of(model))
-    assert Keeping.recompute in saver_of(model).orders.keeping.values()
+    assert Keeping.recompute in executor_of(model).orders.keeping.values()
     assert_match(vramgov.unwrap(model).parameters(), twin.parameters(), 1e-5)
 
 

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "cuda/card.h"
-#include "cuda/census.h"
 #include "cuda/cuda_abi.h"
 #include "os/library.h"
+#include "os/process_list.h"
 
 namespace vramgov {
 

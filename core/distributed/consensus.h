@@ -31,7 +31,7 @@ enum class Topic : std::uint8_t {
 // What any rank may ask of all, since its clock, its signals and its disk are its own.
 enum Wish : std::uint8_t { kWishSave = 1, kWishStop = 2, kWishReport = 4 };
 
-struct Word {
+struct RankMessage {
   Topic topic = Topic::kOpening;
   std::int64_t detail = 0;  // which must be the same on all ranks
   Standing standing = Standing::kFine;
@@ -47,7 +47,7 @@ enum class Turn : std::uint8_t {
   kFailed,
 };
 
-struct Ruling {
+struct RankDecision {
   Turn turn = Turn::kGo;
   int rank = 0;                   // that is the cause
   Topic topic = Topic::kOpening;  // that rank's
@@ -57,28 +57,28 @@ struct Ruling {
 
 // One rank says its word, each sends a row of `said` to each one's `table`, and all read the
 // ruling. Not thread-safe.
-class Meeting {
+class Consensus {
  public:
   static constexpr int kMostNumbers = 64;
   static constexpr int kMostFlags = 64 * kMostNumbers;
 
-  explicit Meeting(int size);
+  explicit Consensus(int size);
 
   // These throw InvalidInput if there are too many.
-  void say(const Word& word, const std::vector<double>& numbers);
-  void say_flags(const Word& word, const std::vector<bool>& flags);
+  void say(const RankMessage& word, const std::vector<double>& numbers);
+  void say_flags(const RankMessage& word, const std::vector<bool>& flags);
 
   std::span<std::int64_t> said() { return said_; }
   std::span<std::int64_t> table() { return table_; }
 
-  Ruling rule() const;
+  RankDecision rule() const;
   // A row for each rank.
   std::vector<std::vector<double>> numbers(int count) const;
   // Those that any rank has set.
   std::vector<bool> flags(int count) const;
 
  private:
-  std::span<std::int64_t> begin(const Word& word, bool has_room);
+  std::span<std::int64_t> begin(const RankMessage& word, bool has_room);
   void copy_for_all();
   std::span<const std::int64_t> body_of(int rank) const;
 

@@ -17,7 +17,7 @@ std::string split_text(const Step& step) {
 
 }  // namespace
 
-std::vector<Event> Narrator::tell(Step& step, const Circumstances& now) {
+std::vector<Event> ChangeExplainer::tell(Step& step, const Circumstances& now) {
   std::vector<Event> events;
   const std::optional<Moment> last = std::exchange(last_, Moment{step, now});
   if (!last) {
@@ -54,7 +54,7 @@ std::vector<Event> Narrator::tell(Step& step, const Circumstances& now) {
   return events;
 }
 
-Narrator::Reason Narrator::explain(const Moment& before, const Moment& now) {
+ChangeExplainer::Reason ChangeExplainer::explain(const Moment& before, const Moment& now) {
   if (before.step.pieces == 1 && now.step.pieces == 1) return {"batch", {}};
   if (now.circumstances.policy != before.circumstances.policy) {
     return {"policy", "the policy changed"};

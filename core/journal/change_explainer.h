@@ -24,7 +24,7 @@ struct Event {
 };
 
 // Pure. Not thread-safe.
-class Narrator {
+class ChangeExplainer {
  public:
   // Sets the step's `cause`. A micro-batch that only follows the batch's shape is no event.
   std::vector<Event> tell(Step& step, const Circumstances& now);

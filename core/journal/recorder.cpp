@@ -89,7 +89,7 @@ bool Recorder::end_step(const Outcome& outcome, const Usage& usage, const Room& 
       .saved_bytes = saved_bytes_.value_or(0)};
   const Circumstances circumstances = {room.calm_bytes, outcome.elements_per_sample,
                                        outcome.is_trimmed, policies_};
-  for (const Event& event : narrator_.tell(step, circumstances)) tell(event);
+  for (const Event& event : explainer_.tell(step, circumstances)) tell(event);
   std::uint32_t* const late_loss = outcome.loss ? nullptr : std::exchange(claimed_, nullptr);
   claims_ += late_loss != nullptr ? 1 : 0;
   if (writer_) writer_->add(step, late_loss);

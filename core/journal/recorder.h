@@ -75,7 +75,7 @@ class Recorder {
   std::function<Bytes()> limit_bytes_;
   std::unique_ptr<Writer> writer_;
   std::unique_ptr<Listener> listener_;
-  Narrator narrator_;
+  ChangeExplainer explainer_;
   std::atomic<std::int64_t> step_ = 0;  // that runs, or ran last
   std::int64_t total_retries_ = 0;
   std::optional<double> since_seconds_;  // the last step's end, or the first one's start

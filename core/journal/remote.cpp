@@ -5,9 +5,9 @@
 #include <random>
 #include <tuple>
 
-#include "cuda/census.h"
 #include "os/local_socket.h"
 #include "os/process.h"
+#include "os/process_list.h"
 
 namespace vramgov::journal {
 namespace {

@@ -8,9 +8,9 @@
 #include <deque>
 #include <utility>
 
-#include "cuda/census.h"
 #include "os/file_lock.h"
 #include "os/process.h"
+#include "os/process_list.h"
 
 namespace vramgov::journal {
 namespace {

@@ -9,8 +9,8 @@
 namespace vramgov {
 
 Member::Member(const std::string& terms) : terms_(Terms::from_text(terms)) {
-  if (const auto page = SharedPage::open(terms_.board_path, terms_.name, sizeof(Board))) {
-    board_ = static_cast<Board*>(page->data());
+  if (const auto page = SharedPage::open(terms_.board_path, terms_.name, sizeof(JobStatus))) {
+    board_ = static_cast<JobStatus*>(page->data());
   }
   ++board_->members;
 }

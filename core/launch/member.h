@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "launch/board.h"
+#include "launch/job_status.h"
 #include "memory/device.h"
 
 namespace vramgov {
@@ -28,8 +28,8 @@ class Member {
   explicit Member(const std::string& terms);
 
   Terms terms_;
-  Board own_board_{};  // if `run` is gone
-  Board* board_ = &own_board_;
+  JobStatus own_board_{};  // if `run` is gone
+  JobStatus* board_ = &own_board_;
 };
 
 }  // namespace vramgov

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "cuda/census.h"
 #include "launch/holder.h"
+#include "os/process_list.h"
 
 namespace vramgov {
 

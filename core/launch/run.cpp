@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "cuda/cuda_device.h"
-#include "launch/lookout.h"
+#include "launch/escape_monitor.h"
 #include "launch/report.h"
 #include "launch/restart.h"
 #include "os/clock.h"
@@ -33,7 +33,7 @@ Terms named_terms() {
 Run::Run(std::vector<std::string> command, const DeviceChoice& choice, const Allowance& allowance)
     : command_(std::move(command)),
       terms_(named_terms()),
-      page_(SharedPage::create(terms_.name, sizeof(Board))),
+      page_(SharedPage::create(terms_.name, sizeof(JobStatus))),
       holder_(terms_.name, open_devices(choice)) {
   if (const char flag = isolating_flag(command_)) {
     throw InvalidInput(std::string("Cannot attach to a Python that is started with -") + flag +
@@ -48,7 +48,8 @@ Run::Run(std::vector<std::string> command, const DeviceChoice& choice, const All
     terms_.devices.push_back(device->identity());
     device_names_.push_back(device->name());
   }
-  const int cards = choice.any_card ? std::min<int>(CudaDevice::count(), Board::kMostDevices) : 0;
+  const int cards =
+      choice.any_card ? std::min<int>(CudaDevice::count(), JobStatus::kMostDevices) : 0;
   for (int index = 1; index < cards; ++index) {
     terms_.devices.push_back(uuid_text(CudaDevice(index).uuid()));
     device_names_.push_back("cuda:" + std::to_string(index));
@@ -150,7 +151,7 @@ void Run::close_journal(const Ending& ending) {
 }
 
 Ending Run::watch(Child& child) {
-  Lookout lookout(child.pid(), terms_.name);
+  EscapeMonitor lookout(child.pid(), terms_.name);
   bool stopped = false;
   double next_look_seconds = steady_seconds() + kLookSeconds;
   while (true) {

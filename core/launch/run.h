@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "launch/board.h"
 #include "launch/devices.h"
 #include "launch/holder.h"
+#include "launch/job_status.h"
 #include "launch/watcher.h"
 #include "os/child.h"
 #include "os/shared_page.h"
@@ -32,7 +32,7 @@ class Run {
   Ending execute(const std::vector<std::string>& environment);
 
  private:
-  Board& board() const { return *static_cast<Board*>(page_.data()); }
+  JobStatus& board() const { return *static_cast<JobStatus*>(page_.data()); }
   std::string where() const;
   Ending run_once(std::vector<std::string> environment, int restarts);
   Ending watch(Child& child);

@@ -41,7 +41,7 @@ void Watcher::open(Watched& device) {
   device.writer = std::make_unique<journal::Writer>(run_dir_, track, identity);
 }
 
-void Watcher::look(Board& board) {
+void Watcher::look(JobStatus& board) {
   for (std::size_t slot = 0; slot < devices_.size() && !has_failed_; ++slot) {
     try {
       look_at(slot, board);
@@ -52,11 +52,11 @@ void Watcher::look(Board& board) {
   }
 }
 
-void Watcher::look_at(std::size_t slot, Board& board) {
+void Watcher::look_at(std::size_t slot, JobStatus& board) {
   Watched& device = devices_[slot];
   journal::Levels levels;
   std::set<int> pids;
-  for (Board::Seat& seat : board.seats) {
+  for (JobStatus::Seat& seat : board.seats) {
     const int pid = seat.pid;
     if (pid <= 0 || seat.device != slot) continue;
     const Bytes own_bytes = seat.gauge.on_device.take_peak();

@@ -10,7 +10,7 @@
 
 #include "cuda/nvml.h"
 #include "journal/writer.h"
-#include "launch/board.h"
+#include "launch/job_status.h"
 #include "os/host_sensor.h"
 
 namespace vramgov {
@@ -28,7 +28,7 @@ class Watcher {
   ~Watcher() { close("The job was not started, or `run` failed.", {}); }
 
   // Takes the peaks since the last look off the board.
-  void look(Board& board);
+  void look(JobStatus& board);
   void note(std::string_view kind, const std::string& text, const journal::Fields& fields = {});
   // Only the first call counts.
   void close(const std::string& text, const journal::Fields& fields);
@@ -48,7 +48,7 @@ class Watcher {
   };
 
   void open(Watched& device);
-  void look_at(std::size_t slot, Board& board);
+  void look_at(std::size_t slot, JobStatus& board);
   static void write(Watched& device, const journal::Levels& levels);
   void add_neighbours(const Watched& device, const std::set<int>& pids, journal::Levels& levels);
 

@@ -36,7 +36,7 @@ Costs::Costs(const Profile& profile, const Situation& situation, int pieces, boo
   // A gradient on its way to its parameter is as large whatever the batch.
   std::vector<Bytes> fixed_bytes(visits);
   for (const Group& group : profile.groups) fixed_bytes[group.visit] += group.gradient_bytes;
-  for (const Visit& visit : profile.visits) {
+  for (const BlockCall& visit : profile.visits) {
     forward_seconds_ += visit.seconds * situation.scale;
     if (overlaps) window_bytes_ = std::max(window_bytes_, scaled(visit.sent_bytes));
   }
@@ -48,7 +48,7 @@ Costs::Costs(const Profile& profile, const Situation& situation, int pieces, boo
   problem_.lower_budget_bytes = situation.lower_room_bytes;
   problem_.base_bytes.assign(2 * visits + 1, situation.other_bytes + 2 * window_bytes_);
   for (int index = 0; index < visits; ++index) {
-    const Visit& visit = profile.visits[index];
+    const BlockCall& visit = profile.visits[index];
     const Bytes fixed = std::clamp<Bytes>(visit.backward_bytes, 0, fixed_bytes[index]);
     problem_.base_bytes[index] += scaled(visit.forward_bytes);
     problem_.base_bytes[problem_.backward_moment(index)] +=
@@ -87,7 +87,7 @@ double Costs::transfer_seconds(double bytes, double beside_seconds) const {
 }
 
 void Costs::add_keeping(int index) {
-  const Visit& visit = profile_.visits[index];
+  const BlockCall& visit = profile_.visits[index];
   const Bytes kept = scaled(visit.kept_bytes);
   const Bytes inputs = scaled(visit.input_bytes);
   const Bytes remade = scaled(visit.remade_backward_bytes);
@@ -125,7 +125,7 @@ void Costs::add_keeping(int index) {
 
 // Pieces are weighed by the operators of their loss, which chunks would hide.
 void Costs::add_chunking(int index) {
-  const Visit& visit = profile_.visits[index];
+  const BlockCall& visit = profile_.visits[index];
   const Head& head = visit.head;
   if (head.loss_bytes == 0) return;
   const Bytes lasting = scaled(head.lasting_bytes);

@@ -32,7 +32,7 @@ struct Head {
 };
 
 // One call of a block or of a layer between blocks, up to the next one's start.
-struct Visit {
+struct BlockCall {
   // Above what was allocated at the start, with all activations away and no weights counted.
   Bytes forward_bytes = 0;
   Bytes backward_bytes = 0;
@@ -66,7 +66,7 @@ struct Group {
 };
 
 struct Profile {
-  std::vector<Visit> visits;
+  std::vector<BlockCall> visits;
   std::vector<Group> groups;
   double link_bytes_per_second = 0;
   Timeline timeline = {};  // NOLINT(readability-redundant-member-init): GCC warns without it

@@ -4,40 +4,40 @@
 
 namespace vramgov::plan {
 
-std::vector<int> Yardstick::begin_survey(const Demand& demand) {
+std::vector<int> ProfileScaler::begin_survey(const Demand& demand) {
   room_bytes_ = demand.room_bytes;
   // A batch that can be split is here because its smallest piece does not fit as it is.
   if (demand.fewest_samples > 0) return {std::min(demand.fewest_samples, demand.samples)};
   return demand.samples > 2 ? std::vector{demand.samples, 2} : std::vector{demand.samples};
 }
 
-void Yardstick::surveyed(int samples, std::int64_t elements_per_sample) {
+void ProfileScaler::surveyed(int samples, std::int64_t elements_per_sample) {
   samples_ = std::max(samples, 1);
   elements_ = most_elements_ = std::max<std::int64_t>(elements_per_sample, 1);
 }
 
 // What does not grow with the batch looks too large when a small one is scaled far up.
-bool Yardstick::is_rough(const Demand& demand, int piece_samples) const {
+bool ProfileScaler::is_rough(const Demand& demand, int piece_samples) const {
   return (piece_samples > 0 ? piece_samples : demand.samples) >= 4 * samples_;
 }
 
-int Yardstick::second_survey(const Demand& demand, int piece_samples) const {
+int ProfileScaler::second_survey(const Demand& demand, int piece_samples) const {
   if (demand.fewest_samples == 0 || !is_rough(demand, piece_samples)) return 0;
   return piece_samples > 0 ? piece_samples : demand.samples;
 }
 
-bool Yardstick::wants_survey(const Demand& demand, int piece_samples) const {
+bool ProfileScaler::wants_survey(const Demand& demand, int piece_samples) const {
   const bool has_more_room = demand.room_bytes - room_bytes_ > room_bytes_ / 4;
   return (is_rough(demand, piece_samples) && has_more_room) ||
          demand.elements_per_sample > 2 * elements_;
 }
 
-bool Yardstick::is_outgrown_by(std::int64_t elements_per_sample) {
+bool ProfileScaler::is_outgrown_by(std::int64_t elements_per_sample) {
   most_elements_ = std::max(most_elements_, elements_per_sample);
   return elements_per_sample > elements_ + elements_ / 10;
 }
 
-Situation Yardstick::sized(Situation situation, const Demand& demand) const {
+Situation ProfileScaler::sized(Situation situation, const Demand& demand) const {
   const double longer = 1.0 * std::max<std::int64_t>(demand.elements_per_sample, 1) / elements_;
   // Attention may grow with the square of the length.
   situation.scale = 1.0 * demand.samples / samples_ * longer * std::max(longer, 1.0);

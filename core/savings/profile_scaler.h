@@ -17,7 +17,7 @@ struct Demand {
 };
 
 // `piece_samples` is that of the plan in use: 0 for a whole batch, or without a plan.
-class Yardstick {
+class ProfileScaler {
  public:
   // The numbers of samples to survey, until one fits.
   std::vector<int> begin_survey(const Demand& demand);

@@ -18,17 +18,17 @@ from . import _arguments, _core, _memory
 from ._batch.batch import Batch, CustomBatch, SplitFunction
 from ._checkpoint.arguments import open_store, read_cadence
 from ._checkpoint.contents import Contents
-from ._checkpoint.distributed_manager import JointKeeper
+from ._checkpoint.distributed_manager import DistributedCheckpointManager
 from ._checkpoint.generators import run_generators
-from ._checkpoint.manager import Keeper
+from ._checkpoint.manager import CheckpointManager
 from ._checkpoint.position import Position
-from ._checkpoint.save_group import Party, Ranks
+from ._checkpoint.save_group import Ranks, SaveGroup
 from ._core import Error, InvalidInput
-from ._distributed.choice import team_for
+from ._distributed.choice import data_parallel_of
 from ._engine.engine import Engine
 from ._engine.gradients import Gradients
 from ._engine.job import Rig
-from ._engine.placement import Residence
+from ._engine.placement import Placement
 from ._engine.spill import lasting_tensors
 from ._engine.stepper import HalfUpdated, Stepper, StepResult
 from ._engine.update import Update
@@ -36,11 +36,11 @@ from ._memory.limit import Limit
 from ._memory.transfers import finish_uploads
 from ._savings.executor import take_over
 from ._savings.host_budget import HostBudget, read_host_budget
-from ._savings.manager import Steering
+from ._savings.manager import SavingsManager
 from ._savings.summary import Plan, summarise
 from ._state.forward_state import ForwardState
-from ._telemetry.oom_report.reporter import Coroner
-from ._telemetry.telemetry import Scribe
+from ._telemetry.oom_report.reporter import OomReporter
+from ._telemetry.telemetry import Telemetry
 from .policy import Always, Policy, Size, read_budget, read_folder
 
 T = TypeVar("T")
@@ -75,8 +75,8 @@ class Governor:
         checkpoint_every: int | str | timedelta | None = None,
         keep_checkpoints: int | None = 3,
     ) -> None:
-        team = team_for(model)
-        model, is_sharded = (team.module, team.is_sharded) if team else (model, False)
+        parallel = data_parallel_of(model)
+        model, is_sharded = (parallel.module, parallel.is_sharded) if parallel else (model, False)
         _arguments.check_training(model, optimizer, scheduler, scaler, max_grad_norm, is_sharded)
         mode, self._split_function = _arguments.read_split(split)
         core_policy = _arguments.read_policy(policy)
@@ -84,13 +84,15 @@ class Governor:
         host = read_host_budget(host_budget, spill_dir)
         cadence = read_cadence(checkpoint_every)
         saves_in = run_dir if self._keeps_checkpoints else None
-        party = Ranks(team) if team and saves_in is not None else Party()
-        store = open_store(saves_in, checkpoint_every, keep_checkpoints, party)
+        save_group = Ranks(parallel) if parallel and saves_in is not None else SaveGroup()
+        store = open_store(saves_in, checkpoint_every, keep_checkpoints, save_group)
         take_over(model)
         if is_sharded and device is not None:
             raise InvalidInput("A sharded model computes on its mesh's device: leave out device=.")
         must_move = device is not None
-        device = _arguments.read_device(model, team.device if team and is_sharded else device)
+        device = _arguments.read_device(
+            model, parallel.device if parallel and is_sharded else device
+        )
 
         self._host_budget = HostBudget(device, host)
         memory = _memory.attach(device)
@@ -99,26 +101,26 @@ class Governor:
         limit = Limit(memory, core_policy.keep_free_bytes)
         self._close = weakref.finalize(self, limit.close)
         self._close.atexit = False
-        self._team = gradients.team = team
-        if team is not None:
+        self._parallel = gradients.parallel = parallel
+        if parallel is not None:
             lift_limit = partial(limit.set, _core.UNLIMITED)
-            team.start(device, gradients.trained, lift_limit, memory.release_cache)
-        steering = Steering(model, optimizer, device, memory)
+            parallel.start(device, gradients.trained, lift_limit, memory.release_cache)
+        manager = SavingsManager(model, optimizer, device, memory)
         state = ForwardState(model, device)
-        scribe = Scribe(memory, policy or Policy(), self._follow)
-        coroner = Coroner(model, optimizer, device, memory)
+        telemetry = Telemetry(memory, policy or Policy(), self._follow)
+        oom_reporter = OomReporter(model, optimizer, device, memory)
         self._rig = Rig(
-            model, device, memory, limit, state, gradients, scaler, steering, scribe, coroner
+            model, device, memory, limit, state, gradients, scaler, manager, telemetry, oom_reporter
         )
         may_save = savings and optimizer is not None and memory.exact and not is_sharded
         self._engine = Engine(self._rig, core_policy, mode, may_save)
         self._update = Update(self._rig, optimizer, max_grad_norm) if optimizer else None
         if self._update and self._update.needs_closure and scaler and scaler.is_enabled():
             raise InvalidInput("A GradScaler cannot drive an optimizer that needs a closure.")
-        self._residence = Residence(self._engine, optimizer)
+        self._placement = Placement(self._engine, optimizer)
         self.budget = budget
         if must_move:
-            self._residence.move_in()
+            self._placement.move_in()
 
         parts = {
             "scheduler": scheduler,
@@ -127,22 +129,22 @@ class Governor:
         self._contents = Contents(
             model, optimizer, {k: v for k, v in parts.items() if v is not None}
         )
-        self._position = Position(run_generators(model, device), party.size)
+        self._position = Position(run_generators(model, device), save_group.size)
         self._stepper = Stepper(self._engine, self._contents, self._position, scheduler)
-        self._keeper: Keeper | None = None
-        scribe.open(run_dir, device)
+        self._checkpoints: CheckpointManager | None = None
+        telemetry.open(run_dir, device)
         if store is not None:
-            run = self._rig, self._residence, self._contents, self._position
-            self._keeper = (JointKeeper if team else Keeper)(
-                *run, party, store, cadence, scribe.note_checkpoint
+            run = self._rig, self._placement, self._contents, self._position
+            self._checkpoints = (DistributedCheckpointManager if parallel else CheckpointManager)(
+                *run, save_group, store, cadence, telemetry.note_checkpoint
             )
-            self._stepper.writer = self._keeper.writer
+            self._stepper.writer = self._checkpoints.writer
 
     @property
     def plan(self) -> Plan | None:
         """The savings in use; nothing while splitting is enough."""
-        saver = self._rig.steering.saver
-        return summarise(saver) if saver else None
+        executor = self._rig.savings.executor
+        return summarise(executor) if executor else None
 
     @property
     def device(self) -> torch.device:
@@ -167,7 +169,7 @@ class Governor:
     @budget.setter
     def budget(self, value: Size | None) -> None:
         budget = read_budget(value)
-        self._rig.scribe.set_budget(budget)
+        self._rig.telemetry.set_budget(budget)
         self._set_budget(budget)
 
     def _follow(self, budget: int | str | None, policy: _core.Policy) -> None:
@@ -180,7 +182,7 @@ class Governor:
         self._engine.smallest = budget == "min"
         self._engine.budget_bytes = budget if isinstance(budget, int) else _core.UNLIMITED
         if not self._rig.limit.in_step and self._close.alive:
-            self._residence.hold_budget()
+            self._placement.hold_budget()
 
     def step(self, batch: Any, loss_function: Callable[[Any], Any]) -> StepResult:
         """One update from the whole of `batch`.
@@ -212,45 +214,45 @@ class Governor:
     def register(self, **objects: Any) -> None:
         """Adds objects to every checkpoint, under these names. Call it before `resume`."""
         for name, one in objects.items():
-            if self._keeper and name in self._keeper.unclaimed:
+            if self._checkpoints and name in self._checkpoints.unclaimed:
                 raise InvalidInput(f"Register {name!r} before resume(), which has left it out.")
             self._contents.register(name, one)
 
     def save(self, wait: bool = False) -> None:
         """Saves the run as it is now. Unless it is to `wait`, the disk's part is done meanwhile."""
-        keeper = self._require_keeper("save")
+        checkpoints = self._require_checkpoints("save")
         self._stepper.require_whole()
-        keeper.save(wait)
+        checkpoints.save(wait)
 
     def resume(self, source: str | os.PathLike[str] | None = None) -> int:
         """Restores the newest whole checkpoint, and returns its step; 0 if there is none.
 
         `source` is another run's folder, or one checkpoint's.
         """
-        keeper = self._require_keeper("resume")
-        return keeper.resume(None if source is None else Path(read_folder(source, "source")))
+        checkpoints = self._require_checkpoints("resume")
+        return checkpoints.resume(None if source is None else Path(read_folder(source, "source")))
 
     def close(self) -> None:
         """Waits for a save, lifts the budget and stops the sensors. Closing twice is harmless."""
         if self._rig.limit.in_step:
             raise Error("A governor cannot be closed within its own step.")
         try:
-            if self._keeper:
-                self._keeper.close()
+            if self._checkpoints:
+                self._checkpoints.close()
         finally:
             self._close()
-            self._rig.scribe.close()
-            self._rig.steering.disengage()
+            self._rig.telemetry.close()
+            self._rig.savings.disengage()
             self._host_budget.close()
             self._position.close()
-            if self._team:
-                self._team.close()
+            if self._parallel:
+                self._parallel.close()
 
     def __enter__(self) -> "Governor":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._rig.scribe.note_failure(error)
+        self._rig.telemetry.note_failure(error)
         self.close()
 
     def _require_idle(self) -> None:
@@ -259,11 +261,11 @@ class Governor:
         if self._rig.limit.in_step:
             raise Error("A governor runs one step() or map() at a time, and one is running.")
 
-    def _require_keeper(self, what: str) -> Keeper:
+    def _require_checkpoints(self, what: str) -> CheckpointManager:
         self._require_idle()
-        if self._keeper is None:
+        if self._checkpoints is None:
             raise InvalidInput(f"To {what}, the governor needs a folder: Governor(run_dir=...).")
-        return self._keeper
+        return self._checkpoints
 
     def _run(self, batch: Any, function: Any, action: Action, trains: bool) -> Any:
         self._require_idle()
@@ -273,10 +275,10 @@ class Governor:
             raise InvalidInput(f"Expected a function of the batch after the batch, not a {kind}.")
         govern = partial(self._govern, batch, function, action, trains)
         try:
-            return self._keeper.run(govern, trains) if self._keeper else govern()
+            return self._checkpoints.run(govern, trains) if self._checkpoints else govern()
         except Exception as error:
-            self._rig.coroner.explain(error, batch, self._engine.budget_bytes)
-            self._rig.scribe.note_failure(error)
+            self._rig.oom_reporter.explain(error, batch, self._engine.budget_bytes)
+            self._rig.telemetry.note_failure(error)
             raise
 
     def _read(self, batch: Any, trains: bool) -> Batch:
@@ -284,14 +286,14 @@ class Governor:
         try:
             return CustomBatch(batch, split) if split else Batch(batch)
         except Exception as error:
-            if self._team:
-                self._team.fail(error, trains)
+            if self._parallel:
+                self._parallel.fail(error, trains)
             raise
 
     def _govern(self, batch: Any, function: Any, action: Action, trains: bool) -> Any:
         rig = self._rig
-        rig.scribe.begin_step(self.steps + trains)
-        rig.coroner.evidence = None
+        rig.telemetry.begin_step(self.steps + trains)
+        rig.oom_reporter.evidence = None
         rig.limit.in_step, fits = True, True
         try:
             rig.limit.set(_core.UNLIMITED)
@@ -302,11 +304,11 @@ class Governor:
         except (_core.DoesNotFit, HalfUpdated):
             fits = False
             # The other ranks have raised already, so this one cannot try again.
-            if not (self._contents.is_whole and rig.scribe.take_back()) or self._team:
+            if not (self._contents.is_whole and rig.telemetry.take_back()) or self._parallel:
                 raise
         finally:
             self._rig.limit.in_step = False
-            self._residence.hold_budget(fits)
+            self._placement.hold_budget(fits)
             with suppress(RuntimeError):  # after a device fault, whose own error says more
                 finish_uploads()
         return self._govern(batch, function, action, trains)

@@ -16,10 +16,10 @@ from ._core import Aim, DoesNotFit, InvalidInput, format_size
 from ._memory.limit import Limit
 from ._memory.oom import is_out_of_memory, release_frames
 from ._savings import eviction
-from ._savings.executor import Saver, saver_of, take_over
+from ._savings.executor import PlanExecutor, executor_of, take_over
 from ._savings.host_budget import Folder, HostBudget, read_host_budget
 from ._savings.summary import Plan, describe_pass, describe_peak, list_savings, summarise
-from ._telemetry.oom_report.reporter import Coroner
+from ._telemetry.oom_report.reporter import OomReporter
 from .policy import Size, read_budget
 
 log = logging.getLogger("vramgov")
@@ -64,12 +64,12 @@ def wrap(
         wrapper is not None
         and optimizer in (None, wrapper.optimizer)
         and compact <= (model in _compacted)
-        and wrapper.saver.knows_every_parameter()
+        and wrapper.executor.knows_every_parameter()
     ):
         wrapper.set_budget(wanted, host)
         return model
     if wrapper is not None:
-        device, optimizer = device or wrapper.saver.device, optimizer or wrapper.optimizer
+        device, optimizer = device or wrapper.executor.device, optimizer or wrapper.optimizer
         unwrap(model)
     take_over(model)
     _Wrapper(model, optimizer, wanted, host, _arguments.read_device(model, device), compact)
@@ -89,8 +89,8 @@ def unwrap(model: M) -> M:
 
 def plan_of(model: nn.Module) -> Plan | None:
     """The savings that a wrapped or governed model uses; nothing before they have been planned."""
-    saver = saver_of(model)
-    return summarise(saver) if saver else None
+    executor = executor_of(model)
+    return summarise(executor) if executor else None
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -100,8 +100,8 @@ def _is_plain(tensor: Tensor) -> bool:
 def _wrapper_of(model: Any) -> "_Wrapper | None":
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    saver = saver_of(model)
-    return saver.owner if saver and saver.model is model else None
+    executor = executor_of(model)
+    return executor.owner if executor and executor.model is model else None
 
 
 class _Wrapper:
@@ -117,10 +117,10 @@ class _Wrapper:
         self.optimizer = optimizer
         self.host, self._host_budget = host, HostBudget(device, host)
         self._memory = _memory.attach(device, may_fall_back=False)
-        self._coroner = Coroner(model, optimizer, device, self._memory)
+        self._oom_reporter = OomReporter(model, optimizer, device, self._memory)
         self._inputs: list[Tensor] = []  # of the last round, without their values
         self._gauge = _core.RoomGauge(_arguments.read_policy(None))
-        self._yardstick = _core.Yardstick()
+        self._profile_scaler = _core.ProfileScaler()
         self._surveyed: set[Tensor] = set()  # the parameters that were trained then
         self._covered: list[Tensor] = []  # last found among them; tensors hash slowly
         self._without_gradient: list[Tensor] = []
@@ -139,31 +139,33 @@ class _Wrapper:
                 self._check_compact_floor(model, budget, device)  # rounding cannot be undone
                 _compact.make_compact(model, optimizer)
                 _compacted[model] = weakref.ref(optimizer)
-            self.saver = saver = Saver(model, optimizer, device, self._memory)
+            self.executor = executor = PlanExecutor(model, optimizer, device, self._memory)
             self._memory.adopt(
-                t for one in model.parameters() for t in saver.weights.tensors_of(one)
+                t for one in model.parameters() for t in executor.weights.tensors_of(one)
             )
             self._check_floor(budget, self._situation(room), room)
         except BaseException:
             self._release()
             self._host_budget.close()
             raise
-        saver.owner, saver.before_round = self, self._before_round
-        saver.passes.on_failure = lambda error: self.explain(error, saver.passes.place[0], False)
-        saver.install()
+        executor.owner, executor.before_round = self, self._before_round
+        executor.passes.on_failure = lambda error: self.explain(
+            error, executor.passes.place[0], False
+        )
+        executor.install()
         _wrappers.add(self)
         _backward_watch.start()
         try:
             if any(one.device != device for one in model.parameters()):
                 self._set_room(room)
-                saver.arrive()
+                executor.arrive()
             self._enforce(budget, self._situation(room))
         except BaseException:
             unwrap(model)
             raise
 
     def set_budget(self, budget: Budget, host: _core.HostBudget) -> None:
-        device, room = self.saver.device, self._room(budget)
+        device, room = self.executor.device, self._room(budget)
         before, self._host_budget = self._host_budget, HostBudget(device, host)
         before.close()
         try:
@@ -179,9 +181,9 @@ class _Wrapper:
     def close(self) -> None:
         self._limit.rest(_core.UNLIMITED)
         try:
-            self.saver.remove()
+            self.executor.remove()
         except BaseException:
-            self.saver.leave_device()
+            self.executor.leave_device()
             self._limit.rest(self._cap_bytes(self._budget))
             raise
         _wrappers.discard(self)
@@ -193,21 +195,21 @@ class _Wrapper:
     @property
     def yields(self) -> bool:
         """To a governor: it is there for compact mode alone, which stays until `unwrap`."""
-        return self.saver.model in _compacted and self._budget is None
+        return self.executor.model in _compacted and self._budget is None
 
     def _enforce(self, budget: Budget, situation: _core.Situation) -> None:
-        saver, cap_bytes = self.saver, self._cap_bytes(budget)
+        executor, cap_bytes = self.executor, self._cap_bytes(budget)
         self._budget = budget
         # Tensors that come and go fragment fixed segments, and the user's loop cannot retry a step.
-        if isinstance(budget, int) and saver.mover.on_gpu and not self._expands:
+        if isinstance(budget, int) and executor.mover.on_gpu and not self._expands:
             is_ours = any(one._expands for one in _wrappers)
             self._expands = is_ours or not _torch.uses_expandable_segments()
             _torch.configure_allocator("expandable_segments:True")
         self._limit.rest(_core.UNLIMITED)
-        if saver.planner is not None:
+        if executor.planner is not None:
             self._follow(situation)
         elif self._memory.usage().allocated_bytes > cap_bytes:
-            saver.leave_device()
+            executor.leave_device()
         self._limit.rest(cap_bytes)
 
     def _room(self, budget: Budget) -> _core.Room:
@@ -216,31 +218,31 @@ class _Wrapper:
 
     def _set_room(self, room: _core.Room) -> None:
         """Without a size nothing refuses the CPU's tensors, so half of the RAM is left free."""
-        saver = self.saver
-        is_refused = saver.mover.on_gpu or isinstance(self._budget, int)
-        saver.room_bytes = room.calm_bytes if is_refused else room.calm_bytes // 2
-        saver.prefers_device = self._budget != "min"
+        executor = self.executor
+        is_refused = executor.mover.on_gpu or isinstance(self._budget, int)
+        executor.room_bytes = room.calm_bytes if is_refused else room.calm_bytes // 2
+        executor.prefers_device = self._budget != "min"
 
     def _cap_bytes(self, budget: Budget) -> int:
         return self._gauge.cap(budget if isinstance(budget, int) else _core.UNLIMITED)
 
     def _situation(self, room: _core.Room, stamp: object = None) -> _core.Situation:
-        situation = self.saver.sizes.situation(room.calm_bytes, stamp)
+        situation = self.executor.sizes.situation(room.calm_bytes, stamp)
         situation.accumulates, situation.can_retry = self._accumulates, False
-        return self._yardstick.sized(situation, self._yardstick.largest_demand())
+        return self._profile_scaler.sized(situation, self._profile_scaler.largest_demand())
 
     def _check_floor(self, budget: Budget, situation: _core.Situation, room: _core.Room) -> None:
-        saver = self.saver
-        saver.sizes.require_room(room.ceiling_bytes)
+        executor = self.executor
+        executor.sizes.require_room(room.ceiling_bytes)
         if not isinstance(budget, int):
             return
-        if saver.planner is None:
-            floor_bytes, cause = saver.sizes.floor(saver.model, situation)
+        if executor.planner is None:
+            floor_bytes, cause = executor.sizes.floor(executor.model, situation)
         else:
-            least = saver.planner.plan(situation, Aim.least)
+            least = executor.planner.plan(situation, Aim.least)
             floor_bytes, cause = (
                 least.least_room_bytes(situation.on_gpu),
-                describe_peak(saver, least),
+                describe_peak(executor, least),
             )
         if floor_bytes > self._cap_bytes(budget):
             raise self._refusal(budget, floor_bytes, cause)
@@ -264,39 +266,39 @@ class _Wrapper:
             "the budget, or use a smaller batch."
         )
         if hasattr(self, "saver"):
-            self.saver.add_host_figures(refusal)
-        self._coroner.explain(refusal, self._inputs, budget)
+            self.executor.add_host_figures(refusal)
+        self._oom_reporter.explain(refusal, self._inputs, budget)
         return refusal
 
     def _before_round(self, inputs: list[Tensor]) -> None:
-        saver, trained = self.saver, self.saver.weights.trained
+        executor, trained = self.executor, self.executor.weights.trained
         elements = sum(one.numel() for one in inputs)
         self._inputs = [torch.empty_like(one, device="meta") for one in inputs if _is_plain(one)]
         self._without_gradient = [one for one in trained if one.grad is None]
         self._awaits_backward = True
         self._accumulates |= len(self._without_gradient) < len(trained)
-        is_outgrown = self._yardstick.is_outgrown_by(elements)
+        is_outgrown = self._profile_scaler.is_outgrown_by(elements)
         room = self._room(self._budget)
         self._set_room(room)
         is_known = _core.are_identical(trained, self._covered) or self._surveyed.issuperset(trained)
         if is_known:
             self._covered = trained
-        if saver.planner is not None and is_known and not (saver.has_changed or is_outgrown):
+        if executor.planner is not None and is_known and not (executor.has_changed or is_outgrown):
             self._follow(self._situation(room, (len(trained), len(self._without_gradient))))
         else:
-            self._yardstick.surveyed(1, elements)
+            self._profile_scaler.surveyed(1, elements)
             self._surveyed.update(trained)
-            saver.survey()
+            executor.survey()
             self._drop_fixed_segments()
 
     def _follow(self, situation: _core.Situation) -> None:
-        saver = self.saver
-        assert saver.planner is not None
+        executor = self.executor
+        assert executor.planner is not None
         aim = {None: Aim.thrifty, "min": Aim.least}.get(self._budget, Aim.fit)  # type: ignore[arg-type]
-        saver.room_bytes = situation.room_bytes
-        if saver.follow(saver.planner.follow(situation, aim)):
+        executor.room_bytes = situation.room_bytes
+        if executor.follow(executor.planner.follow(situation, aim)):
             self._drop_fixed_segments()
-            log.info("New plan: %s.", list_savings(summarise(saver)) or "no savings")
+            log.info("New plan: %s.", list_savings(summarise(executor)) or "no savings")
 
     def _drop_fixed_segments(self) -> None:
         """Weights from before `wrap` leave them empty, and one small tensor would pin each."""
@@ -311,10 +313,10 @@ class _Wrapper:
             self._awaits_backward = False
 
     def after_failed_backward(self, error: BaseException) -> None:
-        passes = self.saver.passes
+        passes = self.executor.passes
         block, is_reached = passes.place
         if is_reached:
-            self.saver.mover.synchronize()
+            self.executor.mover.synchronize()
             passes.abandon_round()
         # A plan that saves nothing has no rounds.
         if is_reached or passes.is_open or self._awaits_backward:
@@ -322,20 +324,20 @@ class _Wrapper:
 
     def explain(self, error: BaseException, block: nn.Module | None, in_backward: bool) -> None:
         """Makes the next plan leaner, or raises `DoesNotFit` if none is and the budget is why."""
-        saver, refused_bytes = self.saver, self.saver.refused_bytes()
+        executor, refused_bytes = self.executor, self.executor.refused_bytes()
         if not is_out_of_memory(error, refused=refused_bytes > 0):
             return
-        if saver.planner is None:
-            saver.note_failed_survey()
-        if saver.planner is not None and saver.planner.failed():
+        if executor.planner is None:
+            executor.note_failed_survey()
+        if executor.planner is not None and executor.planner.failed():
             return
         cap_bytes = self._cap_bytes(self._budget)
         if isinstance(self._budget, int) and refused_bytes and cap_bytes <= self._limit.outer_bytes:
-            self._coroner.examine(error, "backward pass" if in_backward else "forward pass")
+            self._oom_reporter.examine(error, "backward pass" if in_backward else "forward pass")
             release_frames(error)
             for one in self._without_gradient if in_backward else ():
                 one.grad = None
-            cause = f"{describe_pass(saver.model, block, in_backward)} on this batch"
+            cause = f"{describe_pass(executor.model, block, in_backward)} on this batch"
             # A request within the cap is refused when a card's cache is in fragments.
             floor_bytes = refused_bytes if refused_bytes > cap_bytes else cap_bytes + _PAGE_BYTES
             raise self._refusal(self._budget, floor_bytes, cause) from None

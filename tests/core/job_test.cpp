@@ -8,10 +8,10 @@
 #include <thread>
 
 #include "check.h"
-#include "launch/board.h"
 #include "launch/devices.h"
+#include "launch/escape_monitor.h"
 #include "launch/holder.h"
-#include "launch/lookout.h"
+#include "launch/job_status.h"
 #include "memory/cpu_memory.h"
 
 using namespace vramgov;

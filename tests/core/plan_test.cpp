@@ -10,9 +10,9 @@
 #include "savings/forecast.h"
 #include "savings/planner.h"
 #include "savings/profile_scaler.h"
+#include "savings/profiler.h"
+#include "savings/profiling_policy.h"
 #include "savings/schedule.h"
-#include "savings/survey.h"
-#include "savings/survey_policy.h"
 
 using namespace vramgov;
 using namespace vramgov::plan;
@@ -25,7 +25,7 @@ Profile random_profile(std::mt19937& random, int blocks) {
     const Bytes kept = (20 + random() % 200) * kMiB;
     const Bytes weights = (1 + random() % 60) * kMiB;
     const double seconds = 1e-3 * (1 + random() % 20);
-    Visit& visit = profile.visits.emplace_back();
+    BlockCall& visit = profile.visits.emplace_back();
     visit.forward_bytes = visit.backward_bytes = kept / 3;
     visit.kept_forward_bytes = visit.kept_backward_bytes = kept * 3 / 4;
     visit.remade_backward_bytes = visit.kept_bytes = visit.sent_bytes = kept;
@@ -154,7 +154,7 @@ TEST(a_survey_works_out_what_would_have_stayed) {
     usage.allocated_bytes += bytes;
     usage.peak_bytes = std::max(usage.peak_bytes, usage.allocated_bytes);
   };
-  Survey survey({{7, 7, 14, true}}, [&] {
+  Profiler survey({{7, 7, 14, true}}, [&] {
     const Usage lap = usage;
     usage.peak_bytes = usage.allocated_bytes;
     return lap;
@@ -178,7 +178,7 @@ TEST(a_survey_works_out_what_would_have_stayed) {
     change(100 + 30);
     change(-130);
   }
-  const Visit visit = survey.finish(false).visits.at(0);
+  const BlockCall visit = survey.finish(false).visits.at(0);
   CHECK(visit.forward_bytes == 100 && visit.kept_forward_bytes == 200 && visit.kept_bytes == 300);
   CHECK(visit.backward_bytes == 130 && visit.kept_backward_bytes == 200);
 }
@@ -190,7 +190,7 @@ TEST(the_forecast_counts_only_what_is_on_its_way) {
     usage.allocated_bytes += bytes;
     usage.peak_bytes = std::max(usage.peak_bytes, usage.allocated_bytes);
   };
-  Survey survey(
+  Profiler survey(
       {}, [&] { return std::exchange(usage, {usage.allocated_bytes, 0, usage.allocated_bytes}); });
   for (int visit = 0; visit < 3; ++visit) {
     survey.begin_visit();
@@ -222,7 +222,7 @@ TEST(the_forecast_counts_only_what_is_on_its_way) {
 TEST(only_recomputation_retains_a_cache) {
   // The first visit puts 100 bytes into the second's cache. That one's backward pass takes 1,000.
   Bytes bytes = 0;
-  Survey survey({}, [&] { return Usage{bytes, 0, bytes}; });
+  Profiler survey({}, [&] { return Usage{bytes, 0, bytes}; });
   survey.begin_visit();
   bytes = 100;
   survey.end_visit(1);
@@ -249,7 +249,7 @@ TEST(only_recomputation_retains_a_cache) {
 TEST(a_recomputed_tensor_goes_once_its_operator_has_run) {
   // The backward pass takes 100 bytes while it reads 100 that were saved, and then 50 more.
   Bytes bytes = 0;
-  Survey survey({}, [&] { return Usage{bytes, 0, bytes}; });
+  Profiler survey({}, [&] { return Usage{bytes, 0, bytes}; });
   survey.begin_visit();
   bytes = 100;
   survey.saved(survey.add_storage(100));
@@ -302,26 +302,30 @@ TEST(the_floor_is_what_stays_and_the_largest_pass) {
 }
 
 TEST(a_yardstick_scales_by_samples_and_the_square_of_a_greater_length) {
-  Yardstick yardstick;
-  yardstick.surveyed(2, 100);
-  CHECK(yardstick.sized({}, {8, 100}).scale == 4 && yardstick.sized({}, {2, 50}).scale == 0.5);
-  CHECK(yardstick.sized({}, {2, 300, 1}).scale == 9);
-  yardstick.surveyed(1, 100);
-  CHECK(!yardstick.is_outgrown_by(110) && !yardstick.is_outgrown_by(10));
-  CHECK(yardstick.largest_demand().elements_per_sample == 110 && yardstick.is_outgrown_by(111));
+  ProfileScaler profile_scaler;
+  profile_scaler.surveyed(2, 100);
+  CHECK(profile_scaler.sized({}, {8, 100}).scale == 4 &&
+        profile_scaler.sized({}, {2, 50}).scale == 0.5);
+  CHECK(profile_scaler.sized({}, {2, 300, 1}).scale == 9);
+  profile_scaler.surveyed(1, 100);
+  CHECK(!profile_scaler.is_outgrown_by(110) && !profile_scaler.is_outgrown_by(10));
+  CHECK(profile_scaler.largest_demand().elements_per_sample == 110 &&
+        profile_scaler.is_outgrown_by(111));
 }
 
 TEST(a_rough_survey_is_repeated_when_there_is_more_room) {
-  Yardstick yardstick;
-  CHECK(yardstick.begin_survey({64, 10, 0, 1000}) == std::vector({64, 2}));
-  CHECK(yardstick.second_survey({64, 10, 0, 1000}, 0) == 0);
-  CHECK(yardstick.begin_survey({64, 10, 2, 1000}) == std::vector({2}));
-  yardstick.surveyed(2, 10);
-  CHECK(yardstick.second_survey({64, 10, 2}, 7) == 0 &&
-        yardstick.second_survey({64, 10, 2}, 8) == 8);
-  CHECK(yardstick.second_survey({64, 10, 2}, 0) == 64);
-  CHECK(!yardstick.wants_survey({64, 20, 2, 1250}, 8) && yardstick.wants_survey({64, 21, 2, 0}, 1));
-  CHECK(yardstick.wants_survey({64, 10, 2, 1300}, 8) && !yardstick.wants_survey({64, 10, 2}, 4));
+  ProfileScaler profile_scaler;
+  CHECK(profile_scaler.begin_survey({64, 10, 0, 1000}) == std::vector({64, 2}));
+  CHECK(profile_scaler.second_survey({64, 10, 0, 1000}, 0) == 0);
+  CHECK(profile_scaler.begin_survey({64, 10, 2, 1000}) == std::vector({2}));
+  profile_scaler.surveyed(2, 10);
+  CHECK(profile_scaler.second_survey({64, 10, 2}, 7) == 0 &&
+        profile_scaler.second_survey({64, 10, 2}, 8) == 8);
+  CHECK(profile_scaler.second_survey({64, 10, 2}, 0) == 64);
+  CHECK(!profile_scaler.wants_survey({64, 20, 2, 1250}, 8) &&
+        profile_scaler.wants_survey({64, 21, 2, 0}, 1));
+  CHECK(profile_scaler.wants_survey({64, 10, 2, 1300}, 8) &&
+        !profile_scaler.wants_survey({64, 10, 2}, 4));
 }
 
 TEST(a_schedule_fetches_ahead_within_its_window) {
@@ -370,16 +374,16 @@ TEST(weights_that_fit_neither_tier_are_refused_with_both_figures) {
 }
 
 TEST(a_survey_recomputes_only_what_has_no_cheap_place) {
-  SurveyPolicy roomy(8 * kGiB, true, 10);
+  ProfilingPolicy roomy(8 * kGiB, true, 10);
   CHECK(roomy.keeps(kGiB, 6 * kGiB) && !roomy.keeps(kGiB + 1, 6 * kGiB));
   CHECK(!roomy.recomputes(500 * kMiB, kGiB, 0) && roomy.recomputes(kGiB, kGiB, kUnlimited / 2));
-  SurveyPolicy least(8 * kGiB, false, 10);
+  ProfilingPolicy least(8 * kGiB, false, 10);
   CHECK(!least.keeps(1, 0) && !least.recomputes(100 * kMiB, 0, 64 * kGiB));
   CHECK(least.recomputes(100 * kMiB, 0, kGiB) && least.recomputes(kGiB, 0, 64 * kGiB));
 }
 
 TEST(a_survey_foresees_a_lack_only_from_blocks_that_repeat) {
-  SurveyPolicy policy(8 * kGiB, true, 0);
+  ProfilingPolicy policy(8 * kGiB, true, 0);
   CHECK(policy.foresee_lack(2 * kGiB, 30, 8 * kGiB) == 0);
   CHECK(policy.foresee_lack(kGiB, 29, 8 * kGiB) == 0);
   CHECK(policy.foresee_lack(kGiB, 28, 8 * kGiB) == 28 * kGiB);

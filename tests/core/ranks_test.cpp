@@ -19,8 +19,8 @@ int between(std::mt19937& random, int low, int high) {
 }
 
 template <class Say>
-std::vector<Meeting> meet(int size, const Say& say) {
-  std::vector<Meeting> all;
+std::vector<Consensus> meet(int size, const Say& say) {
+  std::vector<Consensus> all;
   for (int rank = 0; rank < size; ++rank) say(all.emplace_back(size), rank);
   const std::size_t row = all[0].table().size() / size;
   for (int from = 0; from < size; ++from) {
@@ -41,21 +41,21 @@ TEST(ranks_go_on_together_or_start_over_together_or_all_stop) {
       const int standing = between(random, 0, 9) == 0 ? between(random, 1, 4) : 0;
       const bool waits = static_cast<Standing>(standing) == Standing::kWaiting;
       const int topic = waits || between(random, 0, 2) == 0 ? 0 : between(random, 0, 9);
-      return Word{static_cast<Topic>(topic), between(random, 0, 1), static_cast<Standing>(standing),
-                  between(random, 0, 7)};
+      return RankMessage{static_cast<Topic>(topic), between(random, 0, 1),
+                         static_cast<Standing>(standing), between(random, 0, 7)};
     };
-    std::vector<Word> words(between(random, 1, 5), any_word());
-    for (Word& one : words) one = between(random, 0, 2) == 0 ? any_word() : one;
+    std::vector<RankMessage> words(between(random, 1, 5), any_word());
+    for (RankMessage& one : words) one = between(random, 0, 2) == 0 ? any_word() : one;
     const auto all = meet(static_cast<int>(words.size()),
-                          [&](Meeting& one, int rank) { one.say(words[rank], {}); });
+                          [&](Consensus& one, int rank) { one.say(words[rank], {}); });
 
-    const bool all_agree = std::ranges::all_of(words, [&](const Word& one) {
+    const bool all_agree = std::ranges::all_of(words, [&](const RankMessage& one) {
       return one.topic == words[0].topic && one.detail == words[0].detail &&
              one.standing <= Standing::kSpoiled;
     });
     const auto outcome = [](Turn turn) { return turn == Turn::kRepeat ? Turn::kRestart : turn; };
     for (std::size_t rank = 0; rank < words.size(); ++rank) {
-      const Ruling ruling = all[rank].rule();
+      const RankDecision ruling = all[rank].rule();
       ++seen[static_cast<int>(ruling.turn)];
       CHECK(outcome(ruling.turn) == outcome(all[0].rule().turn));
       CHECK((ruling.turn == Turn::kGo) == all_agree);
@@ -70,16 +70,16 @@ TEST(ranks_go_on_together_or_start_over_together_or_all_stop) {
 
 TEST(numbers_and_flags_arrive_exactly) {
   const std::vector<double> odd{-0.0, 1e-320, -1e300, 0.1};
-  auto all = meet(3, [&](Meeting& one, int rank) { one.say({}, {odd[rank], odd[rank + 1]}); });
+  auto all = meet(3, [&](Consensus& one, int rank) { one.say({}, {odd[rank], odd[rank + 1]}); });
   CHECK(all[2].numbers(3)[1] == std::vector{1e-320, -1e300, 0.0});
 
-  const std::vector<int> places{0, 63, Meeting::kMostFlags - 1};
-  all = meet(3, [&](Meeting& one, int rank) {
-    std::vector<bool> flags(Meeting::kMostFlags);
+  const std::vector<int> places{0, 63, Consensus::kMostFlags - 1};
+  all = meet(3, [&](Consensus& one, int rank) {
+    std::vector<bool> flags(Consensus::kMostFlags);
     flags[places[rank]] = flags[64] = true;
     one.say_flags({}, flags);
   });
-  const std::vector<bool> any = all[1].flags(Meeting::kMostFlags);
+  const std::vector<bool> any = all[1].flags(Consensus::kMostFlags);
   CHECK(std::ranges::count(any, true) == 4 && any[0] && any[63] && any[64] && any.back());
   CHECK(check::throws<InvalidInput>([&] { all[0].say({}, std::vector<double>(65)); }, "too much"));
 }

@@ -3,9 +3,9 @@
 #include <random>
 
 #include "check.h"
-#include "cuda/census.h"
 #include "fake_root.h"
 #include "journal/reader.h"
+#include "os/process_list.h"
 
 using namespace vramgov;
 using namespace vramgov::journal;
@@ -28,7 +28,7 @@ struct Scene {
 
 // The cause of the second step's micro-batch, and how many events it gave.
 std::pair<std::string_view, std::size_t> cause_of(const Scene& before, const Scene& after) {
-  Narrator narrator;
+  ChangeExplainer explainer;
   Step step;
   std::size_t events = 0;
   for (const Scene& scene : {before, after}) {
@@ -40,7 +40,7 @@ std::pair<std::string_view, std::size_t> cause_of(const Scene& before, const Sce
     step.plan = scene.plan;
     step.peak_bytes = 100 * kMiB * scene.micro_batch;
     step.levels.budget_bytes = scene.budget_bytes;
-    events = narrator.tell(step, {scene.room_bytes, 1, false, scene.policy}).size();
+    events = explainer.tell(step, {scene.room_bytes, 1, false, scene.policy}).size();
   }
   return {step.cause, events};
 }

@@ -92,8 +92,8 @@ class Guest(Governor):
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
         super().__init__(model, optimizer, scaler=scaler, **options)
         self._rig.gradients.are_lent = True
-        if team := self._rig.gradients.team:
-            team.weighs = False
+        if parallel := self._rig.gradients.parallel:
+            parallel.weighs = False
         if optimizer is not None:
             self._update = _Lent(self._rig, optimizer, None)
             self._hooks = self._update.watch()
@@ -118,11 +118,11 @@ class Guest(Governor):
     def loss(self, batch: Any, function: Callable[[Any], Any]) -> tuple[Tensor, Any]:
         """The batch's loss and extras. The gradients are made now, and the loss's backward pass
         adds them to those that are there, times whatever the loss has been multiplied by."""
-        team = self._rig.gradients.team
+        parallel = self._rig.gradients.parallel
         earlier = self._accumulated.take()
-        syncs = team is not None and team.is_asked_to_sync
-        if team is not None:
-            team.defers = not syncs or bool(earlier)
+        syncs = parallel is not None and parallel.is_asked_to_sync
+        if parallel is not None:
+            parallel.defers = not syncs or bool(earlier)
         must_reduce = syncs and bool(earlier)
         result, fresh = self._accumulated.beside(earlier, partial(self.step, batch, function))
         self._count(result)
@@ -131,8 +131,8 @@ class Guest(Governor):
 
         def hand_over(factor: Tensor | float) -> None:
             deliver(fresh, factor if scale is None else factor / scale)
-            if team is not None and must_reduce:
-                team.average()
+            if parallel is not None and must_reduce:
+                parallel.average()
 
         return owing(result.loss, hand_over), result.extras
 
@@ -152,7 +152,10 @@ class Guest(Governor):
     def without_trace(self) -> Iterator[None]:
         """For a call that is to leave no gradient, and no change in buffers or generators."""
         rig = self._rig
-        with torch.no_grad(), rig.gradients.team.apart() if rig.gradients.team else nullcontext():
+        with (
+            torch.no_grad(),
+            rig.gradients.parallel.apart() if rig.gradients.parallel else nullcontext(),
+        ):
             rig.state.save()
             try:
                 yield
@@ -171,7 +174,7 @@ class Guest(Governor):
         self._rig.gradients.clear()
 
     def _count(self, result: StepResult) -> None:
-        self._seen.add((max(result.pieces), len(result.pieces), bool(self._rig.steering.saver)))
+        self._seen.add((max(result.pieces), len(result.pieces), bool(self._rig.savings.executor)))
         self._peak_bytes = max(self._peak_bytes, result.peak_bytes)
 
     def figures(self) -> dict[str, float]:
@@ -186,7 +189,7 @@ class Guest(Governor):
                 "vramgov/peak_gib": round(self._peak_bytes / 2**30, 3),
             }
         self._seen, self._peak_bytes = set(), 0
-        events = self._rig.scribe.events
+        events = self._rig.telemetry.events
         return figures | {"vramgov/retries": events["retry"], "vramgov/waits": events["wait"]}
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from .. import _core
 from .._core import InvalidInput
 from ..policy import read_folder, read_seconds
-from .save_group import Party
+from .save_group import SaveGroup
 
 _ALL = 2**31 - 1
 
@@ -32,7 +32,7 @@ def read_cadence(every: Any) -> _core.Cadence:
     return _core.Cadence(steps, seconds, time.monotonic())
 
 
-def open_store(run_dir: Any, every: Any, keep: Any, party: Party) -> _core.Store | None:
+def open_store(run_dir: Any, every: Any, keep: Any, save_group: SaveGroup) -> _core.Store | None:
     is_count = isinstance(keep, numbers.Integral) and not isinstance(keep, bool)
     if keep is not None and not (is_count and keep >= 1):
         raise InvalidInput(f"keep_checkpoints must be at least 1, or None for all, not {keep!r}.")
@@ -41,4 +41,4 @@ def open_store(run_dir: Any, every: Any, keep: Any, party: Party) -> _core.Store
             raise InvalidInput("checkpoint_every needs a run_dir to save in.")
         return None
     folder, count = Path(read_folder(run_dir, "run_dir")), min(int(keep or _ALL), _ALL)
-    return party.open(folder, count)
+    return save_group.open(folder, count)

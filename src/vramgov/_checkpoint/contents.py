@@ -14,7 +14,7 @@ from . import generators, names
 from .codec import encode
 from .generators import plain_key
 from .position import Mark
-from .save_group import Party
+from .save_group import SaveGroup
 from .shards import fill, needs_filling, sharded_like
 from .tensor_file import TensorFile
 
@@ -112,8 +112,10 @@ def _merged(live: Any, saved: Any) -> Any:
 class Snapshot:
     """All but the tensors' elements is fixed once it is made."""
 
-    def __init__(self, contents: Contents, mark: Mark, party: Party) -> None:
-        is_replica = party.rank > 0 and not party.is_sharded  # of the first rank's modules
+    def __init__(self, contents: Contents, mark: Mark, save_group: SaveGroup) -> None:
+        is_replica = (
+            save_group.rank > 0 and not save_group.is_sharded
+        )  # of the first rank's modules
         self.step = contents.steps
         self.files = files = {name: TensorFile() for name in names.TENSOR_FILES}
         rest = files[names.REST]

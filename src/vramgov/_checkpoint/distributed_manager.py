@@ -9,24 +9,24 @@ from typing import Any
 
 from .._core import WISH_REPORT, WISH_SAVE, WISH_STOP, CheckpointError
 from . import signals
-from .manager import Keeper
+from .manager import CheckpointManager
 from .save_group import Ranks
 
 
-class JointKeeper(Keeper):
+class DistributedCheckpointManager(CheckpointManager):
     is_joint = True
-    _party: Ranks
+    _save_group: Ranks
     _granted = 0
     _runs_jointly = True  # a map under DDP does not
     _saved_lately = False
 
     def run(self, action: Callable[[], Any], trains: bool) -> Any:
-        self._runs_jointly = trains or self._party.is_sharded
-        self._party.channel.wish = self._wish
+        self._runs_jointly = trains or self._save_group.is_sharded
+        self._save_group.channel.wish = self._wish
         try:
             return super().run(action, trains)
         finally:
-            self._party.channel.wish = int
+            self._save_group.channel.wish = int
 
     def _wish(self) -> int:
         writer = self.writer
@@ -38,7 +38,7 @@ class JointKeeper(Keeper):
         )
 
     def _stepped(self, peak_bytes: int) -> None:
-        self._granted, self._saved_lately = self._party.channel.granted, False
+        self._granted, self._saved_lately = self._save_group.channel.granted, False
         if self._granted & WISH_STOP:
             signals.agree()
         super()._stepped(peak_bytes)

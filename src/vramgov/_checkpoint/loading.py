@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .. import _core, _torch
 from .._core import CheckpointError
-from .._engine.placement import Residence
+from .._engine.placement import Placement
 from . import names
 from .codec import Fetch, decode
 from .contents import Contents, set_state, state_of
@@ -157,10 +157,10 @@ class Loaded:
             set_states(generators, random)
             raise self._refusal(f"{name} refuses its state ({error!r})") from error
 
-    def restore_large(self, residence: Residence) -> None:
+    def restore_large(self, placement: Placement) -> None:
         contents = self._contents
         if contents.optimizer is not None:
-            self._restore_optimizer(contents.optimizer, residence)
+            self._restore_optimizer(contents.optimizer, placement)
             for one, saved in zip(contents.outside(), self._outside, strict=True):
                 set_state(one, saved)
         set_state(contents.model, self._model)
@@ -168,10 +168,10 @@ class Loaded:
             if isinstance(value := contents.objects[name], _TAKE_ANY):
                 set_state(value, state)
 
-    def _restore_optimizer(self, optimizer: Optimizer, residence: Residence) -> None:
+    def _restore_optimizer(self, optimizer: Optimizer, placement: Placement) -> None:
         optimizer.state.clear()
         dense = (one for one in _torch.tensors_in(self._state) if not one.is_sparse)
-        residence.make_room(sum(one.nbytes for one in dense))
+        placement.make_room(sum(one.nbytes for one in dense))
         groups = self._others["param_groups"]
         group_of = {one: group for group in groups for one in group["params"]}
 
@@ -183,7 +183,7 @@ class Loaded:
             is_counted_on_host = not (group.get("fused") or group.get("capturable"))
             if parameter is None or (key in _COUNTERS and is_counted_on_host):
                 return tensor.clone()
-            return residence.place_state(parameter, tensor)
+            return placement.place_state(parameter, tensor)
 
         state = {
             index: {

@@ -17,13 +17,13 @@ from typing import Any
 from .. import _core
 from .._core import CheckpointError
 from .._engine.job import Job, Rig
-from .._engine.placement import Residence
+from .._engine.placement import Placement
 from .._engine.step import Step
 from . import signals
 from .contents import Contents, Snapshot
 from .loading import Loaded
 from .position import Position
-from .save_group import Party
+from .save_group import SaveGroup
 from .writer import Pace, Writer
 
 log = logging.getLogger("vramgov")
@@ -43,27 +43,27 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
     return lambda: (reference() or (lambda: None))()
 
 
-class Keeper:
+class CheckpointManager:
     is_joint = False
 
     def __init__(
         self,
         rig: Rig,
-        residence: Residence,
+        placement: Placement,
         contents: Contents,
         position: Position,
-        party: Party,
+        save_group: SaveGroup,
         store: _core.Store,
         cadence: _core.Cadence,
         on_event: Callable[..., None],
     ) -> None:
         self._rig, self._contents, self._position = rig, contents, position
         self._store: _core.Store | None = store
-        self._party, self._cadence = party, cadence
-        self._residence = residence
+        self._save_group, self._cadence = save_group, cadence
+        self._placement = placement
         self._peak_bytes = 0  # of the last step
         self._on_event = on_event
-        self.writer = Writer(rig.device, party, on_event)
+        self.writer = Writer(rig.device, save_group, on_event)
         self.unclaimed: set[str] = set()
         self._steps_in_body = 0
         self._is_busy = False
@@ -150,7 +150,7 @@ class Keeper:
                     found[0].step,
                 )
             if self._cadence.is_due(2**62, float("inf")):  # better to fail now than in an hour
-                Snapshot(self._contents, self._position.mark(), self._party)
+                Snapshot(self._contents, self._position.mark(), self._save_group)
 
     def between_steps(self) -> None:
         """All that the user's loop does for a step is over."""
@@ -208,11 +208,11 @@ class Keeper:
             may_move = self._rig.memory.usage().spilled_bytes > 0
             how = Pace.DURABLE if wait else Pace.COPIED if may_move else Pace.DEFERRED
             try:
-                with self._party.together(_core.Topic.save, steps):
+                with self._save_group.together(_core.Topic.save, steps):
                     mark = self._position.mark(self._is_giving_up)
-                    snapshot = Snapshot(self._contents, mark, self._party)
+                    snapshot = Snapshot(self._contents, mark, self._save_group)
                 writer.start(
-                    self.store, snapshot, self._residence.spare_ram_bytes(self._peak_bytes), how
+                    self.store, snapshot, self._placement.spare_ram_bytes(self._peak_bytes), how
                 )
             except CheckpointError as error:
                 self._failed_to_start(error)
@@ -253,7 +253,7 @@ class Keeper:
 
     def resume(self, source: Path | None) -> int:
         self.writer.wait()
-        checkpoint, skipped = self._party.choose(self.store, source or self.store.folder)
+        checkpoint, skipped = self._save_group.choose(self.store, source or self.store.folder)
         for one in skipped:
             log.warning("Skipping the checkpoint %s. %s", one.path, one.problem)
             self._on_event("skipped", step=one.step, path=str(one.path), problem=one.problem)
@@ -264,17 +264,21 @@ class Keeper:
         with self.busy():
             try:
                 self._rig.limit.set(_core.UNLIMITED)
-                with self._party.together(_core.Topic.resume, 2):
-                    loaded = Loaded(checkpoint, self._contents, self._rig.device, self._party.rank)
-                self._party.keep_apart(loaded.mark.random, self._position.generators, loaded.ranks)
-                with self._party.together(_core.Topic.resume, 4):
+                with self._save_group.together(_core.Topic.resume, 2):
+                    loaded = Loaded(
+                        checkpoint, self._contents, self._rig.device, self._save_group.rank
+                    )
+                self._save_group.keep_apart(
+                    loaded.mark.random, self._position.generators, loaded.ranks
+                )
+                with self._save_group.together(_core.Topic.resume, 4):
                     loaded.restore_small(self._position.generators)
                     self._contents.is_whole = False
                     self._rig.gradients.release()
-                    loaded.restore_large(self._residence)
+                    loaded.restore_large(self._placement)
                 self._resumed(checkpoint, loaded)
             finally:
-                self._residence.hold_budget()
+                self._placement.hold_budget()
         return checkpoint.step
 
     def _resumed(self, checkpoint: _core.Checkpoint, loaded: Loaded) -> None:
@@ -306,5 +310,5 @@ class Keeper:
                 self._hook.remove()
             if not self.writer.is_saving:
                 self.store.unlock()
-                self._party.close()
+                self._save_group.close()
             self._store = None

@@ -11,15 +11,15 @@ from pathlib import Path
 
 from .. import _core
 from .._core import CheckpointError, Standing, Topic
-from .._distributed.channel import Astray, Channel, RankFailed
-from .._distributed.data_parallel import Team
+from .._distributed.channel import Channel, RankFailed, RankMismatch
+from .._distributed.data_parallel import DataParallel
 from . import names
 from .generators import Generators, States, states_of
 
 THREAD_NAME = "vramgov-save"
 
 
-class Party:
+class SaveGroup:
     rank, size, is_sharded = 0, 1, False
 
     @contextmanager
@@ -74,17 +74,17 @@ class Party:
         return [names.stored_as(one, rank, self.is_sharded) for one in names.FILES]
 
 
-class Ranks(Party):
+class Ranks(SaveGroup):
     """Each writes its own files into the first one's save, which that one commits."""
 
-    def __init__(self, team: Team) -> None:
-        self.channel = team.channel
+    def __init__(self, parallel: DataParallel) -> None:
+        self.channel = parallel.channel
         self.rank, self.size, self.is_sharded = (
-            team.channel.rank,
-            team.channel.size,
-            team.is_sharded,
+            parallel.channel.rank,
+            parallel.channel.size,
+            parallel.is_sharded,
         )
-        self._of_writers = team.channel.another()
+        self._of_writers = parallel.channel.another()
         self._is_awaited = False  # by the other ranks' writers
 
     @contextmanager
@@ -182,7 +182,7 @@ def _meeting(
         with channel.sharing_failure():
             yield numbers
             channel.meet(topic, detail, numbers, Standing.spoiled if is_torn else Standing.fine)
-    except Astray:
+    except RankMismatch:
         raise
     except RankFailed as error:
         what = {Topic.save: "save", Topic.resume: "resume"}.get(topic, "use the run_dir")

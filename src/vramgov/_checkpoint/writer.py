@@ -14,7 +14,7 @@ from .. import _core, _torch
 from .._core import CheckpointError
 from . import names
 from .contents import Snapshot
-from .save_group import THREAD_NAME, Party
+from .save_group import THREAD_NAME, SaveGroup
 from .tensor_file import copy_bytes
 
 log = logging.getLogger("vramgov")
@@ -31,9 +31,11 @@ class Writer:
     """What any code may change, such as the weights, is copied before `start` returns. The
     optimizer's state changes only in its step, which must call `settle` first."""
 
-    def __init__(self, device: torch.device, party: Party, report: Callable[..., None]) -> None:
+    def __init__(
+        self, device: torch.device, save_group: SaveGroup, report: Callable[..., None]
+    ) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._party, self._report = party, report
+        self._save_group, self._report = save_group, report
         # Not `Thread.join`, which after a Ctrl-C may take a live thread for one that has ended.
         self._is_over = threading.Event()
         self._is_over.set()
@@ -63,7 +65,7 @@ class Writer:
         self.must_repeat = False
         if how is Pace.DURABLE:  # running ahead of the disk would only cost page faults
             room_bytes = min(room_bytes, _PIPELINE_BYTES)
-        save = self._party.begin(store, snapshot.step, sizes, room_bytes)
+        save = self._save_group.begin(store, snapshot.step, sizes, room_bytes)
         deferred = (
             snapshot.files[names.OPTIMIZER] if how is Pace.DEFERRED and self._may_defer else None
         )
@@ -73,7 +75,7 @@ class Writer:
                 for _ in () if file is deferred else file.copy_into(save):
                     pass
         except BaseException:
-            self._party.abandon(save)
+            self._save_group.abandon(save)
             raise
         state = snapshot.files[names.OPTIMIZER].tensors
         versions = {name: _torch.version(one) for name, one in state.items()}
@@ -86,7 +88,7 @@ class Writer:
                 written = [name for name, one in copied if _torch.version(one) != versions[name]]
             if not written:
                 self._is_copied.set()
-            if (saved := self._party.commit(store, save, is_torn=bool(written))) is None:
+            if (saved := self._save_group.commit(store, save, is_torn=bool(written))) is None:
                 return self._repeat(written[0] if written else "state on another rank")
             (path, warning), self.saved_step = saved, snapshot.step
             if warning:
@@ -129,7 +131,7 @@ class Writer:
         except Exception as error:
             self.note_failure(step, error)
         finally:
-            self._party.abandon(save)
+            self._save_group.abandon(save)
             self._is_copied.set()
             self._is_over.set()
 

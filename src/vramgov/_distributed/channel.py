@@ -18,7 +18,7 @@ class RankFailed(Error):
     """Another rank could not go on, so no rank has."""
 
 
-class Astray(RankFailed):
+class RankMismatch(RankFailed):
     """The ranks are doing different things."""
 
     is_within_step = False
@@ -38,7 +38,7 @@ class Channel:
         self._ranks, self._like, self._name = sorted(ranks), like, name
         self.rank, self.size = self._ranks.index(dist.get_rank()), len(ranks)
         self._group = _torch.private_group(like, name, self.rank, self.size)
-        self._meeting = _core.Meeting(self.size)
+        self._meeting = _core.Consensus(self.size)
         self._said = torch.from_numpy(self._meeting.said())
         self._table = torch.from_numpy(self._meeting.table())
         #: Whether a meeting since `begin` has ended in an error for all.
@@ -151,8 +151,10 @@ class Channel:
             with suppress(Error):  # this rank has an error of its own
                 self.meet(Topic.verdict, standing=standing)
 
-    def _word(self, topic: Topic, detail: int, standing: Standing) -> _core.Word:
-        return _core.Word(topic, detail, standing, self.wish() if topic is Topic.verdict else 0)
+    def _word(self, topic: Topic, detail: int, standing: Standing) -> _core.RankMessage:
+        return _core.RankMessage(
+            topic, detail, standing, self.wish() if topic is Topic.verdict else 0
+        )
 
     def _hear(self, topic: Topic) -> bool:
         self.others_know = True
@@ -187,16 +189,16 @@ def _silence(error: Exception) -> RankFailed:
     return RankFailed(f"Another rank has ended, or does not answer: {error}")
 
 
-def _astray(own: Topic, theirs: Topic, other: str) -> Astray:
+def _astray(own: Topic, theirs: Topic, other: str) -> RankMismatch:
     if {own, theirs}.isdisjoint([*_DOING, Topic.opening]):
-        error = Astray(
+        error = RankMismatch(
             f"This rank and {other} run different sharded modules, so their collectives do not "
             "match. Apply fully_shard only to modules that every sample goes through."
         )
         error.is_within_step = True
         return error
     here, there = (_DOING.get(one, "in step() or map()") for one in (own, theirs))
-    return Astray(
+    return RankMismatch(
         f"This rank is {here}, and {other} is {there}{' of another kind' * (here == there)}. All "
         "ranks must call step(), save() and resume() together, and under FSDP map() too."
     )

@@ -5,15 +5,15 @@ from typing import Any
 from torch import nn
 
 from .. import _torch
-from .data_parallel import Team
-from .ddp import Replicas
-from .fsdp import Shards
+from .data_parallel import DataParallel
+from .ddp import Ddp
+from .fsdp import Fsdp
 
 
-def team_for(model: Any) -> Team | None:
+def data_parallel_of(model: Any) -> DataParallel | None:
     model = _torch.beneath_compile(model)
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        return Replicas(model)
+        return Ddp(model)
     if isinstance(model, nn.Module) and any(map(_torch.is_fully_sharded, model.modules())):
-        return Shards(model)
+        return Fsdp(model)
     return None

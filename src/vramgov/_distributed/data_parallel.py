@@ -40,7 +40,7 @@ def _uses_nccl(device: torch.device, ranks: int) -> bool:
     return device.type == "cuda" and ranks > 1
 
 
-class Team(abc.ABC):
+class DataParallel(abc.ABC):
     is_sharded = False
 
     def __init__(

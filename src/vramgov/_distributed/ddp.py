@@ -16,20 +16,20 @@ from .. import _core, _torch
 from .._core import DoesNotFit, Error, InvalidInput, Standing, Topic
 from .._memory.oom import is_collective_failure
 from .channel import Restart
-from .data_parallel import Team, WarmUps, as_is
+from .data_parallel import DataParallel, WarmUps, as_is
 from .reducer import Reducer
 from .weighing import Weighing
 
 T = TypeVar("T")
 _MOST_ROUNDS = 8
-_open: "weakref.WeakSet[Replicas]" = weakref.WeakSet()  # one's loss may call another's model
+_open: "weakref.WeakSet[Ddp]" = weakref.WeakSet()  # one's loss may call another's model
 
 
 class Again(Exception):
     """A rank has had to take back what it had sent."""
 
 
-class Replicas(Team):
+class Ddp(DataParallel):
     """In each round every rank makes the same collectives, whatever befalls it: any exchanges, the
     buckets, and one verdict. While one waits for memory, all are held at an opening instead."""
 

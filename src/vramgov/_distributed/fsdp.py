@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from .. import _core, _torch
 from .._core import InvalidInput, Topic
-from .channel import Astray, Restart
-from .data_parallel import Team, WarmUps
+from .channel import RankMismatch, Restart
+from .data_parallel import DataParallel, WarmUps
 from .weighing import Weighing
 
 T = TypeVar("T")
 _NOISE = 0.01
 
 
-class Shards(Team):
+class Fsdp(DataParallel):
     """Outside an open try, as in a check, a rank makes up the other ranks' weights."""
 
     is_sharded = True
@@ -137,7 +137,7 @@ class Shards(Team):
     def _meet(self, topic: Topic, detail: int, numbers: Sequence[float] = ()) -> None:
         try:
             self.channel.meet(topic, detail, numbers)
-        except Astray as error:
+        except RankMismatch as error:
             if self._fills_gradients or not (error.is_within_step and self._trains):
                 raise
             # Perhaps their pieces have only used different parameters.

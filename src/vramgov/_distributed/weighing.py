@@ -12,7 +12,7 @@ from .._split.recipe import Recipe, Refusal
 from .._split.trace import output_leaves
 
 if TYPE_CHECKING:
-    from .data_parallel import Team
+    from .data_parallel import DataParallel
 
 Counts = dict[int, Tensor]  # by site
 _HEAD = 3  # samples, method and passes
@@ -29,8 +29,8 @@ class Doubt(Exception):
 class Weighing:
     """It serves one round of a step."""
 
-    def __init__(self, team: "Team") -> None:
-        self._team = team
+    def __init__(self, parallel: "DataParallel") -> None:
+        self._parallel = parallel
         self.reset()
 
     def reset(self) -> None:
@@ -64,7 +64,7 @@ class Weighing:
         return agreement.samples, _as_counts(agreement.totals, counts)
 
     def total(self, depth: int, counts: Counts) -> Counts:
-        rows = self._team.exchange(1 + depth, _numbers((), counts))
+        rows = self._parallel.exchange(1 + depth, _numbers((), counts))
         return _as_counts(list(map(sum, zip(*rows, strict=True))), counts)
 
     def whole(self, samples: int, backward: Backward) -> Backward:
@@ -77,21 +77,23 @@ class Weighing:
     def join(self, output: Any) -> None:
         """Makes the loss, and extras that are not for each sample, those of all ranks."""
         if self.obstacle:
-            self._team.sum([output[0].mul_(self._loss_weight)])
+            self._parallel.sum([output[0].mul_(self._loss_weight)])
         else:
             tensors = output_leaves(output)[1]
-            self._team.sum([one for one, axis in zip(tensors, self._axes, strict=True) if axis < 0])
+            self._parallel.sum(
+                [one for one, axis in zip(tensors, self._axes, strict=True) if axis < 0]
+            )
 
     def _report(self, head: tuple[int, int, int], counts: Counts) -> _core.Agreement:
-        rows = self._team.exchange(0, _numbers(head, counts))
+        rows = self._parallel.exchange(0, _numbers(head, counts))
         reports = [_core.RankReport(int(a), int(b), int(c), rest) for a, b, c, *rest in rows]
         agreement = _core.agree(reports)
         if agreement.is_doubtful and not self._has_doubted:
             self._has_doubted, self._agreement = True, None
-            self._team.forget_exchanges()
+            self._parallel.forget_exchanges()
             raise Doubt
         self._agreement = agreement
-        self._team.expect_exchanges(1 + agreement.passes)
+        self._parallel.expect_exchanges(1 + agreement.passes)
         return agreement
 
 

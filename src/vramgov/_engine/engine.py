@@ -8,7 +8,7 @@ from .. import _core, _torch
 from .._batch.batch import Batch, Cut
 from .._core import Aim, Move, Planned
 from .._memory.oom import is_device_fault, is_out_of_memory, release_frames
-from .._savings.manager import Course
+from .._savings.manager import SavingsState
 from .._split.pieces import run_whole
 from .._split.splitter import Splitter
 from .job import Habits, Job, Rig
@@ -32,7 +32,7 @@ class _Workload:
     plain: _Way
     saving: _Way
     habits: Habits = field(default_factory=Habits)
-    course: Course = field(default_factory=Course)
+    savings_state: SavingsState = field(default_factory=SavingsState)
 
 
 class Engine:
@@ -44,7 +44,7 @@ class Engine:
         self.budget_bytes: int = _core.UNLIMITED
         self.smallest = False
         self._gauge = _core.RoomGauge(policy)
-        if rig.gradients.team and rig.gradients.team.uses_nccl:
+        if rig.gradients.parallel and rig.gradients.parallel.uses_nccl:
             self._gauge.leave_room_for_nccl()
         self._workloads: dict[Hashable, _Workload] = {}
         rig.memory.supply()  # what others saw before is not our concern
@@ -66,7 +66,7 @@ class Engine:
         finish: Callable[[int], Any] | None,
     ) -> Outcome:
         """Trains if there is a `finish`, which gets the limit and may still make the try fail."""
-        if self.rig.steering.is_stranded:
+        if self.rig.savings.is_stranded:
             self.forget_savings()
         inner = getattr(function, "func", function)  # a partial is made anew for each step
         identity: Any = getattr(inner, "__code__", type(inner))
@@ -75,8 +75,8 @@ class Engine:
         self._workloads[key] = workload
         if len(self._workloads) > _WORKLOADS_KEPT:
             del self._workloads[next(iter(self._workloads))]
-        if team := self.rig.gradients.team:
-            function = team.guard(function, finish is not None)
+        if parallel := self.rig.gradients.parallel:
+            function = parallel.guard(function, finish is not None)
         return _Run(self, workload, batch, function, finish)()
 
     def set_policy(self, policy: _core.Policy) -> None:
@@ -88,8 +88,8 @@ class Engine:
 
     def forget_savings(self) -> None:
         for workload in self._workloads.values():
-            workload.course = Course()
-        self.rig.steering.forget()
+            workload.savings_state = SavingsState()
+        self.rig.savings.forget()
 
     def _new_way(self) -> _Way:
         return _Way(_core.Controller(self.policy), Splitter(approximate=self.split == "always"))
@@ -108,7 +108,7 @@ class _Run:
     ) -> None:
         self._engine = engine
         self._rig = engine.rig
-        self._steering = engine.rig.steering
+        self._savings = engine.rig.savings
         self._workload = workload
         self._batch = batch
         self._function = function
@@ -117,17 +117,23 @@ class _Run:
         self._escalation = _core.Escalation(engine.may_save, finish is not None)
 
     def __call__(self) -> Outcome:
-        engine, course, escalation = self._engine, self._workload.course, self._escalation
-        is_plain = course.plan is not None and course.plan.saves_nothing
+        engine, savings_state, escalation = (
+            self._engine,
+            self._workload.savings_state,
+            self._escalation,
+        )
+        is_plain = savings_state.plan is not None and savings_state.plan.saves_nothing
         wants_least = engine.smallest and engine.may_save and not is_plain
-        move = escalation.begin(wants_least or self._steering.saver is not None)
+        move = escalation.begin(wants_least or self._savings.executor is not None)
         retries, refusal = 0, None
         try:
             while move is not Move.refuse:
                 if move is Move.plan:
                     move = escalation.planned(self._plan())
                 elif move is Move.tighten:
-                    move = escalation.tightened(bool(course.planner and course.planner.failed()))
+                    move = escalation.tightened(
+                        bool(savings_state.planner and savings_state.planner.failed())
+                    )
                 elif move is Move.leave:
                     self._leave()
                     move = escalation.left()
@@ -146,19 +152,21 @@ class _Run:
             assert refusal is not None
             raise refusal
         except _core.DoesNotFit as error:
-            if saver := self._steering.saver:
-                saver.add_host_figures(error)
+            if executor := self._savings.executor:
+                executor.add_host_figures(error)
             self._rig.limit.set(_core.UNLIMITED)
-            self._steering.disengage()
+            self._savings.disengage()
             raise
         finally:
             refusal = None  # whose traceback holds this frame
 
     def _step(self) -> Step:
-        engine, workload, saver = self._engine, self._workload, self._steering.saver
-        way = workload.saving if saver else workload.plain
-        is_whole = bool(self._finish and saver and saver.plan and not saver.plan.piece_samples)
-        obstacle = self._obstacle() if saver or engine.split == "never" else ""
+        engine, workload, executor = self._engine, self._workload, self._savings.executor
+        way = workload.saving if executor else workload.plain
+        is_whole = bool(
+            self._finish and executor and executor.plan and not executor.plan.piece_samples
+        )
+        obstacle = self._obstacle() if executor or engine.split == "never" else ""
         if is_whole and not engine.policy.max_micro_batch:
             obstacle = obstacle or "savings are faster than pieces."
         reports = self._escalation.reports_shortage, self._escalation.reports_relief
@@ -193,8 +201,8 @@ class _Run:
 
     def _leave(self) -> None:
         self._rig.limit.set(_core.UNLIMITED)
-        self._steering.engage().leave_device()
-        self._workload.course.plan = None
+        self._savings.engage().leave_device()
+        self._workload.savings_state.plan = None
         self._restart_controller(int(self._finish is not None))
 
     def _restart_controller(self, most_samples: int) -> None:
@@ -204,26 +212,26 @@ class _Run:
 
     def _plan(self) -> Planned:
         """Follows the best plan for the room there is now."""
-        course, steering = self._workload.course, self._steering
-        before, was_engaged = course.plan, steering.saver is not None
+        savings_state, savings = self._workload.savings_state, self._savings
+        before, was_engaged = savings_state.plan, savings.executor is not None
         self._rig.limit.set(_core.UNLIMITED)
         self._rig.gradients.clear()
         demand, aim = self._demand(), Aim.least if self._engine.smallest else Aim.fit
-        is_due = course.planner is None or course.yardstick.wants_survey(
-            demand, course.piece_samples
+        is_due = savings_state.planner is None or savings_state.profile_scaler.wants_survey(
+            demand, savings_state.piece_samples
         )
         if is_due and self._escalation.claim_survey():
-            steering.require_room(self._engine.room.ceiling_bytes)
-            steering.survey(course, demand, aim, self._try_samples)
+            savings.require_room(self._engine.room.ceiling_bytes)
+            savings.survey(savings_state, demand, aim, self._try_samples)
             demand = self._demand()  # a survey is long enough for a neighbour to come
-        if course.planner is None:
+        if savings_state.planner is None:
             return Planned.nothing
-        if steering.follow(course, demand, aim):
-            self._restart_controller(course.piece_samples)
-        if not (course.plan and course.plan.fits):
+        if savings.follow(savings_state, demand, aim):
+            self._restart_controller(savings_state.piece_samples)
+        if not (savings_state.plan and savings_state.plan.fits):
             return Planned.no_fit
-        is_same = before is not None and before.does_the_same_as(course.plan)
-        return Planned.same if is_same and was_engaged == bool(steering.saver) else Planned.other
+        is_same = before is not None and before.does_the_same_as(savings_state.plan)
+        return Planned.same if is_same and was_engaged == bool(savings.executor) else Planned.other
 
     def _try_samples(self, samples: int) -> bool:
         rig, batch = self._rig, self._batch

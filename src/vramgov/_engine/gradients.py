@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import _core, _torch
 
 if TYPE_CHECKING:
-    from .._distributed.data_parallel import Team
+    from .._distributed.data_parallel import DataParallel
     from .._savings.mover import Mover
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -24,14 +24,14 @@ class Gradients:
         # Leaves of the loss that belong to neither; their owners expect gradients to add up.
         self._foreign: dict[Tensor, Tensor | None] = {}
         self.scans = 0
-        self.team: Team | None = None  # whose ranks sum theirs
+        self.parallel: DataParallel | None = None  # whose ranks sum theirs
         self.are_lent = False  # to a framework, which needs them between our steps
         self._scan()
 
     def refresh(self) -> bool:
         """Notices parameters that were added, replaced or thawed. Frozen ones just take less."""
-        if self.team is not None:
-            self.team.settle()
+        if self.parallel is not None:
+            self.parallel.settle()
         groups = self._groups()
         same = len(groups) == len(self._known_groups) and all(
             map(_core.are_identical, groups, self._known_groups)
@@ -39,8 +39,8 @@ class Gradients:
         stale = not same or any(one.requires_grad for one in self._frozen)
         if stale:
             self._scan()
-            if self.team is not None:
-                self.team.rescan(self.trained)
+            if self.parallel is not None:
+                self.parallel.rescan(self.trained)
         return stale
 
     def _groups(self) -> list[list[Tensor]]:
@@ -66,7 +66,7 @@ class Gradients:
 
     def leaves(self) -> list[Tensor]:
         """The trained tensors that the function computes with."""
-        return self.team.leaves(self.trained) if self.team else self.trained
+        return self.parallel.leaves(self.trained) if self.parallel else self.trained
 
     def present(self) -> list[Tensor]:
         """This rank's part of each gradient there is."""

@@ -15,10 +15,10 @@ from .._core import Error, InvalidInput
 from .._memory import Memory
 from .._memory.limit import Limit
 from .._memory.transfers import to_device
-from .._savings.manager import Steering
+from .._savings.manager import SavingsManager
 from .._state.forward_state import ForwardState
-from .._telemetry.oom_report.reporter import Coroner
-from .._telemetry.telemetry import Scribe
+from .._telemetry.oom_report.reporter import OomReporter
+from .._telemetry.telemetry import Telemetry
 from .gradients import Gradients
 
 _AS_IT_IS = nullcontext()
@@ -36,9 +36,9 @@ class Rig:
     state: ForwardState
     gradients: Gradients
     scaler: torch.amp.GradScaler | None
-    steering: Steering
-    scribe: Scribe
-    coroner: Coroner
+    savings: SavingsManager
+    telemetry: Telemetry
+    oom_reporter: OomReporter
 
     @cached_property
     def on_card(self) -> bool:
@@ -132,17 +132,17 @@ class Job:
         if scaled and self.rig.scaler is not None:
             is_whole = not isinstance(weight, Tensor) and weight == 1
             loss, weight = self.rig.scaler.scale(loss if is_whole else loss * weight), 1.0
-        if scaled and (team := self.rig.gradients.team) and team.loss_factor != 1:
-            weight = weight * team.loss_factor
+        if scaled and (parallel := self.rig.gradients.parallel) and parallel.loss_factor != 1:
+            weight = weight * parallel.loss_factor
         # The host waits for offloaded gradients, and must not keep kernels from being launched.
-        saver = self.rig.steering.saver
-        with_threads = self.rig.on_card and saver is not None and saver.has_weights_away
+        executor = self.rig.savings.executor
+        with_threads = self.rig.on_card and executor is not None and executor.has_weights_away
         with self.rig.without_autocast():
             _torch.weighted_backward(loss, weight, with_threads)
 
     def undo(self) -> None:
-        if team := self.rig.gradients.team:
-            team.abandon()
+        if parallel := self.rig.gradients.parallel:
+            parallel.abandon()
         if self.training:
             self.rig.gradients.clear()
         self.rig.state.restore()

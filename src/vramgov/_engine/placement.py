@@ -8,7 +8,7 @@ from .. import _arguments, _core
 from .engine import Engine
 
 
-class Residence:
+class Placement:
     def __init__(self, engine: Engine, optimizer: Optimizer | None) -> None:
         self._engine = engine
         self._rig = engine.rig
@@ -29,18 +29,20 @@ class Residence:
         room_bytes = engine.read_room(False).now_bytes - rig.memory.usage().allocated_bytes
         is_short = engine.may_save and size_bytes > room_bytes // 2
         if is_short:
-            rig.steering.require_room(engine.room.ceiling_bytes)
-            rig.steering.engage().arrive()
+            rig.savings.require_room(engine.room.ceiling_bytes)
+            rig.savings.engage().arrive()
         return is_short
 
     def place_state(self, parameter: Tensor, state: Tensor) -> Tensor:
         """A copy of some of the optimizer's state, where the parameter's belongs."""
-        saver = self._rig.steering.saver
-        if saver is None or not saver.weights.is_away(parameter):
+        executor = self._rig.savings.executor
+        if executor is None or not executor.weights.is_away(parameter):
             device = parameter.device
         elif state.shape == parameter.shape and not state.is_sparse:
             like = torch.empty_like(parameter, dtype=state.dtype, device="meta")
-            return saver.mover.copy_to_lower(state, saver.mover.lower_like(like, is_lasting=True))
+            return executor.mover.copy_to_lower(
+                state, executor.mover.lower_like(like, is_lasting=True)
+            )
         else:
             device = self._rig.device
         if state.shape != parameter.shape or state.is_sparse or parameter.is_contiguous():

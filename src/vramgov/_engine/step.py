@@ -69,8 +69,8 @@ class Step:
         self._splitter = splitter
         self._batch = batch
         self._finish = finish
-        self._team = job.rig.gradients.team
-        self._weighing = self._team and self._team.weighing
+        self._parallel = job.rig.gradients.parallel
+        self._weighing = self._parallel and self._parallel.weighing
         self._retries = 0
         self._spilled_before_bytes = 0
         self._unchecked: Unchecked | None = None
@@ -116,12 +116,12 @@ class Step:
                 self._wait(decision, room)
                 continue
             if self._waiting:
-                rig.scribe.note("relief", "There is room again, and the step goes on.")
+                rig.telemetry.note("relief", "There is room again, and the step goes on.")
             if self._waiting and self._terms.reports_relief:
                 raise Shortage(self._retries)
             self._waiting = False
-            if saver := rig.steering.saver:
-                saver.expect_pieces(self._is_piece(plan) and self._is_watched(plan))
+            if executor := rig.savings.executor:
+                executor.expect_pieces(self._is_piece(plan) and self._is_watched(plan))
             rig.limit.set(room.on_device_bytes)
             retries = self._retries
             outcome = self._try(plan, work, axes if plan.order else [], room.now_bytes)
@@ -173,8 +173,8 @@ class Step:
     def _is_watched(self, plan: _core.Plan) -> bool:
         if not self._needs_only_weight(plan):
             return True
-        saver = self._job.rig.steering.saver
-        hides_loss = saver and saver.plan and any(saver.plan.is_chunked)
+        executor = self._job.rig.savings.executor
+        hides_loss = executor and executor.plan and any(executor.plan.is_chunked)
         return self._splitter.vigil.is_awake and not hides_loss
 
     def _keeps_weight(self, plan: _core.Plan) -> bool:
@@ -190,10 +190,12 @@ class Step:
         backward: Backward | None = job.backward if job.training else None
         if self._weighing:
             backward = self._weighing.whole(self._batch.samples, job.backward)
-        if self._team:
-            self._team.before_last_backward(job.rig.steering.saver is None)
+        if self._parallel:
+            self._parallel.before_last_backward(job.rig.savings.executor is None)
         # Savings move the weights, whose addresses a graph has recorded.
-        may_use_cuda_graphs = self._splitter.may_use_cuda_graphs and job.rig.steering.saver is None
+        may_use_cuda_graphs = (
+            self._splitter.may_use_cuda_graphs and job.rig.savings.executor is None
+        )
         return run_whole(job, self._batch, backward, may_use_cuda_graphs)
 
     def _axes(self) -> list[Axis]:
@@ -226,20 +228,20 @@ class Step:
         rig = self._job.rig
         if not self._waiting:
             self._waiting = True
-            rig.scribe.note("wait", f"Waiting for memory: {decision.reason}.", logging.WARNING)
+            rig.telemetry.note("wait", f"Waiting for memory: {decision.reason}.", logging.WARNING)
             rig.memory.release_cache()
-        rig.scribe.wait(room)
+        rig.telemetry.wait(room)
         self._mind_other_ranks(decision.wait_seconds)
         time.sleep(decision.wait_seconds)
 
     def _mind_other_ranks(self, wait_seconds: float) -> None:
         """Those that cannot be held at a meeting may be in a collective, which times out."""
-        team, controller = self._team, self._job.controller
-        if team and team.is_joint:
-            team.hold_others()
-        elif team:
-            team.waited_seconds += wait_seconds
-            controller.holds_up_collective(team.waited_seconds, team.timeout_seconds)
+        parallel, controller = self._parallel, self._job.controller
+        if parallel and parallel.is_joint:
+            parallel.hold_others()
+        elif parallel:
+            parallel.waited_seconds += wait_seconds
+            controller.holds_up_collective(parallel.waited_seconds, parallel.timeout_seconds)
         elif timeout_seconds := _torch.world_timeout_seconds():
             self._waited_seconds += wait_seconds
             controller.holds_up_collective(self._waited_seconds, timeout_seconds)
@@ -258,8 +260,8 @@ class Step:
             self._saved = True
             if made_copies:
                 return None  # the plan did not allow for them
-            if self._team and not checks:
-                plan = self._team.open(plan, work, job.controller)
+            if self._parallel and not checks:
+                plan = self._parallel.open(plan, work, job.controller)
             if not self._is_piece(plan):
                 return self._conclude(self._run_whole(), [self._batch.samples], limit_bytes)
             if splitter.recipe is None or self._needs_check(axes):
@@ -295,7 +297,7 @@ class Step:
                 splitter.may_trim = False
             elif not self._keeps_weight(plan):
                 job.enter("check that the batch may be split")
-                job.rig.coroner.examine(None, job.phase)
+                job.rig.oom_reporter.examine(None, job.phase)
                 job.controller.failed(job.shape, lack.usage, job.phase)
         except Lack as lack:
             job.phase = lack.phase
@@ -314,8 +316,8 @@ class Step:
         return bool(self._unchecked) or self._is_doubted or not self._splitter.is_ready(axes)
 
     def _check(self, plan: _core.Plan, axes: list[Axis]) -> None:
-        if self._team:
-            self._team.abandon()
+        if self._parallel:
+            self._parallel.abandon()
         seen, self._unchecked = self._unchecked, None
         if seen is not None:
             self._splitter.reconsider(self._job, self._batch, seen)
@@ -364,10 +366,10 @@ class Step:
         job = self._job
         self._retries += 1
         samples = 0 if error is None else job.samples
-        job.rig.coroner.examine(error, job.phase, samples)
+        job.rig.oom_reporter.examine(error, job.phase, samples)
         of_samples = f" of {samples} sample{'s' * (samples > 1)}" if samples else ""
         text = f"Out of memory in the {job.phase}{of_samples}; trying again."
-        job.rig.scribe.note("retry", text, phase=job.phase, samples=samples or None)
+        job.rig.telemetry.note("retry", text, phase=job.phase, samples=samples or None)
 
     def _conclude(
         self, output: Any, pieces: list[int], limit_bytes: int, trimmed: bool = False
@@ -380,8 +382,8 @@ class Step:
             else:
                 job.enter("optimizer step")
             finished = self._finish(limit_bytes)
-        if self._team:
-            self._team.conclude()
+        if self._parallel:
+            self._parallel.conclude()
         job.restart_peak()
         if job.peak_spilled_bytes > self._spilled_before_bytes:
             job.controller.spilled(job.peak_bytes)

@@ -14,7 +14,7 @@ from .._checkpoint.contents import Contents
 from .._checkpoint.position import Position
 from .._checkpoint.writer import Writer
 from .._core import Error
-from .._distributed.data_parallel import Team
+from .._distributed.data_parallel import DataParallel
 from .._memory.oom import is_out_of_memory
 from .engine import Engine
 from .spill import Spill
@@ -55,8 +55,8 @@ class Stepper:
         def run() -> Outcome:
             return self._engine.run(batch, function, None)
 
-        team = self._rig.gradients.team
-        outcome = self.watch(lambda: team.run(run, trains=False) if team else run(), batch)
+        parallel = self._rig.gradients.parallel
+        outcome = self.watch(lambda: parallel.run(run, trains=False) if parallel else run(), batch)
         self._spill.after_step([outcome], self._engine.room)
         return outcome.output
 
@@ -99,11 +99,11 @@ class Stepper:
         engine, gradients = self._engine, self._rig.gradients
         gradients.begin()
         try:
-            if (team := gradients.team) is None:
+            if (parallel := gradients.parallel) is None:
                 outcome = engine.run(batch, function, update.prepare)
             else:
                 attempt = partial(engine.run, batch, function, update.secure)
-                outcome = self._accumulate_on_ranks(team, update, attempt)
+                outcome = self._accumulate_on_ranks(parallel, update, attempt)
         finally:
             gradients.end()
         # A neighbour that comes now must not make us refuse memory to the optimizer. With a spill
@@ -113,30 +113,30 @@ class Stepper:
         return outcome
 
     def _accumulate_on_ranks(
-        self, team: Team, update: Update, attempt: Callable[[], Outcome]
+        self, parallel: DataParallel, update: Update, attempt: Callable[[], Outcome]
     ) -> Outcome:
         """Every collective comes before the ranks commit to the update."""
         rig, optimizer = self._rig, self._contents.optimizer
 
         def clip() -> Tensor | None:
             norm = update.clip()
-            if norm is None and team.is_sharded and rig.scaler and optimizer:
+            if norm is None and parallel.is_sharded and rig.scaler and optimizer:
                 rig.scaler.unscale_(optimizer)
             return norm
 
         def finish(outcome: Outcome) -> Outcome:
             """Outside the try, which one rank alone must not repeat any more."""
-            if team.weighing is not None:
-                team.weighing.join(outcome.output)
+            if parallel.weighing is not None:
+                parallel.weighing.join(outcome.output)
             run_hooks()
-            return outcome._replace(finished=team.clip(clip))
+            return outcome._replace(finished=parallel.clip(clip))
 
         # A hook may clip its gradient, so it must see that of all ranks.
-        with _torch.suspended_hooks(rig.gradients.trained if team.weighs else []) as run_hooks:
+        with _torch.suspended_hooks(rig.gradients.trained if parallel.weighs else []) as run_hooks:
             try:
-                return team.run(attempt, True, finish)
+                return parallel.run(attempt, True, finish)
             except BaseException:
-                if rig.scaler and optimizer and team.weighs:
+                if rig.scaler and optimizer and parallel.weighs:
                     _torch.forget_unscaling(rig.scaler, optimizer)
                 raise
 
@@ -150,7 +150,9 @@ class Stepper:
         result = StepResult(
             loss, pieces, retries, peak_bytes, extras, grad_norm, note, spilled_bytes
         )
-        self._rig.scribe.end_step(result, batch.elements_per_sample, room, self._rig.steering.saver)
+        self._rig.telemetry.end_step(
+            result, batch.elements_per_sample, room, self._rig.savings.executor
+        )
         return result
 
     def _half_updated(self) -> HalfUpdated:

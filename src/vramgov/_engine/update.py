@@ -62,12 +62,12 @@ class Update:
 
     def secure(self, limit_bytes: int) -> None:
         rig = self._rig
-        if (saver := rig.steering.saver) and saver.steps_in_slices():
+        if (executor := rig.savings.executor) and executor.steps_in_slices():
             self._measured = self._claimed_at = None
-            saver.sizes.require_room_for_state()
-            saver.room_bytes = min(saver.room_bytes, limit_bytes)
+            executor.sizes.require_room_for_state()
+            executor.room_bytes = min(executor.room_bytes, limit_bytes)
             self._updated = [one for one in rig.gradients.optimized if one.grad is not None]
-            self._require(saver.least_step_bytes(), limit_bytes, claim=True)
+            self._require(executor.least_step_bytes(), limit_bytes, claim=True)
         elif not self.needs_closure:
             self._secure_at_once(limit_bytes)
 
@@ -106,7 +106,7 @@ class Update:
         """From the step that has just ended, which began with so many. Returns its peak."""
         rig, optimizer = self._rig, self._optimizer
         usage = rig.memory.usage()
-        is_sliced = (saver := rig.steering.saver) and saver.steps_in_slices()
+        is_sliced = (executor := rig.savings.executor) and executor.steps_in_slices()
         # Otherwise its peak says nothing of the next.
         if len(optimizer.state) == states and not is_sliced:
             temporary_bytes = usage.peak_bytes - usage.allocated_bytes

@@ -24,7 +24,7 @@ from .writes import Writes
 class Copies:
     def __init__(self, weights: Weights, mover: Mover) -> None:
         self.mover = mover
-        self.survey: _core.Survey | None = None
+        self.survey: _core.Profiler | None = None
         self.stash: Callable[[], Stash | None] = lambda: None  # the survey's
         self.users = 0  # forward passes under way; without one, attributes are the parameters
         self.is_watched = False  # by a governor, which must see where each tensor comes from
@@ -201,7 +201,7 @@ class Copies:
             held.on_arrival = lambda copy: weakref.finalize(copy, survey.died, number)
         return held
 
-    def _note_gradient(self, survey: _core.Survey, number: int, parameter: Tensor) -> None:
+    def _note_gradient(self, survey: _core.Profiler, number: int, parameter: Tensor) -> None:
         survey.sent_gradient(number)
         if survey is self.survey and (stash := self.stash()):
             stash.note_gradient(parameter)

@@ -87,7 +87,7 @@ class DroppedActivations:
         if any(state.has_changed() for state in self._parameters):
             raise self._failure("its weights have changed since the forward pass")
         with ExitStack() as stack:
-            stack.enter_context(self._stash.laps.unseen())
+            stack.enter_context(self._stash.peak_meter.unseen())
             for state in self._parameters:
                 stack.enter_context(state.as_before())
             stack.enter_context(self._copies.unmeasured())

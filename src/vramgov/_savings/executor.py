@@ -17,7 +17,7 @@ from .blocks import count_later_twins, find_blocks
 from .copies import Copies
 from .forward import Forward
 from .host_budget import HostBudget
-from .iteration import Orders, Round, Traits, Visit
+from .iteration import BlockCall, Iteration, Orders, Traits
 from .logits import output_layers
 from .mover import Mover
 from .passes import Passes
@@ -30,7 +30,7 @@ from .weights import Weights
 _MARK = "_vramgov_forward"
 
 
-class Saver:
+class PlanExecutor:
     """From `install` to `remove`, it stands before the `forward` of the blocks and their parents.
 
     Its owner chooses between `survey` and `follow` before each round, in `before_round` at the
@@ -62,7 +62,7 @@ class Saver:
         self.room_bytes = _core.UNLIMITED
         self.planner: _core.Planner | None = None
         self.plan: _core.SavingsPlan | None = None
-        self.visits: list[Visit] = []
+        self.visits: list[BlockCall] = []
         self._has_new_visits = False
         self._staying: list[int] = []  # the groups that the planner knows must stay
         self.orders = Orders()
@@ -221,8 +221,10 @@ class Saver:
 
     def refused_bytes(self) -> int:
         """What the request that the limit has refused in this round would have come to."""
-        laps = self.passes.laps
-        return max(self._memory.usage().refused_bytes, laps.refused_bytes if laps else 0)
+        peak_meter = self.passes.peak_meter
+        return max(
+            self._memory.usage().refused_bytes, peak_meter.refused_bytes if peak_meter else 0
+        )
 
     def _prepare_step(self) -> int:
         """Returns the device memory that is free for it."""
@@ -235,18 +237,18 @@ class Saver:
         peak_bytes = self.plan.peak_bytes if self.plan else used_bytes + 2 * largest_bytes
         return min(peak_bytes, self.room_bytes) - used_bytes
 
-    def _begin_round(self, inputs: list[Tensor]) -> Round | None:
+    def _begin_round(self, inputs: list[Tensor]) -> Iteration | None:
         if self.before_round:
             self.before_round(inputs)
         self.slicer.stay_innermost()
-        self.passes.laps = None
+        self.passes.peak_meter = None
         if self.plan is not None and self.plan.saves_nothing:
             return None
         self.sizes.keep_room_for_gradients()
         survey = stash = None
         if self._surveys:
             blocks = sum(any(True for _ in block.children()) for block in self.passes.blocks)
-            policy = _core.SurveyPolicy(self.room_bytes, self._keeps_weights, blocks)
+            policy = _core.ProfilingPolicy(self.room_bytes, self._keeps_weights, blocks)
             # A governor has other ways left, such as waiting.
             twins = count_later_twins(self.model, self.passes.blocks) if self.owner else {}
             stash = Stash(
@@ -258,12 +260,12 @@ class Saver:
                 twins,
                 self.note_failed_survey,
             )
-            self.passes.laps, self._copies.stash = stash.laps, weakref.ref(stash)
-            survey = _core.Survey(self.sizes.groups(), stash.laps)
+            self.passes.peak_meter, self._copies.stash = stash.peak_meter, weakref.ref(stash)
+            survey = _core.Profiler(self.sizes.groups(), stash.peak_meter)
             self._copies.survey, self.mover.time_copies = survey, survey.copied
-        return Round(self.orders, self._copies, self._traits, survey, stash, self._end_round)
+        return Iteration(self.orders, self._copies, self._traits, survey, stash, self._end_round)
 
-    def _end_round(self, ended: Round) -> None:
+    def _end_round(self, ended: Iteration) -> None:
         if ended.survey is None:
             self._has_new_visits |= not self.orders.keeping.keys() >= {*ended.visits}
         else:
@@ -276,18 +278,18 @@ class Saver:
         self.mover.tier.end_step()
 
 
-def saver_of(module: nn.Module) -> Saver | None:
+def executor_of(module: nn.Module) -> PlanExecutor | None:
     forward = vars(module).get(_MARK)
-    return forward.saver if isinstance(forward, Forward) else None
+    return forward.executor if isinstance(forward, Forward) else None
 
 
 def take_over(model: nn.Module) -> None:
     """Removes what a governor has left on a model, or the savings of compact mode."""
-    for saver in dict.fromkeys(filter(None, map(saver_of, model.modules()))):
-        if saver.owner is None:
-            saver.remove()
-        elif saver.owner.yields and saver.model is model:
-            saver.owner.close()
+    for executor in dict.fromkeys(filter(None, map(executor_of, model.modules()))):
+        if executor.owner is None:
+            executor.remove()
+        elif executor.owner.yields and executor.model is model:
+            executor.owner.close()
         else:
             raise _core.InvalidInput(
                 "The model, or a part of it, is wrapped. Call vramgov.unwrap on that first: a "

@@ -10,8 +10,8 @@ from torch import nn
 class Forward:
     """It has the signature of the method, and a copy of the module gets the method itself."""
 
-    def __init__(self, saver: Any, module: nn.Module) -> None:
-        self.saver, self._module, self._forward = saver, module, module.forward
+    def __init__(self, executor: Any, module: nn.Module) -> None:
+        self.executor, self._module, self._forward = executor, module, module.forward
         self._own = vars(module).get("forward")
         self._is_retired = False
         functools.update_wrapper(self, self._forward, updated=())
@@ -19,7 +19,7 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_retired:
             return self._forward(*args, **kwargs)
-        call = self.saver.passes.call
+        call = self.executor.passes.call
         if torch.compiler.is_dynamo_compiling():
             call = torch.compiler.disable(call)
         return call(self._module, self._forward, args, kwargs)

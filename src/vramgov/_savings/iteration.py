@@ -23,7 +23,7 @@ from .logits import Head, Logits
 from .recompute import Call, Rehearsal
 from .stash import Stash
 
-Visit = tuple[nn.Module, int]  # a block, and how often it has been called before
+BlockCall = tuple[nn.Module, int]  # a block, and how often it has been called before
 _SENDING = (Keeping.offload, Keeping.recompute_from_lower)
 _RECOMPUTING = (Keeping.selective, Keeping.recompute, Keeping.recompute_from_lower)
 
@@ -32,9 +32,9 @@ _RECOMPUTING = (Keeping.selective, Keeping.recompute, Keeping.recompute_from_low
 class Orders:
     """A visit that they do not know is offloaded, and chunked if it can be."""
 
-    keeping: dict[Visit, Keeping] = field(default_factory=dict)
-    chunked: set[Visit] = field(default_factory=set)
-    eager: set[Visit] = field(default_factory=set)
+    keeping: dict[BlockCall, Keeping] = field(default_factory=dict)
+    chunked: set[BlockCall] = field(default_factory=set)
+    eager: set[BlockCall] = field(default_factory=set)
     needs_hooks: bool = True
     may_chunk: bool = True
 
@@ -44,7 +44,7 @@ class Traits:
     """What is known of the blocks under any plan."""
 
     output_layers: set[nn.Module]
-    surroundings: dict[Visit, Surroundings] = field(default_factory=dict)  # from a survey
+    surroundings: dict[BlockCall, Surroundings] = field(default_factory=dict)  # from a survey
 
 
 class _Pass:
@@ -62,7 +62,7 @@ def _without_cached_casts() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
-class Round:
+class Iteration:
     """Only its graph keeps it alive."""
 
     def __init__(
@@ -70,9 +70,9 @@ class Round:
         orders: Orders,
         copies: Copies,
         traits: Traits,
-        survey: _core.Survey | None,
+        survey: _core.Profiler | None,
         stash: Stash | None,
-        on_end: Callable[["Round"], None],
+        on_end: Callable[["Iteration"], None],
     ) -> None:
         self._orders = orders
         self._copies = copies
@@ -82,7 +82,7 @@ class Round:
         self._stash = stash  # the survey's
         self._packed: list[Packed] = []  # in the visit that is being surveyed
         self._on_end = on_end
-        self.visits: list[Visit] = []
+        self.visits: list[BlockCall] = []
         self.is_over = False
         self._calls: Counter[nn.Module] = Counter()
         self._keeping = Keeping.offload if survey else Keeping.keep
@@ -169,7 +169,7 @@ class Round:
         return outputs
 
     def _surveyed(
-        self, survey: _core.Survey, block: nn.Module, forward: Any, *arguments: Any
+        self, survey: _core.Profiler, block: nn.Module, forward: Any, *arguments: Any
     ) -> Any:
         call, writes = Call(block, forward, *arguments), self._copies.writes.count
         has_parts = any(True for _ in block.children())
@@ -335,7 +335,7 @@ class Round:
         return tensor
 
     @staticmethod
-    def _number(survey: _core.Survey, storage: Any) -> int:
+    def _number(survey: _core.Profiler, storage: Any) -> int:
         if getattr(storage, "vramgov_survey", (None,))[0] is not survey:
             number = survey.add_storage(storage.nbytes())
             storage.vramgov_survey = survey, number

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .copies import Copies
-from .iteration import Round
-from .peak_meter import Laps
+from .iteration import Iteration
+from .peak_meter import PeakMeter
 from .weights import Weights
 
 
@@ -22,17 +22,17 @@ class Passes:
         blocks: list[nn.Module],
         weights: Weights,
         copies: Copies,
-        begin_round: Callable[[list[Tensor]], Round | None],
+        begin_round: Callable[[list[Tensor]], Iteration | None],
     ) -> None:
         self.blocks = set(blocks)
         self.on_failure: Callable[[BaseException], None] | None = None
-        self.laps: Laps | None = None  # of the last round, if that was a survey
+        self.peak_meter: PeakMeter | None = None  # of the last round, if that was a survey
         self._weights = weights
         self._copies = copies
         self._mover = copies.mover
         self._begin_round = begin_round
-        self._round: Callable[[], Round | None] = lambda: None
-        self._running: Round | None = None
+        self._round: Callable[[], Iteration | None] = lambda: None
+        self._running: Iteration | None = None
         self._in_block = False
         self._last_block: nn.Module | None = None
         self.takes_host_inputs = False
@@ -55,10 +55,10 @@ class Passes:
         if stash := self._copies.stash():
             stash.close()
         self._copies.stash = lambda: None
-        for group in self._weights.groups if self.laps else ():
+        for group in self._weights.groups if self.peak_meter else ():
             group.is_parked = False
-        if self.laps:
-            self.laps.close()
+        if self.peak_meter:
+            self.peak_meter.close()
         self._copies.routes.clear()
         self._mover.backlog.clear()
         self._copies.expect([])
@@ -122,7 +122,7 @@ class Passes:
 
         return _torch.map_tensors(Tensor, moved, (args, kwargs))
 
-    def _round_for(self, args: Any, kwargs: dict[str, Any]) -> Round | None:
+    def _round_for(self, args: Any, kwargs: dict[str, Any]) -> Iteration | None:
         running = self._round()
         if running is None or not running.goes_on:
             self.abandon_round()

@@ -9,11 +9,11 @@ from typing import Any
 from .. import _core
 from .._memory import Memory
 
-_all: "weakref.WeakSet[Laps]" = weakref.WeakSet()
+_all: "weakref.WeakSet[PeakMeter]" = weakref.WeakSet()
 _paused_bytes: dict[Memory, int] = {}  # what was allocated when `unseen` began
 
 
-class Laps:
+class PeakMeter:
     """Two models may be surveyed at once, and the ledger has one peak. What the collector frees
     meanwhile still counts, or the step would seem to need that much less."""
 
@@ -36,8 +36,8 @@ class Laps:
     def hide(self, size_bytes: int) -> None:
         """So many bytes that are allocated no longer count."""
         self._lap()
-        for laps in self._on_this_memory():
-            laps._offset_bytes -= size_bytes
+        for peak_meter in self._on_this_memory():
+            peak_meter._offset_bytes -= size_bytes
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
@@ -52,32 +52,34 @@ class Laps:
             usage = self._memory.usage()
             self._memory.restart_peak()
             added_bytes = usage.allocated_bytes - _paused_bytes.pop(self._memory)
-            for laps in self._on_this_memory():
-                laps._offset_bytes -= added_bytes
-                laps.refused_bytes = max(laps.refused_bytes, usage.refused_bytes)
+            for peak_meter in self._on_this_memory():
+                peak_meter._offset_bytes -= added_bytes
+                peak_meter.refused_bytes = max(peak_meter.refused_bytes, usage.refused_bytes)
 
     def close(self) -> None:
         _all.discard(self)
         if not _all and _on_collection in gc.callbacks:
             gc.callbacks.remove(_on_collection)
 
-    def _on_this_memory(self) -> list["Laps"]:
-        return [laps for laps in _all if laps._memory is self._memory]
+    def _on_this_memory(self) -> list["PeakMeter"]:
+        return [meter for meter in _all if meter._memory is self._memory]
 
     def _lap(self) -> int:
         if self._memory in _paused_bytes:
             return _paused_bytes[self._memory]
         usage = self._memory.usage()
         self._memory.restart_peak()
-        for laps in self._on_this_memory():
-            laps._peak_bytes = max(laps._peak_bytes, usage.peak_bytes + laps._offset_bytes)
-            laps.refused_bytes = max(laps.refused_bytes, usage.refused_bytes)
+        for peak_meter in self._on_this_memory():
+            peak_meter._peak_bytes = max(
+                peak_meter._peak_bytes, usage.peak_bytes + peak_meter._offset_bytes
+            )
+            peak_meter.refused_bytes = max(peak_meter.refused_bytes, usage.refused_bytes)
         return usage.allocated_bytes
 
 
 def _on_collection(phase: str, _: Any) -> None:
-    for laps in [*_all]:
-        seen_bytes = laps._lap() + laps._offset_bytes
+    for peak_meter in [*_all]:
+        seen_bytes = peak_meter._lap() + peak_meter._offset_bytes
         if phase == "stop":
-            laps._offset_bytes += max(laps._before_collection_bytes - seen_bytes, 0)
-        laps._before_collection_bytes = seen_bytes
+            peak_meter._offset_bytes += max(peak_meter._before_collection_bytes - seen_bytes, 0)
+        peak_meter._before_collection_bytes = seen_bytes

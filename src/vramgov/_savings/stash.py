@@ -15,26 +15,26 @@ from .._memory import Memory
 from . import eviction
 from .held import Held
 from .mover import Mover
-from .peak_meter import Laps
+from .peak_meter import PeakMeter
 from .sizes import Sizes
 from .weights import Group, Weights
 
 
 class _Parked:
-    def __init__(self, source: Tensor, laps: Laps) -> None:
-        self._laps = laps
-        with laps.unseen(), _torch.unobserved():
+    def __init__(self, source: Tensor, peak_meter: PeakMeter) -> None:
+        self._peak_meter = peak_meter
+        with peak_meter.unseen(), _torch.unobserved():
             self.tensor = source.clone()
 
     def __del__(self) -> None:
-        with self._laps.unseen():
+        with self._peak_meter.unseen():
             vars(self).pop("tensor", None)
 
 
 class Stash:
     def __init__(
         self,
-        policy: _core.SurveyPolicy,
+        policy: _core.ProfilingPolicy,
         weights: Weights,
         sizes: Sizes,
         mover: Mover,
@@ -45,7 +45,7 @@ class Stash:
         """With `later_twins`, it refuses a step as soon as those blocks are sure not to fit."""
         self._later_twins, self._on_failure = later_twins, on_failure
         self.policy = policy
-        self.laps = Laps(memory)
+        self.peak_meter = PeakMeter(memory)
         self._weights, self._sizes, self._mover, self._memory = weights, sizes, mover, memory
         self._activations: weakref.WeakKeyDictionary[Held, None] = weakref.WeakKeyDictionary()
         self._weight_copies: weakref.WeakSet[Held] = weakref.WeakSet()
@@ -69,7 +69,7 @@ class Stash:
 
     def put(self, held: Held) -> None:
         if held.needs_copy and (self._keeps(held.size_bytes) or not held.send()):
-            held.park(eviction.retrying(lambda: _Parked(held.bytes_on_device(), self.laps)))
+            held.park(eviction.retrying(lambda: _Parked(held.bytes_on_device(), self.peak_meter)))
             self._activations[held] = None
         held.let_go()
 
@@ -105,7 +105,7 @@ class Stash:
         self._received.add(parameter)
         self._receiving = parameter
         if is_new and not self._weights.is_away(parameter):
-            self.laps.hide(parameter.nbytes)
+            self.peak_meter.hide(parameter.nbytes)
 
     def is_crowded(self, operand_bytes: int) -> bool:
         return not self._is_stuck and self.policy.is_crowded(operand_bytes, self._allocated_bytes())
@@ -126,14 +126,14 @@ class Stash:
 
     def evict(self, is_urgent: bool) -> bool:
         """Half of the activations, the oldest first, or else half of the weights."""
-        with self.laps.unseen(), torch.inference_mode(False), torch.no_grad():
+        with self.peak_meter.unseen(), torch.inference_mode(False), torch.no_grad():
             parked = [held for held in self._activations if held.is_parked]
             sent = [held for held in parked[: (len(parked) + 1) // 2] if held.send()]
             has_evicted = bool(sent) or self._evict_weights(False)
             has_evicted = has_evicted or (is_urgent and self._evict_weights(True))
         self._is_stuck = not has_evicted
         if has_evicted:
-            self.laps.refused_bytes = 0
+            self.peak_meter.refused_bytes = 0
         elif is_urgent:
             self._on_failure()
         return has_evicted

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._core import Home, Keeping, SavingsPlan, format_size
 from .._text import table
-from .executor import Saver
+from .executor import PlanExecutor
 
 _WORDS = {
     Keeping.selective: "recompute all but products",
@@ -65,12 +65,12 @@ class Plan:
         return f"+{seconds / max(self.plain_seconds, 1e-9):.1%}"
 
 
-def summarise(saver: Saver) -> Plan | None:
-    plan = saver.plan
+def summarise(executor: PlanExecutor) -> Plan | None:
+    plan = executor.plan
     if plan is None:
         return None
-    names = {module: name for name, module in saver.model.named_modules()}
-    blocks = [block for block, _ in saver.visits]
+    names = {module: name for name, module in executor.model.named_modules()}
+    blocks = [block for block, _ in executor.visits]
     entries = [
         *zip(map(_WORDS.get, plan.keeping), blocks, plan.keeping_costs, strict=False),
         *zip(
@@ -81,7 +81,7 @@ def summarise(saver: Saver) -> Plan | None:
         ),
         *zip(
             map(_WORDS.get, plan.homes),
-            (one.block for one in saver.weights.groups),
+            (one.block for one in executor.weights.groups),
             plan.home_costs,
             strict=True,
         ),
@@ -123,10 +123,12 @@ def list_savings(plan: Plan | None) -> str:
     return "; ".join(f"{one.what} ({format_size(one.saved_bytes)})" for one in savings)
 
 
-def describe_peak(saver: Saver, plan: SavingsPlan) -> str:
-    if not 0 <= plan.peak_visit < len(saver.visits):
+def describe_peak(executor: PlanExecutor, plan: SavingsPlan) -> str:
+    if not 0 <= plan.peak_visit < len(executor.visits):
         return "the optimizer's step"
-    return describe_pass(saver.model, saver.visits[plan.peak_visit][0], plan.peaks_in_backward)
+    return describe_pass(
+        executor.model, executor.visits[plan.peak_visit][0], plan.peaks_in_backward
+    )
 
 
 def _shorten(names: tuple[str, ...]) -> str:

@@ -82,21 +82,23 @@ class Run:
     def _run(self) -> Any:
         job = self.job
         self._outputs = Outputs(self.recipe.method, self.batch.samples)
-        self._team = job.rig.gradients.team if not self.checking else None
-        self._is_in_step = bool(self._team and self._team.is_sharded)  # with the other ranks
-        self._weighing = self._team and self._team.weighing
+        self._parallel = job.rig.gradients.parallel if not self.checking else None
+        self._is_in_step = bool(
+            self._parallel and self._parallel.is_sharded
+        )  # with the other ranks
+        self._weighing = self._parallel and self._parallel.weighing
         measured = self.backward is not None or not job.training
-        passes = max(len(self.cuts), self._team.passes if self._team else 0)
+        passes = max(len(self.cuts), self._parallel.passes if self._parallel else 0)
         self._idle_passes = passes - len(self.cuts)
         widen = self.backward is not None and passes > _core.PIECES_PER_WIDE_SUM
-        mover = saver.mover if (saver := job.rig.steering.saver) else None
+        mover = executor.mover if (executor := job.rig.savings.executor) else None
         job.enter("count of the targets")
         self._weigh()
 
         for index, (cut, tree, leaves) in enumerate(self._passes(accumulates=True)):
-            if self._team and index == passes - 1:
-                self._team.before_last_backward(
-                    not (widen or self._has_hooks or job.rig.steering.saver)
+            if self._parallel and index == passes - 1:
+                self._parallel.before_last_backward(
+                    not (widen or self._has_hooks or job.rig.savings.executor)
                 )
             if index < len(self.cuts):
                 self._run_piece(index, cut, tree, leaves)
@@ -121,12 +123,12 @@ class Run:
             yield cut, *piece
 
     def _run_idly(self, tree: Tree, leaves: list[Any]) -> None:
-        assert self._team is not None and self.backward is not None
+        assert self._parallel is not None and self.backward is not None
         self.job.rig.state.restore_tensors()
         loss = self.job.forward(tree, leaves)[0]
-        self._team.is_muted = True
+        self._parallel.is_muted = True
         self.backward(loss, 1.0)
-        self._team.is_muted = False
+        self._parallel.is_muted = False
 
     def _elements(self, cut: Cut) -> int:
         leaves = self.batch.tree.leaves
@@ -319,8 +321,8 @@ def run_whole(
 def _backward_into_copies(job: Job, backward: Backward, loss: Tensor) -> None:
     """A framework accumulates gradients over batches, so they must leave the graphs' pool."""
     gradients = job.rig.gradients
-    if gradients.team:
-        gradients.team.before_last_backward(is_safe=False)
+    if gradients.parallel:
+        gradients.parallel.before_last_backward(is_safe=False)
     backward(loss, 1.0)
     for parameter in gradients.trained:
         if parameter.grad is not None:

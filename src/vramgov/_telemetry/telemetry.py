@@ -18,7 +18,7 @@ from torch import Tensor
 from .. import _core, _torch, dryrun
 from .._core import format_size
 from .._memory import Memory
-from .._savings.executor import Saver
+from .._savings.executor import PlanExecutor
 from .._savings.summary import list_savings, summarise
 from .._text import printable
 from ..policy import Policy, budget_as_number, budget_from_number, read_folder
@@ -41,7 +41,7 @@ _CHECKPOINT_TEXTS = {
 Follow = Callable[[int | str | None, _core.Policy], None]
 
 
-class Scribe:
+class Telemetry:
     """Until it is opened, changes reach only the log."""
 
     def __init__(self, memory: Memory, policy: Policy, follow: Follow) -> None:
@@ -93,10 +93,10 @@ class Scribe:
         result: "StepResult",
         elements_per_sample: int,
         room: _core.Room,
-        saver: Saver | None,
+        executor: PlanExecutor | None,
     ) -> None:
-        if (saver and saver.plan) is not self._plan:
-            self._note_plan(saver, room)
+        if (executor and executor.plan) is not self._plan:
+            self._note_plan(executor, room)
         if result.note.startswith("whole: ") and result.note != self._obstacle:
             self._obstacle = result.note
             self.note("whole", f"The batch is not split: {result.note[7:]}", None)
@@ -163,11 +163,11 @@ class Scribe:
         stream = _torch.current_raw_stream(single.get_device())
         self._recorder.request_loss(single.data_ptr(), stream)
 
-    def _note_plan(self, saver: Saver | None, room: _core.Room) -> None:
-        before, self._plan = self._plan, saver.plan if saver else None
+    def _note_plan(self, executor: PlanExecutor | None, room: _core.Room) -> None:
+        before, self._plan = self._plan, executor.plan if executor else None
         if before and self._plan and self._plan.does_the_same_as(before):
             return
-        plan = summarise(saver) if saver else None
+        plan = summarise(executor) if executor else None
         savings = plan.savings if plan else ()
         number = self._recorder.set_plan(sum(one.saved_bytes for one in savings) if plan else None)
         what = list_savings(plan)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..._torch.layout import layout_of
 from .contents import (
     Contents,
     Doubt,
@@ -60,7 +61,7 @@ class Call:
         if kind in _PLAIN:
             return value
         if is_on_device(value):
-            layout = _torch.layout_of(value)
+            layout = layout_of(value)
             self.operands.append(Operand(contents_of(value), layout, self._assumptions.stand_in))
             return self.operands[-1]
         if isinstance(value, Tensor):

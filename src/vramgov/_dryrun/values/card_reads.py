@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import modes
+from ..._torch.layout import layout_of
 from .arrivals import in_stream_order
 from .calls import Call
 from .contents import Doubt, Operand, StandIn, contents_of, is_known, is_real, on_the_host
@@ -37,7 +38,7 @@ class CardReads(Reads):
         )
         if is_kept and (values := in_stream_order(on_host)) is not None:
             return self._copy(values)
-        return Operand(None, _torch.layout_of(on_host), _zeros)
+        return Operand(None, layout_of(on_host), _zeros)
 
     def read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
@@ -75,7 +76,7 @@ def true_value(tensor: Tensor) -> Tensor | None:
     if not is_known(contents := contents_of(tensor)):
         return None
     with on_the_host():
-        return Operand(contents, _torch.layout_of(tensor), _zeros).value()
+        return Operand(contents, layout_of(tensor), _zeros).value()
 
 
 def is_worth_following(tensor: Tensor) -> bool:

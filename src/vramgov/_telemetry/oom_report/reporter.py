@@ -16,7 +16,7 @@ from .wording import word
 log = logging.getLogger("vramgov")
 
 
-class Coroner:
+class OomReporter:
     """A fault in examining a model is only logged, since it must not hide the failure itself."""
 
     def __init__(

@@ -1,4 +1,4 @@
-#include "savings/survey_policy.h"
+#include "savings/profiling_policy.h"
 
 #include <algorithm>
 
@@ -19,29 +19,29 @@ bool has_room_for_weights(const std::vector<Group>& groups, const Situation& sit
   return bytes <= usable_part(situation.room_bytes);
 }
 
-SurveyPolicy::SurveyPolicy(Bytes room_bytes, bool prefers_device, int blocks)
+ProfilingPolicy::ProfilingPolicy(Bytes room_bytes, bool prefers_device, int blocks)
     : room_bytes_(room_bytes),
       usable_bytes_(usable_part(room_bytes)),
       prefers_device_(prefers_device),
       blocks_left_(blocks) {}
 
-bool SurveyPolicy::keeps(Bytes size_bytes, Bytes allocated_bytes) const {
+bool ProfilingPolicy::keeps(Bytes size_bytes, Bytes allocated_bytes) const {
   return prefers_device_ && allocated_bytes + size_bytes <= usable_bytes_;
 }
 
-bool SurveyPolicy::is_crowded(Bytes operand_bytes, Bytes allocated_bytes) const {
+bool ProfilingPolicy::is_crowded(Bytes operand_bytes, Bytes allocated_bytes) const {
   return allocated_bytes + operand_bytes > usable_bytes_;
 }
 
 // The blocks to come are taken to be like this one.
-bool SurveyPolicy::recomputes(Bytes saved_bytes, Bytes allocated_bytes, Bytes lower_room_bytes) {
+bool ProfilingPolicy::recomputes(Bytes saved_bytes, Bytes allocated_bytes, Bytes lower_room_bytes) {
   const Bytes spare_bytes = prefers_device_ ? usable_bytes_ - allocated_bytes
                                             : std::min(lower_room_bytes / 2, kMostOffloadedBytes);
   return saved_bytes * std::max(blocks_left_--, 1) > spare_bytes;
 }
 
 // Only once two twins in a row have stored the same, since tokens may get fewer on their way.
-Bytes SurveyPolicy::foresee_lack(Bytes stored_bytes, int twins_left, Bytes lower_room_bytes) {
+Bytes ProfilingPolicy::foresee_lack(Bytes stored_bytes, int twins_left, Bytes lower_room_bytes) {
   const auto before = std::exchange(last_twin_, {stored_bytes, twins_left});
   const Bytes coming_bytes = stored_bytes * twins_left;
   const bool repeats = before == std::pair(stored_bytes, twins_left + 1);

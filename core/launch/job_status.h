@@ -25,7 +25,7 @@ struct Terms {
 };
 
 // Comes back in shared memory, so that it survives a process that is killed.
-struct Board {
+struct JobStatus {
   static constexpr std::size_t kMostDevices = 64;
 
   // One process on one device.

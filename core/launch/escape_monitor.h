@@ -21,9 +21,9 @@ struct Escapee {
 
 // Every Python that we reach maps the board as it starts, so one that has torch mapped and not the
 // board has escaped, as it does when its environment is cleared.
-class Lookout {
+class EscapeMonitor {
  public:
-  Lookout(int root_pid, std::string board_name)
+  EscapeMonitor(int root_pid, std::string board_name)
       : processes_(root_pid), board_name_(std::move(board_name)) {}
 
   // Those newly found. `afresh` also looks at processes that were in order, since one may have

@@ -12,10 +12,10 @@ namespace vramgov::plan {
 bool has_room_for_weights(const std::vector<Group>& groups, const Situation& situation);
 
 // Activations wait on the device, in the lower tier, or nowhere, to be recomputed. Pure.
-class SurveyPolicy {
+class ProfilingPolicy {
  public:
   // Unless it `prefers_device`, the survey is to run in the least device memory.
-  SurveyPolicy(Bytes room_bytes, bool prefers_device, int blocks);
+  ProfilingPolicy(Bytes room_bytes, bool prefers_device, int blocks);
 
   Bytes room_bytes() const { return room_bytes_; }
   bool prefers_device() const { return prefers_device_; }

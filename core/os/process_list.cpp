@@ -1,4 +1,4 @@
-#include "cuda/census.h"
+#include "os/process_list.h"
 
 #include <pwd.h>
 #include <unistd.h>

@@ -12,10 +12,10 @@ namespace vramgov::plan {
 
 // It logs what happens, each time with the peak since the last time, and works out afterwards what
 // the peaks would have been had things stayed. Calls must not overlap.
-class Survey {
+class Profiler {
  public:
   // `lap` reads the usage and restarts the peak.
-  Survey(std::vector<Group> groups, std::function<Usage()> lap);
+  Profiler(std::vector<Group> groups, std::function<Usage()> lap);
 
   int begin_visit();
   void end_visit(double seconds);

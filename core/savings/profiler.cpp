@@ -1,4 +1,4 @@
-#include "savings/survey.h"
+#include "savings/profiler.h"
 
 #include <algorithm>
 #include <queue>
@@ -18,7 +18,7 @@ void raise(Bytes& bytes, Bytes to) { bytes = std::max(bytes, to); }
 
 void make_nominal(Profile& profile) {
   profile.link_bytes_per_second = kNominalLink;
-  for (Visit& visit : profile.visits) {
+  for (BlockCall& visit : profile.visits) {
     visit.seconds = 1e-5 + visit.sent_bytes / kNominalActivationBytesPerSecond;
     if (visit.rehearsal.seconds > 0) visit.rehearsal.seconds = visit.seconds;
     visit.rehearsal.product_seconds = 0.75 * visit.rehearsal.seconds;
@@ -112,7 +112,7 @@ class Reader {
     last_bytes_ = event.now_bytes;
     const bool is_leaving = event.what == What::kDied || event.what == What::kGradient;
     leaving_bytes_ = is_leaving ? items_[event.which].bytes : 0;
-    Visit& visit = visits_[visit_];
+    BlockCall& visit = visits_[visit_];
     const Bytes bytes = event.peak_bytes + retained_bytes_ - weights_[visit_];
     const Bytes kept_bytes = bytes + away_[visit_];
     raise(is_backward_ ? visit.backward_bytes : visit.forward_bytes, bytes);
@@ -181,7 +181,7 @@ class Reader {
     }
   }
 
-  std::vector<Visit>& visits_;
+  std::vector<BlockCall>& visits_;
   std::vector<Group>& groups_;
   const std::vector<Timeline::Item>& items_;
   std::vector<Storage> storages_;
@@ -202,19 +202,19 @@ class Reader {
 
 }  // namespace
 
-Survey::Survey(std::vector<Group> groups, std::function<Usage()> lap)
+Profiler::Profiler(std::vector<Group> groups, std::function<Usage()> lap)
     : lap_(std::move(lap)), start_bytes_(lap_().allocated_bytes) {
   profile_.groups = std::move(groups);
 }
 
-void Survey::log(What what, int which) {
+void Profiler::log(What what, int which) {
   if (is_finished_) return;  // storages go on dying
   const Usage usage = lap_();
   profile_.timeline.events.push_back(
       {what, which, usage.peak_bytes - start_bytes_, usage.allocated_bytes - start_bytes_});
 }
 
-int Survey::begin_visit() {
+int Profiler::begin_visit() {
   const int visit = std::ssize(profile_.visits);
   profile_.visits.emplace_back();
   log(What::kVisit, visit);
@@ -222,14 +222,14 @@ int Survey::begin_visit() {
   return visit;
 }
 
-void Survey::end_visit(double seconds) {
+void Profiler::end_visit(double seconds) {
   log(What::kEndOfVisit, 0);
   profile_.visits.back().seconds =
       std::max(seconds - (copy_seconds_ - copy_seconds_before_visit_), 1e-6);
 }
 
-void Survey::rehearsed(const Rehearsal& rehearsal) {
-  Visit& visit = profile_.visits.back();
+void Profiler::rehearsed(const Rehearsal& rehearsal) {
+  BlockCall& visit = profile_.visits.back();
   visit.rehearsal = rehearsal;
   // The first run had our copies and cold caches to cope with, and the second was watched.
   if (rehearsal.seconds > 0) {
@@ -239,49 +239,49 @@ void Survey::rehearsed(const Rehearsal& rehearsal) {
   lap_();
 }
 
-void Survey::chunked(int visit, const Head& head) { profile_.visits.at(visit).head = head; }
+void Profiler::chunked(int visit, const Head& head) { profile_.visits.at(visit).head = head; }
 
-void Survey::retains_graph() {
-  for (Visit& visit : profile_.visits) visit.rehearsal.product_bytes = 0;
+void Profiler::retains_graph() {
+  for (BlockCall& visit : profile_.visits) visit.rehearsal.product_bytes = 0;
 }
 
-void Survey::must_stay(int group) { profile_.groups.at(group).is_movable = false; }
+void Profiler::must_stay(int group) { profile_.groups.at(group).is_movable = false; }
 
-void Survey::begin_backward(int visit) {
+void Profiler::begin_backward(int visit) {
   if (backward_visit_ >= 0 && visit >= backward_visit_) return;
   backward_visit_ = visit;
   log(What::kBackward, visit);
 }
 
-void Survey::end_forward() { log(What::kEndOfForward, 0); }
+void Profiler::end_forward() { log(What::kEndOfForward, 0); }
 
-int Survey::add_storage(Bytes bytes) { return add_weight(-1, bytes); }
+int Profiler::add_storage(Bytes bytes) { return add_weight(-1, bytes); }
 
-int Survey::add_weight(int group, Bytes bytes) {
+int Profiler::add_weight(int group, Bytes bytes) {
   profile_.timeline.items.push_back({bytes, group});
   saves_.push_back(0);
   return std::ssize(profile_.timeline.items) - 1;
 }
 
-void Survey::saved(int item) {
+void Profiler::saved(int item) {
   ++saves_.at(item);
   if (!profile_.visits.empty()) log(What::kSaved, item);
 }
 
-void Survey::is_retained(int item) {
+void Profiler::is_retained(int item) {
   Timeline::Item& retained = profile_.timeline.items.at(item);
   retained.last_retainer = std::ssize(profile_.visits) - 1;
   if (retained.first_retainer < 0) retained.first_retainer = retained.last_retainer;
 }
 
-void Survey::is_input(int item) { log(What::kInput, item); }
-void Survey::died(int item) { log(What::kDied, item); }
-bool Survey::unpacked(int item) { return --saves_.at(item) == 0; }
-void Survey::spent(int item) { log(What::kSpent, item); }
-void Survey::mark() { log(What::kMark, 0); }
-void Survey::sent_gradient(int item) { log(What::kGradient, item); }
+void Profiler::is_input(int item) { log(What::kInput, item); }
+void Profiler::died(int item) { log(What::kDied, item); }
+bool Profiler::unpacked(int item) { return --saves_.at(item) == 0; }
+void Profiler::spent(int item) { log(What::kSpent, item); }
+void Profiler::mark() { log(What::kMark, 0); }
+void Profiler::sent_gradient(int item) { log(What::kGradient, item); }
 
-void Survey::fetching(int item) {
+void Profiler::fetching(int item) {
   if (const int group = profile_.timeline.items.at(item).group; group >= 0 && backward_visit_ < 0) {
     profile_.groups.at(group).visit = std::max<int>(std::ssize(profile_.visits) - 1, 0);
   }
@@ -289,14 +289,14 @@ void Survey::fetching(int item) {
 }
 
 // Only fetches show the link's speed, since a first send also pays for its buffer's pages.
-void Survey::copied(Bytes bytes, double seconds, bool is_fetch) {
+void Profiler::copied(Bytes bytes, double seconds, bool is_fetch) {
   copy_seconds_ += seconds;
   if (!is_fetch) return;
   fetched_bytes_ += bytes;
   fetch_seconds_ += seconds;
 }
 
-Profile Survey::finish(bool nominal) {
+Profile Profiler::finish(bool nominal) {
   mark();
   is_finished_ = true;
   Profile profile = profile_;
@@ -304,7 +304,7 @@ Profile Survey::finish(bool nominal) {
   Reader reader(profile);
   for (Event& event : profile.timeline.events) reader.read(event);
   reader.add_up_saved();
-  for (Visit& visit : profile.visits) {
+  for (BlockCall& visit : profile.visits) {
     visit.kept_forward_bytes = std::max<Bytes>(visit.kept_forward_bytes - visit.forward_bytes, 0);
     visit.kept_backward_bytes =
         std::max<Bytes>(visit.kept_backward_bytes - visit.backward_bytes, 0);

@@ -1,9 +1,9 @@
-#include "launch/board.h"
+#include "launch/job_status.h"
 
 #include <iomanip>
 #include <sstream>
 
-#include "cuda/census.h"
+#include "os/process_list.h"
 
 namespace vramgov {
 namespace {
@@ -32,12 +32,12 @@ Terms Terms::from_text(const std::string& text) {
   return terms;
 }
 
-void Board::Seat::vacate() {
+void JobStatus::Seat::vacate() {
   gauge.show(0, 0);
   pid = 0;
 }
 
-Gauge* Board::take_seat(std::size_t device) {
+Gauge* JobStatus::take_seat(std::size_t device) {
   for (Seat& seat : seats) {
     if (int free = 0; !seat.pid.compare_exchange_strong(free, kBeingTaken)) continue;
     seat.device = device;
@@ -47,7 +47,7 @@ Gauge* Board::take_seat(std::size_t device) {
   return nullptr;
 }
 
-void Board::leave(const Autopsy& autopsy) {
+void JobStatus::leave(const Autopsy& autopsy) {
   const std::string both = autopsy.text + '\0' + autopsy.json + '\0';
   int state = kNone;
   if (both.size() > autopsy_texts.size() ||
@@ -58,7 +58,7 @@ void Board::leave(const Autopsy& autopsy) {
   autopsy_state = kWritten;
 }
 
-std::optional<Board::Autopsy> Board::take_autopsy() {
+std::optional<JobStatus::Autopsy> JobStatus::take_autopsy() {
   if (autopsy_state != kWritten) return std::nullopt;
   Autopsy autopsy = {autopsy_texts.data(), {}};
   autopsy.json = &autopsy_texts.at(autopsy.text.size() + 1);

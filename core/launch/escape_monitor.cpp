@@ -1,4 +1,4 @@
-#include "launch/lookout.h"
+#include "launch/escape_monitor.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -28,7 +28,7 @@ char isolating_flag(const std::vector<std::string>& command) {
   return 0;
 }
 
-std::vector<Escapee> Lookout::look(double now_seconds, bool afresh) {
+std::vector<Escapee> EscapeMonitor::look(double now_seconds, bool afresh) {
   const std::vector<int> alive = processes_.list();
   const auto is_gone = [&](int pid) { return !std::ranges::binary_search(alive, pid); };
   std::erase_if(settled_, [&](int pid) { return afresh || is_gone(pid); });
