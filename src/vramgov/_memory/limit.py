@@ -1,6 +1,8 @@
 """Shares a device's one limit among the governors and wrapped models that are open on it."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .. import _core
 from . import Memory
@@ -42,6 +44,15 @@ class Limit:
             self._all.append(self)
             limit_bytes = min(limit_bytes, self.outer_bytes)
         self._memory.set_limit(limit_bytes)
+
+    @contextmanager
+    def scope(self, limit_bytes: int) -> Iterator[None]:
+        before = self._bytes
+        self.set(limit_bytes)
+        try:
+            yield
+        finally:
+            self.set(before)
 
     def rest(self, limit_bytes: int) -> None:
         """Between steps. An outer step that goes on gets its own limit back."""
