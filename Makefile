@@ -96,7 +96,7 @@ bench: setup
 
 # These need no network and no .venv: $(PYTHON) brings torch, the build tools and pytest.
 OFFLINE := $(abspath build/offline)
-# See tests/gpu_parts.py. A part that overruns is interrupted, and reports what it has.
+# See tests/support/gpu_parts.py. A part that overruns is interrupted, and reports what it has.
 PART ?= 1 2 3 4 5
 PART_SECONDS ?= 450
 
@@ -113,7 +113,7 @@ gpu-check: offline
 		echo "Part $$part"; \
 		PYTHONPATH=$(OFFLINE):$(CURDIR)/tests VRAMGOV_TEST_GPU=real OMP_NUM_THREADS=1 \
 			timeout --foreground --signal=INT --kill-after=15 $(PART_SECONDS) \
-			$(PYTHON) -m pytest -q --durations=5 -p gpu_parts --gpu-part $$part -n auto \
+			$(PYTHON) -m pytest -q --durations=5 -p support.gpu_parts --gpu-part $$part -n auto \
 			--dist worksteal $(ARGS); \
 		case $$? in 0|5) ;; 124|137) failed="$$failed $$part (out of time)";; \
 			*) failed="$$failed $$part";; esac; \

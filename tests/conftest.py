@@ -11,7 +11,12 @@ import pytest
 
 from vramgov.dryrun import Card
 
-pytest.register_assert_rewrite("training")
+pytest.register_assert_rewrite("support")
+
+# Child processes import from tests/ too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
 
 # A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

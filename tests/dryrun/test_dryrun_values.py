@@ -1,0 +1,129 @@
+"""Values and NVIDIA's libraries on the dry-run GPU. Each `@child` runs there, through this file."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dryrun.test_dryrun import needs_cuda_torch
+from vramgov import dryrun
+
+pytestmark = needs_cuda_torch
+
+TESTS = Path(__file__).parent
+CHILDREN = {}
+
+
+def child(function):
+    CHILDREN[function.__name__] = function
+    return function
+
+
+def run(env, function, *args, prefix=()):
+    command = [*prefix, sys.executable, __file__, function.__name__, *args]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("name", ["values", "libraries"])
+def test_the_checks_pass_on_the_card(name):
+    checks = TESTS / f"checks_dryrun_{name}.py"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", checks]
+    with dryrun.Card(count=2) as card:
+        done = card.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@child
+def add_positions(first_import="torch"):
+    __import__(first_import)
+    import torch
+
+    print(torch.arange(5, device="cuda").sum().item())
+
+
+@pytest.mark.parametrize("first_import", ["vramgov._torch", "vramgov._torch.layout"])
+def test_values_start_while_vramgov_imports_torch(first_import):
+    with dryrun.Card() as card:
+        done = run(card.environ(), add_positions, first_import)
+    assert (done.stdout, done.stderr) == ("10\n", "")
+
+
+def test_values_can_be_left_out_even_within_a_card_that_has_them():
+    with dryrun.Card() as outer, dryrun.Card(values=False) as inner:
+        assert run(inner.environ(outer.environ()), add_positions).stdout == "0\n"
+
+
+def test_a_limited_job_has_values():
+    limited = [sys.executable, "-m", "vramgov", "run", "--budget", "1GiB", "--"]
+    with dryrun.Card() as card:
+        assert run(card.environ(), add_positions, prefix=limited).stdout == "10\n"
+
+
+def test_a_python_that_cannot_load_vramgov_goes_on_without_values(tmp_path):
+    (tmp_path / "__init__.py").write_text("import a_module_for_another_python")
+    command = [sys.executable, "-c", "import torch; print(torch.ones(1).cuda().device)"]
+    with dryrun.Card() as card:
+        env = card.environ() | {"VRAMGOV_PACKAGE": str(tmp_path)}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    assert done.stdout == "cuda:0\n" and "goes on without vramgov._dryrun.values" in done.stderr
+
+
+@child
+def count_modes():
+    import torch
+
+    print(len(torch.overrides._get_current_function_mode_stack()))
+
+
+def test_a_process_that_has_left_the_card_is_left_alone():
+    with dryrun.Card() as card:
+        env = card.environ() | {"LD_PRELOAD": os.environ.get("LD_PRELOAD", "")}
+        assert run(env, count_modes).stdout == "0\n"
+
+
+@child
+def measure_training():
+    import torch
+    import transformers
+
+    import vramgov
+
+    model = transformers.ResNetModel(transformers.ResNetConfig(depths=[1] * 4)).cuda().train()
+    optimizer = torch.optim.AdamW(model.parameters())
+    encoder = torch.nn.TransformerEncoderLayer(256, 4, batch_first=True).cuda().eval()
+
+    def loss_of(images):
+        with torch.autocast("cuda"):
+            return model(images).pooler_output.float().mean()
+
+    def report():
+        stats = torch.cuda.memory_stats()
+        print(stats["allocated_bytes.all.peak"], stats["allocated_bytes.all.allocated"])
+        print(dryrun.synchronisations(), dryrun.counters())
+
+    with torch.no_grad():
+        encoder(torch.ones(4, 512, 256, device="cuda"))
+    report()
+    for _ in range(2):
+        loss_of(torch.ones(8, 3, 64, 64).cuda()).backward()
+        optimizer.step()
+    report()
+    policy = vramgov.Policy(max_micro_batch=4)
+    with vramgov.Governor(model.eval(), optimizer, policy=policy) as governor:
+        for _ in range(2):
+            governor.step(torch.ones(8, 3, 64, 64), loss_of)
+    report()
+
+
+def test_values_change_no_allocation_copy_or_wait():
+    with dryrun.Card() as card, dryrun.Card(values=False) as plain:
+        figures = [run(one.environ(), measure_training).stdout for one in (card, plain)]
+    assert figures[0] == figures[1]
+
+
+if __name__ == "__main__":
+    CHILDREN[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,93 @@
+"""`vramgov run --run-dir`, and the views of the devices."""
+
+import json
+import re
+import signal
+import sys
+
+from launch.test_hold import call, holding
+from support.journals import MIB, records
+from support.memory_helpers import neighbour
+from vramgov._telemetry import reading
+
+RUNS_OUT = """
+import time, torch
+from torch import nn
+torch.empty(900 << 20, dtype=torch.uint8, device="cuda")
+torch.cuda.empty_cache()
+time.sleep(0.7)
+model = nn.Sequential(nn.Linear(1024, 8192), nn.ReLU(), nn.Linear(8192, 8)).cuda()
+model(torch.ones(32768, 1024, device="cuda"))
+"""
+
+
+def test_a_plain_program_is_recorded_and_its_death_explained(gpu, tmp_path):
+    options = ["--budget", "2G", "--run-dir", str(tmp_path)]
+    with neighbour("card", gpu.environ()) as hold:
+        hold(1024 * MIB)
+        done = call("run", *options, "--", sys.executable, "-c", RUNS_OUT, env=gpu.environ())
+    assert done.returncode == 1
+    told = done.stderr.partition("torch.OutOfMemoryError")[2]
+    assert "vramgov: Out of memory on cuda:0 in the forward pass, in module 1, at" in told
+    assert re.search(r"input\[0\] +\(32768, 1024\) +float32", told)
+    assert (
+        re.search(r"Neighbours hold 1\.\d\d GiB", told) and "Raise --budget or --spill by" in told
+    )
+
+    samples = records(tmp_path, "sample", "run-cuda0")
+    own = [one["own_bytes"] for one in samples]
+    spike = next(at for at, size in enumerate(own) if size >= 900 * MIB)
+    assert min(own[spike : spike + 4]) <= own[spike] - 900 * MIB
+    assert 1024 * MIB <= samples[spike + 1]["neighbour_bytes"] < 2200 * MIB
+    assert samples[spike]["budget_bytes"] == 2048 * MIB
+    *_, refused, autopsy, end = (
+        one for one in records(tmp_path, None, "run-cuda0") if "text" in one
+    )
+    assert (refused["kind"], autopsy["report"]["module"], end["status"]) == ("refused", "1", 1)
+
+
+KILLED = """
+import os, time, torch, vramgov
+model = torch.nn.Linear(4, 4)
+governor = vramgov.Governor(model, torch.optim.SGD(model.parameters()))
+for _ in range(50):
+    governor.step(torch.ones(8, 4), lambda x: model(x).sum())
+path = os.environ["VRAMGOV_RUN_DIR"] + "/journal/rank3/000001.jsonl"
+while '"step":50' not in open(path).read():
+    time.sleep(0.01)
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_governor_under_run_journals_there_and_survives_a_kill(gpu, tmp_path):
+    words = ["--device", "cpu", "--run-dir", str(tmp_path), "--", sys.executable, "-c", KILLED]
+    assert call("run", *words, env=gpu.environ({"RANK": "3"})).returncode == -signal.SIGKILL
+    assert [one["step"] for one in records(tmp_path, "step", "rank3")] == [*range(1, 51)]
+    assert records(tmp_path, "end", "run-cpu")[0]["signal"] == signal.SIGKILL
+    states = {one.name: one.state for one in reading.read(tmp_path, reading.RECENT)}
+    assert states == {"rank3": "died", "run-cpu": "ended"}
+
+
+def test_a_folder_that_cannot_be_made_stops_run_before_its_command(gpu, tmp_path):
+    (tmp_path / "file").touch()
+    done = call("run", "--run-dir", str(tmp_path / "file"), "--", "echo", "hi", env=gpu.environ())
+    assert (done.returncode, done.stdout) == (2, "") and "Not a directory" in done.stderr
+
+
+def test_top_shows_cards_processes_and_holds(gpu):
+    with holding("2G", env=gpu.environ()) as holder:
+        devices = json.loads(call("top", "--json", env=gpu.environ()).stdout)["devices"]
+        shown = call("top", env=gpu.environ()).stdout
+    (card,) = (one for one in devices if one["holds"])
+    assert card["holds"] == [{"pid": holder.pid, "held_bytes": 2048 * MIB}]
+    assert card["total_bytes"] > card["used_bytes"] >= 2048 * MIB and devices[-1]["name"] == "cpu"
+    assert "hold: 2.00 GiB" in shown
+    if not gpu.real:  # whose driver may list a container host's PIDs
+        assert re.search(rf"{holder.pid} +\S+ +2\.\d\d GiB +python\S* vramgov", shown)
+
+
+def test_top_says_na_for_what_the_driver_denies(make_gpu):
+    env = make_gpu(nvml_denied=True).environ()
+    card = json.loads(call("top", "--json", env=env).stdout)["devices"][0]
+    assert (card["used_bytes"], card["processes"]) == (None, None)
+    assert re.search(r"N/A of N/A\s+processes: N/A", call("top", env=env).stdout)

@@ -1,0 +1,172 @@
+"""torch.compile with CUDA graphs, imitated on the CPU.
+
+torch's own `cudagraphify_impl` decides whether a call is recorded. What it records here keeps the
+rules of a graph pool: outputs and gradients lie in static buffers that the next generation
+overwrites, and the pool is freed only by a reset.
+"""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import cudagraph_trees
+from torch.nn import functional as F
+
+import vramgov
+from support.training import (
+    assert_match,
+    at_most,
+    cpu_only,
+    gradients,
+    held_bytes,
+    mlp,
+    relative_error,
+    sgd,
+    table,
+)
+from vramgov._adapters.guest import Guest
+
+pytestmark = cpu_only
+
+
+class Pool:
+    def __init__(self):
+        self.containers, self.buffers, self.replays, self.launches = {}, {}, 0, 0
+        self.extra_bytes = 0  # that a recording takes and keeps
+
+    def reset(self):
+        self.containers.clear()
+        self.overwrite()
+        self.buffers.clear()
+
+    def overwrite(self):
+        for buffer in self.buffers.values():
+            buffer.data.fill_(float("nan") if buffer.is_floating_point() else 0)
+
+    def record(self, model, inputs, _, is_backward, **__):
+        def replay(inputs):
+            self.containers[0] = SimpleNamespace(tree_manager=self)
+            if "workspace" not in self.buffers:
+                self.buffers["workspace"] = torch.empty(self.extra_bytes, dtype=torch.uint8)
+            self.replays += 1
+            if not is_backward:
+                self.overwrite()
+            return [place(*pair) for pair in enumerate(model(inputs))]
+
+        def place(index, output):
+            if not isinstance(output, torch.Tensor):
+                return output
+            buffer = self.buffers.setdefault((replay, index), torch.empty_like(output))
+            return buffer.data.copy_(output)  # a tensor of its own, which autograd may steal
+
+        return replay, replay(inputs)
+
+    def compile(self, function):
+        def compiler(is_backward):
+            def compile_graph(graph, inputs):
+                def launch(inputs):
+                    self.launches += 1
+                    return make_boxed_func(graph)(inputs)
+
+                run = cudagraph_trees.cudagraphify_impl(
+                    launch, inputs, (), is_backward=is_backward, is_inference=False, device_index=0
+                )
+                run._boxed_call = True
+                return run
+
+            return compile_graph
+
+        backend = aot_autograd(fw_compiler=compiler(False), bw_compiler=compiler(True))
+        return torch.compile(function, backend=backend, dynamic=False)
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    torch.compiler.reset()
+    pool = Pool()
+    monkeypatch.setattr(cudagraph_trees, "cudagraphify", pool.record)
+    monkeypatch.setattr(cudagraph_trees, "reset_cudagraph_trees", pool.reset)
+    monkeypatch.setattr(cudagraph_trees, "mark_running_backward", lambda _: None, raising=False)
+    monkeypatch.setattr(cudagraph_trees.local, "tree_manager_containers", pool.containers)
+    yield pool
+    torch.compiler.reset()
+
+
+def loss_of(model, batch):
+    logits = model(batch["x"])
+    return F.cross_entropy(logits, batch["y"]), logits
+
+
+def plain_gradients(model, batches):
+    model.zero_grad()
+    for batch in batches:
+        loss_of(model, batch)[0].backward()
+    return gradients(model)
+
+
+def test_the_imitation_spoils_plain_accumulation(pool):
+    model, batches = mlp(6, 7, 5), [table(4), table(4)]
+    spoiled = plain_gradients(pool.compile(copy.deepcopy(model)), batches)
+    assert not relative_error(spoiled, plain_gradients(model, batches)) < 0.01
+
+
+@pytest.mark.parametrize("loss_inside", [False, True])
+def test_whole_batches_replay_and_micro_batches_do_not(pool, loss_inside):
+    model = mlp(6, 7, 5)
+    twin, inner = copy.deepcopy(model), model if loss_inside else pool.compile(model)
+    function = lambda batch: loss_of(inner, batch)  # noqa: E731
+    function = pool.compile(function) if loss_inside else function
+    optimizer, actual, expected = sgd(twin), [], []
+    with vramgov.Governor(model, sgd(model), policy=at_most(4)) as governor:
+        for samples in 4, 4, 12, 4, 12:
+            batch, replays, launches = table(samples), pool.replays, pool.launches
+            result = governor.step(batch, function)
+            assert (pool.replays > replays) == (samples == 4) and pool.launches > launches
+            actual += [result.loss, result.extras]
+            expected += loss_of(twin, batch)
+            plain_gradients(twin, [batch])
+            optimizer.step()
+    assert_match([*actual, *model.parameters()], [*expected, *twin.parameters()])
+
+
+def test_outputs_of_map_outlive_the_next_replay(pool):
+    model = mlp(6, 7, 5)
+    compiled, batches = pool.compile(model), [table(samples)["x"] for samples in (4, 12, 4)]
+    with vramgov.Governor(model, policy=at_most(4)) as governor:
+        outputs = [governor.map(batch, compiled) for batch in batches]
+    assert pool.replays == 2
+    assert_match(outputs, map(model, batches))
+
+
+def test_a_framework_accumulates_over_replays(pool):
+    model = mlp(6, 7, 5)
+    twin, compiled, batches = copy.deepcopy(model), pool.compile(model), [table(4), table(4)]
+    with Guest(model, sgd(model), None, {}) as guest:
+        for batch in batches:
+            guest.loss(batch, lambda piece: loss_of(compiled, piece))[0].backward()
+    assert pool.replays == 4
+    assert_match(gradients(model), plain_gradients(twin, batches))
+
+
+@pytest.mark.parametrize("room_mib", [1, -8])
+def test_the_pool_is_freed_when_memory_is_short(pool, room_mib):
+    """With room left, an allocation fails. With none, a replay would not notice the budget."""
+    model = mlp(6, 7, 5)
+    twin, compiled, pool.extra_bytes = copy.deepcopy(model), pool.compile(model), 32 << 20
+    optimizer = sgd(twin)
+
+    def function(batch):
+        torch.empty(max(room_mib, 0) * (4 << 20), dtype=torch.uint8)
+        return loss_of(compiled, batch)
+
+    with vramgov.Governor(model, sgd(model), savings=False) as governor:
+        for step in range(3):
+            result = governor.step(batch := table(4), function)
+            assert sum(result.pieces) == 4 and bool(pool.buffers) == (step == 0)
+            governor.budget = governor.budget or held_bytes() + (room_mib << 20)
+            plain_gradients(twin, [batch])
+            optimizer.step()
+    assert_match(model.parameters(), twin.parameters())
