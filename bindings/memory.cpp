@@ -7,12 +7,9 @@
 #include "memory/cpu_memory.h"
 #include "memory/cuda_memory.h"
 #include "memory/reservation.h"
-#include "torch_abi/torch_hooks.h"
 
 void vramgov::bindings::bind_memory(nb::module_& module) {
   using namespace nb::literals;
-
-  module.def("hook_torch_profiler", hook_torch_profiler);
 
   nb::class_<Sampler>(module, "Sampler")
       .def("open", &Sampler::open)

@@ -5,7 +5,6 @@
 
 #include "bindings.h"
 #include "split/agreement.h"
-#include "split/routine.h"
 #include "split/separation.h"
 #include "split/trimming.h"
 #include "split/vigil.h"
@@ -59,14 +58,7 @@ void bind_split(nb::module_& module) {
   nb::class_<OperatorHash>(module, "OperatorHash")
       .def(nb::init<const std::string&>())
       .def("start", &OperatorHash::start)
-      .def("start_exact", &OperatorHash::start_exact)
-      .def("start_probe", &OperatorHash::start_probe)
       .def("stop", &OperatorHash::stop);
-  nb::class_<Routine>(module, "Routine")
-      .def(nb::init<>())
-      .def("is_expected", &Routine::is_expected)
-      .def("watched", &Routine::watched)
-      .def("recall", &Routine::recall);
   nb::class_<Vigil>(module, "Vigil")
       .def(nb::init<>())
       .def("begin_step", &Vigil::begin_step)

@@ -61,8 +61,4 @@ void hook_torch_cuda(int device, CardAccount& account);
 // The hooks pass the device's calls on untouched from now on.
 void unhook_torch_cuda(int device);
 
-// Spares backward passes torch's bookkeeping for profilers while there are none. It changes nothing
-// but speed, and does nothing to a torch that is built in another way.
-void hook_torch_profiler();
-
 }  // namespace vramgov

@@ -12,7 +12,7 @@ EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 @pytest.mark.parametrize(
     ("names", "env"),
     [
-        ("losses routine step input state", {}),
+        ("losses late_changes step input state", {}),
         ("models failures resume checkpoints", {}),
         ("wrap wrap_budgets wrap_effects wrap_exact wrap_logits governor_savings", {}),
         ("host_budget", {}),

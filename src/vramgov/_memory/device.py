@@ -333,7 +333,6 @@ def attach(device: torch.device, may_fall_back: bool = True) -> Memory:
             f"Cannot govern memory on '{device}'. Put the model on the CPU or a CUDA device."
         )
     index = _cuda_index(device) if device.type == "cuda" else None
-    _core.hook_torch_profiler()
     with _attaching:
         if index not in _attached:
             _attached[index] = (

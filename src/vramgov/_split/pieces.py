@@ -18,7 +18,6 @@ from .neutral import forward_only
 from .outputs import Outputs
 from .recipe import Recipe, Refusal
 from .replay import Program
-from .signature import exact_hash
 from .watch import Watch, same_numbers
 
 Backward = Callable[[Tensor, float | Tensor], None]  # of a loss times its weight
@@ -231,23 +230,12 @@ class Run:
         return output
 
     def _forward_exactly(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> Any:
-        """Python watches it, unless it is likely to repeat the calls of one that was watched."""
-        recipe, routine = self.recipe, self.recipe.routine
-        known = None if self.checking or not exact_hash() else recipe.guarded_tensors()
-        shape = hash(tuple(one.shape for one in leaves if isinstance(one, Tensor)))
-        quick = known is not None and routine.is_expected(shape)
-        watch = Watch(recipe, self._share(cut), self._totals, quick, self.checking, known)
+        recipe = self.recipe
+        watch = Watch(recipe, self._share(cut), self._totals, all_numbers=self.checking)
         output = self.job.forward(tree, leaves, watch.over)
         if self.job.spoiled_batch and self.needs_only_weight and not recipe.has_corrections:
             return output  # it cannot run again; the next batch is copied, and is checked
-
-        calls = watch.quick_hash
-        signature = routine.recall(shape, calls) if quick and calls is not None else watch.signature
-        if signature is None:
-            raise Stale
-        self._admit(index, watch, signature)
-        if not quick and calls is not None and not any(watch.unmet_guards.values()):
-            routine.watched(shape, calls, signature)
+        self._admit(index, watch, watch.signature)
         return output
 
     def _admit(self, index: int, watch: Watch, signature: int) -> None:

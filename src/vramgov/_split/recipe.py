@@ -50,7 +50,6 @@ class Recipe:
     signatures: set[int] = field(default_factory=set)  # of the operator sequences that were checked
     compatible: set[frozenset[int]] = field(default_factory=set)  # pairs that may share a step
     by_quick_hash: dict[tuple[int, int], int] = field(default_factory=dict)
-    routine: _core.Routine = field(default_factory=_core.Routine)
     trims: set[Hashable] = field(default_factory=set)  # kinds of padding that it ignores
 
     @property
@@ -67,15 +66,6 @@ class Recipe:
     @property
     def runs_uncompiled(self) -> bool:
         return self.method.has_compiled_sites and not self.weighs_by_targets
-
-    def guarded_tensors(self) -> list[torch.Tensor] | None:
-        """What counts are taken with, or None if only Python can tell that nothing has changed."""
-        programs = (self.programs or {}).values()
-        if self.method.reads_numbers or self.method.has_compiled_code:
-            return None
-        if any(guard.hides_numbers for one in programs for guard in one.guards):
-            return None
-        return [constant for one in programs for constant in one.constants]
 
 
 def caller(op: _torch.Op) -> Location:

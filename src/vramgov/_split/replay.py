@@ -27,7 +27,6 @@ class Guard:
     literals: Hashable
     constants: tuple[tuple[str, int], ...]  # the identities of tensors from outside the function
     leaves: tuple[tuple[str, int], ...]  # arguments that are views of the batch's tensors
-    hides_numbers: bool  # whether torch passes some of its literals as tensors
 
     def admits(self, schema: _torch.Schema, given: dict[str, Any], piece: Sequence[Any]) -> bool:
         return (
@@ -169,7 +168,4 @@ def _guard(call: Call, leaf_storages: dict[int, int]) -> Guard:
         for name, value in call.arguments.items()
         if isinstance(value, Tensor) and not by_value
     ]
-    hides_numbers = by_value or any(
-        isinstance(call.arguments[name], (int, float, complex)) for name in call.schema.tensors
-    )
-    return Guard(id(call.schema.op), call.literals, tuple(constants), tuple(leaves), hides_numbers)
+    return Guard(id(call.schema.op), call.literals, tuple(constants), tuple(leaves))

@@ -2,12 +2,10 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn import functional as F
 
 from .. import _core, _torch
 
@@ -51,37 +49,13 @@ def quick_hash() -> _core.OperatorHash | None:
     except _core.Error:
         return None
     empty = torch.empty(0, device="cpu")
-    hashes = [_hash_of(hasher, hasher.start, op) for op in (empty.sin, empty.sin, empty.cos)]
+    hashes = [_hash_of(hasher, op) for op in (empty.sin, empty.sin, empty.cos)]
     return hasher if hashes[0] == hashes[1] != hashes[2] else None
 
 
-@functools.cache
-def exact_hash() -> _core.OperatorHash | None:
-    """The same hasher, if it can read the operators' arguments too."""
-    if (hasher := quick_hash()) is None:
-        return None
-    known, other = (torch.empty(0, 0, dtype=torch.float32, device="cpu") for _ in range(2))
-    addresses = _torch.addresses(known)
-    probes = {
-        2: partial(known.permute, [0, 1]),
-        4: partial(F.pad, known, [0, 0], "constant", 0.5),
-        7: partial(known.new_full, [0, 0], 1j, dtype=torch.cfloat, device="cpu", pin_memory=False),
-    }
-    for arguments, op in probes.items():
-        if not _hash_of(hasher, partial(hasher.start_probe, *addresses, arguments), op):
-            return None
-    calls = [
-        *(partial(known.sum, [dim], keepdim) for dim in (0, 0, 1) for keepdim in (False, True)),
-        *(partial(torch.cat, [one]) for one in (known, other)),
-        *(partial(known.clamp_min, least) for least in (0.5, 0.75)),
-    ]
-    hashes = [_hash_of(hasher, partial(hasher.start_exact, addresses), one) for one in calls]
-    return hasher if hashes[:2] == hashes[2:4] and len(set(hashes)) == len(calls) - 2 else None
-
-
-def _hash_of(hasher: _core.OperatorHash, start: Callable[[], None], op: Callable[[], Any]) -> int:
+def _hash_of(hasher: _core.OperatorHash, op: Callable[[], Any]) -> int:
     with _torch.unobserved():
-        start()
+        hasher.start()
         try:
             op()
         finally:

@@ -22,8 +22,7 @@ class Watch:
     """A context for one forward pass. See core/split/separation.h for the arithmetic.
 
     Python sees each operator at about the cost of a small one, so a `quick` watch starts only at
-    the recipe's marker, and knows the operators before it by a hash of their names. Given `known`
-    tensors, any watch hashes the calls exactly, with where those and the piece's own are passed.
+    the recipe's marker, and knows the operators before it by a hash of their names.
     """
 
     def __init__(
@@ -33,16 +32,14 @@ class Watch:
         totals: dict[int, Tensor],
         quick: bool = False,
         all_numbers: bool = False,
-        known: Sequence[Tensor] | None = None,
     ) -> None:
         method = recipe.method
         sites = () if recipe.weighs_by_targets else method.sites
         self._recipe = recipe
         self._share = share
         self._totals = totals
-        self._known = known
         self._is_quick = quick and not method.reads_numbers and quick_hash() is not None
-        self._hasher = quick_hash() if self._is_quick or known is not None else None
+        self._hasher = quick_hash() if self._is_quick else None
         self._all_numbers = all_numbers or method.reads_numbers
         self._sites = {key: (i, kind) for i, (key, kind) in enumerate(sites)}
         self._site_ops = {location[0] for location, _ in self._sites}
@@ -91,10 +88,7 @@ class Watch:
             self._exits.callback(hook.remove)
         if not self._is_quick or (self._past_marker and self._sites):
             self._start_mode()
-        if self._hasher and self._known is not None:
-            tensors = [*self._known, *(one for one in self._piece if isinstance(one, Tensor))]
-            self._hasher.start_exact([at for one in tensors for at in _torch.addresses(one)])
-        elif self._hasher:
+        if self._hasher:
             self._hasher.start()
 
     def _start_mode(self) -> None:

@@ -27,11 +27,6 @@ def storage_address(value: Tensor | torch.UntypedStorage) -> int:
     return int(value._cdata)
 
 
-def addresses(tensor: Tensor) -> tuple[int, int]:
-    """Of torch's own objects for it and for its storage."""
-    return tensor._cdata, storage_id(tensor)
-
-
 def version(tensor: Tensor) -> int:
     """Rises with every write in place that autograd is told of."""
     return 0 if tensor.is_inference() else tensor._version

@@ -1,4 +1,4 @@
-"""A function that repeats itself is no longer watched from Python, and changes still show."""
+"""A function that changes after many equal steps still trains as in plain PyTorch."""
 
 from collections import Counter
 
@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 import vramgov
 from split.test_losses import CLASS_WEIGHTS, table
 from support.training import DEVICE, at_most, mlp, train_both
-from vramgov._split.watch import Watch
 
 SETTLED = 6
 OTHER_WEIGHTS = CLASS_WEIGHTS.flip(0)
@@ -75,24 +74,6 @@ def test_a_late_change_of_a_dimension_stops_the_splitting(hidden):
         )
 
     assert [len(one.pieces) for one in run(loss_of)] == [3] * SETTLED + [1, 1]
-
-
-@pytest.mark.parametrize("varies", [False, True])
-def test_python_watches_only_what_varies_and_nothing_runs_twice(monkeypatch, varies):
-    watched, calls, dispatch = [], [], Watch.dispatch
-
-    def spy(*args):
-        watched.append(calls[-1])
-        return dispatch(*args)
-
-    def loss_of(model, b):
-        calls.append(b["step"])
-        return F.cross_entropy(F.leaky_relu(model(b["x"]), 0.01 * b["step"] * varies), b["y"])
-
-    monkeypatch.setattr(Watch, "dispatch", spy)
-    run(loss_of, model=nn.Linear(6, 5).double())
-    assert (SETTLED in watched) == varies
-    assert calls.count(SETTLED) == 3 + 1  # the pieces, and plain training
 
 
 def test_a_profiler_sees_nested_operators_and_the_backward_pass():
