@@ -9,6 +9,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_base(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_limits(nb::module_& module);
 void bind_run(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_control(nb::module_& module);

@@ -7,9 +7,12 @@
 #include "memory/cpu_memory.h"
 #include "memory/cuda_memory.h"
 #include "memory/reservation.h"
+#include "os/spill_file.h"
 
 void vramgov::bindings::bind_memory(nb::module_& module) {
   using namespace nb::literals;
+
+  module.def("spill_folder_room_bytes", SpillFile::room_bytes);
 
   nb::class_<Sampler>(module, "Sampler")
       .def("open", &Sampler::open)

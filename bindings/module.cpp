@@ -6,6 +6,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   bind_base(module);
   bind_memory(module);
+  bind_limits(module);
   bind_run(module);
   bind_store(module);
   bind_control(module);

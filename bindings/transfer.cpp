@@ -49,6 +49,7 @@ void bind_transfer(nb::module_& module) {
       .def("open", &LowerTier::open)
       .def("close", &LowerTier::close, WithoutGil())
       .def("room_bytes", &LowerTier::room_bytes)
+      .def("unused_budget_bytes", &LowerTier::unused_budget_bytes)
       .def("describe", &LowerTier::describe)
       .def("usage", &LowerTier::usage)
       .def("take", take_buffer)

@@ -28,8 +28,8 @@ SpillAbilities CardHeap::spill_abilities() {
   return driver_.spill_abilities();
 }
 
-CardHeap::Room CardHeap::measure_room(Bytes size_bytes) {
-  const bool has_allowance = allowance_.budget_bytes < kUnlimited || allowance_.spill_bytes > 0;
+CardHeap::Room CardHeap::measure_room(Bytes size_bytes, Bytes most_spilled_bytes) {
+  const bool has_allowance = allowance_.budget_bytes < kUnlimited || most_spilled_bytes > 0;
   const Surroundings around = has_allowance ? sense_() : Surroundings{};
   overhead_bytes_ = around.overhead_bytes;
   const Bytes cap_bytes = allowance_.budget_bytes - overhead_bytes_;
@@ -41,11 +41,11 @@ CardHeap::Room CardHeap::measure_room(Bytes size_bytes) {
   const Bytes most_bytes = std::min(cap_bytes, limit_bytes);
   Room room{.on_card_bytes = or_none(most_bytes - (usage.reserved_bytes - usage.spilled_bytes)),
             .fresh_bytes = or_none(most_bytes - held_bytes()),
-            .spill_bytes = or_none(allowance_.spill_bytes - usage.spilled_bytes)};
+            .spill_bytes = or_none(most_spilled_bytes - usage.spilled_bytes)};
   room.allowed_bytes =
       std::min(room.on_card_bytes, pool_.idle_bytes() + room.fresh_bytes) + room.spill_bytes;
   room.spill_bytes = std::min(room.spill_bytes, or_none(around.host_free_bytes));
-  if (allowance_.spill_bytes > 0 || around.overcommits) {
+  if (most_spilled_bytes > 0 || around.overcommits) {
     const Bytes free_bytes = or_none(around.card_free_bytes);
     const Bytes needed_bytes = size_bytes <= room.spill_bytes ? 0 : size_bytes;
     room.fresh_bytes =
@@ -104,7 +104,7 @@ std::optional<Address> CardHeap::allocate(Bytes size_bytes, const Take& take) no
   const Bytes length_bytes = round_up(std::max<Bytes>(size_bytes, 1), kCardGrainBytes);
   note_use();
   const std::lock_guard guard(mutex_);
-  const Room room = measure_room(length_bytes);
+  Room room = measure_room(length_bytes);
   if (const auto start =
           length_bytes <= room.on_card_bytes ? arena_.allocate(length_bytes) : std::nullopt) {
     ledger_.serve(length_bytes, 0);
@@ -116,8 +116,12 @@ std::optional<Address> CardHeap::allocate(Bytes size_bytes, const Take& take) no
     return conclude(start, size_bytes, room);
   }
   const bool has_other_sources = has_idle_pages || room.spill_bytes > 0;
-  return conclude(has_other_sources ? assemble(length_bytes, room) : std::nullopt, size_bytes,
-                  room);
+  auto start = has_other_sources ? assemble(length_bytes, room) : std::nullopt;
+  if (!start && may_overflow()) {
+    room = measure_room(length_bytes, overflow_bytes_);
+    start = assemble(length_bytes, room);
+  }
+  return conclude(start, size_bytes, room);
 } catch (const std::exception&) {
   return std::nullopt;
 }
@@ -237,6 +241,16 @@ void CardHeap::note_out_of_memory(Bytes size_bytes) noexcept {
 void CardHeap::set_allowance(const Allowance& allowance) {
   const std::lock_guard guard(mutex_);
   allowance_ = allowance;
+}
+
+void CardHeap::set_overflow(const Overflow& overflow) {
+  const std::lock_guard guard(mutex_);
+  overflow_bytes_ = overflow.spill_bytes;
+}
+
+Bytes CardHeap::committed_spill_bytes() {
+  const std::lock_guard guard(mutex_);
+  return std::max(allowance_.spill_bytes, ledger_.usage().spilled_bytes);
 }
 
 bool CardHeap::is_spilled(Address start, Bytes size_bytes) {

@@ -50,6 +50,9 @@ class CardHeap final : public Heap, public CardAccount {
   void note_out_of_memory(Bytes size_bytes) noexcept override;
 
   void set_allowance(const Allowance& allowance) override;
+  void set_limit(Bytes limit_bytes) override { ledger_.set_limit(limit_bytes); }
+  void set_overflow(const Overflow& overflow) override;
+  Bytes committed_spill_bytes() override;
   bool is_spilled(Address start, Bytes size_bytes) override;
   Bytes reservation_bytes() override { return reservation_bytes_; }
   bool resize_reservation(Bytes size_bytes) override;
@@ -80,7 +83,10 @@ class CardHeap final : public Heap, public CardAccount {
 
   using Loans = std::unordered_map<PageHandle, Loan>;
 
-  Room measure_room(Bytes size_bytes);
+  Room measure_room(Bytes size_bytes) { return measure_room(size_bytes, allowance_.spill_bytes); }
+  Room measure_room(Bytes size_bytes, Bytes most_spilled_bytes);
+  bool may_overflow() const { return overflow_bytes_ > allowance_.spill_bytes; }
+  std::optional<Page> create_on_host(Bytes size_bytes, const Room& room);
   std::optional<std::uint64_t> from_driver(Bytes size_bytes, const Take& take, const Room& room);
   bool cache_goes_first(Bytes size_bytes, Bytes on_card_room_bytes);
   bool can_spill(bool page_by_page);
@@ -98,6 +104,7 @@ class CardHeap final : public Heap, public CardAccount {
   PagePool pool_;
   CardArena arena_;
   Allowance allowance_;
+  Bytes overflow_bytes_ = 0;
   Bytes overhead_bytes_ = 0;  // at the last request
   std::map<Address, Block> blocks_;
   Loans loans_;

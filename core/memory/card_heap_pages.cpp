@@ -8,7 +8,7 @@ namespace vramgov {
 std::optional<PageHandle> CardHeap::create(Bytes size_bytes, const Take& take) noexcept try {
   note_use();
   const std::lock_guard guard(mutex_);
-  const Room room = measure_room(size_bytes);
+  Room room = measure_room(size_bytes);
   const bool fits = size_bytes <= room.on_card_bytes;
   std::optional<Page> page = fits ? pool_.take_one(size_bytes) : std::nullopt;
   if (!page) {
@@ -21,9 +21,10 @@ std::optional<PageHandle> CardHeap::create(Bytes size_bytes, const Take& take) n
   if (!page && fits && size_bytes <= pool_.idle_bytes() && size_bytes <= sense_().card_free_bytes) {
     page = pool_.recut(size_bytes);
   }
-  if (!page && size_bytes <= room.spill_bytes && can_spill(true) &&
-      !cache_goes_first(size_bytes, 0)) {
-    page = pool_.create(size_bytes, Page::kHost);
+  if (!page) page = create_on_host(size_bytes, room);
+  if (!page && may_overflow()) {
+    room = measure_room(size_bytes, overflow_bytes_);
+    page = create_on_host(size_bytes, room);
   }
   if (page) {
     loans_[page->handle] = {*page};
@@ -32,6 +33,12 @@ std::optional<PageHandle> CardHeap::create(Bytes size_bytes, const Take& take) n
   return conclude(page ? std::optional(page->handle) : std::nullopt, size_bytes, room);
 } catch (const std::exception&) {
   return std::nullopt;
+}
+
+std::optional<Page> CardHeap::create_on_host(Bytes size_bytes, const Room& room) {
+  const bool spills =
+      size_bytes <= room.spill_bytes && can_spill(true) && !cache_goes_first(size_bytes, 0);
+  return spills ? pool_.create(size_bytes, Page::kHost) : std::nullopt;
 }
 
 // Once mapped, the driver's own pages are known by address, as those from before attaching are.

@@ -17,22 +17,41 @@ void FileTier::allow(Bytes cap_bytes, const std::string& folder) {
   folder_ = folder;
 }
 
+void FileTier::allow_overflow(Bytes cap_bytes, const std::string& folder) {
+  overflow_cap_bytes_ = round_down(cap_bytes, page_bytes());
+  if (cap_bytes == 0 || folder != overflow_folder_) overflow_spaces_.clear();
+  if (cap_bytes > 0) overflow_folder_ = folder;
+}
+
+std::shared_ptr<FileTier::Space> FileTier::space_for(Bytes size_bytes) {
+  constexpr Bytes kOverflowFileBytes = 64 * kMiB;
+  if (!space_ && cap_bytes_ > 0) space_ = std::make_shared<Space>(folder_, cap_bytes_);
+  if (space_ && size_bytes <= space_->free_bytes) return space_;
+  for (const auto& space : overflow_spaces_) {
+    if (size_bytes <= space->free_bytes) return space;
+  }
+  std::erase_if(overflow_spaces_, [](const auto& space) { return space.use_count() == 1; });
+  const Bytes file_bytes =
+      std::max(size_bytes, std::min(kOverflowFileBytes, overflow_cap_bytes_ - spilled_bytes_));
+  return overflow_spaces_.emplace_back(std::make_shared<Space>(overflow_folder_, file_bytes));
+}
+
 void* FileTier::allocate(Bytes size_bytes, Bytes wanted_ram_bytes, Bytes most_ram_bytes) {
   const Bytes length_bytes = round_up(size_bytes, page_bytes());
+  const Bytes left_bytes = std::max(cap_bytes_, overflow_cap_bytes_) - spilled_bytes_;
   Block block;
-  block.ram_bytes = std::max({round_down(wanted_ram_bytes, page_bytes()), Bytes{0},
-                              length_bytes - (cap_bytes_ - spilled_bytes_)});
+  block.ram_bytes =
+      std::max({round_down(wanted_ram_bytes, page_bytes()), Bytes{0}, length_bytes - left_bytes});
   block.spilled_bytes = length_bytes - block.ram_bytes;
   if (block.spilled_bytes <= 0 || block.ram_bytes > std::max<Bytes>(most_ram_bytes, 0)) {
     return nullptr;
   }
   try {
-    if (!space_) space_ = std::make_shared<Space>(folder_, cap_bytes_);
+    block.space = space_for(block.spilled_bytes);
   } catch (const Error& error) {
     std::fprintf(stderr, "vramgov: %s\n", error.what());
     return nullptr;
   }
-  block.space = space_;
   block.start = map_blank(length_bytes);
   if (block.start == nullptr) return nullptr;
   try {
@@ -54,6 +73,7 @@ bool FileTier::map_tail(Block& block) {
     block.offsets_bytes.reserve(block.offsets_bytes.size() + 1);
     if (const auto offset = block.space->places.take(part_bytes, 1)) {
       block.offsets_bytes.push_back(*offset);
+      block.space->free_bytes -= part_bytes;
       if (!block.space->file.map(block.tail() + done, part_bytes, *offset, true)) return false;
       done += part_bytes;
     } else if (part_bytes > page_bytes()) {
@@ -67,7 +87,9 @@ bool FileTier::map_tail(Block& block) {
 
 void FileTier::dismantle(const Block& block) noexcept {
   unmap(block.start, block.ram_bytes + block.spilled_bytes);
-  for (const Bytes offset_bytes : block.offsets_bytes) block.space->places.give(offset_bytes);
+  for (const Bytes offset_bytes : block.offsets_bytes) {
+    block.space->free_bytes += block.space->places.give(offset_bytes);
+  }
 }
 
 bool FileTier::deallocate(Address start) noexcept {
@@ -89,7 +111,8 @@ bool FileTier::overlaps(Address start, Bytes size_bytes) const noexcept {
 void FileTier::before_fork() noexcept {
   if (spilled_bytes_ == 0) return;
   try {
-    const SpillFile& copy = copy_.emplace(folder_, spilled_bytes_);
+    const SpillFile& copy =
+        copy_.emplace(cap_bytes_ > 0 ? folder_ : overflow_folder_, spilled_bytes_);
     Bytes offset_bytes = 0;
     for (const auto& [start, block] : blocks_) {
       if (!copy.write(block.tail(), block.spilled_bytes, offset_bytes)) {
@@ -120,6 +143,7 @@ void FileTier::restart_in_child() noexcept {
   }
   ram_bytes_ += std::exchange(spilled_bytes_, 0);
   space_.reset();
+  allow_overflow(0, {});
   copy_.reset();
 }
 

@@ -19,6 +19,8 @@ class FileTier {
  public:
   // Claims the disk space. Throws Error, and changes nothing, if it is not there.
   void allow(Bytes cap_bytes, const std::string& folder);
+  // Raises the cap to `cap_bytes`, or with 0 no longer. Disk space is claimed as blocks need it.
+  void allow_overflow(Bytes cap_bytes, const std::string& folder);
 
   // Keeps `wanted_ram_bytes` in RAM, or up to `most_ram_bytes` if the file is short. Null if that
   // does not do.
@@ -27,6 +29,7 @@ class FileTier {
   bool deallocate(Address start) noexcept;
   bool overlaps(Address start, Bytes size_bytes) const noexcept;
 
+  Bytes cap_bytes() const { return cap_bytes_; }
   Bytes ram_bytes() const { return ram_bytes_; }
   Bytes spilled_bytes() const { return spilled_bytes_; }
 
@@ -39,10 +42,11 @@ class FileTier {
  private:
   struct Space {
     Space(const std::string& folder, Bytes size_bytes)
-        : file(folder, size_bytes), places(size_bytes) {}
+        : file(folder, size_bytes), places(size_bytes), free_bytes(size_bytes) {}
 
     SpillFile file;
     BestFit places;
+    Bytes free_bytes;
   };
   struct Block {
     std::byte* tail() const { return start + ram_bytes; }
@@ -54,14 +58,18 @@ class FileTier {
     std::vector<Bytes> offsets_bytes;
   };
 
+  std::shared_ptr<Space> space_for(Bytes size_bytes);
   static bool map_tail(Block& block);
   static void dismantle(const Block& block) noexcept;
 
   std::map<Address, Block> blocks_;
   std::shared_ptr<Space> space_;  // a forked child claims its own when it first spills
+  std::vector<std::shared_ptr<Space>> overflow_spaces_;
   std::optional<SpillFile> copy_;
   std::string folder_;
+  std::string overflow_folder_;
   Bytes cap_bytes_ = 0;
+  Bytes overflow_cap_bytes_ = 0;
   Bytes ram_bytes_ = 0;
   Bytes spilled_bytes_ = 0;
 };

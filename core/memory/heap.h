@@ -21,6 +21,13 @@ struct Allowance {
   std::string spill_folder = {};  // on the CPU; empty for the usual ones
 };
 
+// Spill that a governor allows for a while, for requests that would otherwise be refused. Nothing
+// is claimed for it beforehand, and it changes nothing for a request that can be met without it.
+struct Overflow {
+  Bytes spill_bytes = 0;  // in all, with the allowance's
+  std::string spill_folder = {};
+};
+
 // A part of a reservation on its way to another process. RAM travels without descriptors: the
 // receiver commits as much before the sender lets go.
 struct Parcel {
@@ -35,6 +42,12 @@ class Heap {
 
   // What is allocated stays where it is. Throws Error if the lower tier cannot be prepared.
   virtual void set_allowance(const Allowance& allowance) = 0;
+  // A governor's, on what is on the device. See `LimitStack`.
+  virtual void set_limit(Bytes limit_bytes) = 0;
+  // What has spilled stays where it is when the overflow ends.
+  virtual void set_overflow(const Overflow& overflow) = 0;
+  // The allowance's spill, or what has spilled if that is more.
+  virtual Bytes committed_spill_bytes() = 0;
   // Whether any of the range lies in a block that reaches into the lower tier.
   virtual bool is_spilled(Address start, Bytes size_bytes) = 0;
 

@@ -23,14 +23,13 @@ void* HostHeap::allocate(Bytes size_bytes, Bytes alignment_bytes) noexcept {
   const std::lock_guard guard(mutex_);
   try {
     const Bytes room_bytes = cap_bytes() - ram_bytes();
-    void* block = nullptr;
-    if (size_bytes <= room_bytes) {
-      block = take_block(size_bytes, alignment_bytes);
-    } else if (alignment_bytes <= page_bytes()) {
-      block = spill(size_bytes, room_bytes);
+    const bool fits = size_bytes <= room_bytes;
+    void* block = fits ? take_block(size_bytes, alignment_bytes) : nullptr;
+    if (block == nullptr && alignment_bytes <= page_bytes()) {
+      block = spill(size_bytes, fits ? 0 : room_bytes);  // if it fits, the kernel has refused RAM
     }
     if (block == nullptr) {
-      if (size_bytes > room_bytes) refused_bytes_ = allocated_bytes() + size_bytes;
+      if (!fits) refused_bytes_ = allocated_bytes() + size_bytes;
       tally().note_refusal(size_bytes);
     }
     settle();
@@ -90,6 +89,16 @@ void HostHeap::set_allowance(const Allowance& allowance) {
   file_tier_.allow(allowance.spill_bytes, allowance.spill_folder);
   budget_bytes_ = allowance.budget_bytes;
   settle();
+}
+
+void HostHeap::set_overflow(const Overflow& overflow) {
+  const std::lock_guard guard(mutex_);
+  file_tier_.allow_overflow(overflow.spill_bytes, overflow.spill_folder);
+}
+
+Bytes HostHeap::committed_spill_bytes() {
+  const std::lock_guard guard(mutex_);
+  return std::max(file_tier_.cap_bytes(), file_tier_.spilled_bytes());
 }
 
 bool HostHeap::is_spilled(Address start, Bytes size_bytes) {

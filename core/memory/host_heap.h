@@ -33,6 +33,9 @@ class HostHeap final : public Heap, public HostAllocator {
   void deallocate(void* block) noexcept override;
 
   void set_allowance(const Allowance& allowance) override;
+  void set_limit(Bytes limit_bytes) override;
+  void set_overflow(const Overflow& overflow) override;
+  Bytes committed_spill_bytes() override;
   bool is_spilled(Address start, Bytes size_bytes) override;
   Bytes reservation_bytes() override;
   bool resize_reservation(Bytes size_bytes) override;
@@ -55,7 +58,6 @@ class HostHeap final : public Heap, public HostAllocator {
   // The part that is not the arena's.
   Bytes bytes_outside_arena();
   void restart_peak();
-  void set_limit(Bytes limit_bytes);
   void release_cache();
   // Gives back cached pages to make up for a shortage of RAM, unless the arena has served a request
   // since the previous call.

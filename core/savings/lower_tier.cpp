@@ -88,6 +88,13 @@ Bytes LowerTier::room_bytes(Bytes own_bytes) {
          (files != nullptr ? files->stored_bytes() : 0);
 }
 
+Bytes LowerTier::unused_budget_bytes(Bytes spilled_bytes) {
+  const std::lock_guard lock(mutex_);
+  // What has spilled is missing from the free memory already.
+  const Bytes allowed_bytes = budget_bytes().value_or(kUnlimited) - spilled_bytes;
+  return std::min(capacity_bytes(0), allowed_bytes) - host_.held_bytes();
+}
+
 std::string LowerTier::describe(Bytes own_bytes) {
   const std::lock_guard lock(mutex_);
   const Bytes most_bytes = capacity_bytes(own_bytes);

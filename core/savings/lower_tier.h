@@ -41,6 +41,9 @@ class LowerTier {
   // How much more it can store, if that frees `own_bytes` of the process's RAM, as moving a model
   // that is on the host does.
   Bytes room_bytes(Bytes own_bytes);
+  // What the budget leaves beside what it holds and what the heap has spilled, without any spill
+  // folder.
+  Bytes unused_budget_bytes(Bytes spilled_bytes);
   // A sentence for an error: what limits it, and how to get more.
   std::string describe(Bytes own_bytes);
   LowerTierUsage usage();

@@ -103,8 +103,7 @@ class Governor:
         self._close.atexit = False
         self._parallel = gradients.parallel = parallel
         if parallel is not None:
-            lift_limit = partial(limit.set, _core.UNLIMITED)
-            parallel.start(device, gradients.trained, lift_limit, memory.release_cache)
+            parallel.start(device, gradients.trained, limit.lift, memory.release_cache)
         manager = SavingsManager(model, optimizer, device, memory)
         state = ForwardState(model, device)
         telemetry = Telemetry(memory, policy or Policy(), self._follow)
@@ -294,20 +293,19 @@ class Governor:
         rig = self._rig
         rig.telemetry.begin_step(self.steps + trains)
         rig.oom_reporter.evidence = None
-        rig.limit.in_step, fits = True, True
+        fits = True
         try:
-            rig.limit.set(_core.UNLIMITED)
-            if rig.gradients.refresh():
-                rig.state.rescan()
-                self._engine.forget_savings()
-            return action(self._read(batch, trains), function)
+            with rig.limit.step():
+                if rig.gradients.refresh():
+                    rig.state.rescan()
+                    self._engine.forget_savings()
+                return action(self._read(batch, trains), function)
         except (_core.DoesNotFit, HalfUpdated):
             fits = False
             # The other ranks have raised already, so this one cannot try again.
             if not (self._contents.is_whole and rig.telemetry.take_back()) or self._parallel:
                 raise
         finally:
-            self._rig.limit.in_step = False
             self._placement.hold_budget(fits)
             with suppress(RuntimeError):  # after a device fault, whose own error says more
                 finish_uploads()

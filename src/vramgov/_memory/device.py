@@ -18,9 +18,12 @@ class Memory(abc.ABC):
 
     #: If false, `peak_bytes` may be too low, and spikes between two `supply` calls go unseen.
     exact = True
+    #: Whether `set_limit` does more than the core, and so must follow each change of `limits`.
+    follows_limit_in_python = True
 
     def __init__(self, native: _core.Device) -> None:
         self.native = native
+        self.limits = _core.LimitStack(native.heap)
         self._sampler = native.sampler
         # Its thread must not be inside the driver while the process unloads it.
         atexit.register(self._sampler.stop)
@@ -42,6 +45,10 @@ class Memory(abc.ABC):
         """Refuse what would go over `reserved_bytes`, until `_core.UNLIMITED` lifts the limit."""
 
     @abc.abstractmethod
+    def spill_room_bytes(self, folder: str | None) -> int:
+        """How much more may spill now. It is negative if too much has."""
+
+    @abc.abstractmethod
     def release_cache(self) -> None:
         """Give back all memory that holds no tensor."""
 
@@ -59,6 +66,8 @@ class Memory(abc.ABC):
 
 
 class _CpuMemory(Memory):
+    follows_limit_in_python = False
+
     def __init__(self, has_tensors: bool) -> None:
         self._native = _core.CpuMemory.attach()
         self._heap = self._native.heap
@@ -78,6 +87,11 @@ class _CpuMemory(Memory):
 
     def set_limit(self, reserved_bytes: int) -> None:
         self._heap.set_limit(reserved_bytes)
+
+    def spill_room_bytes(self, folder: str | None) -> int:
+        if folder:
+            return _core.spill_folder_room_bytes(folder)
+        return _core.LowerTier.beneath(gpu=False).unused_budget_bytes(self.usage().spilled_bytes)
 
     def release_cache(self) -> None:
         self._heap.release_cache()
@@ -186,6 +200,11 @@ class _CudaMemory(Memory):
         if self._ledger.set_limit(reserved_bytes):
             self.release_cache()
 
+    def spill_room_bytes(self, folder: str | None) -> int:
+        if torch.cuda.get_device_properties(self._index).is_integrated:
+            return 0  # its memory is the host's
+        return _core.LowerTier.beneath(gpu=True).unused_budget_bytes(self.usage().spilled_bytes)
+
     def release_cache(self) -> None:
         torch.cuda.empty_cache()
         self._ledger.note_cache_emptied()
@@ -258,6 +277,9 @@ class _CudaFallback(Memory):
         self._update_ledger()
         if self._ledger.set_limit(reserved_bytes):
             self.release_cache()
+
+    def spill_room_bytes(self, folder: str | None) -> int:
+        return 0
 
     def release_cache(self) -> None:
         torch.cuda.empty_cache()

@@ -1,75 +1,83 @@
-"""Shares a device's one limit among the governors and wrapped models that are open on it."""
+"""One governor's or wrapped model's part in a device's limit. See core/memory/limit_stack.h."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from .. import _core
-from . import Memory
-
-_open: dict[Memory, list["Limit"]] = defaultdict(list)  # the last to be set comes last
+from .device import Memory
 
 
 class Limit:
-    """Of governors' limits, the last one set is in force, and one that is set within another's step
-    cannot exceed that. One that `stands`, as a wrapped model's does, is in force until it closes.
+    """A limit that `stands`, as a wrapped model's does, binds every other one until it closes.
+
+    A governor's binds the others while it has a scope open. While no governor has, the one that
+    last rested is in force.
     """
 
     def __init__(self, memory: Memory, keep_free_bytes: int | None, stands: bool = False) -> None:
         self._memory = memory
-        self._all = _open[memory]
-        self._bytes: int = _core.UNLIMITED
-        self._stands = stands
-        self.in_step = False
+        self._stack = memory.limits
+        self._on_change = memory.set_limit if memory.follows_limit_in_python else None
         memory.open(keep_free_bytes)
-        self._all.insert(0, self)
+        self._owner = self._stack.add_owner(stands)
+
+    @property
+    def in_step(self) -> bool:
+        return self._stack.in_step(self._owner)
 
     @property
     def outer_bytes(self) -> int:
-        """What the others leave, whatever this one is set to."""
-        if len(self._all) == 1:
-            return _core.UNLIMITED
-        others = self._in_force() if self._stands else self._binding()
-        return min((one._bytes for one in others if one is not self), default=_core.UNLIMITED)
+        """What the other limits leave, whatever this one is set to."""
+        return self._stack.outer_bytes(self._owner)
 
     def read_room(self, gauge: _core.RoomGauge, budget_bytes: int, new_step: bool) -> _core.Room:
         supply = self._memory.supply()
         budget_bytes = min(budget_bytes, self.outer_bytes + supply.overhead_bytes)
         return gauge.read(supply, budget_bytes, new_step)
 
-    def set(self, limit_bytes: int) -> None:
-        self._bytes = limit_bytes
-        if len(self._all) > 1:
-            self._all.remove(self)
-            self._all.append(self)
-            limit_bytes = min(limit_bytes, self.outer_bytes)
-        self._memory.set_limit(limit_bytes)
+    def scope(self, limit_bytes: int) -> AbstractContextManager[None]:
+        """Replaces this limit, also by a higher one, for the length of a `with`."""
+        return _core.LimitScope(self._stack, self._owner, limit_bytes, False, self._on_change)
 
-    @contextmanager
-    def scope(self, limit_bytes: int) -> Iterator[None]:
-        before = self._bytes
-        self.set(limit_bytes)
-        try:
-            yield
-        finally:
-            self.set(before)
+    def lifted(self) -> AbstractContextManager[None]:
+        return self.scope(_core.UNLIMITED)
+
+    def step(self) -> AbstractContextManager[None]:
+        """As `lifted`, and `in_step` is true inside."""
+        return _core.LimitScope(self._stack, self._owner, _core.UNLIMITED, True, self._on_change)
 
     def rest(self, limit_bytes: int) -> None:
-        """Between steps. An outer step that goes on gets its own limit back."""
-        self.set(limit_bytes)
-        for one in reversed(self._all):
-            if one.in_step:
-                one.set(one._bytes)
-                break
+        """Sets what holds while no scope is open."""
+        self._stack.rest(self._owner, limit_bytes)
+        self._notify()
+
+    def lift(self) -> None:
+        """Lifts the innermost scope's limit for the rest of that scope, as from inside a hook."""
+        if self._stack.replace_limit(self._owner, _core.UNLIMITED):
+            self._notify()
+
+    def allow_spill(self, most_bytes: int, folder: str | None = None) -> None:
+        """Until the innermost scope ends, up to `most_bytes` more spill rather than be refused.
+
+        Nothing is claimed before an allocation needs it. `folder` is for the CPU's spill file.
+        """
+        if not self._stack.allow_spill(self._owner, most_bytes, folder or ""):
+            raise _core.Error("Spilling can only be allowed inside one of the limit's scopes.")
+
+    def spill_room_bytes(self, folder: str | None = None) -> int:
+        """How much more the host budget, or on the CPU `folder`, lets spill now."""
+        return max(self._memory.spill_room_bytes(folder), 0)
+
+    def set(self, limit_bytes: int) -> None:
+        """Replaces the innermost scope's limit, or else the resting one."""
+        if not self._stack.replace_limit(self._owner, limit_bytes):
+            self._stack.rest(self._owner, limit_bytes)
+        self._notify()
 
     def close(self) -> None:
-        self._all.remove(self)
-        left = (one._bytes for one in self._in_force())
-        self._memory.set_limit(min(left, default=_core.UNLIMITED))
+        self._stack.remove_owner(self._owner)
         self._memory.close()
+        self._notify()
 
-    def _binding(self) -> list["Limit"]:
-        return [one for one in self._all if one.in_step or one._stands]
-
-    def _in_force(self) -> list["Limit"]:
-        return self._binding() + [one for one in self._all if not one._stands][-1:]
+    def _notify(self) -> None:
+        if self._on_change:
+            self._on_change(self._stack.limit_bytes)

@@ -4,14 +4,16 @@ import itertools
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import track
 
-from .. import _core, _memory, dryrun
+from .. import _memory, dryrun
 from .._core import DoesNotFit, Error, format_size
+from .._memory.limit import Limit
 from .._memory.oom import is_out_of_memory
 from .._telemetry import page
 from ..chaos import Neighbour
@@ -143,15 +145,13 @@ def _plain_under_limit(
     limit_bytes = _SHARED_BYTES - max(_TAKEN_BYTES)
     title = f"3. Plain PyTorch, in the {format_size(limit_bytes)} that the neighbour leaves"
     console.print(f"\n{title}", style="bold")
-    memory.set_limit(limit_bytes)
     try:
-        next(_plain_steps(words, device))
+        with closing(Limit(memory, None)) as limit, limit.scope(limit_bytes):
+            next(_plain_steps(words, device))
     except RuntimeError as error:
         if not is_out_of_memory(error, refused=False):
             raise
         cause = str(error).rpartition("err == 0. ")[2].partition(". ")[0]
         console.print(f"   step 1: {type(error).__name__}: {cause}", style="red")
         return True
-    finally:
-        memory.set_limit(_core.UNLIMITED)
     return False
