@@ -133,7 +133,7 @@ class Governor:
         self._checkpoints: CheckpointManager | None = None
         telemetry.open(run_dir, device)
         if store is not None:
-            run = self._rig, self._placement, self._contents, self._position
+            run = device, limit, self._placement, self._contents, self._position
             self._checkpoints = (DistributedCheckpointManager if parallel else CheckpointManager)(
                 *run, save_group, store, cadence, telemetry.note_checkpoint
             )

@@ -228,7 +228,18 @@ def test_a_loss_comes_from_the_card_by_value(tmp_path):
         telemetry, room = governor._rig.telemetry, governor._engine.room
         for value in range(600):
             loss = torch.tensor(value / 2).cuda()
-            telemetry.end_step(vramgov.StepResult(loss, [1], 0, 0, None, None, ""), 1, room, None)
+            telemetry.end_step(
+                loss=loss,
+                pieces=[1],
+                retries=0,
+                peak_bytes=0,
+                spilled_bytes=0,
+                elements_per_sample=1,
+                is_trimmed=False,
+                obstacle=None,
+                room=room,
+                executor=None,
+            )
             if value % 100 == 0:
                 telemetry._recorder.flush()
     assert [one["loss"] for one in records(tmp_path, "step")] == [i / 2 for i in range(600)]

@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from .. import _core, _torch
 from .._core import CheckpointError
-from .._engine.placement import Placement
 from . import names
 from .codec import Fetch, decode
 from .contents import Contents, set_state, state_of
 from .files import Files
 from .generators import Generators, set_states, states_of
+from .placement import Placement
 from .position import Mark
 from .shards import joined, sharded_like
 

@@ -6,22 +6,23 @@ import os
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import FrameType
 from typing import Any
+
+import torch
 
 from .. import _core
 from .._core import CheckpointError
-from .._engine.job import Job, Rig
-from .._engine.placement import Placement
-from .._engine.step import Step
+from .._memory import attach
+from .._memory.limit import Limit
+from .._signals import is_interruptible, uninterruptible
 from . import signals
 from .contents import Contents, Snapshot
 from .loading import Loaded
+from .placement import Placement
 from .position import Position
 from .save_group import SaveGroup
 from .writer import Pace, Writer
@@ -29,8 +30,6 @@ from .writer import Pace, Writer
 log = logging.getLogger("vramgov")
 # A loop that takes more steps from one batch than this has been left.
 _MOST_STEPS_IN_A_BODY = 100
-# Any operator in these may fail, so a step can be undone from anywhere in them.
-_UNDOABLE = {one.__code__ for one in (Job.forward, Job.backward, Step._wait)}
 
 
 class GivenUp(BaseException):
@@ -48,7 +47,8 @@ class CheckpointManager:
 
     def __init__(
         self,
-        rig: Rig,
+        device: torch.device,
+        limit: Limit,
         placement: Placement,
         contents: Contents,
         position: Position,
@@ -57,13 +57,14 @@ class CheckpointManager:
         cadence: _core.Cadence,
         on_event: Callable[..., None],
     ) -> None:
-        self._rig, self._contents, self._position = rig, contents, position
+        self._device, self._memory, self._limit = device, attach(device), limit
+        self._contents, self._position = contents, position
         self._store: _core.Store | None = store
         self._save_group, self._cadence = save_group, cadence
         self._placement = placement
         self._peak_bytes = 0  # of the last step
         self._on_event = on_event
-        self.writer = Writer(rig.device, save_group, on_event)
+        self.writer = Writer(device, save_group, on_event)
         self.unclaimed: set[str] = set()
         self._steps_in_body = 0
         self._is_busy = False
@@ -103,7 +104,7 @@ class CheckpointManager:
             raise SystemExit(_core.SAVED_STATUS)
         signals.watch(self)
         try:
-            with self.busy():
+            with self.busy(), uninterruptible():
                 result = self._beside_a_save(action)
                 if trains:
                     self._stepped(result.peak_bytes)
@@ -205,7 +206,7 @@ class CheckpointManager:
             writer.wait()
             self._cadence.restart(steps, time.monotonic())
             # Tensors in a spill tier move to another address when there is room.
-            may_move = self._rig.memory.usage().spilled_bytes > 0
+            may_move = self._memory.usage().spilled_bytes > 0
             how = Pace.DURABLE if wait else Pace.COPIED if may_move else Pace.DEFERRED
             try:
                 with self._save_group.together(_core.Topic.save, steps):
@@ -237,9 +238,8 @@ class CheckpointManager:
     def can_stop(self) -> bool:
         return not self._is_busy
 
-    def hurry(self, frame: FrameType | None) -> None:
-        codes = {one.f_code for one, _ in traceback.walk_stack(frame)}
-        if self._is_busy and self._contents.is_whole and codes & _UNDOABLE:
+    def hurry(self) -> None:
+        if self._is_busy and self._contents.is_whole and is_interruptible():
             raise GivenUp
 
     def save_and_wait(self, reason: str) -> None:
@@ -263,23 +263,24 @@ class CheckpointManager:
             return 0
         with self.busy():
             try:
-                self._rig.limit.set(_core.UNLIMITED)
-                with self._save_group.together(_core.Topic.resume, 2):
-                    loaded = Loaded(
-                        checkpoint, self._contents, self._rig.device, self._save_group.rank
-                    )
-                self._save_group.keep_apart(
-                    loaded.mark.random, self._position.generators, loaded.ranks
-                )
-                with self._save_group.together(_core.Topic.resume, 4):
-                    loaded.restore_small(self._position.generators)
-                    self._contents.is_whole = False
-                    self._rig.gradients.release()
-                    loaded.restore_large(self._placement)
-                self._resumed(checkpoint, loaded)
+                with self._limit.lifted():
+                    self._restore(checkpoint)
             finally:
                 self._placement.hold_budget()
         return checkpoint.step
+
+    def _restore(self, checkpoint: _core.Checkpoint) -> None:
+        contents, group, generators = self._contents, self._save_group, self._position.generators
+        with group.together(_core.Topic.resume, 2):
+            loaded = Loaded(checkpoint, contents, self._device, group.rank)
+        group.keep_apart(loaded.mark.random, generators, loaded.ranks)
+        with group.together(_core.Topic.resume, 4):
+            loaded.restore_small(generators)
+            contents.is_whole = False
+            for parameter in (*contents.model.parameters(), *contents.outside()):
+                parameter.grad = None
+            loaded.restore_large(self._placement)
+        self._resumed(checkpoint, loaded)
 
     def _resumed(self, checkpoint: _core.Checkpoint, loaded: Loaded) -> None:
         self._position.restore(loaded.mark)

@@ -25,7 +25,7 @@ class Run(Protocol):
     def is_in_body(self) -> bool:
         """Whether the user's loop still has something to do for the last step."""
 
-    def hurry(self, frame: FrameType | None) -> None:
+    def hurry(self) -> None:
         """May raise, to give up the step that is under way."""
 
     def save_and_wait(self, reason: str) -> None: ...
@@ -101,7 +101,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
     elif _is_saved or (time.monotonic() - _request[1] >= GRACE_SECONDS and not _are_joint()):
         stop_if_asked(at_once=True, frame=frame)
         for run in [*_runs]:
-            run.hurry(frame)
+            run.hurry()
 
 
 def _pass_on(number: int, frame: FrameType | None) -> None:

@@ -16,6 +16,7 @@ from .._memory import Memory
 from .._memory.limit import Limit
 from .._memory.transfers import to_device
 from .._savings.manager import SavingsManager
+from .._signals import interruptible
 from .._state.forward_state import ForwardState
 from .._telemetry.oom_report.reporter import OomReporter
 from .._telemetry.telemetry import Telemetry
@@ -110,11 +111,8 @@ class Job:
         placed = self.rig.place(leaves, copy=habits.writes_batch is not False)
         versions = [(one, _torch.version(one)) for one in placed if isinstance(one, Tensor)]
         try:
-            if within is None:
+            with within(placed) if within else _AS_IT_IS, interruptible():
                 output = self.function(tree.build(placed))
-            else:
-                with within(placed):
-                    output = self.function(tree.build(placed))
         finally:
             for one, version in versions:
                 if _torch.version(one) != version:
@@ -137,7 +135,7 @@ class Job:
         # The host waits for offloaded gradients, and must not keep kernels from being launched.
         executor = self.rig.savings.executor
         with_threads = self.rig.on_card and executor is not None and executor.has_weights_away
-        with self.rig.without_autocast():
+        with self.rig.without_autocast(), interruptible():
             _torch.weighted_backward(loss, weight, with_threads)
 
     def undo(self) -> None:

@@ -14,6 +14,7 @@ from .._batch.padding import Axis, find_axes
 from .._distributed.channel import Restart
 from .._distributed.weighing import Dissent, Doubt
 from .._memory.oom import is_out_of_memory, release_frames
+from .._signals import interruptible
 from .._split.check import CheckDoesNotFit
 from .._split.pieces import Backward, Run, Stale, Unchecked, run_whole
 from .._split.recipe import Refusal
@@ -232,7 +233,8 @@ class Step:
             rig.memory.release_cache()
         rig.telemetry.wait(room)
         self._mind_other_ranks(decision.wait_seconds)
-        time.sleep(decision.wait_seconds)
+        with interruptible():
+            time.sleep(decision.wait_seconds)
 
     def _mind_other_ranks(self, wait_seconds: float) -> None:
         """Those that cannot be held at a meeting may be in a collective, which times out."""

@@ -151,7 +151,16 @@ class Stepper:
             loss, pieces, retries, peak_bytes, extras, grad_norm, note, spilled_bytes
         )
         self._rig.telemetry.end_step(
-            result, batch.elements_per_sample, room, self._rig.savings.executor
+            loss=loss,
+            pieces=pieces,
+            retries=retries,
+            peak_bytes=peak_bytes,
+            spilled_bytes=spilled_bytes,
+            elements_per_sample=batch.elements_per_sample,
+            is_trimmed="trimmed" in note,
+            obstacle=note[7:] if note.startswith("whole: ") else None,
+            room=room,
+            executor=self._rig.savings.executor,
         )
         return result
 

@@ -8,9 +8,9 @@ import threading
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,9 +22,6 @@ from .._savings.executor import PlanExecutor
 from .._savings.summary import list_savings, summarise
 from .._text import printable
 from ..policy import Policy, budget_as_number, budget_from_number, read_folder
-
-if TYPE_CHECKING:
-    from .._engine.stepper import StepResult
 
 log = logging.getLogger("vramgov")
 
@@ -90,29 +87,37 @@ class Telemetry:
 
     def end_step(
         self,
-        result: "StepResult",
+        *,
+        loss: Tensor,
+        pieces: Sequence[int],
+        retries: int,
+        peak_bytes: int,
+        spilled_bytes: int,
         elements_per_sample: int,
+        is_trimmed: bool,
+        obstacle: str | None,
         room: _core.Room,
         executor: PlanExecutor | None,
     ) -> None:
+        """`obstacle` is why a batch that should have been split was not. It is journalled once."""
         if (executor and executor.plan) is not self._plan:
             self._note_plan(executor, room)
-        if result.note.startswith("whole: ") and result.note != self._obstacle:
-            self._obstacle = result.note
-            self.note("whole", f"The batch is not split: {result.note[7:]}", None)
-        loss = None
-        if self._is_open and result.loss.is_cuda:
-            self._send(result.loss)
+        if obstacle and obstacle != self._obstacle:
+            self._obstacle = obstacle
+            self.note("whole", f"The batch is not split: {obstacle}", None)
+        loss_value = None
+        if self._is_open and loss.is_cuda:
+            self._send(loss)
         elif self._is_open:
-            loss = result.loss.item()
+            loss_value = loss.item()
         if self._recorder.end_step(
-            loss,
-            result.pieces,
-            result.retries,
-            result.peak_bytes,
-            result.spilled_bytes,
+            loss_value,
+            pieces,
+            retries,
+            peak_bytes,
+            spilled_bytes,
             elements_per_sample,
-            "trimmed" in result.note,
+            is_trimmed,
             self._memory.usage(),
             room,
         ):

@@ -6,6 +6,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -54,7 +55,10 @@ def examine(
         "gradients": scales.weigh(one.grad for one in owners if one.is_leaf),
         "optimizer_state": scales.weigh(one for state in states.values() for one in state),
     }
-    variables = list(_variables(error))
+    frames = [
+        frame for cause in causes(error) for frame, _ in traceback.walk_tb(cause.__traceback__)
+    ]
+    variables = list(_variables(frames))
     activations = _weigh_graph(variables, owners, scales)
     kinds["activations"] = sum(activations.values())
     kinds["other_tensors"] = max(usage.allocated_bytes - sum(kinds.values()), 0)
@@ -75,14 +79,17 @@ def examine(
         {"name": name, "lasting_bytes": lasting[name], "activation_bytes": activations[name]}
         for name, _ in (lasting + activations).most_common(_MODULES_SHOWN)
     ]
+    in_forward = _variables(frame for frame in frames if frame.f_code.co_name == "forward")
     running = [
-        modules[one] for one in variables if issubclass(type(one), nn.Module) and one in modules
+        modules[value]
+        for value in in_forward
+        if issubclass(type(value), nn.Module) and value in modules
     ]
     request = next(filter(None, (_REQUEST.search(str(one)) for one in causes(error))), None)
     return Evidence(
         phase,
         samples,
-        running[-1] if running and "forward" in phase else None,
+        running[-1] if running else None,
         _core.parse_size(request[1], "request") if request else None,
         usage.allocated_bytes,
         usage.spilled_bytes,
@@ -130,11 +137,10 @@ def _state_of(parameter: Tensor, optimizers: Sequence[Optimizer]) -> list[Tensor
     return [one for one in values if isinstance(one, Tensor)]
 
 
-def _variables(error: BaseException | None) -> Iterator[object]:
-    """Outermost first. `f_locals` would make a copy of them that outlives clearing the frame."""
-    for cause in causes(error):
-        for frame, _ in traceback.walk_tb(cause.__traceback__):
-            yield from gc.get_referents(frame)
+def _variables(frames: Iterable[FrameType]) -> Iterator[object]:
+    """`f_locals` would make a copy of them that outlives clearing the frame."""
+    for frame in frames:
+        yield from gc.get_referents(frame)
 
 
 def _weigh_graph(

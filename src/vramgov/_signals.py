@@ -1,0 +1,93 @@
+"""Says where a signal may interrupt a step.
+
+Python runs a signal's handler between any two instructions of the main thread, also in the middle
+of a `finally`. So a step is `uninterruptible`, except for the parts from which it can be undone.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+_scopes: list[bool] = []  # the main thread's, innermost last: whether each is interruptible
+_held: list[Callable[[], object]] = []  # the handler's call for a Ctrl-C that waits
+
+
+def uninterruptible() -> AbstractContextManager[None]:
+    """Holds a Ctrl-C back until its end or an `interruptible` part. A second one is not held."""
+    return _Scope(is_interruptible=False)
+
+
+def interruptible() -> AbstractContextManager[None]:
+    """A part of an `uninterruptible` scope in which any instruction may raise."""
+    return _Scope(is_interruptible=True)
+
+
+def is_interruptible() -> bool:
+    """For a signal's handler: whether the main thread is in an `interruptible` part."""
+    return bool(_scopes) and _scopes[-1]
+
+
+class _CtrlCHandler:
+    def __init__(self, previous: Callable[[int, FrameType | None], Any]) -> None:
+        self._previous = previous
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if not _scopes:  # the scope is just beginning or ending, and may not get to remove this
+            self.remove()
+        elif not _scopes[-1] and not _held:
+            _held.append(lambda: self._previous(number, frame))
+            return
+        _held.clear()
+        self._previous(number, frame)
+
+    def remove(self) -> None:
+        if signal.getsignal(signal.SIGINT) is self:
+            signal.signal(signal.SIGINT, self._previous)
+
+
+class _Scope:
+    __slots__ = ("_depth", "_handler", "_is_interruptible")
+
+    def __init__(self, is_interruptible: bool) -> None:
+        self._is_interruptible = is_interruptible
+        self._depth: int | None = None
+        self._handler: _CtrlCHandler | None = None
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        if not _scopes:
+            if self._is_interruptible:
+                return
+            if callable(previous := signal.getsignal(signal.SIGINT)):
+                self._handler = _CtrlCHandler(previous)
+                signal.signal(signal.SIGINT, self._handler)
+        self._depth = len(_scopes)
+        _scopes.append(self._is_interruptible)
+        if self._is_interruptible and _held:
+            try:
+                _held.pop()()
+            except BaseException:
+                del _scopes[self._depth :]
+                raise
+
+    def __exit__(self, *_: object) -> None:
+        if self._depth is None:
+            return
+        del _scopes[self._depth :]  # with any inner one that was interrupted as it ended
+        if self._handler:
+            self._handler.remove()
+        if _held and (not _scopes or _scopes[-1]):
+            _held.pop()()
+
+
+def _forget_in_child() -> None:
+    _scopes.clear()
+    _held.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
