@@ -1,14 +1,17 @@
 """Trainer, Lightning and Accelerate learn and log with a governor what they do without."""
 
 import logging
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import vramgov
+from support.processes import (
+    on_card,
+)
 from support.training import DEVICE, assert_match, at_most, classify, held_bytes, mlp, sgd, table
+from vramgov._adapters.guest import Guest
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -212,25 +215,12 @@ def test_a_retry_reaches_the_logger():
     assert [logs[0][key] for key in ("loss", "vramgov/retries", "vramgov/waits")] == [1, 1, 0]
 
 
-ACCUMULATION = """
-import torch
-from torch import nn
-from vramgov._adapters.guest import Guest
-
-model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16))).cuda()
-with Guest(model, torch.optim.SGD(model.parameters()), None, {"savings": False}) as guest:
-    guest.budget = guest._rig.memory.supply().overhead_bytes + (650 << 20)  # 256 MiB of weights
-    for _ in range(3):
-        loss, _ = guest.loss(torch.ones(4, 2048), lambda piece: model(piece).mean())
-        loss.backward()
-        assert all(one.grad.is_cuda for one in model.parameters())
-"""
-
-
-def test_accumulation_needs_no_room_for_two_sets_of_gradients(gpu):
-    gpu.run_python(ACCUMULATION)
-
-
-def test_on_a_card_each_adapter_finishes_what_its_framework_does_not(gpu):
-    pytest.importorskip("lightning")
-    gpu.run_python(Path(__file__).with_name("framework_cards.py"))
+@on_card()
+def test_accumulation_needs_no_room_for_two_sets_of_gradients():
+    model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16))).cuda()
+    with Guest(model, torch.optim.SGD(model.parameters()), None, {"savings": False}) as guest:
+        guest.budget = guest._rig.memory.supply().overhead_bytes + (650 << 20)  # 256 MiB of weights
+        for _ in range(3):
+            loss, _ = guest.loss(torch.ones(4, 2048), lambda piece: model(piece).mean())
+            loss.backward()
+            assert all(one.grad.is_cuda for one in model.parameters())

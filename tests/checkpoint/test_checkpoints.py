@@ -18,11 +18,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from support.processes import (
+    also_on_card,
+)
 from support.resumable import Run, checkpoints, steps_in
 from support.training import DEVICE, needs_values
 from vramgov import CheckpointError, InvalidInput
 from vramgov._checkpoint import tensor_file
 from vramgov._cli import main as cli
+
+pytestmark = also_on_card
 
 
 @pytest.fixture

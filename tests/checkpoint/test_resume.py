@@ -10,6 +10,9 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import vramgov
+from support.processes import (
+    also_on_card,
+)
 from support.resumable import Noisy, Run, checkpoints, shuffled, steps_in
 from support.training import (
     DEVICE,
@@ -20,6 +23,8 @@ from support.training import (
     needs_values,
     padded_tokens,
 )
+
+pytestmark = also_on_card
 
 
 class Stream(IterableDataset):

@@ -18,10 +18,10 @@ def test_the_demo_sees_all_that_it_claims(tmp_path):
     assert "other processes took memory" in (tmp_path / "demo.html").read_text()
 
 
+@pytest.mark.whole_gpu
 def test_the_demo_on_a_card(gpu, tmp_path):
     pytest.importorskip("plotly")
-    code = "import sys, vramgov._cli.main; sys.exit(vramgov._cli.main.main())"
-    output = gpu.run_python(code, args=["demo", "-o", str(tmp_path / "demo.html")]).stdout
+    output = gpu.run_python("-m", "vramgov", "demo", "-o", tmp_path / "demo.html").stdout
     assert ("dry-run GPU" in output) != gpu.real
     assert output.count("  yes  ") == (4 if gpu.real else 2)
 

@@ -3,11 +3,14 @@
 import json
 import re
 
+import pytest
+
 from launch.test_hold import call, holding
 from vramgov._cli.doctor import features
 from vramgov._cli.main import main
 
 
+@pytest.mark.whole_gpu
 def test_the_features_of_a_card_work(gpu):
     names = [one for one in features.NAMES if one != "compact"]
     done = call("doctor", *names, "--device", "cuda", "--json", env=gpu.environ())
@@ -36,6 +39,7 @@ def test_a_crash_fails_one_trial_and_not_the_rest(monkeypatch):
     assert [one.works for one in found] == [True, False, True]
 
 
+@pytest.mark.whole_gpu
 def test_it_leaves_a_hold_alone(gpu):
     with holding("1G", env=gpu.environ()) as holder:
         done = call("doctor", "run", "--device", "cuda", env=gpu.environ())

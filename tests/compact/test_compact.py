@@ -12,6 +12,9 @@ from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import StepLR
 
 import vramgov
+from support.processes import (
+    on_card,
+)
 from support.training import (
     DEVICE,
     at_most,
@@ -22,7 +25,7 @@ from support.training import (
     relative_error,
     table,
 )
-from vramgov._compact import make_compact, state, state_bytes, undo_compact
+from vramgov._compact import make_compact, state, state_bytes, step_bytes, undo_compact
 
 pytest.importorskip("bitsandbytes")
 
@@ -338,32 +341,25 @@ def test_state_bytes_is_what_the_optimizer_keeps():
     assert [sum(one.nbytes for one in tensors) for tensors in kept] == foreseen
 
 
-ON_THE_CARD = """
-import torch
-from vramgov._compact import make_compact, state_bytes, step_bytes, undo_compact
-
-model = torch.nn.Embedding(50257, 1600, device="cuda")
-model.gain = torch.nn.Parameter(torch.ones(1600, device="cuda"))
-optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-random_state = torch.cuda.get_rng_state()
-make_compact(model, optimizer)
-for one in model.parameters():
-    one.grad = torch.ones_like(one)
-before = torch.cuda.memory_allocated()
-torch.cuda.reset_peak_memory_stats()
-torch.cuda.set_sync_debug_mode("error")
-optimizer.step()
-optimizer.step()
-torch.cuda.set_sync_debug_mode("default")
-after = torch.cuda.memory_allocated()
-assert after < 6.1 * model.weight.numel()
-assert 0 <= after - before - sum(map(state_bytes, model.parameters())) < 2**21
-assert 0.5 < (torch.cuda.max_memory_allocated() - after) / step_bytes(torch.device("cuda")) <= 1
-assert torch.equal(torch.cuda.get_rng_state(), random_state)
-undo_compact(model, optimizer)
-optimizer.step()
-"""
-
-
-def test_a_large_embedding_steps_in_six_bytes_a_parameter_without_waiting(gpu):
-    gpu.run_python(ON_THE_CARD)
+@on_card()
+def test_a_large_embedding_steps_in_six_bytes_a_parameter_without_waiting():
+    model = torch.nn.Embedding(50257, 1600, device="cuda")
+    model.gain = torch.nn.Parameter(torch.ones(1600, device="cuda"))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    random_state = torch.cuda.get_rng_state()
+    make_compact(model, optimizer)
+    for one in model.parameters():
+        one.grad = torch.ones_like(one)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_sync_debug_mode("error")
+    optimizer.step()
+    optimizer.step()
+    torch.cuda.set_sync_debug_mode("default")
+    after = torch.cuda.memory_allocated()
+    assert after < 6.1 * model.weight.numel()
+    assert 0 <= after - before - sum(map(state_bytes, model.parameters())) < 2**21
+    assert 0.5 < (torch.cuda.max_memory_allocated() - after) / step_bytes(torch.device("cuda")) <= 1
+    assert torch.equal(torch.cuda.get_rng_state(), random_state)
+    undo_compact(model, optimizer)
+    optimizer.step()

@@ -1,4 +1,4 @@
-"""The dry-run GPU. Functions marked `@child` run in a process on the card, by way of this file."""
+"""The dry-run GPU: its driver, NVML, and torch on top of them."""
 
 import ctypes
 import os
@@ -9,43 +9,36 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
 
 import vramgov
+from support.call import python_calling
+from support.cuda_calls import (
+    OUT_OF_MEMORY,
+)
+from support.gpu import needs_cuda_torch
+from support.processes import (
+    on_card,
+)
 from vramgov import dryrun
 
 MIB = 2**20
 GIB = 2**30
-OUT_OF_MEMORY = 2
 NOT_SUPPORTED = 801
-CHILDREN = {}
-
-needs_cuda_torch = pytest.mark.skipif(
-    not any(d.name.replace("_", "-").startswith("nvidia-cublas") for d in distributions()),
-    reason="needs PyPI's CUDA build of torch",
-)
-
-
-def child(function):
-    CHILDREN[function.__name__] = function
-    return function
-
-
-def command(function, *args):
-    return [sys.executable, "-X", "faulthandler", __file__, function.__name__, *map(str, args)]
 
 
 def run(card, function, *args, **variables):
     env = card.environ() | variables
-    done = card.run(command(function, *args), env=env, capture_output=True, text=True, timeout=200)
+    done = card.run(
+        python_calling(function, *args), env=env, capture_output=True, text=True, timeout=200
+    )
     assert done.returncode == 0, done.stderr
     return done
 
 
-class Gpu:
+class Device:
     """The driver and NVML, as a program without torch uses them."""
 
     class Memory(ctypes.Structure):
@@ -95,9 +88,8 @@ class Gpu:
         return {process.pid: process.used for process in found}
 
 
-@child
 def hold(size):
-    gpu = Gpu()
+    gpu = Device()
     assert gpu.open() == gpu.allocate(int(size)) == 0
     # Like a data loader's worker, this one outlives a killed parent.
     if os.fork() == 0:
@@ -108,14 +100,14 @@ def hold(size):
 @contextmanager
 def neighbour(size):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command(hold, size), **pipes) as process:
+    with subprocess.Popen(python_calling(hold, size), **pipes) as process:
         assert process.stdout.readline() == b"3\n", "CUDA must not work after a fork"
         yield process
 
 
-@child
-def share():
-    gpu = Gpu()
+@on_card(memory="1000MiB", context="100MiB")
+def test_processes_share_the_card_and_a_killed_one_gives_its_memory_back():
+    gpu = Device()
     assert gpu.used_bytes() == 0 and gpu.holders() == {}
     assert gpu.allocate(MIB) == 201, "there is no context yet"
     with neighbour(850 * MIB):
@@ -134,18 +126,12 @@ def share():
     assert gpu.used_bytes() == 0 and gpu.holders() == {}
 
 
-def test_processes_share_the_card_and_a_killed_one_gives_its_memory_back():
-    with dryrun.Card("1000MiB", context="100MiB") as card:
-        run(card, share)
-
-
-@child
 def list_devices():
     cuda, count = ctypes.CDLL("libcuda.so.1"), c_int()
     if cuda.cuInit(0) == 100:
         return
     assert cuda.cuDeviceGetCount(byref(count)) == 0
-    gpus = [Gpu(ordinal) for ordinal in range(count.value)]
+    gpus = [Device(ordinal) for ordinal in range(count.value)]
     assert gpus[0].open() == 0
     assert [gpu.used_bytes() for gpu in gpus] == [300 * MIB] + [0] * (len(gpus) - 1)
     assert gpus[0].nvml.nvmlDeviceGetCount_v2(byref(count)) == 0 and count.value == 3
@@ -162,33 +148,26 @@ def test_visible_devices_reorder_cuda_but_not_nvml(monkeypatch):
             assert seen == [uuids[index] for index in shown]
 
 
-@child
-def see_foreign_pids():
-    gpu = Gpu()
+@on_card(foreign_pids=True)
+def test_nvml_imitates_a_container():
+    gpu = Device()
     assert gpu.open() == 0
     [(pid, used)] = gpu.holders().items()
     assert used == 300 * MIB and not Path(f"/proc/{pid}").exists()
 
 
-@child
-def be_denied():
-    gpu, count = Gpu(), c_uint(0)
+@on_card(nvml_denied=True)
+def test_nvml_imitates_mig():
+    gpu, count = Device(), c_uint(0)
     assert gpu.nvml.nvmlDeviceGetMemoryInfo(gpu.handle, (c_uint64 * 3)()) == 4
     assert gpu.nvml.nvmlDeviceGetComputeRunningProcesses_v3(gpu.handle, byref(count), None) == 4
     assert gpu.nvml.nvmlDeviceGetGraphicsRunningProcesses_v3(gpu.handle, byref(count), None) == 4
     assert gpu.open() == 0 and gpu.free_bytes() == 8 * GIB - 300 * MIB
 
 
-def test_nvml_imitates_containers_and_mig():
-    with dryrun.Card(foreign_pids=True) as card:
-        run(card, see_foreign_pids)
-    with dryrun.Card(nvml_denied=True) as card:
-        run(card, be_denied)
-
-
-@child
-def fill_a_large_card():
-    gpu = Gpu()
+@on_card(memory="1024GiB")
+def test_a_large_card_costs_little_ram():
+    gpu = Device()
     assert gpu.open() == gpu.allocate(900 * GIB) == 0
     before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     sent, back = os.urandom(MIB), ctypes.create_string_buffer(MIB)
@@ -205,18 +184,12 @@ def fill_a_large_card():
     assert back.raw == b"\7" * 5 + sent[5:]
 
 
-def test_a_large_card_costs_little_ram():
-    with dryrun.Card("1024GiB") as card:
-        run(card, fill_a_large_card)
-
-
 def build_library(path, source, *flags):
     compiler = os.environ.get("CXX", "c++")
     arguments = [compiler, "-shared", "-fPIC", "-o", path, "-xc++", "-", "-xnone", *flags]
     subprocess.run(arguments, input=f'extern "C" {{ {source} }}', text=True, check=True)
 
 
-@child
 def use_real_libraries(folder):
     real = ctypes.CDLL(f"{folder}/libcuda.so.1")
     assert real.cuInit(0) == 0 and real.cuFromTheFuture() == NOT_SUPPORTED
@@ -224,7 +197,7 @@ def use_real_libraries(folder):
     for name in ("lazy", "now"):
         user = ctypes.CDLL(f"{folder}/{name}.so", os.RTLD_LAZY)
         assert user.call() == 16 and user.finds_the_next_library() == 1
-    assert Gpu().nvml.nvmlFromTheFuture() == 3
+    assert Device().nvml.nvmlFromTheFuture() == 3
     function, text = ctypes.CFUNCTYPE(c_int)(), ctypes.c_char_p()
     cuda = ctypes.CDLL("libcuda.so.1")
     assert cuda.cuGetProcAddress_v2(b"cuLookedUp", byref(function), 13000, 0, None) == 0
@@ -265,7 +238,7 @@ def test_the_environment_extends_the_users_and_paths_may_hold_spaces(tmp_path, m
     assert os.listdir(folder) == ["libs"]
     with pytest.raises(vramgov.Error, match="closed"):
         card.environ()
-    late = subprocess.run(command(list_devices), env=env, capture_output=True, text=True)
+    late = subprocess.run(python_calling(list_devices), env=env, capture_output=True, text=True)
     assert late.stdout == "" and "closed" in late.stderr
 
 
@@ -286,123 +259,17 @@ def test_bad_input_is_named_and_leaves_nothing(options, tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == []
 
 
+def ask_for_a_count():
+    with dryrun.Card(2**30, context=0):
+        assert not dryrun.active() and "torch" not in sys.modules
+        dryrun.synchronisations()
+
+
 def test_the_parent_is_not_on_the_card_and_imports_no_torch():
-    script = """
-import sys, vramgov.dryrun as dryrun
-with dryrun.Card(2**30, context=0):
-    assert not dryrun.active() and "torch" not in sys.modules
-    dryrun.synchronisations()"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    done = subprocess.run(python_calling(ask_for_a_count), capture_output=True, text=True)
     assert "Error: synchronisations() counts only on the dry-run GPU" in done.stderr
 
 
-def check_allocator(torch, expandable):
-    gpu = Gpu(1)
-    assert torch.cuda.device_count() == 2 and gpu.holders() == {}
-    properties = torch.cuda.get_device_properties(1)
-    assert (properties.total_memory, f"GPU-{properties.uuid}") == (4 * GIB, gpu.uuid)
-    assert properties.max_threads_per_multi_processor in (1536, 2048)
-    kept = torch.empty(GIB, dtype=torch.uint8, device="cuda:1")
-    assert torch.cuda.memory_snapshot()[0]["is_expandable"] == expandable
-    assert gpu.used_bytes() == torch.cuda.memory_reserved(1) + 300 * MIB
-    assert torch.cuda.mem_get_info(1) == (4 * GIB - gpu.used_bytes(), 4 * GIB)
-    del kept
-    torch.cuda.empty_cache()
-    assert gpu.used_bytes() == 300 * MIB
-    with neighbour(2 * GIB), pytest.raises(torch.OutOfMemoryError, match=r"capacity of 4\.00 GiB"):
-        torch.empty(2 * GIB, dtype=torch.uint8, device="cuda")
-    torch.empty(3 * GIB, dtype=torch.uint8, device="cuda")
-
-
-def check_copies_and_waits(torch):
-    sent = torch.arange(1000).pin_memory()
-    assert sent.is_pinned() and not torch.ones(1).is_pinned()
-    before = dryrun.synchronisations()
-    torch.cuda.set_sync_debug_mode("error")
-    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
-        there = sent.to("cuda", non_blocking=True)
-        event = torch.cuda.current_stream().record_event()
-    torch.cuda.current_stream().wait_event(event)
-    with pytest.raises(RuntimeError, match="synchronizing"):
-        there[3].item()
-    torch.cuda.set_sync_debug_mode("default")
-    assert event.query() and dryrun.synchronisations() == before
-    assert there[3].item() == 3
-    event.synchronize()
-    torch.cuda.synchronize()
-    assert dryrun.synchronisations() == before + 3
-    assert torch.equal(there.clone().to("cuda:1").cpu(), sent)
-    state = torch.cuda.get_rng_state()
-    torch.nn.functional.dropout(torch.ones(8, device="cuda"))
-    assert not torch.equal(torch.cuda.get_rng_state(), state)
-    torch.cuda.set_rng_state(state)
-    assert torch.equal(torch.cuda.get_rng_state(), state)
-
-
-def check_training(torch, make_model, loss_of):
-    for dtype, options in [
-        (torch.float32, {"foreach": True}),
-        (torch.float64, {"foreach": False}),
-        (torch.bfloat16, {"fused": True}),
-        (torch.float16, {"fused": True}),
-    ]:
-        mixed = dtype.itemsize == 2
-        model = make_model().to("cuda", torch.float32 if mixed else dtype).train()
-        optimizer = torch.optim.AdamW(model.parameters(), **options)
-        scaler = torch.amp.GradScaler(enabled=dtype == torch.float16)
-        allocated = []
-        for _ in range(3):
-            with torch.autocast("cuda", dtype, enabled=mixed):
-                scaler.scale(loss_of(model)).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            allocated.append(torch.cuda.memory_allocated())
-        assert len(optimizer.state) == len(list(model.parameters()))
-        assert allocated[1] == allocated[2]
-
-
-@child
-def train(expandable):
-    import torch
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    check_allocator(torch, expandable == "True")
-    check_copies_and_waits(torch)
-
-    import transformers as hf
-
-    tokens = torch.randint(100, (2, 32)).cuda()
-    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 100}
-    for make_model in (
-        lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=128, **sizes)),
-        lambda: hf.BertForMaskedLM(hf.BertConfig(hidden_size=128, **sizes)),
-    ):
-        check_training(torch, make_model, lambda model: model(tokens, labels=tokens).loss)
-    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
-    images = torch.randn(2, 3, 32, 32, device="cuda")
-    check_training(
-        torch,
-        lambda: hf.ResNetForImageClassification(config),
-        lambda model: model(images.to(model.dtype)).logits.sum(),
-    )
-    for backend in ("FLASH", "EFFICIENT", "CUDNN"):
-        query = torch.randn(2, 4, 128, 64, device="cuda", dtype=torch.half, requires_grad=True)
-        with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
-            result = torch.nn.functional.scaled_dot_product_attention(query, query, query)
-        assert backend in result.grad_fn.name().upper()
-        result.sum().backward()
-
-
-@needs_cuda_torch
-@pytest.mark.parametrize(("expandable", "capability"), [(False, (8, 6)), (True, (9, 0))])
-def test_torch_trains(expandable, capability):
-    with dryrun.Card("4GiB", capability=capability, count=2) as card:
-        done = run(card, train, expandable, PYTORCH_ALLOC_CONF=f"expandable_segments:{expandable}")
-    assert "vramgov:" not in done.stderr
-
-
-@child
 def end_with_a_backward_pass():
     import torch
 
@@ -418,7 +285,6 @@ def test_a_script_may_end_with_a_backward_pass():
             assert "terminate" not in run(card, end_with_a_backward_pass).stderr
 
 
-@child
 def try_the_unsupported():
     import torch
     import torch.distributed as dist
@@ -459,7 +325,3 @@ def test_unsupported_calls_fail_by_name_and_leave_the_users_caches_alone(tmp_pat
     for prefix in ("cusolver", "cusparse", "cudaIpc", "nccl", "cudaStreamBegin"):
         assert f"vramgov: {prefix}" in stderr
     assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
-
-
-if __name__ == "__main__":
-    CHILDREN[sys.argv[1]](*sys.argv[2:])

@@ -1,101 +1,57 @@
-"""The dry-run GPU's host side. Functions marked `@child` run on the card, by way of this file."""
+"""The dry-run GPU's host side."""
 
 import ctypes
 import mmap
 import resource
 import subprocess
-import sys
-from ctypes import byref, c_int64, c_size_t, c_void_p, memset, string_at
+from ctypes import byref, c_int64, c_void_p, memset, string_at
 from importlib.util import find_spec
 
 import pytest
 
 import vramgov
-from dryrun.test_dryrun import GIB, MIB, OUT_OF_MEMORY, needs_cuda_torch
+from dryrun.test_dryrun import GIB, MIB, run
+from support.call import python_calling
+from support.cuda_calls import (
+    INVALID_VALUE,
+    OUT_OF_MEMORY,
+    address_of,
+    call,
+    copy,
+    create,
+    download,
+    host_figures,
+    new_stream,
+    on_device,
+    pinned,
+    read_device,
+    record,
+    status,
+)
+from support.gpu import needs_cuda_torch
+from support.processes import (
+    Worker,
+    on_card,
+    runs_in,
+)
 from vramgov import dryrun
 
-INVALID_VALUE = 1
 PAGE = 4096
 POISON = b"\xff"
-CHILDREN = {}
 
 
-def child(function):
-    CHILDREN[function.__name__] = function
-    return function
+@pytest.fixture
+def stderr(capfd):
+    return lambda: capfd.readouterr().err
 
 
-def command(function):
-    return [sys.executable, "-X", "faulthandler", __file__, function.__name__]
+@pytest.fixture
+def quiet(stderr):
+    yield
+    assert stderr() == ""
 
 
-def run(function, **options):
-    with dryrun.Card(**options) as card:
-        done = card.run(command(function), capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
-    return done
-
-
-def status(name, *args):
-    """Calls the stand-in. Integers go as 64 bits."""
-    wide = (c_size_t(arg) if isinstance(arg, int) else arg for arg in args)
-    return getattr(ctypes.CDLL(None), name)(*wide)
-
-
-def call(name, *args):
-    assert status(name, *args) == 0, name
-
-
-def create(name, *args):
-    made = c_void_p()
-    call(name, byref(made), *args)
-    return made.value
-
-
-def pinned(size):
-    return create("cudaHostAlloc", size, 0)
-
-
-def on_device(value, size=8):
-    start = create("cudaMalloc", size)
-    call("cudaMemset", start, value, size)
-    return start
-
-
-def new_stream(*, blocking=False):
-    return create("cudaStreamCreateWithFlags", not blocking)
-
-
-def record(stream):
-    event = create("cudaEventCreate")
-    call("cudaEventRecord", event, stream)
-    return event
-
-
-def copy(to, source, size, stream=0):
-    call("cudaMemcpyAsync", to, source, size, 4, stream)
-
-
-def download(value, stream, size=8):
-    host = pinned(size)
-    copy(host, on_device(value, size), size, stream)
-    return host
-
-
-def read_device(start, size=8):
-    back = ctypes.create_string_buffer(size)
-    call("cudaMemcpy", back, start, size, 4)
-    return back.raw
-
-
-def address_of(mapping):
-    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-
-
-def host_figures():
-    total, taken = c_int64(), c_int64()
-    call("vramgov_dryrun_host", byref(total), byref(taken))
-    return total.value, taken.value
+two_devices = on_card(count=2, scope="function")
 
 
 @pytest.mark.parametrize("name", ["host_memory", "pinned_limit"])
@@ -105,14 +61,13 @@ def test_a_bad_host_size_is_named(name, value):
         dryrun.Card(**{name: value})
 
 
-def test_the_host_needs_memory_but_need_not_pin():
+def test_the_host_needs_memory():
     with pytest.raises(vramgov.InvalidInput, match="host_memory"):
         dryrun.Card(host_memory=0)
-    run(pin_nothing, pinned_limit=0)
 
 
-@child
-def pin_nothing():
+@on_card(pinned_limit=0)
+def test_the_host_need_not_pin():
     assert status("cudaHostAlloc", byref(c_void_p()), 1, 0) == OUT_OF_MEMORY
 
 
@@ -121,16 +76,11 @@ def test_counters_need_the_card():
         dryrun.counters()
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"pinned_limit": "10MiB"}, {"host_memory": "10MiB", "pinned_limit": "1GiB"}],
+@runs_in(
+    Worker("pinned limit", {"pinned_limit": "10MiB"}),
+    Worker("small host", {"host_memory": "10MiB", "pinned_limit": "1GiB"}),
 )
-def test_every_kind_of_pinned_memory_shares_one_limit(options):
-    run(pin_every_way, **options)
-
-
-@child
-def pin_every_way():
+def test_every_kind_of_pinned_memory_shares_one_limit():
     size = 2 * MIB
     pageable = mmap.mmap(-1, 3 * size)
     start = address_of(pageable)
@@ -154,18 +104,13 @@ def pin_every_way():
     assert dryrun.counters() == dryrun.Counters(0, 0, 0, 5 * size, 0, 0)
 
 
+@on_card(host_memory="16GiB", pinned_limit="3GiB")
 def test_processes_share_the_host():
-    run(pin_beside_another, host_memory="16GiB", pinned_limit="3GiB")
-
-
-@child
-def pin_beside_another():
     pinned(2 * GIB)
-    subprocess.run(command(pin_the_rest), check=True)
+    subprocess.run(python_calling(pin_the_rest), check=True)
     assert host_figures() == (16 * GIB, 2 * GIB)
 
 
-@child
 def pin_the_rest():
     assert host_figures() == (16 * GIB, 2 * GIB)
     assert status("cudaHostAlloc", byref(c_void_p()), GIB + 1, 0) == OUT_OF_MEMORY
@@ -173,8 +118,8 @@ def pin_the_rest():
     assert (host_figures()[1], dryrun.counters().pinned_bytes) == (3 * GIB, GIB)
 
 
-@child
-def copies_stay_within_their_pinned_block():
+@two_devices
+def test_copies_stay_within_their_pinned_block(quiet):
     host, device = pinned(100), on_device(0, 200)
     assert status("cudaMemcpyAsync", host + 1, device, 100, 4, 0) == INVALID_VALUE
     assert status("cudaMemcpy", device, host, 101, 4) == INVALID_VALUE
@@ -184,8 +129,8 @@ def copies_stay_within_their_pinned_block():
     assert dryrun.counters() == dryrun.Counters(100, 60, 100, 100, 0, 0)
 
 
-@child
-def each_wait_delivers():
+@two_devices
+def test_each_wait_delivers(quiet):
     callback = ctypes.CFUNCTYPE(None, c_void_p)(lambda _: seen.append(string_at(host, 8)))
     seen = []
     waits = (
@@ -212,8 +157,8 @@ def each_wait_delivers():
     assert dryrun.synchronisations() == 6
 
 
-@child
-def other_waits_do_not_deliver():
+@two_devices
+def test_other_waits_do_not_deliver(quiet):
     stream, other = new_stream(), new_stream()
     earlier = record(stream)
     host = download(7, stream)
@@ -229,8 +174,8 @@ def other_waits_do_not_deliver():
     assert string_at(host, 8) == b"\7" * 8
 
 
-@child
-def default_streams_wait_for_blocking_ones():
+@two_devices
+def test_default_streams_wait_for_blocking_ones(quiet):
     blocking = new_stream(blocking=True)
     for copied_on, awaited in (blocking, 0), (0, blocking), (2, 0):
         host = download(7, copied_on)
@@ -242,8 +187,8 @@ def default_streams_wait_for_blocking_ones():
         assert string_at(host, 8) == b"\7" * 8
 
 
-@child
-def a_later_copy_keeps_its_poison():
+@two_devices
+def test_a_later_copy_keeps_its_poison(quiet):
     host = download(1, 0)
     first = record(0)
     copy(host + 4, on_device(2), 4)
@@ -253,16 +198,16 @@ def a_later_copy_keeps_its_poison():
     assert string_at(host, 8) == b"\1" * 4 + b"\2" * 4
 
 
-@child
-def the_drivers_copy_of_one_word_can_be_polled():
+@two_devices
+def test_the_drivers_copy_of_one_word_can_be_polled(quiet):
     earlier, slot = download(1, 0), pinned(12)
     call("cuMemcpyAsync", slot, on_device(7), 4, 0)
     call("cuMemcpyAsync", slot + 4, on_device(7), 8, 0)
     assert (string_at(slot, 12), string_at(earlier, 8)) == (b"\7" * 4 + POISON * 8, POISON * 8)
 
 
-@child
-def a_long_copy_touches_one_page():
+@two_devices
+def test_a_long_copy_touches_one_page(quiet):
     size = MIB + 1
     host, device = pinned(size), on_device(0, size)
     memset(host, 9, size)
@@ -273,8 +218,8 @@ def a_long_copy_touches_one_page():
     assert string_at(host, size) == b"\7" * PAGE + b"\x09" * (size - PAGE)
 
 
-@child
-def ordered_reuse_of_a_buffer_is_no_race():
+@two_devices
+def test_ordered_reuse_of_a_buffer_is_no_race(quiet):
     stream, other, device = new_stream(), new_stream(), on_device(0)
     host = download(7, stream)
     call("cudaStreamWaitEvent", other, record(stream), 0)
@@ -285,8 +230,8 @@ def ordered_reuse_of_a_buffer_is_no_race():
     assert string_at(host, 8) == b"\5" * 8
 
 
-@child
-def true_values_arrive_with_their_copy():
+@two_devices
+def test_true_values_arrive_with_their_copy(quiet):
     size = 2 * MIB
     values = bytes(range(256)) * (size // 256)
     host = download(0, 0, size)
@@ -301,8 +246,8 @@ def true_values_arrive_with_their_copy():
     assert string_at(host, 6) == b"abcdef"
 
 
-@child
-def unawaited_copies_take_bounded_memory():
+@two_devices
+def test_unawaited_copies_take_bounded_memory(quiet):
     host, device = pinned(GIB), on_device(0, MIB)
     before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for offset in range(0, GIB, MIB):
@@ -311,26 +256,6 @@ def unawaited_copies_take_bounded_memory():
     assert (string_at(host, 1), string_at(host + GIB - 1, 1)) == (b"\0", POISON)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        copies_stay_within_their_pinned_block,
-        each_wait_delivers,
-        other_waits_do_not_deliver,
-        default_streams_wait_for_blocking_ones,
-        a_later_copy_keeps_its_poison,
-        the_drivers_copy_of_one_word_can_be_polled,
-        a_long_copy_touches_one_page,
-        ordered_reuse_of_a_buffer_is_no_race,
-        true_values_arrive_with_their_copy,
-        unawaited_copies_take_bounded_memory,
-    ],
-)
-def test_copies(function):
-    assert run(function, count=2).stderr == ""
-
-
-@child
 def refill_a_source():
     host = pinned(8)
     copy(on_device(0), host, 8)
@@ -340,14 +265,12 @@ def refill_a_source():
     memset(host, 2, 8)
 
 
-@child
 def read_on_another_stream():
     device = on_device(0)
     copy(device, download(7, new_stream()), 8, new_stream())
     assert read_device(device) == POISON * 8
 
 
-@child
 def work_on_a_destination():
     host = download(0, 0, 4 * MIB)
     assert status("vramgov_dryrun_host_work", host + 3 * MIB, 10, 0) == 1
@@ -356,7 +279,6 @@ def work_on_a_destination():
     assert dryrun.counters().host_work_bytes == 4 * MIB + 10
 
 
-@child
 def work_on_a_source():
     host = pinned(16)
     copy(on_device(0), host, 8)
@@ -365,7 +287,6 @@ def work_on_a_source():
     assert status("vramgov_dryrun_host_work", host + 7, 1, 1) == 1
 
 
-@child
 def free_a_registered_destination():
     pageable = mmap.mmap(-1, PAGE)
     start = address_of(pageable)
@@ -386,17 +307,14 @@ def free_a_registered_destination():
     ],
 )
 def test_a_race_is_reported_once(function, what):
-    (line,) = run(function).stderr.splitlines()
+    with dryrun.Card() as card:
+        (line,) = run(card, function).stderr.splitlines()
     assert line.startswith(f"vramgov: race on the dry-run GPU: {what} pinned memory")
 
 
 @needs_cuda_torch
-def test_torch_sees_late_copies_and_the_pinned_limit():
-    assert "vramgov:" not in run(copy_with_torch, pinned_limit="64MiB").stderr
-
-
-@child
-def copy_with_torch():
+@on_card(pinned_limit="64MiB")
+def test_torch_sees_late_copies_and_the_pinned_limit(stderr):
     import torch
 
     values = torch.arange(4.0)
@@ -409,14 +327,11 @@ def copy_with_torch():
     assert batch.tolist() == [3] * 4
     with pytest.raises(RuntimeError, match="out of memory"):
         torch.empty(64 * MIB, dtype=torch.uint8, pin_memory=True)
+    assert "vramgov:" not in stderr()
 
 
+@on_card(memory="1GiB", pinned_limit=0)
 def test_managed_memory_oversubscribes_the_card():
-    run(use_managed_memory, memory="1GiB", pinned_limit=0)
-
-
-@child
-def use_managed_memory():
     size = 3 * GIB
     before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for prefix, allocate in ("cuda", "cudaMallocManaged"), ("cu", "cuMemAllocManaged"):
@@ -445,12 +360,8 @@ def use_managed_memory():
 
 @needs_cuda_torch
 @pytest.mark.skipif(find_spec("bitsandbytes") is None, reason="needs bitsandbytes")
-def test_paged_optimizers_step():
-    assert "vramgov:" not in run(step_paged_optimizers, memory="1GiB").stderr
-
-
-@child
-def step_paged_optimizers():
+@on_card(memory="1GiB")
+def test_paged_optimizers_step(stderr):
     import torch
     from bitsandbytes.optim import PagedAdamW, PagedAdamW8bit
 
@@ -463,7 +374,4 @@ def step_paged_optimizers():
         optimizer.step()
         state = optimizer.state[weight]
         assert (state["step"], state["state1"].is_paged, state["state1"].dtype) == (2, True, dtype)
-
-
-if __name__ == "__main__":
-    CHILDREN[sys.argv[1]]()
+    assert "vramgov:" not in stderr()

@@ -10,6 +10,9 @@ from torch import nn, optim
 
 import vramgov
 import vramgov._torch
+from support.processes import (
+    also_on_both_allocators,
+)
 from support.training import (
     DEVICE,
     assert_match,
@@ -18,6 +21,8 @@ from support.training import (
     plain_step,
     sgd,
 )
+
+pytestmark = also_on_both_allocators
 
 MIB = 1 << 20
 # A card's allocator works in steps of 20 MiB, so a sample must be larger there.

@@ -1,107 +1,80 @@
 """The governor's CUDA paths."""
 
-from pathlib import Path
+import warnings
 
 import pytest
-
-TESTS = Path(__file__).parents[1]
-EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-
-
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("names", "env"),
-    [
-        ("losses late_changes step input state", {}),
-        ("models failures resume checkpoints", {}),
-        ("wrap wrap_budgets wrap_effects wrap_exact wrap_logits governor_savings", {}),
-        ("host_budget", {}),
-        ("budget neighbours", {}),
-        ("budget neighbours", EXPANDABLE),
-    ],
-)
-def test_the_training_tests_pass_on_the_card(gpu, names, env):
-    if gpu.real and not env:
-        pytest.skip("they are running on the real GPU already")
-    files = [str(file) for name in names.split() for file in TESTS.glob(f"*/test_{name}.py")]
-    code = (
-        "import sys, pytest; sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', *sys.argv[1:]]))"
-    )
-    assert " passed" in gpu.run_python(code, env, args=files).stdout
-
-
-SYNCHRONISATIONS = """
-import warnings, torch, vramgov
+import torch
 from torch import nn
 from torch.nn import functional as F
-from support.training import padded_tokens
 
-model = nn.Sequential(nn.Embedding(50, 512), nn.Linear(512, 4096)).cuda()
-model.register_buffer("unused", torch.zeros(3).cuda())
-
-def loss_of(b):
-    loss = F.cross_entropy(model(b["input_ids"]).flatten(0, 1), b["labels"].flatten())
-    return loss, b["attention_mask"].sum(1)
-
-def waits(batch, largest):
-    options = {"policy": vramgov.Policy(max_micro_batch=largest), "max_grad_norm": 1}
-    with vramgov.Governor(model, torch.optim.AdamW(model.parameters()), **options) as governor:
-        for _ in range(3):
-            governor.step(batch, loss_of)
-        before = vramgov.dryrun.synchronisations() if vramgov.dryrun.active() else 0
-        torch.cuda.set_sync_debug_mode("warn")
-        with warnings.catch_warnings(record=True) as seen:
-            warnings.simplefilter("always")
-            note = governor.step(batch, loss_of).note
-        torch.cuda.set_sync_debug_mode("default")
-        count = sum("synchroniz" in str(one.message) for one in seen)
-        if vramgov.dryrun.active():
-            count = max(count, vramgov.dryrun.synchronisations() - before)
-    return count, note.split(",")[0]
-
-dense, padded = padded_tokens([128] * 64, 128), padded_tokens([128, 9, 30, 17] * 64, 128)
-assert waits(dense, None) == (0, "whole")
-assert waits(dense, 16) == (0, "split")
-assert waits(padded, None) == (0, "split and trimmed")
-for batch, note in ((dense, "whole"), (padded, "split and trimmed")):
-    assert waits({key: value.cuda() for key, value in batch.items()}, None) == (1, note)
-print("done")
-"""
+import vramgov
+from engine.test_budget import network, samples, step
+from support.processes import (
+    Worker,
+    on_card,
+    runs_in,
+)
+from support.training import padded_tokens, sgd
+from vramgov import dryrun
 
 
-def test_host_batches_add_no_synchronisation_and_device_batches_one(gpu):
-    assert "done" in gpu.run_python(SYNCHRONISATIONS).stdout
+@on_card()
+def test_host_batches_add_no_synchronisation_and_device_batches_one():
+    model = nn.Sequential(nn.Embedding(50, 512), nn.Linear(512, 4096)).cuda()
+    model.register_buffer("unused", torch.zeros(3).cuda())
+
+    def loss_of(b):
+        loss = F.cross_entropy(model(b["input_ids"]).flatten(0, 1), b["labels"].flatten())
+        return loss, b["attention_mask"].sum(1)
+
+    def waits(batch, largest):
+        options = {"policy": vramgov.Policy(max_micro_batch=largest), "max_grad_norm": 1}
+        with vramgov.Governor(model, torch.optim.AdamW(model.parameters()), **options) as governor:
+            for _ in range(3):
+                governor.step(batch, loss_of)
+            before = dryrun.synchronisations() if dryrun.active() else 0
+            torch.cuda.set_sync_debug_mode("warn")
+            with warnings.catch_warnings(record=True) as seen:
+                warnings.simplefilter("always")
+                note = governor.step(batch, loss_of).note
+            torch.cuda.set_sync_debug_mode("default")
+            count = sum("synchroniz" in str(one.message) for one in seen)
+            if dryrun.active():
+                count = max(count, dryrun.synchronisations() - before)
+        return count, note.split(",")[0]
+
+    dense, padded = padded_tokens([128] * 64, 128), padded_tokens([128, 9, 30, 17] * 64, 128)
+    assert waits(dense, None) == (0, "whole")
+    assert waits(dense, 16) == (0, "split")
+    assert waits(padded, None) == (0, "split and trimmed")
+    for batch, note in ((dense, "whole"), (padded, "split and trimmed")):
+        assert waits({key: value.cuda() for key, value in batch.items()}, None) == (1, note)
 
 
-SMALL_CARD = """
-import time, pytest, torch, vramgov
-from engine.test_budget import network, samples, step, sgd
-
-model = network().cpu()
-with vramgov.Governor(model, sgd(model), device="cuda") as governor:
-    torch.cuda.reset_peak_memory_stats()
-    results = [step(governor, model, samples(128)) for _ in range(3)]
-    assert len(results[-1].pieces) > 3 and results[-1].retries == 0, results
-    assert torch.cuda.max_memory_allocated() >= max(one.peak_bytes for one in results) > 0
-    with pytest.raises(vramgov.DoesNotFit, match="can be had"):  # and does not wait
-        step(governor, model, samples(1, 1 << 21))
-print("done")
-"""
-
-
-@pytest.mark.parametrize("options", [{}, {"nvml_denied": True}])
-def test_a_card_that_is_too_small_is_followed_without_a_budget(make_gpu, options):
-    assert "done" in make_gpu(memory="2GiB", **options).run_python(SMALL_CARD).stdout
+@runs_in(
+    Worker("card", {"memory": "2GiB"}),
+    Worker("nvml denied", {"memory": "2GiB", "nvml_denied": True}),
+)
+def test_a_card_that_is_too_small_is_followed_without_a_budget():
+    model = network().cpu()
+    with vramgov.Governor(model, sgd(model), device="cuda") as governor:
+        torch.cuda.reset_peak_memory_stats()
+        results = [step(governor, model, samples(128)) for _ in range(3)]
+        assert len(results[-1].pieces) > 3 and results[-1].retries == 0, results
+        assert torch.cuda.max_memory_allocated() >= max(one.peak_bytes for one in results) > 0
+        with pytest.raises(vramgov.DoesNotFit, match="can be had"):  # and does not wait
+            step(governor, model, samples(1, 1 << 21))
 
 
-def test_a_profiler_follows_a_plain_backward_pass_to_the_cards_thread(gpu):
-    gpu.run_python("""
-import torch, vramgov
-model = vramgov.wrap(torch.nn.Linear(4, 4).cuda())
-loss_of = lambda: model(torch.ones(2, 4, device="cuda")).tanh().sum()
-loss_of().backward()
-with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+@on_card()
+def test_a_profiler_follows_a_plain_backward_pass_to_the_cards_thread():
+    model = vramgov.wrap(torch.nn.Linear(4, 4).cuda())
+
+    def loss_of():
+        return model(torch.ones(2, 4, device="cuda")).tanh().sum()
+
     loss_of().backward()
-loss_of().backward()
-assert [one.name for one in profile.events()].count("aten::tanh_backward") == 1
-""")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss_of().backward()
+    loss_of().backward()
+    assert [one.name for one in profile.events()].count("aten::tanh_backward") == 1

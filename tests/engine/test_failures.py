@@ -14,6 +14,9 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vramgov
+from support.processes import (
+    also_on_card,
+)
 from support.training import (
     DEVICE,
     assert_match,
@@ -27,6 +30,8 @@ from support.training import (
     sgd,
     table,
 )
+
+pytestmark = also_on_card
 
 
 def out_of_memory():

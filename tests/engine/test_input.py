@@ -9,7 +9,12 @@ import torch
 from torch import nn, optim
 
 import vramgov
+from support.processes import (
+    also_on_card,
+)
 from support.training import assert_match, at_most, classify, mlp, sgd, table
+
+pytestmark = also_on_card
 
 GIB = 1 << 30
 

@@ -11,11 +11,14 @@ import torch
 
 import vramgov
 from engine.test_budget import bytes_per_sample, loss_of, network, samples, step
+from support.processes import (
+    also_on_both_allocators,
+)
 from support.training import DEVICE, assert_match, plain_step, sgd
 from vramgov import _memory
 from vramgov.chaos import Neighbour
 
-pytestmark = pytest.mark.alone
+pytestmark = [also_on_both_allocators, pytest.mark.alone]
 
 # RAM moves by tens of MiB on its own, so a sample must be much larger than that.
 POSITIONS = 16384

@@ -10,6 +10,9 @@ from torch import nn, optim
 from torch.nn import functional as F
 
 import vramgov
+from support.processes import (
+    also_on_card,
+)
 from support.training import (
     DEVICE,
     HAS_VALUES,
@@ -25,6 +28,8 @@ from support.training import (
     table,
     train_both,
 )
+
+pytestmark = also_on_card
 
 OPTIMIZERS = {
     "adamw": lambda p: optim.AdamW(p, lr=0.01),

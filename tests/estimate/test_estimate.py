@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -43,17 +41,6 @@ def folder_with(path, config):
     return path
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ["architectures", "estimate"])
-def test_the_checks_on_the_dry_run_gpu(make_gpu, name):
-    code = "import sys, pytest; sys.exit(pytest.main(['-qp', 'no:cacheprovider', sys.argv[1]]))"
-    gpu = make_gpu(memory="4TiB", values=False)  # the checks bring the estimate's own
-    done = gpu.run_python(code, args=[str(TESTS / f"checks_{name}.py")])
-    skipped = re.findall(r"(\d+) skipped", done.stdout)
-    needs_bitsandbytes = name == "estimate" and not find_spec("bitsandbytes")
-    assert " passed" in done.stdout and skipped == (["1"] if needs_bitsandbytes else [])
-
-
 def test_a_folder_gives_the_figure_published_for_an_rtx_3090(cli, tmp_path):
     saved_on_windows = json.dumps(GPT2_MEDIUM, indent=2).replace("\n", "\r\n").encode("utf-8-sig")
     folder_with(tmp_path, saved_on_windows)
@@ -85,7 +72,7 @@ def test_the_text_of_a_job_that_does_not_fit(cli):
 
 
 def test_a_budget_shows_the_plan_and_bench_measures_it(cli):
-    job = "estimate.estimate_models:mlp(1024, 8)", "-b", 16384
+    job = "estimate.models:mlp(1024, 8)", "-b", 16384
     _, out, _ = cli("estimate", *job, "--budget", "1GiB", "--no-search")
     assert "With vramgov.wrap it peaks at" in out and "saves" in out
     status, out, _ = cli("bench", *job, "-g", "t4", "--json")
@@ -291,37 +278,17 @@ def test_the_cards_as_json(cli):
     ]
 
 
-PLAIN_LOOP = """
-import importlib, json, sys, torch
-module, name = sys.argv[1].split(":")
-model = getattr(importlib.import_module(module), name)().cuda()
-x = torch.rand(*json.loads(sys.argv[2]), device="cuda")
-optimizer = torch.optim.AdamW(model.parameters())
-for _ in range(4):
-    torch.nn.functional.cross_entropy(
-        model(x), torch.zeros(len(x), dtype=torch.long, device="cuda")
-    ).backward()
-    optimizer.step()
-    optimizer.zero_grad()
-free_bytes, total_bytes = torch.cuda.mem_get_info()
-print(json.dumps([
-    torch.cuda.get_device_name(), total_bytes,
-    total_bytes - free_bytes - torch.cuda.memory_reserved(),
-    torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(),
-]))
-"""
-
-
 @pytest.mark.parametrize(
     ("model", "shape"),
     [
-        ("estimate.estimate_models:mlp", [32768, 1024]),
-        ("estimate.estimate_models:cnn", [64, 3, 224, 224]),
+        ("estimate.models:mlp", [32768, 1024]),
+        ("estimate.models:cnn", [64, 3, 224, 224]),
     ],
 )
+@pytest.mark.whole_gpu
 def test_an_estimate_against_the_card(gpu, model, shape):
     """On a real GPU that is otherwise idle, this checks the table and the allowances too."""
-    done = gpu.run_python(PLAIN_LOOP, args=[model, json.dumps(shape)])
+    done = gpu.run_python(TESTS / "plain_loop.py", model, json.dumps(shape))
     name, usable_bytes, context_bytes, allocated_bytes, reserved_bytes = json.loads(done.stdout)
     found = vramgov.estimate(
         model,

@@ -11,20 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from support.call import python_calling
 from support.memory_helpers import MIB, neighbour
 
+JOBS = Path(__file__).with_name("jobs")
 VRAMGOV = [sys.executable, "-m", "vramgov"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-
-FREE = """
-import ctypes
-cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-free, total = ctypes.c_size_t(), ctypes.c_size_t()
-cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-cuda.cuCtxSetCurrent(context)
-assert cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
-print(free.value)
-"""
 
 
 @contextlib.contextmanager
@@ -42,10 +34,11 @@ def call(*words, env):
 
 
 def free_mib(gpu):
-    return int(gpu.run_python(FREE).stdout) // MIB
+    return int(gpu.run_python(JOBS / "print_free_bytes.py").stdout) // MIB
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.whole_gpu
 def test_it_holds_without_torch_and_leaves_nothing_behind(gpu, ending):
     before = free_mib(gpu)
     with holding("2", "gib", env=gpu.environ()) as holder:
@@ -56,6 +49,7 @@ def test_it_holds_without_torch_and_leaves_nothing_behind(gpu, ending):
     assert free_mib(gpu) == pytest.approx(before, abs=16)
 
 
+@pytest.mark.whole_gpu
 def test_it_waits_for_a_neighbour_and_lets_go_when_its_time_is_over(gpu):
     env = gpu.environ()
     most = re.search(r"Holding (\S+ GiB)", call("hold", "all", "--for", "0", env=env).stdout)[1]
@@ -79,6 +73,7 @@ def test_what_the_driver_lacks_is_named(make_gpu, lack, message):
     assert done.returncode == 2 and message in done.stderr
 
 
+@pytest.mark.whole_gpu
 def test_a_job_takes_over_within_its_budget_and_one_that_fails_early_does_not(gpu):
     env = gpu.environ()
     job = [sys.executable, "-c", "import torch; torch.ones(9, device='cuda')"]
@@ -94,25 +89,25 @@ def test_a_job_takes_over_within_its_budget_and_one_that_fails_early_does_not(gp
 
 @pytest.mark.alone
 def test_ram_is_committed_and_handed_over():
-    job = """
-import torch
-def resident(): return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
-before = resident()
-torch.empty(1 << 20)
-print(resident() - before)
-held = torch.ones(200 << 20, dtype=torch.uint8)
-print(resident() - before)
-"""
     with holding("256M", "--device", "cpu") as holder:
         status = Path(f"/proc/{holder.pid}/status").read_text()
         assert int(status.split("RssAnon:")[1].split()[0]) >= 256 << 10
-        done = call("run", "--device", "cpu", "--", sys.executable, "-c", job, env=None)
+        done = call(
+            "run",
+            "--device",
+            "cpu",
+            "--",
+            sys.executable,
+            JOBS / "print_resident_growth.py",
+            env=None,
+        )
         assert [int(one) for one in done.stdout.split()] == pytest.approx([256, 256], abs=16)
         assert holder.wait() == 0
 
 
+@pytest.mark.whole_gpu
 def test_a_greedy_neighbour_gets_nothing_in_100_hand_overs(gpu):
-    done = call("run", "--", sys.executable, __file__, env=gpu.environ())
+    done = call("run", "--", *python_calling(hand_over_again_and_again), env=gpu.environ())
     assert done.returncode == 0, done.stderr
 
 
@@ -140,7 +135,3 @@ def hand_over_again_and_again():
             ask("drop")
             del tensor
             vramgov.Reservation(memory).release()
-
-
-if __name__ == "__main__":
-    hand_over_again_and_again()

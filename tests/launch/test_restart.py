@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import signal
 import subprocess
 import sys
@@ -19,10 +18,7 @@ from support.training import DEVICE, needs_values
 from vramgov._checkpoint import signals
 from vramgov.chaos import Chaos, Neighbour
 
-ENV = {
-    **os.environ,
-    "PYTHONPATH": f"{Path(__file__).parents[1]}:{os.environ.get('PYTHONPATH', '')}",
-}
+JOBS = Path(__file__).with_name("jobs")
 RUN = [sys.executable, "-m", "vramgov", "run"]
 
 
@@ -121,23 +117,6 @@ def test_two_governors_stop_at_the_end_of_one_body(tmp_path):
     assert steps_in(tmp_path / "a") == steps_in(tmp_path / "b") == [1]
 
 
-JOB = """
-import os, signal, sys
-from support.resumable import Run, shuffled
-from vramgov.chaos import Chaos
-
-life = int(os.environ["VRAMGOV_RESTARTS"])
-with Run(sys.argv[1], seed=life, checkpoint_every=2) as run, Chaos(run.gov, kill_every=3) as chaos:
-    print(run.gov.resume(), flush=True)
-    for batch in run.gov.batches(shuffled(num_workers=2), 3):
-        if life == 0 and run.gov.steps >= 3:
-            chaos.tick()
-        if life == 1 and run.gov.steps == 10:
-            os.killpg(0, signal.SIGTERM)  # as Slurm does
-        run.step(batch)
-"""
-
-
 @needs_values
 def test_a_killed_job_comes_back_and_one_that_is_stopped_saves(tmp_path):
     command = [
@@ -148,11 +127,10 @@ def test_a_killed_job_comes_back_and_one_that_is_stopped_saves(tmp_path):
         "5",
         "--",
         sys.executable,
-        "-c",
-        JOB,
+        JOBS / "killed_then_stopped.py",
         tmp_path,
     ]
-    done = subprocess.run(command, env=ENV, capture_output=True, text=True, start_new_session=True)
+    done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
     assert done.returncode == 75, done.stderr
     assert (
         "was killed by signal 9. Restart 1 of 5" in done.stderr and "Restart 2" not in done.stderr
@@ -177,25 +155,12 @@ def test_what_a_killed_shell_leaves_is_ended_before_the_restart(tmp_path):
     script = "if [ $VRAMGOV_RESTARTS = 0 ]; then flock lock sleep 60 & sleep 0.3; kill -9 $$; fi"
     job = ["sh", "-c", f"{script}; flock -n lock {sys.executable} -c pass"]
     command = [*RUN, "--device", "cpu", "--restart", "1", "--", *job]
-    assert subprocess.run(command, cwd=tmp_path, env=ENV).returncode == 0
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
 
 
-LOSES_CONTEXT = """
-import os, sys
-if os.environ["VRAMGOV_RESTARTS"] == "1":
-    print(flush=True)
-    input()
-import torch
-block = torch.empty(1900 << 20, dtype=torch.uint8, device="cuda")
-if os.environ["VRAMGOV_RESTARTS"] == "0":
-    print(flush=True)
-    input()
-    raise RuntimeError("CUDA error: unspecified launch failure")
-"""
-
-
+@pytest.mark.whole_gpu
 def test_the_reservation_is_kept_between_lives(gpu):
-    command = [*RUN, "--reserve", "2G", "--restart", "1", sys.executable, "-c", LOSES_CONTEXT]
+    command = [*RUN, "--reserve", "2G", "--restart", "1", sys.executable, JOBS / "loses_context.py"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with Neighbour(0, gpu.environ()) as greedy:
         job = subprocess.Popen(command, env=gpu.environ(), text=True, **pipes)
@@ -210,6 +175,7 @@ def test_the_reservation_is_kept_between_lives(gpu):
     assert "lost its CUDA context. Restart 1 of 1, with 2.00 GiB on cuda:0" in errors
 
 
+@pytest.mark.whole_gpu
 def test_chaos_is_seeded_and_its_neighbour_is_real():
     psutil = pytest.importorskip("psutil")
 

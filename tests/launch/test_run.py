@@ -12,6 +12,7 @@ import pytest
 
 from support.memory_helpers import MIB, eventually
 
+JOBS = Path(__file__).with_name("jobs")
 VRAMGOV = [sys.executable, "-m", "vramgov"]
 ON_CPU = ["--device", "cpu"]
 
@@ -30,27 +31,12 @@ def start(options, code):
     return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-TWELVE_GIB = """
-import torch
-from torch import nn
-free, total = torch.cuda.mem_get_info()
-print(total)
-# Weights, gradients and Adam's state come to 9.25 GiB; activations and the context to the rest.
-model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False, device="cuda") for _ in range(37)))
-optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-for _ in range(3):
-    model(torch.ones(4096, 4096, device="cuda")).sum().backward()
-    optimizer.step()
-    optimizer.zero_grad(set_to_none=False)
-print(torch.cuda.max_memory_reserved() + total - free)
-"""
-
-
 @pytest.mark.parametrize("expandable", [False, True])
+@pytest.mark.whole_gpu
 def test_a_job_of_12_gib_runs_under_8_and_4_5_and_fails_under_8_and_3(gpu, expandable):
     env = gpu.environ({"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"})
     options = ["--budget", "8G", "--spill", "4.5 GiB", *(["--reserve", "1G"] * expandable)]
-    done = run(options, *python(TWELVE_GIB), env=env)
+    done = run(options, sys.executable, JOBS / "twelve_gib.py", env=env)
     assert done.returncode == 0, done.stderr
     total, needed = map(int, done.stdout.split())
     assert total <= 8192 * MIB and needed == pytest.approx(12288 * MIB, abs=128 * MIB)
@@ -61,72 +47,32 @@ def test_a_job_of_12_gib_runs_under_8_and_4_5_and_fails_under_8_and_3(gpu, expan
     assert peaks and 7.5 < float(peaks[1]) <= 8 and 3.5 < float(peaks[2]) <= 4.5
 
     if not expandable:
-        done = run(["--budget", "8G", "--spill", "3G"], *python(TWELVE_GIB), env=env)
+        done = run(
+            ["--budget", "8G", "--spill", "3G"], sys.executable, JOBS / "twelve_gib.py", env=env
+        )
         assert done.returncode == 1 and "torch.OutOfMemoryError" in done.stderr
         assert re.search(r"a request for \S+ MiB did not fit", done.stderr.splitlines()[-1])
 
 
-RANKS = """
-import os, torch
-rank = int(os.environ["LOCAL_RANK"])
-torch.cuda.set_device(rank)
-held = torch.empty(1500 << 20, dtype=torch.uint8, device="cuda")
-assert not torch._C._cuda_hasPrimaryContext(1 - rank)
-try:
-    torch.empty(600 << 20, dtype=torch.uint8, device="cuda")
-except torch.OutOfMemoryError:
-    print("refused")
-"""
-
-
-def test_each_rank_of_torchrun_has_its_caps_and_its_reservation(make_gpu, tmp_path):
-    (script := tmp_path / "ranks.py").write_text(RANKS)
+def test_each_rank_of_torchrun_has_its_caps_and_its_reservation(make_gpu):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options = ["--budget", "2G", "--reserve", "1G", "--device", "0,1"]
-    done = run(options, *launcher, script, env=make_gpu(count=2).environ())
+    done = run(options, *launcher, JOBS / "rank.py", env=make_gpu(count=2).environ())
     assert (done.returncode, done.stdout.count("refused")) == (0, 2), done.stderr
     for index in (0, 1):
         assert re.search(rf"cuda:{index}: peak 1.7\d GiB .* reserved 1.00 GiB", done.stderr)
 
 
+@pytest.mark.whole_gpu
 def test_another_allocator_ends_the_job_even_if_it_catches_everything(gpu):
-    code = """
-import torch
-torch.cuda.get_allocator_backend = lambda: "cudaMallocAsync"
-try:
-    torch.ones(1, device="cuda")
-except BaseException:
-    print("went on")
-"""
-    done = run(["--budget", "2G"], *python(code), env=gpu.environ())
+    done = run(["--budget", "2G"], sys.executable, JOBS / "other_allocator.py", env=gpu.environ())
     assert (done.returncode, done.stdout) == (2, "")
     assert "Cannot attach to torch's CUDA allocator: its backend is cudaMallocAsync" in done.stderr
 
 
-WORKERS = """
-import sys, torch
-from torch.utils.data import DataLoader
-
-def fits(mib):
-    try:
-        return torch.ones(mib << 20, dtype=torch.uint8).sum(dtype=torch.uint8).numel()
-    except RuntimeError:
-        return 0
-
-def collate(sizes):
-    return fits(sizes[0])
-
-if __name__ == "__main__":
-    print(fits(60), fits(70))
-    for method in ("fork", "spawn"):
-        options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": method}
-        print(*DataLoader([60, 70], **options))
-"""
-
-
-def test_on_the_cpu_loader_workers_have_the_caps_too(tmp_path):
-    (script := tmp_path / "workers.py").write_text(WORKERS)
+def test_on_the_cpu_loader_workers_have_the_caps_too():
+    script = JOBS / "loader_workers.py"
     done = run([*ON_CPU, "--budget", "32m", "--spill", "32 MB"], sys.executable, script)
     assert (done.returncode, done.stdout.splitlines()) == (0, ["1 0"] * 3), done.stderr
     assert re.search(r"peak 3\d.\d\d MiB in RAM .* 3\d.\d\d MiB spilled on disk", done.stderr)

@@ -5,27 +5,20 @@ import re
 import signal
 import sys
 
-from launch.test_hold import call, holding
+import pytest
+
+from launch.test_hold import JOBS, call, holding
 from support.journals import MIB, records
 from support.memory_helpers import neighbour
 from vramgov._telemetry import reading
 
-RUNS_OUT = """
-import time, torch
-from torch import nn
-torch.empty(900 << 20, dtype=torch.uint8, device="cuda")
-torch.cuda.empty_cache()
-time.sleep(0.7)
-model = nn.Sequential(nn.Linear(1024, 8192), nn.ReLU(), nn.Linear(8192, 8)).cuda()
-model(torch.ones(32768, 1024, device="cuda"))
-"""
 
-
+@pytest.mark.whole_gpu
 def test_a_plain_program_is_recorded_and_its_death_explained(gpu, tmp_path):
     options = ["--budget", "2G", "--run-dir", str(tmp_path)]
     with neighbour("card", gpu.environ()) as hold:
         hold(1024 * MIB)
-        done = call("run", *options, "--", sys.executable, "-c", RUNS_OUT, env=gpu.environ())
+        done = call("run", *options, "--", sys.executable, JOBS / "runs_out.py", env=gpu.environ())
     assert done.returncode == 1
     told = done.stderr.partition("torch.OutOfMemoryError")[2]
     assert "vramgov: Out of memory on cuda:0 in the forward pass, in module 1, at" in told
@@ -46,21 +39,17 @@ def test_a_plain_program_is_recorded_and_its_death_explained(gpu, tmp_path):
     assert (refused["kind"], autopsy["report"]["module"], end["status"]) == ("refused", "1", 1)
 
 
-KILLED = """
-import os, time, torch, vramgov
-model = torch.nn.Linear(4, 4)
-governor = vramgov.Governor(model, torch.optim.SGD(model.parameters()))
-for _ in range(50):
-    governor.step(torch.ones(8, 4), lambda x: model(x).sum())
-path = os.environ["VRAMGOV_RUN_DIR"] + "/journal/rank3/000001.jsonl"
-while '"step":50' not in open(path).read():
-    time.sleep(0.01)
-os.kill(os.getpid(), 9)
-"""
-
-
+@pytest.mark.whole_gpu
 def test_a_governor_under_run_journals_there_and_survives_a_kill(gpu, tmp_path):
-    words = ["--device", "cpu", "--run-dir", str(tmp_path), "--", sys.executable, "-c", KILLED]
+    words = [
+        "--device",
+        "cpu",
+        "--run-dir",
+        str(tmp_path),
+        "--",
+        sys.executable,
+        JOBS / "killed_after_50_steps.py",
+    ]
     assert call("run", *words, env=gpu.environ({"RANK": "3"})).returncode == -signal.SIGKILL
     assert [one["step"] for one in records(tmp_path, "step", "rank3")] == [*range(1, 51)]
     assert records(tmp_path, "end", "run-cpu")[0]["signal"] == signal.SIGKILL
@@ -74,6 +63,7 @@ def test_a_folder_that_cannot_be_made_stops_run_before_its_command(gpu, tmp_path
     assert (done.returncode, done.stdout) == (2, "") and "Not a directory" in done.stderr
 
 
+@pytest.mark.whole_gpu
 def test_top_shows_cards_processes_and_holds(gpu):
     with holding("2G", env=gpu.environ()) as holder:
         devices = json.loads(call("top", "--json", env=gpu.environ()).stdout)["devices"]

@@ -1,12 +1,9 @@
-"""`limit` and `reserve`. This file runs its checks as a script, on the CPU and on the GPU."""
+"""`limit` and `reserve`, on the CPU and on the GPU."""
 
 import contextlib
 import copy
 import ctypes
 import gc
-import os
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -15,11 +12,21 @@ import torch
 
 import vramgov
 from support.greedy import greedy_neighbour
-from support.memory_helpers import MIB, neighbour, run_checks
+from support.memory_helpers import MIB, neighbour
+from support.processes import (
+    EXPANDABLE_CARD,
+    Worker,
+    card_with_segments,
+    runs_in,
+)
 from support.training import DEVICE, HAS_VALUES, assert_match, held_bytes, mlp, plain_step
 from vramgov import _memory
 
-SCRIPT = Path(__file__)
+CPU = Worker("cpu", env={"VRAMGOV_TEST_GPU": ""})
+CARDS = card_with_segments(False), EXPANDABLE_CARD
+pytestmark = [pytest.mark.whole_gpu, runs_in(CPU, *CARDS)]
+
+ALIVE_AT_EXIT = []
 ON_CARD = DEVICE == "cuda"
 # A real driver rounds, and keeps page tables.
 TOLERANCE = 64 * MIB if ON_CARD and HAS_VALUES else 0
@@ -27,22 +34,16 @@ TOLERANCE = 64 * MIB if ON_CARD and HAS_VALUES else 0
 UNIT = (200 if ON_CARD else 8) * MIB
 
 
-def allocator(expandable):
-    return {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
-
-
-def test_on_the_cpu():
-    env = {**os.environ, "VRAMGOV_TEST_GPU": ""}
-    subprocess.run([sys.executable, SCRIPT, "checks"], env=env, check=True)
-
-
-@pytest.mark.parametrize("expandable", [False, True])
-def test_on_the_card(gpu, expandable):
-    gpu.run_python(SCRIPT, allocator(expandable), args=["checks"])
-
-
-def test_with_a_driver_that_has_no_virtual_memory(make_gpu):
-    make_gpu(lacks=["virtual_memory"], count=2).run_python(SCRIPT, args=["old_driver"])
+@pytest.fixture(scope="module", autouse=True)
+def _warm_process():
+    torch.set_num_threads(1)
+    # cuBLAS's workspaces would otherwise pin large segments of torch's cache.
+    mlp(8, 8, 8)(torch.ones(8, 8, dtype=torch.float64, device=DEVICE)).sum().backward()
+    yield
+    # The interpreter exits with a tensor in each tier.
+    vramgov.limit(clean() + 2 * UNIT, spill=2 * UNIT)
+    vramgov.reserve(UNIT)
+    ALIVE_AT_EXIT.extend(block(UNIT) for _ in range(3))
 
 
 def block(size_bytes, device=DEVICE):
@@ -77,7 +78,7 @@ def card_free_bytes():
     return free.value
 
 
-def check_the_device_fills_and_then_the_lower_tier():
+def test_the_device_fills_and_then_the_lower_tier():
     with vramgov.limit(clean() + 4 * UNIT + TOLERANCE, spill=2 * UNIT) as limit:
         held = [block(UNIT) for _ in range(4)]
         assert limit.spilled_bytes == 0
@@ -91,7 +92,7 @@ def check_the_device_fills_and_then_the_lower_tier():
     block(7 * UNIT)
 
 
-def check_what_torch_has_cached_does_not_make_anything_spill():
+def test_what_torch_has_cached_does_not_make_anything_spill():
     with vramgov.limit(clean() + 4 * UNIT + TOLERANCE, spill=8 * UNIT) as limit:
         for count in (4, 1, 2):
             held = [block(UNIT * 4 // count) for _ in range(count)]
@@ -99,7 +100,7 @@ def check_what_torch_has_cached_does_not_make_anything_spill():
             del held
 
 
-def check_spilled_tensors_hold_their_values():
+def test_spilled_tensors_hold_their_values():
     with vramgov.limit(clean() + UNIT, spill=4 * UNIT) as limit:
         numbers = torch.empty(3 * UNIT // 4, dtype=torch.int32, device=DEVICE)
         assert limit.spilled_bytes > 0
@@ -116,7 +117,7 @@ def check_spilled_tensors_hold_their_values():
             assert torch.equal(numbers[::4099].cpu(), 3 * torch.arange(0, len(numbers), 4099) + 1)
 
 
-def check_training_is_bit_identical():
+def test_training_is_bit_identical():
     def train(model):
         optimizer = torch.optim.AdamW(model.parameters())
         for _ in range(3):
@@ -137,7 +138,7 @@ def check_training_is_bit_identical():
     assert not HAS_VALUES or all(map(torch.equal, actual, expected))
 
 
-def check_limits_nest_and_a_bare_call_lasts():
+def test_limits_nest_and_a_bare_call_lasts():
     base = clean() + TOLERANCE
     outer = vramgov.limit(f" {(base + 2 * UNIT) // MIB + 1} mib ", device=DEVICE.upper())
     with vramgov.limit(base + 4 * UNIT, device=torch.device(DEVICE)):
@@ -149,9 +150,8 @@ def check_limits_nest_and_a_bare_call_lasts():
     block(5 * UNIT)
 
 
-def check_libraries_that_ask_are_told_the_limit():
-    if not ON_CARD:
-        return
+@runs_in(*CARDS)
+def test_libraries_that_ask_are_told_the_limit():
     base, (_, total) = clean(), torch.cuda.mem_get_info()
     with vramgov.limit(base + 4 * UNIT, spill=UNIT), vramgov.reserve(2 * UNIT):
         held = block(UNIT)
@@ -161,7 +161,7 @@ def check_libraries_that_ask_are_told_the_limit():
     assert torch.cuda.mem_get_info()[1] == total
 
 
-def check_a_reservation_serves_tensors_and_resizes():
+def test_a_reservation_serves_tensors_and_resizes():
     clean()
     before, slack = taken_bytes(), TOLERANCE if ON_CARD else 6 * MIB
 
@@ -192,9 +192,8 @@ def check_a_reservation_serves_tensors_and_resizes():
     assert_taken(0)
 
 
-def check_a_greedy_neighbour_gets_none_of_a_reservation():
-    if not ON_CARD:
-        return
+@runs_in(*CARDS)
+def test_a_greedy_neighbour_gets_none_of_a_reservation():
     clean()
     sizes = torch.randint(1, 60 * MIB, (1000, 4), generator=torch.Generator().manual_seed(0))
     with greedy_neighbour() as ask, vramgov.reserve("1GiB") as reservation:
@@ -212,9 +211,8 @@ def check_a_greedy_neighbour_gets_none_of_a_reservation():
         assert ask("count") - before >= 1024 * MIB - TOLERANCE
 
 
-def check_all_leaves_room_for_libraries_and_waiting_works():
-    if not ON_CARD:
-        return
+@runs_in(*CARDS)
+def test_all_leaves_room_for_libraries_and_waiting_works():
     clean()
     with vramgov.reserve(" ALL ") as everything:
         size = everything.size_bytes
@@ -232,7 +230,7 @@ def check_all_leaves_room_for_libraries_and_waiting_works():
         leaving.join()
 
 
-def check_bad_input_fails_with_the_numbers_and_holds_nothing():
+def test_bad_input_fails_with_the_numbers_and_holds_nothing():
     clean()
     cases = [
         (lambda: vramgov.limit("9TiB"), r"9.00 TiB is more than the .* GiB.*--spill"),
@@ -259,10 +257,8 @@ def check_bad_input_fails_with_the_numbers_and_holds_nothing():
     assert (memory.heap.reservation_bytes, memory.spill_bytes) == (0, 0)
 
 
-def check_loader_workers_read_spilled_data_and_leave_it_alone():
-    if ON_CARD:
-        return
-
+@runs_in(CPU)
+def test_loader_workers_read_spilled_data_and_leave_it_alone():
     class Spoiling(torch.utils.data.TensorDataset):
         def __getitem__(self, index):
             return self.tensors[0][index].neg_()[-1]
@@ -281,7 +277,7 @@ def governed():
     return model, x
 
 
-def check_a_surprise_is_one_slow_step_and_then_back_on_the_device():
+def test_a_surprise_is_one_slow_step_and_then_back_on_the_device():
     (model, x), surprise = governed(), [0]
     twin = copy.deepcopy(model)
 
@@ -314,7 +310,7 @@ def check_a_surprise_is_one_slow_step_and_then_back_on_the_device():
     assert_match(model.parameters(), twin.parameters())
 
 
-def check_weights_and_state_that_spilled_move_back_with_their_views():
+def test_weights_and_state_that_spilled_move_back_with_their_views():
     def step():
         return governor.step(x, lambda piece: model(piece).square().mean())
 
@@ -344,7 +340,7 @@ def check_weights_and_state_that_spilled_move_back_with_their_views():
     assert_match(model.parameters(), twin.parameters())
 
 
-def check_a_governor_plans_within_the_budget_and_spills_only_if_it_must():
+def test_a_governor_plans_within_the_budget_and_spills_only_if_it_must():
     model, x = governed()
 
     def steps(limit_units, spill_units):
@@ -361,7 +357,7 @@ def check_a_governor_plans_within_the_budget_and_spills_only_if_it_must():
         steps(0.1, 0.1)
 
 
-def check_a_reservation_is_a_governors_floor():
+def test_a_reservation_is_a_governors_floor():
     model, x = governed()
     clean()
     # On the CPU, a policy by which nothing is free stands in for a neighbour who takes everything.
@@ -378,39 +374,3 @@ def check_a_reservation_is_a_governors_floor():
         with pytest.raises(vramgov.DoesNotFit):
             for _ in range(100):  # until the neighbour has had its turn
                 governor.step(x, lambda b: model(b).square().mean())
-
-
-def old_driver():
-    with pytest.raises(vramgov.Error, match="no virtual memory"):
-        vramgov.reserve("1GiB")
-    with vramgov.limit(300 * MIB + 2 * UNIT, spill=2 * UNIT) as limit:
-        assert not _memory.attach(torch.device("cuda:1")).native.has_context
-        for device in ("cuda:0", "cuda:1"):
-            held = [block(UNIT, device) for _ in range(4)]
-            assert limit.spilled_bytes >= 2 * UNIT
-            held[-1][:3] = torch.tensor([1, 2, 3])
-            assert held[-1][:3].tolist() == [1, 2, 3]
-            with refused():
-                block(UNIT, device)
-    del held
-    with vramgov.limit(300 * MIB + UNIT, device=1):
-        block(2 * UNIT, "cuda:0")
-        with refused():
-            block(2 * UNIT, "cuda:1")
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    with pytest.raises(vramgov.Error, match="no host-located pages, which expandable segments"):
-        vramgov.limit("1GiB", spill="1GiB")
-
-
-if __name__ == "__main__":
-    if sys.argv[1] == "checks":
-        torch.set_num_threads(1)
-        # cuBLAS's workspaces would otherwise pin large segments of torch's cache.
-        mlp(8, 8, 8)(torch.ones(8, 8, dtype=torch.float64, device=DEVICE)).sum().backward()
-        run_checks(globals())
-        # The interpreter exits with a tensor in each tier.
-        vramgov.limit(clean() + 2 * UNIT, spill=2 * UNIT)
-        vramgov.reserve(UNIT)
-        survivors = [block(UNIT) for _ in range(3)]
-    else:
-        old_driver()

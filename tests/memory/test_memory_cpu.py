@@ -1,4 +1,4 @@
-"""The CPU's hooks are process-wide, so this file runs its checks as a script."""
+"""The CPU's hooks. They are process-wide, so the tests have processes of their own."""
 
 import contextlib
 import os
@@ -14,25 +14,27 @@ import pytest
 import torch
 
 import vramgov
-from support.memory_helpers import MIB, eventually, run_checks
+from support.memory_helpers import MIB, eventually
+from support.processes import (
+    Worker,
+    runs_in,
+)
 from vramgov import _core, _memory
 
+pytestmark = runs_in(Worker("cpu"))
+
 CPU = torch.device("cpu")
-
-
-@pytest.mark.parametrize("mode", ["checks", "rationed"])
-def test_in_a_child(mode):
-    done = subprocess.run([sys.executable, __file__, mode], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "leaked" not in done.stderr
+ALIVE_AT_EXIT = []
 
 
 @pytest.mark.parametrize(("device", "part"), [("meta", "CPU or a CUDA"), ("cuda:99", "index")])
+@runs_in(None)
 def test_an_unusable_device_is_named(device, part):
     with pytest.raises(vramgov.InvalidInput, match=f"{device}.*{part}"):
         _memory.attach(torch.device(device))
 
 
+@runs_in(None)
 def test_attaching_without_torchs_library_names_the_cause():
     code = "from vramgov import _core; _core.CpuMemory.attach()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -65,8 +67,10 @@ def opened(memory, keep_free_bytes=0):
         memory.close()
 
 
-def attach_late():
-    """Tensors from before count, once each, and are credited however they are freed."""
+@pytest.fixture(scope="module")
+def memory():
+    """Attached late: tensors from before count, once each, and are credited however they go."""
+    torch.set_num_threads(min(2, os.cpu_count()))
     weight = torch.ones(MIB, requires_grad=True)
     weight.mul(2).sum().backward()
     array = np.ones(MIB, np.uint8)
@@ -78,10 +82,14 @@ def attach_late():
     before = memory.usage().allocated_bytes
     held.clear()
     assert before - memory.usage().allocated_bytes == 9 * MIB + 1200
-    return memory
+    yield memory
+    # The interpreter exits with the sampler running and tensors of each kind alive.
+    memory.open(None)
+    ALIVE_AT_EXIT.extend([block(MIB), block(1), torch.from_numpy(np.ones(9))])
+    memory.adopt(ALIVE_AT_EXIT)
 
 
-def check_the_limit_is_exact(memory):
+def test_the_limit_is_exact(memory):
     for context in (contextlib.nullcontext(), opened(memory)):
         with context:
             memory.restart_peak()
@@ -99,7 +107,7 @@ def check_the_limit_is_exact(memory):
             assert (memory.usage().peak_bytes, memory.usage().refused_bytes) == (base, 0)
 
 
-def check_adopted_storages_count_once(memory):
+def test_adopted_storages_count_once(memory):
     base = memory.usage().allocated_bytes
     with opened(memory), tempfile.NamedTemporaryFile() as file:
         file.truncate(2 * MIB)
@@ -117,7 +125,7 @@ def check_adopted_storages_count_once(memory):
         assert memory.usage().allocated_bytes == base
 
 
-def check_memory_really_goes_back(memory):
+def test_memory_really_goes_back(memory):
     with opened(memory):
         for give_back in (memory.release_cache, lambda: memory.set_limit(8 * MIB)):
             block(256 * MIB)
@@ -129,7 +137,7 @@ def check_memory_really_goes_back(memory):
             assert memory.usage().releases > before.releases
 
 
-def check_a_steady_step_keeps_its_pages_and_its_values(memory):
+def test_a_steady_step_keeps_its_pages_and_its_values(memory):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(16, 4096), torch.nn.GELU())
     inputs = torch.randn(2560, 16)
@@ -150,7 +158,7 @@ def check_a_steady_step_keeps_its_pages_and_its_values(memory):
         assert memory.usage().reserved_bytes == before.reserved_bytes
 
 
-def check_opening_is_counted(memory):
+def test_opening_is_counted(memory):
     with opened(memory):
         with opened(memory):
             survivor = block(64 * MIB)
@@ -163,13 +171,13 @@ def check_opening_is_counted(memory):
     assert memory.usage().reserved_bytes == memory.usage().allocated_bytes
 
 
-def check_an_idle_cache_gives_way(memory):
+def test_an_idle_cache_gives_way(memory):
     with opened(memory, keep_free_bytes=_core.UNLIMITED):
         block(64 * MIB)
         assert eventually(lambda: memory.usage().reserved_bytes < 8 * MIB)
 
 
-def check_an_impossible_size_fails_as_in_plain_torch(memory):
+def test_an_impossible_size_fails_as_in_plain_torch(memory):
     with opened(memory), pytest.raises(RuntimeError, match="can't allocate memory"):
         torch.empty(1 << 59, dtype=torch.uint8)
 
@@ -185,7 +193,7 @@ class Large(torch.utils.data.Dataset):
         return int(block(32 * MIB)[-1] + self.table.min()) + index, sampler_threads()
 
 
-def check_loader_workers_have_no_limit_and_no_sampler(memory):
+def test_loader_workers_have_no_limit_and_no_sampler(memory):
     done = threading.Event()
 
     def churn():
@@ -206,24 +214,12 @@ def check_loader_workers_have_no_limit_and_no_sampler(memory):
             thread.join()
 
 
-def ration_address_space():
+@runs_in(Worker("cpu", scope="function"))
+def test_a_rationed_address_space_means_no_cache():
     limit_bytes = status_bytes("VmSize") + 4096 * MIB
     resource.setrlimit(resource.RLIMIT_AS, (limit_bytes, limit_bytes))
     memory = _memory.attach(CPU)
-    check_the_limit_is_exact(memory)
+    test_the_limit_is_exact(memory)
     with opened(memory):
         block(64 * MIB)
         assert memory.usage().reserved_bytes == memory.usage().allocated_bytes
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(min(2, os.cpu_count()))
-    if sys.argv[1] == "rationed":
-        ration_address_space()
-    else:
-        attached = attach_late()
-        run_checks(globals(), attached)
-        # The interpreter exits with the sampler running and tensors of each kind alive.
-        attached.open(None)
-        survivors = [block(MIB), block(1), torch.from_numpy(np.ones(9))]
-        attached.adopt(survivors)

@@ -1,43 +1,28 @@
-"""The CUDA hooks and the card's sensor. This file runs its checks as a script, on the GPU."""
+"""The CUDA hooks and the card's sensor."""
 
-import sys
+import os
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
-from support.memory_helpers import MIB, eventually, neighbour, run_checks
+from support.memory_helpers import MIB, eventually, neighbour
+from support.processes import (
+    EXPANDABLE_CARD,
+    Worker,
+    card_with_segments,
+    on_card,
+    runs_in,
+)
 from vramgov import _core, _memory, dryrun
 
+pytestmark = [pytest.mark.whole_gpu, runs_in(card_with_segments(False), EXPANDABLE_CARD)]
+
 CUDA = torch.device("cuda")
-SCRIPT = Path(__file__)
+ALIVE_AT_EXIT = []
 # A real driver rounds, and keeps page tables.
 TOLERANCE = 0 if dryrun.active() else 64 * MIB
-
-
-@pytest.mark.parametrize("expandable", [False, True])
-def test_beneath_the_caching_allocator(gpu, expandable):
-    env = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
-    done = gpu.run_python(SCRIPT, env, args=["checks", str(expandable)])
-    assert "leaked" not in done.stderr
-
-
-def test_falling_back_on_torchs_own_cap(gpu):
-    gpu.run_python(SCRIPT, args=["fallback"])
-
-
-@pytest.mark.parametrize("fault", ["foreign_pids", "nvml_denied"])
-def test_unknown_overhead_is_an_allowance(make_gpu, fault):
-    make_gpu(**{fault: True}).run_python(SCRIPT, args=["allowance"])
-
-
-def test_devices_are_told_apart(make_gpu):
-    card = make_gpu(count=3)
-    with neighbour("card", card.environ()) as hold:
-        hold(1024 * MIB)
-        card.run_python(SCRIPT, {"CUDA_VISIBLE_DEVICES": "2,0"}, args=["devices"])
 
 
 def block(size_bytes, device=CUDA):
@@ -50,8 +35,10 @@ def assert_agrees(memory, index=0):
     assert usage.reserved_bytes == torch.cuda.memory_reserved(index)
 
 
-def attach_late(expandable):
-    """Segments from before count, and are credited, in part too."""
+@pytest.fixture(scope="module")
+def memory():
+    """Attached late: segments from before count, and are credited, in part too."""
+    expandable = "expandable_segments:True" in os.environ["PYTORCH_CUDA_ALLOC_CONF"]
     held = [block(size) for size in (100, 300 * MIB, 64 * MIB, 5 * MIB)]
     assert {each["is_expandable"] for each in torch.cuda.memory_snapshot()} == {expandable}
     memory = _memory.attach(CUDA)
@@ -63,10 +50,13 @@ def attach_late(expandable):
         torch.cuda.empty_cache()
     assert memory.usage().reserved_bytes == 0
     assert memory.usage().releases > 0
-    return memory
+    yield memory
+    # The interpreter exits with the sampler running and a tensor alive.
+    memory.open(None)
+    ALIVE_AT_EXIT.append(block(MIB))
 
 
-def check_going_over_is_torchs_own_error(memory):
+def test_going_over_is_torchs_own_error(memory):
     memory.restart_peak()
     memory.set_limit(200 * MIB)
     try:
@@ -85,7 +75,7 @@ def check_going_over_is_torchs_own_error(memory):
     assert_agrees(memory)
 
 
-def check_our_peak_is_not_torchs(memory):
+def test_our_peak_is_not_torchs(memory):
     block(400 * MIB)
     record = torch.cuda.max_memory_allocated()
     memory.restart_peak()
@@ -94,7 +84,7 @@ def check_our_peak_is_not_torchs(memory):
     assert torch.cuda.max_memory_allocated() == record >= 400 * MIB
 
 
-def check_a_lower_limit_empties_the_cache(memory):
+def test_a_lower_limit_empties_the_cache(memory):
     block(400 * MIB)
     releases = memory.usage().releases
     memory.set_limit(100 * MIB)
@@ -103,7 +93,7 @@ def check_a_lower_limit_empties_the_cache(memory):
     assert memory.usage().releases > releases
 
 
-def check_a_full_card_is_no_refusal(memory):
+def test_a_full_card_is_no_refusal(memory):
     memory.restart_peak()
     with pytest.raises(torch.OutOfMemoryError):
         block(torch.cuda.mem_get_info()[0] + 512 * MIB)
@@ -111,7 +101,7 @@ def check_a_full_card_is_no_refusal(memory):
     assert_agrees(memory)
 
 
-def check_threads_keep_the_limit(memory):
+def test_threads_keep_the_limit(memory):
     def work(seed):
         held = []
         for size in torch.randint(
@@ -137,7 +127,7 @@ def check_threads_keep_the_limit(memory):
     assert_agrees(memory)
 
 
-def check_our_own_churn_moves_no_figure(memory):
+def test_our_own_churn_moves_no_figure(memory):
     memory.open(None)
     before = memory.supply()
     assert before.alone_bytes == before.now_bytes
@@ -154,7 +144,7 @@ def check_our_own_churn_moves_no_figure(memory):
     assert abs(after.overhead_bytes - before.overhead_bytes) <= TOLERANCE
 
 
-def check_a_neighbour_is_seen(memory):
+def test_a_neighbour_is_seen(memory):
     alone = memory.supply()
     with neighbour("card") as hold:
         idle = memory.supply()
@@ -179,7 +169,7 @@ def check_a_neighbour_is_seen(memory):
     assert eventually(lambda: (supply := memory.supply()).alone_bytes == supply.now_bytes)
 
 
-def check_healthy_steps_never_wait_for_the_device(memory):
+def test_healthy_steps_never_wait_for_the_device(memory):
     model = torch.nn.Linear(512, 512, device=CUDA)
 
     def step():
@@ -195,7 +185,8 @@ def check_healthy_steps_never_wait_for_the_device(memory):
     assert_agrees(memory)
 
 
-def fall_back():
+@on_card(scope="function")
+def test_falling_back_on_torchs_own_cap():
     torch.cuda.set_per_process_memory_fraction(0.5)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
@@ -221,7 +212,8 @@ def fall_back():
     memory.close()
 
 
-def assume_an_allowance():
+@runs_in(*(Worker(fault, {fault: True}) for fault in ("foreign_pids", "nvml_denied")))
+def test_unknown_overhead_is_an_allowance():
     memory = _memory.attach(CUDA)
     alone = memory.supply()
     assert (alone.overhead_bytes, alone.alone_bytes) == (768 * MIB, alone.now_bytes)
@@ -232,8 +224,16 @@ def assume_an_allowance():
     assert (busy.overhead_bytes, busy.alone_bytes) == (768 * MIB, (8192 - 768) * MIB)
 
 
-def tell_devices_apart():
-    """The neighbour is on the machine's device 0, which is our device 1."""
+@pytest.fixture
+def neighbour_on_device_0():
+    with neighbour("card", {**os.environ, "CUDA_VISIBLE_DEVICES": "0"}) as hold:
+        hold(1024 * MIB)
+        yield
+
+
+@on_card(count=3, env={"CUDA_VISIBLE_DEVICES": "2,0"})
+def test_devices_are_told_apart(neighbour_on_device_0):
+    """The machine's device 0 is our device 1."""
     quiet = _memory.attach(torch.device("cuda:0"))
     held = block(300 * MIB, "cuda:1")
     shared = _memory.attach(torch.device("cuda:1"))
@@ -248,15 +248,3 @@ def tell_devices_apart():
     shared.release_cache()
     assert_agrees(quiet, 0)
     assert_agrees(shared, 1)
-
-
-if __name__ == "__main__":
-    if sys.argv[1] == "checks":
-        attached = attach_late(sys.argv[2] == "True")
-        run_checks(globals(), attached)
-        # The interpreter exits with the sampler running and a tensor alive.
-        attached.open(None)
-        survivor = block(MIB)
-    else:
-        modes = {"fallback": fall_back, "allowance": assume_an_allowance}
-        (modes | {"devices": tell_devices_apart})[sys.argv[1]]()

@@ -1,35 +1,38 @@
-"""Copies between cards without peer access. This file runs its checks as a script, on the GPU."""
+"""Copies between cards without peer access."""
 
-import sys
 from ctypes import c_int
-from pathlib import Path
 
 import pytest
+import torch
 
 import vramgov
-from dryrun.test_dryrun import MIB, needs_cuda_torch
-from dryrun.test_dryrun_host import INVALID_VALUE, call, create, on_device, read_device, status
+from support.cuda_calls import (
+    INVALID_VALUE,
+    call,
+    create,
+    on_device,
+    read_device,
+    status,
+)
+from support.gpu import needs_cuda_torch
+from support.memory_helpers import MIB
+from support.processes import (
+    Worker,
+    card_with_segments,
+    on_card,
+    runs_in,
+)
 
-SCRIPT = Path(__file__)
 ON_DEVICE, ON_HOST = 1, 2
 
 
-def test_mapped_memory_needs_the_peer_call(make_gpu):
-    make_gpu(count=2).run_python(SCRIPT, args=["copy_mapped_memory"])
+TWO_CARDS = [card_with_segments(expandable, count=2) for expandable in (False, True)]
 
 
-@needs_cuda_torch
-@pytest.mark.parametrize("expandable", [False, True])
-def test_reserved_and_spilled_tensors_move_between_cards(make_gpu, expandable):
-    env = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
-    done = make_gpu(count=2).run_python(SCRIPT, env, args=["move_reserved", "move_spilled"])
-    assert "vramgov:" not in done.stderr
-
-
-@needs_cuda_torch
-def test_tensors_spilled_to_pinned_memory_move_between_cards(make_gpu):
-    done = make_gpu(count=2, lacks=["host_pages"]).run_python(SCRIPT, args=["move_spilled"])
-    assert "vramgov:" not in done.stderr
+@pytest.fixture
+def quiet(capfd):
+    yield
+    assert "vramgov:" not in capfd.readouterr().err
 
 
 def mapped(location, readers):
@@ -41,7 +44,8 @@ def mapped(location, readers):
     return start
 
 
-def copy_mapped_memory():
+@on_card(count=2)
+def test_mapped_memory_needs_the_peer_call():
     here = on_device(0)
     call("cudaSetDevice", 1)
     there, back = on_device(7), on_device(0)
@@ -65,8 +69,6 @@ def copy_mapped_memory():
 
 def move_both_ways():
     """Each card's tensor lies inside its segment, past the start."""
-    import torch
-
     values = torch.arange(1000.0)
     tensors = [torch.empty(16 * MIB, device=index)[8 * MIB :][:1000] for index in (0, 1)]
     for source, target in tensors, reversed(tensors):
@@ -78,30 +80,23 @@ def move_both_ways():
     return tensors
 
 
-def empty_cache():
-    import torch
-
+@needs_cuda_torch
+@runs_in(*TWO_CARDS)
+def test_reserved_tensors_move_between_cards(quiet):
+    with vramgov.reserve("256MiB", device=0):
+        move_both_ways()
+        torch.cuda.empty_cache()
+        with vramgov.reserve("256MiB", device=1):
+            move_both_ways()
     torch.cuda.empty_cache()
 
 
-def move_reserved():
-    with vramgov.reserve("256MiB", device=0):
-        move_both_ways()
-        empty_cache()
-        with vramgov.reserve("256MiB", device=1):
-            move_both_ways()
-    empty_cache()
-
-
-def move_spilled():
+@needs_cuda_torch
+@runs_in(*TWO_CARDS, Worker("pinned", {"count": 2, "lacks": ["host_pages"]}))
+def test_spilled_tensors_move_between_cards(quiet):
     for device in 0, "0,1":
         with vramgov.limit(304 * MIB, spill="1GiB", device=device) as limit:
             tensors = move_both_ways()
             assert limit.spilled_bytes >= 60 * MIB
         del tensors
-        empty_cache()
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        globals()[name]()
+        torch.cuda.empty_cache()

@@ -1,27 +1,32 @@
 """The real host sensor, with a real second process. Limits of control groups are in core/."""
 
-import subprocess
-import sys
 import time
 
 import pytest
 import torch
 
-from support.memory_helpers import MIB, eventually, neighbour, run_checks
+from support.memory_helpers import MIB, eventually, neighbour
+from support.processes import (
+    Worker,
+    runs_in,
+)
 from vramgov import _memory
+
+pytestmark = [pytest.mark.alone, runs_in(Worker("cpu"))]
 
 SIZE = 512 * MIB
 # Other programs run on this machine too, so each check needs only one quiet try.
 TOLERANCE = 48 * MIB
 
 
-@pytest.mark.alone
-def test_in_a_child():
-    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+@pytest.fixture(scope="module")
+def memory():
+    memory = _memory.attach(torch.device("cpu"))
+    memory.open(None)
+    return memory
 
 
-def check_taking_and_freeing_show_at_once(memory):
+def test_taking_and_freeing_show_at_once(memory):
     def shows():
         before = memory.supply()
         hold(SIZE)
@@ -38,7 +43,7 @@ def check_taking_and_freeing_show_at_once(memory):
         assert eventually(shows)
 
 
-def check_a_spike_between_readings_is_noticed(memory):
+def test_a_spike_between_readings_is_noticed(memory):
     def noticed():
         memory.supply()
         hold(SIZE)
@@ -51,7 +56,7 @@ def check_a_spike_between_readings_is_noticed(memory):
         assert eventually(noticed)
 
 
-def check_our_own_tensors_move_no_figure(memory):
+def test_our_own_tensors_move_no_figure(memory):
     def steady():
         supplies = [memory.supply()]
         held = torch.empty(SIZE, dtype=torch.uint8)
@@ -65,9 +70,3 @@ def check_our_own_tensors_move_no_figure(memory):
         return all(abs(figure - supplies[0].now_bytes) < TOLERANCE for figure in figures)
 
     assert eventually(steady)
-
-
-if __name__ == "__main__":
-    attached = _memory.attach(torch.device("cpu"))
-    attached.open(None)
-    run_checks(globals(), attached)

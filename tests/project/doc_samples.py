@@ -1,9 +1,8 @@
-"""Runs each Python sample of the manual in a folder of its own, among the names it assumes."""
+"""The manual's samples, and the names that they may assume."""
 
 import os
 import re
 import sys
-import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -90,11 +89,3 @@ def run(page, code):
             value.release()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
-    print("sample passed")
-
-
-if __name__ == "__main__":
-    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for page, code in blocks("python"):
-        os.chdir(tempfile.mkdtemp(dir=sys.argv[1]))
-        run(page, code)

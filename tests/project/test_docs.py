@@ -1,21 +1,38 @@
 """The manual: its Python samples run, its commands parse, and its links lead somewhere."""
 
+import os
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
-from project.doc_samples import PAGES, blocks
+from project.doc_samples import PAGES, blocks, run
+from support.processes import (
+    on_card,
+)
 from vramgov._cli.main import parse
 
+SAMPLES = blocks("python")
 
-def test_the_python_samples_run(make_gpu, tmp_path):
+
+def test_the_python_samples_are_found():
+    assert len(SAMPLES) > 10
+
+
+@on_card(memory="24GiB")
+@pytest.mark.parametrize(
+    ("page", "code"),
+    SAMPLES,
+    ids=[f"{page.name}:{len(code) - len(code.lstrip()) + 1}" for page, code in SAMPLES],
+)
+def test_a_python_sample_runs(page, code, tmp_path, monkeypatch):
     for library in ("transformers", "accelerate", "lightning", "bitsandbytes"):
         pytest.importorskip(library)
-    script = Path(__file__).with_name("doc_samples.py")
-    done = make_gpu(memory="24GiB").run_python(script, args=[str(tmp_path)])
-    assert done.stdout.count("sample passed") == len(blocks("python")) > 10
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+    run(page, code)
 
 
 def test_the_commands_parse():

@@ -49,5 +49,5 @@ def test_its_values_match_on_the_cpu(arguments):
 
 def test_it_runs_on_the_dry_run_gpu_without_a_race(make_gpu, arguments):
     card = make_gpu(memory="8GiB", host_memory="16GiB")
-    done = card.run_python(SCRIPT, args=[*arguments, "--device", "cuda"], check=False)
+    done = card.run_python(SCRIPT, *arguments, "--device", "cuda", check=False)
     assert [report["races"] for report in reports_of(done)] == [0, 0]

@@ -437,29 +437,8 @@ def test_an_ordinary_user_has_just_their_rights(
     assert text.split() == ["old", "new", "old", "new", "0", str(NOBODY), "a"]
 
 
-TRAINING = """
-import os, safetensors.torch, torch, torch.distributed, vramgov.dryrun
-
-if __name__ == "__main__":
-    assert vramgov.dryrun.active()
-    assert "dryrun" not in open(f"/proc/{os.getppid()}/maps").read()
-    data = torch.arange(32.0).view(8, 4)
-    for start in ("fork", "spawn"):
-        loader = torch.utils.data.DataLoader(data, 2, num_workers=1, multiprocessing_context=start)
-        assert torch.equal(torch.cat(list(loader)), data)
-    store = torch.distributed.TCPStore("127.0.0.1", 0, 1, is_master=True)
-    store.set("key", "value")
-    model = torch.nn.Linear(4, 4).cuda()
-    model(data.cuda()).sum().backward()
-    torch.save({"model": model.state_dict(), "data": data}, "notes")
-    safetensors.torch.save_file({"data": data}, "latest/deep/weights")
-    assert torch.equal(torch.load("notes", mmap=True)["data"], data)
-    assert torch.equal(safetensors.torch.load_file("latest/deep/weights")["data"], data)
-"""
-
-
 def test_torch_trains_and_saves_on_the_dry_run_gpu(home: Path) -> None:
-    (home / "train.py").write_text(TRAINING)
+    shutil.copy(Path(__file__).with_name("train.py"), home)
     with Card() as card:
         env = card.environ({**os.environ, "PYTHONPATH": SEARCH_PATH})
         ledger = Path(env["VRAMGOV_DRYRUN_LEDGER"])

@@ -1,4 +1,4 @@
-"""The governor's use of savings. test_cuda_governor.py runs these on the dry-run GPU too."""
+"""The governor's use of savings."""
 
 import copy
 import logging
@@ -10,10 +10,15 @@ from torch.nn import functional as F
 
 import vramgov
 from support import savings_models as models
+from support.processes import (
+    also_on_card,
+)
 from support.savings_models import Block, held_bytes, memory, momentum
 from support.training import DEVICE, assert_match, plain_step
 from vramgov._savings.executor import executor_of
 from vramgov.chaos import Neighbour
+
+pytestmark = also_on_card
 
 MIB = 2**20
 
@@ -76,6 +81,7 @@ def test_savings_come_and_go_with_the_budget(make):
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="a neighbour on the CPU would take the machine's RAM")
+@pytest.mark.whole_gpu
 def test_the_run_leaves_the_card_to_a_neighbour_and_comes_back():
     model, _, loss_of = heavy()
     batch = models.stack(samples=16384)[1]

@@ -1,5 +1,4 @@
-"""The host budget, and where tensors wait in a measured step. test_cuda_governor.py runs these on
-the dry-run GPU too."""
+"""The host budget, and where tensors wait in a measured step."""
 
 import copy
 import gc
@@ -12,9 +11,15 @@ from torch import nn
 import vramgov
 from savings.test_governor_savings import heavy, reference
 from support import savings_models as models
+from support.processes import (
+    CARD,
+    runs_in,
+)
 from support.savings_models import MIB, Block, held_bytes, memory, momentum, stack, train
 from support.training import DEVICE, assert_match, gradients, needs_values, sgd
 from vramgov import _core, _torch
+
+pytestmark = runs_in(None, CARD)
 
 ON_GPU = DEVICE == "cuda"
 SAMPLES = 32768 if ON_GPU else 1024

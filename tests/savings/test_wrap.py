@@ -12,6 +12,9 @@ from torch import nn
 
 import vramgov
 from support import savings_models as models
+from support.processes import (
+    also_on_card,
+)
 from support.savings_models import (
     Block,
     adamw,
@@ -25,6 +28,8 @@ from support.savings_models import (
 from support.training import DEVICE, assert_match, at_most, cpu_only, needs_values
 from vramgov._core import Home, Keeping
 from vramgov._savings.executor import executor_of
+
+pytestmark = also_on_card
 
 
 def test_what_frameworks_do_to_a_model():

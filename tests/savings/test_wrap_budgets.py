@@ -8,6 +8,9 @@ from torch import nn
 
 import vramgov
 from support import savings_models as models
+from support.processes import (
+    also_on_card,
+)
 from support.savings_models import (
     MIB,
     Block,
@@ -22,6 +25,8 @@ from support.savings_models import (
 from support.training import DEVICE, cpu_only
 from vramgov import _torch
 from vramgov._savings.executor import executor_of
+
+pytestmark = also_on_card
 
 
 @pytest.mark.parametrize("make", [models.gpt2, models.unet])

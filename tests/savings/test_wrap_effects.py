@@ -16,10 +16,15 @@ from torch import nn
 
 import vramgov
 from support import savings_models as models
+from support.processes import (
+    also_on_card,
+)
 from support.savings_models import Block, assert_trains_alike, forcing, stack, train, wrapped
 from support.training import DEVICE, needs_values
 from vramgov._core import Home, Keeping
 from vramgov._savings.executor import executor_of
+
+pytestmark = also_on_card
 
 
 class Counting(Block):

@@ -9,6 +9,9 @@ from torch.nn import functional as F
 
 import vramgov
 from support import savings_models as models
+from support.processes import (
+    also_on_card,
+)
 from support.savings_models import (
     Block,
     adamw,
@@ -21,6 +24,8 @@ from support.savings_models import (
 from support.training import DEVICE, assert_match, needs_values, on_device, relative_error
 from vramgov._core import Home, Keeping
 from vramgov._savings.executor import executor_of
+
+pytestmark = also_on_card
 
 SAVINGS = [
     (Keeping.recompute_from_lower, Home.streamed),

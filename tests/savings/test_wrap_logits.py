@@ -9,6 +9,9 @@ from torch.nn import functional as F
 
 import vramgov
 from support import savings_models as models
+from support.processes import (
+    also_on_card,
+)
 from support.savings_models import (
     MIB,
     Block,
@@ -22,6 +25,8 @@ from support.savings_models import (
 )
 from support.training import DEVICE, assert_match
 from vramgov._core import Home, Keeping
+
+pytestmark = also_on_card
 
 
 def eagerly():

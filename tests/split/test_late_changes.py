@@ -9,7 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 import vramgov
 from split.test_losses import CLASS_WEIGHTS, table
+from support.processes import (
+    also_on_card,
+)
 from support.training import DEVICE, at_most, mlp, train_both
+
+pytestmark = also_on_card
 
 SETTLED = 6
 OTHER_WEIGHTS = CLASS_WEIGHTS.flip(0)

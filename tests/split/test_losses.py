@@ -7,6 +7,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import vramgov
+from support.processes import (
+    also_on_card,
+)
 from support.training import (
     DEVICE,
     HAS_VALUES,
@@ -19,6 +22,8 @@ from support.training import (
     train_both,
 )
 from vramgov import _torch
+
+pytestmark = also_on_card
 
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 2.0, 0.0, 5.0], dtype=torch.float64, device=DEVICE)
 

@@ -8,7 +8,12 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import vramgov
+from support.processes import (
+    also_on_card,
+)
 from support.training import DEVICE, at_most, needs_values, padded_tokens, train_both
+
+pytestmark = also_on_card
 
 LENGTHS = [128, 9, 30, 17, 5, 64, 12, 40, 22, 8, 31, 14] * (2 if DEVICE == "cpu" else 12)
 WIDTH = 64 if DEVICE == "cpu" else 512  # a GPU runs a narrow model faster whole

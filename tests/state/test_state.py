@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 import vramgov
+from support.processes import (
+    also_on_card,
+)
 from support.training import (
     DEVICE,
     assert_match,
@@ -20,6 +23,8 @@ from support.training import (
     table,
     train_both,
 )
+
+pytestmark = also_on_card
 
 
 class Stateful(nn.Linear):

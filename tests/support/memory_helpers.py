@@ -1,9 +1,7 @@
-"""What the children of the memory and sensor tests share."""
+"""What the memory and sensor tests share."""
 
 import contextlib
-import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 
 from vramgov.chaos import Neighbour
@@ -26,18 +24,3 @@ def eventually(condition: Callable[[], bool]) -> bool:
             return False
         time.sleep(0.01)
     return True
-
-
-def run_checks(namespace: dict[str, object], *arguments: object) -> None:
-    """Runs every `check_*` in one process, as importing torch takes seconds, and reports all."""
-    checks = [check for name, check in namespace.items() if name.startswith("check_")]
-    assert checks
-    failures = 0
-    for check in checks:
-        try:
-            check(*arguments)
-        except BaseException:  # pytest's own failures are not Exceptions
-            traceback.print_exc()
-            failures += 1
-    if failures:
-        sys.exit(f"{failures} of {len(checks)} checks failed")

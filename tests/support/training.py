@@ -1,22 +1,22 @@
 """Shared by the tests that train. They run on the CPU; on a real GPU under VRAMGOV_TEST_GPU=real;
-and on the dry-run GPU in a child of test_cuda_governor.py, where values are not compared."""
+and on the dry-run GPU if they are marked `also_on_card`, where values are not compared."""
 
 import copy
 import itertools
-import os
 
 import pytest
 import torch
 from torch import nn
 
 import vramgov
+from support.gpu import REAL_GPU
 from vramgov import dryrun
 
 HAS_VALUES = not dryrun.active()
-DEVICE = "cuda" if os.environ.get("VRAMGOV_TEST_GPU") == "real" or not HAS_VALUES else "cpu"
+DEVICE = "cuda" if REAL_GPU or not HAS_VALUES else "cpu"
 
-needs_values = pytest.mark.skipif(not HAS_VALUES, reason="the dry-run GPU computes nothing")
-cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="relies on the CPU's exact ledger")
+needs_values = pytest.mark.needs_values
+cpu_only = pytest.mark.cpu_only
 
 
 def on_device(batch):

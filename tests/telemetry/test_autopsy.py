@@ -10,9 +10,14 @@ from torch import nn
 import vramgov
 from support.journals import MIB, ODD_NAME, records
 from support.memory_helpers import neighbour
+from support.processes import (
+    also_on_card,
+)
 from support.training import DEVICE, held_bytes, sgd
 from vramgov._telemetry.oom_report.uncaught import report_on
 from vramgov._telemetry.oom_report.wording import word
+
+pytestmark = also_on_card
 
 
 def greedy_model():
@@ -25,6 +30,7 @@ def greedy_model():
     return model.to(DEVICE)
 
 
+@pytest.mark.whole_gpu
 def test_does_not_fit_says_where_what_who_and_what_would(tmp_path):
     model, seen = greedy_model(), []
     model.squash.register_forward_hook(lambda _, __, output: seen.append(weakref.ref(output)))

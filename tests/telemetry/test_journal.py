@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,10 +13,15 @@ from torch import nn
 import vramgov
 from support.journals import MIB, records
 from support.memory_helpers import eventually, neighbour
+from support.processes import (
+    also_on_card,
+)
 from support.training import DEVICE, HAS_VALUES, cpu_only, held_bytes, mlp, needs_values, sgd
 from vramgov import dryrun
 from vramgov._cli.main import main
 from vramgov._telemetry import reading
+
+pytestmark = also_on_card
 
 
 def governed(run_dir, width=8, **options):
@@ -190,6 +194,7 @@ def test_a_budget_that_nothing_fits_is_taken_back(tmp_path, caplog):
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a neighbour that fills the device")
+@pytest.mark.whole_gpu
 def test_a_step_that_waits_is_sampled_and_can_be_changed(tmp_path):
     governor, step = governed(tmp_path, width=64, policy=vramgov.Policy(max_wait=60))
 
@@ -267,10 +272,3 @@ def test_bad_changes_are_named(tmp_path, capsys, words, cause):
 def test_a_range_of_budgets_must_be_one():
     with pytest.raises(vramgov.InvalidInput, match="below min_budget"):
         vramgov.Policy(min_budget="2G", max_budget="1G")
-
-
-@cpu_only
-def test_the_same_on_the_card(gpu):
-    files = [__file__, str(Path(__file__).with_name("test_autopsy.py"))]
-    code = "import sys, pytest; sys.exit(pytest.main(['-qpno:cacheprovider', *sys.argv[1:]]))"
-    assert " passed" in gpu.run_python(code, args=files).stdout

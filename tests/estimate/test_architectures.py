@@ -1,11 +1,17 @@
-"""Each family's estimate against a plain loop. test_estimate.py runs this on the dry-run GPU."""
+"""Each family's estimate against a plain loop."""
 
 import gc
 
 import pytest
 
 from estimate.architectures import FACTORIES, TRANSFORMERS, config_of
-from estimate.estimate_in_process import Estimator, plain_loop
+from estimate.in_process import Estimator, plain_loop
+from support.processes import (
+    on_card,
+)
+
+# An estimate works out values in its own way.
+pytestmark = on_card(memory="4TiB", values=False)
 
 MODELS = [*TRANSFORMERS, *FACTORIES]
 WITH_LORA = [

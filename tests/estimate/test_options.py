@@ -1,4 +1,4 @@
-"""Options, values and searches. test_estimate.py runs this on the dry-run GPU."""
+"""An estimate's options, values and searches."""
 
 import gc
 import io
@@ -10,13 +10,19 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 
 from estimate.architectures import config_of
-from estimate.estimate_in_process import Estimator, fresh, peaks, plain_loop
-from estimate.estimate_models import mlp
+from estimate.in_process import Estimator, fresh, peaks, plain_loop
+from estimate.models import mlp
+from support.processes import (
+    on_card,
+)
 from vramgov import InvalidInput
 from vramgov._estimate.values import Doubt
 
+# An estimate works out values in its own way.
+pytestmark = on_card(memory="4TiB", values=False)
+
 MIB = 2**20
-MLP = "estimate.estimate_models:mlp"
+MLP = "estimate.models:mlp"
 WEIGHTS = 4 * (1024 * 1024 + 1024) + 10250
 
 
@@ -165,7 +171,7 @@ def test_attention_takes_its_fast_path_as_it_does_without_us(estimate):
         ("torch.nn:TransformerEncoderLayer(64, 4, batch_first=True)", {}, "3x512x64"),
         ("torch.nn:TransformerDecoderLayer(64, 4)", {"seq_len": 9}, "9x3x64"),
         ("torch.nn:MultiheadAttention(64, 4)", {"input_shape": (9, 64)}, "9x3x64"),
-        ("estimate.estimate_models:Patches", {"input_shape": (3, 32, 32)}, "3x3x32x32"),
+        ("estimate.models:Patches", {"input_shape": (3, 32, 32)}, "3x3x32x32"),
     ],
 )
 def test_the_batch_that_is_guessed(estimate, model, options, inputs):
@@ -173,7 +179,7 @@ def test_the_batch_that_is_guessed(estimate, model, options, inputs):
 
 
 def test_a_guessed_image_size_and_loss_are_noted(estimate):
-    size, loss = estimate("estimate.estimate_models:cnn", batch_size=2)["notes"]
+    size, loss = estimate("estimate.models:cnn", batch_size=2)["notes"]
     assert "224x224 is a guess" in size and "loss is a stand-in" in loss
     assert not estimate(llama(), seq_len=8)["notes"]
 
@@ -207,7 +213,7 @@ def test_a_live_module_with_habits(estimate):
 
 def test_8_bit_stand_ins_take_what_bitsandbytes_does(estimate):
     bnb = pytest.importorskip("bitsandbytes")
-    from estimate.estimate_models import mlp
+    from estimate.models import mlp
 
     found = estimate(MLP, batch_size=512, optimizer="8-bit")
     fresh()
@@ -223,43 +229,43 @@ def test_8_bit_stand_ins_take_what_bitsandbytes_does(estimate):
 
 def test_a_router_sends_every_token_somewhere_and_trains_every_expert(estimate):
     for options in ({}, {"checkpointing": True}):
-        found = estimate("estimate.estimate_models:Routed", batch_size=4096, **options)
+        found = estimate("estimate.models:Routed", batch_size=4096, **options)
         assert found["at_most"]["optimizer_state_bytes"] == 8 * found["parameters"]
-        assert found["depends_on_values"] and "estimate_models.py" in found["notes"][0]
-    found = estimate("estimate.estimate_models:Routed", batch_size=4096)
+        assert found["depends_on_values"] and "estimate/models.py" in found["notes"][0]
+    found = estimate("estimate.models:Routed", batch_size=4096)
     assert found["at_most"]["activations_bytes"] > 2 * 4096 * 2 * 2048 * 4
     # When nearly all tokens go to one expert, its gradients are for nearly all of them at once.
     assert found["at_most"]["temporaries_bytes"] > 4000 * 2048 * 4
 
 
 def test_a_threshold_gives_a_labelled_bound(estimate):
-    found = estimate("estimate.estimate_models:Thresholded", batch_size=1024)
+    found = estimate("estimate.models:Thresholded", batch_size=1024)
     assert found["at_most"]["activations_bytes"] > 1024 * 8192 * 4
     assert "bound" in found["notes"][0]
 
 
 def test_a_test_of_convergence_is_a_branch_and_no_bound(estimate):
-    notes = estimate("estimate.estimate_models:Halting(8, 8)", batch_size=4)["notes"]
+    notes = estimate("estimate.models:Halting(8, 8)", batch_size=4)["notes"]
     assert "may branch on a threshold" in notes[0] and "bound" not in " ".join(notes)
 
 
 def test_a_size_that_cannot_be_known_leaves_the_verdict_open(estimate):
-    found = estimate("estimate.estimate_models:Stretching(8, 8)", gpu="t4", search=True)
+    found = estimate("estimate.models:Stretching(8, 8)", gpu="t4", search=True)
     assert found["fits"] is found["largest_batch"] is None and "remedies" not in found
-    assert "estimate_models.py" in found["gaps"][0]
-    assert estimate("estimate.estimate_models:Stretching(8, 8)", gpu="100MiB")["fits"] is False
+    assert "estimate/models.py" in found["gaps"][0]
+    assert estimate("estimate.models:Stretching(8, 8)", gpu="100MiB")["fits"] is False
 
 
 def test_only_memory_ends_the_search_for_the_largest_batch(estimate):
-    found = estimate("estimate.estimate_models:Choosy(8, 8)", gpu="t4", search=True)
+    found = estimate("estimate.models:Choosy(8, 8)", gpu="t4", search=True)
     assert found["largest_batch"] is None and "too many for me" in found["notes"][-1]
-    found = estimate("estimate.estimate_models:normed", batch_size=2, gpu="2GiB", search=True)
+    found = estimate("estimate.models:normed", batch_size=2, gpu="2GiB", search=True)
     assert found["largest_batch"] == 0
 
 
 def test_fusing_adam_leaves_it_adam(estimate):
     found = estimate(
-        "estimate.estimate_models:normed", batch_size=2, optimizer="adam", gpu="2.6GiB", search=True
+        "estimate.models:normed", batch_size=2, optimizer="adam", gpu="2.6GiB", search=True
     )
     assert found["remedies"][0]["options"] == "-o adam-fused"
 
@@ -267,11 +273,11 @@ def test_fusing_adam_leaves_it_adam(estimate):
 @pytest.mark.parametrize("name", ["Remembering", "Sized", "lazy"])
 def test_models_with_habits(estimate, name):
     shape = (1, 28, 28) if name == "Sized" else (1024,)
-    found = estimate(f"estimate.estimate_models:{name}", batch_size=512, input_shape=shape)
+    found = estimate(f"estimate.models:{name}", batch_size=512, input_shape=shape)
     assert found["at_most"]["optimizer_state_bytes"] == 8 * found["parameters"] > 0
     if name != "lazy":
         truth = plain_loop(
-            estimate, f"estimate.estimate_models:{name}", 4, batch_size=512, input_shape=shape
+            estimate, f"estimate.models:{name}", 4, batch_size=512, input_shape=shape
         )
         assert [found["peak_allocated_bytes"], found["peak_reserved_bytes"]] == truth
 
@@ -413,13 +419,13 @@ def test_other_settings_of_the_allocator_go_through_torch_itself(estimate):
         (config_of("GPT2LMHeadModel"), {"seq_len": 1025}, "index 1024 is out of range"),
         (config_of("BertForMaskedLM", num_attention_heads=7), {}, "not a multiple"),
         (
-            "estimate.estimate_models:mlp(1, 1000000000)",
+            "estimate.models:mlp(1, 1000000000)",
             {},
             "2,000 modules",
         ),
-        ("estimate.estimate_models:cnn", {"input_shape": (8, 3, 32, 32)}, "without the batch"),
+        ("estimate.models:cnn", {"input_shape": (8, 3, 32, 32)}, "without the batch"),
         (
-            "estimate.estimate_models:cnn",
+            "estimate.models:cnn",
             {"seq_len": 8, "padded": True},
             "padded and seq_len would have no",
         ),
@@ -437,11 +443,11 @@ def test_other_settings_of_the_allocator_go_through_torch_itself(estimate):
         ),
         (MLP, {"dtype": "int8"}, "--inference or --lora"),
         (MLP, {"inference": True, "new_tokens": 4}, "generates"),
-        ("estimate.estimate_models:Sized", {"checkpointing": True}, "repeated blocks"),
-        ("estimate.estimate_models:lazy", {}, "--input-shape"),
-        ("estimate.estimate_models:not_a_model", {}, "gave a list"),
-        ("estimate.estimate_models:missing", {}, "has no 'missing'"),
-        ("estimate.estimate_models:mlp(width=x)", {}, "plain values"),
+        ("estimate.models:Sized", {"checkpointing": True}, "repeated blocks"),
+        ("estimate.models:lazy", {}, "--input-shape"),
+        ("estimate.models:not_a_model", {}, "gave a list"),
+        ("estimate.models:missing", {}, "has no 'missing'"),
+        ("estimate.models:mlp(width=x)", {}, "plain values"),
         ("torch.nn:Linear", {}, "while it was built.*in_features"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -483,7 +489,7 @@ def test_a_rank_takes_what_it_does_in_a_loop_of_its_own(estimate, parallel, shar
 
 
 def test_sharding_is_a_remedy_and_unused_parameters_are_noted(estimate):
-    wide = "estimate.estimate_models:mlp(width=4096)"
+    wide = "estimate.models:mlp(width=4096)"
     found = estimate(wide, world_size=4, gpu="2GiB", search=True)
     assert "--parallel fsdp2" in [one["options"] for one in found["remedies"]]
     spare = nn.Linear(8, 8)

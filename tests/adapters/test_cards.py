@@ -1,23 +1,28 @@
-"""For a child with a card: under a limit that kills each framework, its adapter finishes."""
+"""On a card, under a limit that kills each framework, its adapter finishes."""
 
 import gc
-import logging
-import sys
 import tempfile
 
-import lightning
 import pytest
 import torch
-import transformers
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch import nn
 from torch.utils.data import DataLoader
 
 import vramgov
+from support.processes import on_card
 from support.training import held_bytes
-from vramgov import accelerate, hf
-from vramgov.lightning import GovernorCallback
+
+transformers = pytest.importorskip("transformers")
+lightning = pytest.importorskip("lightning")
+pytest.importorskip("accelerate")
+
+from accelerate import Accelerator  # noqa: E402
+from accelerate.state import AcceleratorState  # noqa: E402
+
+from vramgov import accelerate, hf  # noqa: E402
+from vramgov.lightning import GovernorCallback  # noqa: E402
+
+pytestmark = on_card()
 
 SAMPLES, STEPS, ACCUMULATION = 16, 3, 2
 ROWS = [{"x": torch.rand(2048, 16), "labels": torch.zeros(2048, dtype=torch.long)}] * 96
@@ -111,13 +116,15 @@ def fit(loop, coupled, precision, **options):
     return loop(Net(coupled), precision, options)
 
 
-if __name__ == "__main__":
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    budget_bytes = held_bytes() + (700 << 20)
-    for loop in (with_trainer, with_lightning, with_accelerate):
-        print(loop.__name__, file=sys.stderr)
-        with vramgov.limit(budget_bytes), pytest.raises(torch.OutOfMemoryError):
-            fit(loop, False, "bf16")
-        for coupled, precision in ((False, "fp16"), (True, "bf16")):
-            assert fit(loop, coupled, precision, budget=budget_bytes) == STEPS
-        assert fit(loop, False, "fp16", budget="min") == STEPS
+@pytest.fixture(scope="module")
+def budget_bytes():
+    return held_bytes() + (700 << 20)
+
+
+@pytest.mark.parametrize("loop", [with_trainer, with_lightning, with_accelerate])
+def test_the_adapter_finishes_what_its_framework_does_not(loop, budget_bytes):
+    with vramgov.limit(budget_bytes), pytest.raises(torch.OutOfMemoryError):
+        fit(loop, False, "bf16")
+    for coupled, precision in ((False, "fp16"), (True, "bf16")):
+        assert fit(loop, coupled, precision, budget=budget_bytes) == STEPS
+    assert fit(loop, False, "fp16", budget="min") == STEPS

@@ -1,43 +1,25 @@
-"""Values and NVIDIA's libraries on the dry-run GPU. Each `@child` runs there, through this file."""
+"""In which processes the dry-run GPU works out values, and that doing so changes nothing else."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from dryrun.test_dryrun import needs_cuda_torch
+from support.call import python_calling
+from support.gpu import needs_cuda_torch
 from vramgov import dryrun
 
 pytestmark = needs_cuda_torch
 
-TESTS = Path(__file__).parent
-CHILDREN = {}
-
-
-def child(function):
-    CHILDREN[function.__name__] = function
-    return function
-
 
 def run(env, function, *args, prefix=()):
-    command = [*prefix, sys.executable, __file__, function.__name__, *args]
+    command = [*prefix, *python_calling(function, *args)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     return done
 
 
-@pytest.mark.parametrize("name", ["values", "libraries"])
-def test_the_checks_pass_on_the_card(name):
-    checks = TESTS / f"checks_dryrun_{name}.py"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", checks]
-    with dryrun.Card(count=2) as card:
-        done = card.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-@child
 def add_positions(first_import="torch"):
     __import__(first_import)
     import torch
@@ -72,7 +54,6 @@ def test_a_python_that_cannot_load_vramgov_goes_on_without_values(tmp_path):
     assert done.stdout == "cuda:0\n" and "goes on without vramgov._dryrun.values" in done.stderr
 
 
-@child
 def count_modes():
     import torch
 
@@ -85,7 +66,6 @@ def test_a_process_that_has_left_the_card_is_left_alone():
         assert run(env, count_modes).stdout == "0\n"
 
 
-@child
 def measure_training():
     import torch
     import transformers
@@ -123,7 +103,3 @@ def test_values_change_no_allocation_copy_or_wait():
     with dryrun.Card() as card, dryrun.Card(values=False) as plain:
         figures = [run(one.environ(), measure_training).stdout for one in (card, plain)]
     assert figures[0] == figures[1]
-
-
-if __name__ == "__main__":
-    CHILDREN[sys.argv[1]](*sys.argv[2:])

@@ -1,4 +1,4 @@
-"""cuDNN's RNNs, CTC and grid sampling, and cuFFT. test_dryrun_values.py runs this on the card."""
+"""cuDNN's RNNs, CTC and grid sampling, and cuFFT, on the dry-run GPU."""
 
 import copy
 import itertools
@@ -9,7 +9,16 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
 
-pytestmark = pytest.mark.filterwarnings("error:RNN module weights are not part")
+from support.gpu import needs_cuda_torch
+from support.processes import (
+    on_card,
+)
+
+pytestmark = [
+    needs_cuda_torch,
+    on_card(count=2),
+    pytest.mark.filterwarnings("error:RNN module weights are not part"),
+]
 
 RNNS = {
     "relu": lambda: nn.RNN(6, 8, nonlinearity="relu"),

@@ -1,7 +1,6 @@
-"""For a child on a dry-run GPU with a particular host: `python host_cards.py CHECK`."""
+"""Offloading on dry-run GPUs with particular hosts."""
 
 import gc
-import sys
 import threading
 from pathlib import Path
 
@@ -11,11 +10,22 @@ from torch import nn
 from torch.nn import functional as F
 
 import vramgov
+from support.processes import (
+    on_card,
+)
 from support.savings_models import Block, language
 from vramgov import _core
 from vramgov.dryrun import counters
 
 MIB, GIB = 2**20, 2**30
+
+
+@pytest.fixture(autouse=True)
+def _no_race():
+    yield
+    torch.cuda.synchronize()
+    assert counters().races == 0
+    gc.collect()
 
 
 def blocks(count, width, device="cuda"):
@@ -44,7 +54,8 @@ def resident_bytes():
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def pinned_memory_is_packed_and_given_back():
+@on_card(memory="8GiB")
+def test_pinned_memory_is_packed_and_given_back():
     model = blocks(12, 1100)  # just over a power of two
     optimizer, before_bytes = torch.optim.AdamW(model.parameters()), counters().pinned_bytes
     train(vramgov.wrap(model, optimizer, "min"), optimizer)
@@ -63,7 +74,8 @@ def pinned_memory_is_packed_and_given_back():
     assert counters().pinned_bytes - before_bytes < MIB
 
 
-def a_tied_weight_has_one_gradient_buffer():
+@on_card(memory="8GiB")
+def test_a_tied_weight_has_one_gradient_buffer():
     model, _, loss_of = language("GPT2LMHeadModel", n_embd=1024, n_layer=1, n_head=4)
     model.resize_token_embeddings(32768, mean_resizing=False)
     batch = dict.fromkeys(("input_ids", "labels"), torch.ones(1, 8, dtype=torch.long).cuda())
@@ -78,7 +90,8 @@ def a_tied_weight_has_one_gradient_buffer():
     vramgov.unwrap(model)
 
 
-def a_model_four_times_the_card_trains_with_little_pinned():
+@on_card(memory="1GiB", host_memory="32GiB", pinned_limit="512MiB")
+def test_a_model_four_times_the_card_trains_with_little_pinned():
     for interface in "wrap", "governor":
         model = blocks(32, 2048, "cpu")
         assert sum(weight.nbytes for weight in model.parameters()) >= 4 * GIB
@@ -98,7 +111,8 @@ def a_model_four_times_the_card_trains_with_little_pinned():
         assert _core.lower_tier_usage().pageable_bytes == 0
 
 
-def sixty_gib_touch_no_page():
+@on_card(memory="8GiB", scope="function")
+def test_sixty_gib_touch_no_page():
     model = blocks(30, 8192, "cpu")
     optimizer = torch.optim.AdamW(model.parameters())
     train(vramgov.wrap(model, optimizer, "7GiB", device="cuda"), optimizer, steps=2, passes=2)
@@ -106,7 +120,8 @@ def sixty_gib_touch_no_page():
     assert resident_bytes() < 2 * GIB
 
 
-def the_default_budget_is_a_share_of_the_host():
+@on_card(memory="2GiB", host_memory="16GiB")
+def test_the_default_budget_is_a_share_of_the_host():
     """Of 16 GiB."""
     model = blocks(28, 2048, "cpu")  # 14 GiB with gradients and state
     for interface in vramgov.wrap, vramgov.Governor:
@@ -120,20 +135,8 @@ def the_default_budget_is_a_share_of_the_host():
     train(vramgov.wrap(model, optimizer, device="cuda", host_budget="15GiB"), optimizer, steps=2)
 
 
-def long_samples_are_measured_within_the_host():
-    """Their activations take 160 GiB, the card has 24 and the host 32."""
-    model = blocks(32, 4096).bfloat16().requires_grad_(False)
-    model[0].up.bias.requires_grad_()
-    optimizer = torch.optim.AdamW([model[0].up.bias])
-    vramgov.wrap(model, optimizer, "23GiB")
-    for _ in range(2):
-        model(torch.ones(65536, 4096, dtype=torch.bfloat16, device="cuda")).mean().backward()
-        optimizer.step()
-    assert vramgov.plan_of(model).plain_peak_bytes > 90 * GIB
-    assert counters().peak_pinned_bytes < 0.8 * 32 * GIB
-
-
-def long_samples_that_cannot_be_recomputed_are_refused_early():
+@on_card(memory="24GiB", host_memory="32GiB")
+def test_long_samples_that_cannot_be_recomputed_are_refused_early():
     model = blocks(32, 1024)
     for block in model:
         block.up.register_forward_hook(lambda *_: None)
@@ -146,12 +149,27 @@ def long_samples_that_cannot_be_recomputed_are_refused_early():
     vramgov.unwrap(model)
 
 
-def four_bit_blocks_are_recomputed():
-    from bitsandbytes.nn import Linear4bit
+@on_card(memory="24GiB", host_memory="32GiB")
+def test_long_samples_are_measured_within_the_host():
+    """Their activations take 160 GiB, the card has 24 and the host 32."""
+    model = blocks(32, 4096).bfloat16().requires_grad_(False)
+    model[0].up.bias.requires_grad_()
+    optimizer = torch.optim.AdamW([model[0].up.bias])
+    vramgov.wrap(model, optimizer, "23GiB")
+    for _ in range(2):
+        model(torch.ones(65536, 4096, dtype=torch.bfloat16, device="cuda")).mean().backward()
+        optimizer.step()
+    assert vramgov.plan_of(model).plain_peak_bytes > 90 * GIB
+    assert counters().peak_pinned_bytes < 0.8 * 32 * GIB
+
+
+@on_card(memory="8GiB")
+def test_four_bit_blocks_are_recomputed():
+    bnb = pytest.importorskip("bitsandbytes")
 
     model = nn.Sequential(*(Block(256) for _ in range(4)))
     for block in model:
-        block.down = Linear4bit(1024, 256, bias=False, compute_dtype=torch.float32)
+        block.down = bnb.nn.Linear4bit(1024, 256, bias=False, compute_dtype=torch.float32)
     optimizer = torch.optim.AdamW(
         weight for block in model.cuda() for weight in block.up.parameters()
     )
@@ -160,7 +178,8 @@ def four_bit_blocks_are_recomputed():
     vramgov.unwrap(model)
 
 
-def the_scaler_reads_what_has_arrived():
+@on_card(memory="8GiB")
+def test_the_scaler_reads_what_has_arrived(monkeypatch):
     seen, unscale = [], torch._amp_foreach_non_finite_check_and_unscale_
 
     def watched(gradients, found, inverse):
@@ -169,7 +188,7 @@ def the_scaler_reads_what_has_arrived():
             found.fill_(1)  # an overflow
         return unscale(gradients, found, inverse)
 
-    torch._amp_foreach_non_finite_check_and_unscale_ = watched
+    monkeypatch.setattr(torch, "_amp_foreach_non_finite_check_and_unscale_", watched)
     replicate = torch.amp.grad_scaler._MultiDeviceReplicator.get
     model, x = blocks(3, 256), torch.ones(8, 256).cuda()
     optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler()
@@ -188,7 +207,8 @@ def the_scaler_reads_what_has_arrived():
     assert torch.amp.grad_scaler._MultiDeviceReplicator.get is replicate
 
 
-def values_on_the_host_are_read_once_they_have_arrived():
+@on_card(memory="8GiB")
+def test_values_on_the_host_are_read_once_they_have_arrived():
     model = nn.Linear(16, 5).cuda()
     batch = torch.ones(8, 16).cuda(), torch.zeros(8, dtype=torch.long).cuda(), torch.ones(8).cuda()
 
@@ -211,7 +231,8 @@ def values_on_the_host_are_read_once_they_have_arrived():
             assert torch.stack(counts).isfinite().all()
 
 
-def a_pinned_batch_may_be_refilled_after_the_step():
+@on_card(memory="8GiB")
+def test_a_pinned_batch_may_be_refilled_after_the_step():
     model, batch = blocks(2, 64), torch.zeros(8, 64).pin_memory()
     for largest in None, 2:
         policy = vramgov.Policy(max_micro_batch=largest)
@@ -224,10 +245,15 @@ def a_pinned_batch_may_be_refilled_after_the_step():
     batch.fill_(9)
 
 
-def gradients_are_awaited_beside_the_thread_that_launches_kernels():
+@on_card(memory="8GiB")
+def test_gradients_are_awaited_beside_the_thread_that_launches_kernels(monkeypatch):
     model, waiting, launching = blocks(3, 1024), [], set()
     wait = torch.cuda.Event.synchronize
-    torch.cuda.Event.synchronize = lambda self: (waiting.append(threading.get_ident()), wait(self))
+    monkeypatch.setattr(
+        torch.cuda.Event,
+        "synchronize",
+        lambda self: (waiting.append(threading.get_ident()), wait(self)),
+    )
 
     def loss_of(piece):
         loss = model(piece).mean()
@@ -239,11 +265,3 @@ def gradients_are_awaited_beside_the_thread_that_launches_kernels():
             waiting.clear(), launching.clear()
             governor.step(torch.ones(1, 1024), loss_of)
     assert len(waiting) >= 4 and launching and launching.isdisjoint(waiting)
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        globals()[name]()
-        torch.cuda.synchronize()
-        assert counters().races == 0
-        gc.collect()

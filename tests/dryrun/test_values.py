@@ -1,4 +1,4 @@
-"""The values that a job reads. test_dryrun_values.py runs this on the card."""
+"""The values that a program reads on the dry-run GPU."""
 
 import copy
 import io
@@ -8,13 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import vramgov
+from support.gpu import needs_cuda_torch
+from support.processes import (
+    on_card,
+)
 from vramgov import dryrun
+
+transformers = pytest.importorskip("transformers")
+pytestmark = [needs_cuda_torch, on_card(count=2)]
 
 MIB = 1 << 20
 POISON = -1
