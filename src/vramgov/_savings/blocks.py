@@ -9,26 +9,22 @@ _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The outermost modules that repeat, and the layers that lie between them."""
-    counts = Counter(type(one) for one in model.modules())
-
-    def is_layer(module: nn.Module) -> bool:
-        return all(name == "parametrizations" for name, _ in module.named_children())
-
-    def holds_blocks(module: nn.Module) -> bool:
-        """As a stage of a ResNet does, and either half of an encoder-decoder."""
-        lists = [one for one in (module, *module.children()) if isinstance(one, _LISTS)]
-        kinds = Counter(type(one) for each in lists for one in each.children() if not is_layer(one))
-        return max(kinds.values(), default=0) > 1 or any(len(each) > 8 for each in lists)
+    counts = Counter(map(type, model.modules()))
 
     def walk(module: nn.Module) -> list[nn.Module]:
         found = []
         for child in module.children():
             repeats = counts[type(child)] > 1 and not isinstance(child, _LISTS[1:])
-            is_block = is_layer(child) or (repeats and not holds_blocks(child))
+            is_block = _is_layer(child) or (repeats and not _holds_blocks(child))
             found += [child] if is_block else walk(child)
         return found
 
     return [*dict.fromkeys(walk(model))] or [model]
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The blocks without the single layers between them."""
+    return [block for block in find_blocks(model) if block is not model and not _is_layer(block)]
 
 
 def count_later_twins(model: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, int]:
@@ -41,3 +37,15 @@ def count_later_twins(model: nn.Module, blocks: set[nn.Module]) -> dict[nn.Modul
             counts[block] = seen[kind]
             seen[kind] += 1
     return counts
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return all(name == "parametrizations" for name, _ in module.named_children())
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    """As a stage of a ResNet does, and either half of an encoder-decoder."""
+    lists = [part for part in (module, *module.children()) if isinstance(part, _LISTS)]
+    entries = [entry for container in lists for entry in container.children()]
+    kinds = Counter(type(entry) for entry in entries if not _is_layer(entry))
+    return max(kinds.values(), default=0) > 1 or any(len(container) > 8 for container in lists)

@@ -91,10 +91,11 @@ class Copies:
         self._ahead.update((one.source, weakref.ref(one)) for one in kept if one.source is not None)
         self.users += 1
         try:
-            with _torch.watching_data(self.writes):
-                yield
+            _torch.watch_data(self.writes, True)
+            yield
         finally:
             self.users -= 1
+            _torch.watch_data(self.writes, self.users > 0)
             self.drop()
 
     @contextmanager

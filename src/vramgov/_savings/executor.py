@@ -3,8 +3,10 @@
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
 from itertools import compress
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from torch.optim import Optimizer
 from .. import _core, _torch, dryrun
 from .._core import Home, Keeping
 from .._memory import Memory
+from . import backward
 from .blocks import count_later_twins, find_blocks
 from .copies import Copies
 from .forward import Forward
@@ -20,7 +23,7 @@ from .host_budget import HostBudget
 from .iteration import BlockCall, Iteration, Orders, Traits
 from .logits import output_layers
 from .mover import Mover
-from .passes import Passes
+from .passes import Owner, Passes
 from .sizes import Sizes
 from .slices import Slicer
 from .stash import Stash
@@ -30,11 +33,26 @@ from .weights import Weights
 _MARK = "_vramgov_forward"
 
 
-class PlanExecutor:
-    """From `install` to `remove`, it stands before the `forward` of the blocks and their parents.
+@dataclass
+class Profile:
+    """What a measured step has shown."""
 
-    Its owner chooses between `survey` and `follow` before each round, in `before_round` at the
-    latest.
+    planner: _core.Planner
+    visits: list[BlockCall]
+    staying: list[int]  # the groups of weights that could not be offloaded
+    is_outdated: bool = False  # a step has called a block that it does not know
+
+
+class _ProfileRequest(NamedTuple):
+    keeps_weights: bool
+    on_end: Callable[[Profile], None]
+    on_failure: Callable[[], None]
+
+
+class PlanExecutor:
+    """From `install` to `remove`, it intercepts the `forward` of the blocks and their parents.
+
+    The savings manager chooses between `begin_profile` and `follow` before each iteration.
     """
 
     def __init__(
@@ -56,22 +74,34 @@ class PlanExecutor:
         )
         self.sizes = Sizes(self.weights, self.slicer, self.mover, optimizer, memory)
         self._copies = Copies(self.weights, self.mover)
-        self.passes = Passes(blocks, self.weights, self._copies, self._begin_round)
+        self.passes = Passes(blocks, self.weights, self._copies, self._begin_iteration)
         self.before_round: Callable[[list[Tensor]], None] | None = None
-        self.owner: Any = None  # `wrap`'s
         self.room_bytes = _core.UNLIMITED
-        self.planner: _core.Planner | None = None
+        self.profile: Profile | None = None
         self.plan: _core.SavingsPlan | None = None
-        self.visits: list[BlockCall] = []
-        self._has_new_visits = False
-        self._staying: list[int] = []  # the groups that the planner knows must stay
         self.orders = Orders()
         self._traits = Traits(output_layers(model))
-        #: Whether a survey leaves on the device what that has room for.
-        self.prefers_device = False
-        self._surveys = self._keeps_weights = self._has_failed_survey = False
+        self._request: _ProfileRequest | None = None
+        self._profiled: set[Tensor] = set()  # parameters that were trained in a measured step
+        self._last_covered: list[Tensor] = []  # found among those; tensors hash slowly
         self._installed = ExitStack()
         self._patched: list[nn.Module] = []
+
+    @property
+    def owner(self) -> Owner | None:
+        return self.passes.owner
+
+    def set_owner(self, owner: Owner | None) -> None:
+        self.passes.owner = owner
+        self.before_round = owner.before_iteration if owner else None
+
+    @property
+    def planner(self) -> _core.Planner | None:
+        return self.profile.planner if self.profile else None
+
+    @property
+    def visits(self) -> list[BlockCall]:
+        return self.profile.visits if self.profile else []
 
     def install(self) -> None:
         blocks = self.passes.blocks
@@ -89,8 +119,10 @@ class PlanExecutor:
                 )
         self.slicer.install(self.weights, self.steps_in_slices, self._prepare_step)
         self._installed.enter_context(closing(HostBudget(self.device)))
+        self._installed.callback(backward.listen(self.passes))
+        self._installed.callback(_torch.data_patch.hold(self))
         if self.mover.on_gpu:
-            self._installed.enter_context(_torch.scaler_waits_for_copies())
+            self._installed.callback(_torch.scaler_patch.hold(self))
 
     def remove(self) -> None:
         """Raises torch's out-of-memory error, and stays, if the weights do not fit the device."""
@@ -99,8 +131,8 @@ class PlanExecutor:
         self.mover.tier.release_idle()
 
     def abandon(self) -> None:
-        """Leaves the weights where they are, for another saver's `arrive`."""
-        self.passes.abandon_round()
+        """Leaves the weights where they are, for another executor's `arrive`."""
+        self.passes.abandon_iteration()
         self.mover.synchronize()
         for module in self._patched:
             vars(module).pop(_MARK).retire()
@@ -108,18 +140,22 @@ class PlanExecutor:
             if isinstance(table := _torch.tensor_tables(module)[0], Table):
                 _torch.set_parameter_table(module, table.copy())
         self._patched.clear()
-        self.owner = self.before_round = self.passes.on_failure = self.plan = None
+        self.set_owner(None)
+        self.plan = self._request = None
         self.slicer.remove()
         self._installed.close()
-        _torch.stop_watching_data()
 
     def knows_every_parameter(self) -> bool:
         return self.weights.group_of.keys() == {*self.model.parameters()}
 
-    @property
-    def has_changed(self) -> bool:
-        """Since the survey, in a way that no plan allows for."""
-        return self._has_new_visits or self._staying != self._staying_now()
+    def is_covered_by(self, profile: Profile) -> bool:
+        """False once the model has changed in a way that no plan from `profile` allows for."""
+        trained = self.weights.trained
+        if not _core.are_identical(trained, self._last_covered):
+            if not self._profiled.issuperset(trained):
+                return False
+            self._last_covered = trained
+        return not profile.is_outdated and profile.staying == self._staying_now()
 
     def _staying_now(self) -> list[int]:
         return [one.index for one in self.weights.groups if not one.is_movable]
@@ -129,26 +165,17 @@ class PlanExecutor:
         self.weights.settle(self.sizes.homes_away())
         self._drop_plan()
 
-    def _leave_unless_roomy(self) -> None:
-        may_keep = self.prefers_device and not self._has_failed_survey
-        self._keeps_weights = may_keep and _core.has_room_for_weights(
-            self.sizes.groups(), self.sizes.situation(self.room_bytes)
-        )
-        if self._keeps_weights:
-            self._drop_plan()
-        else:
-            self.leave_device()
-
     def _drop_plan(self) -> None:
-        self.plan, self.orders, self._surveys = None, Orders(), False
+        self.plan, self.orders, self._request = None, Orders(), None
         self.mover.set_window(0)
         self.expect_pieces(False)
 
-    def arrive(self) -> None:
+    def arrive(self, keeps_weights: bool = False) -> None:
         """Brings to the device all that is not to live in the lower tier."""
         self.passes.takes_host_inputs = True
         self.weights.adopt_away()
-        self._leave_unless_roomy()
+        if not keeps_weights:
+            self.leave_device()
         for group in self.weights.groups:
             for one in group.parameters if group.home is Home.device else ():
                 self.weights.move(one, away=False)
@@ -157,19 +184,25 @@ class PlanExecutor:
                 {name: one.to(self.device) for name, one in table.items() if one is not None}
             )
 
-    def survey(self) -> None:
-        """The next round is measured."""
-        self._leave_unless_roomy()
-        self.planner, self._surveys = None, True
+    def begin_profile(
+        self, keeps_weights: bool, on_end: Callable[[Profile], None], on_failure: Callable[[], None]
+    ) -> None:
+        """The next iteration is measured. `on_failure` is called if it runs out of memory."""
+        self.passes.abandon_iteration()
+        if keeps_weights:
+            self._drop_plan()
+        else:
+            self.leave_device()
+        self.profile, self._request = None, _ProfileRequest(keeps_weights, on_end, on_failure)
 
-    def note_failed_survey(self) -> None:
-        """It ran out of memory, so later ones begin with all that can leave the device away."""
-        self._has_failed_survey = True
+    def end_profile(self) -> None:
+        self.passes.abandon_iteration()
+        self._request = None
 
-    def follow(self, plan: _core.SavingsPlan) -> bool:
-        """Says whether anything has changed."""
+    def follow(self, profile: Profile, plan: _core.SavingsPlan) -> None:
         is_same = self.plan is not None and plan.does_the_same_as(self.plan)
-        if not is_same:
+        if not is_same or profile is not self.profile:
+            self.profile = profile
             self.plan = None
             groups = self.weights.groups
             homes = [
@@ -186,12 +219,12 @@ class PlanExecutor:
                 set(compress(self.visits, plan.is_eager)),
                 needs_hooks=bool(sends) or Home.streamed in homes,
             )
-        self.plan, self._surveys = plan, False
-        return not is_same
+        self.plan, self._request = plan, None
 
     def situation(self, room_bytes: int) -> _core.Situation:
-        self.room_bytes = room_bytes
-        return self.sizes.situation(room_bytes)
+        self.room_bytes, trained = room_bytes, self.weights.trained
+        stamp = len(trained), sum(parameter.grad is None for parameter in trained)
+        return self.sizes.situation(room_bytes, stamp)
 
     def expect_pieces(self, is_split: bool) -> None:
         """A governor weighs pieces by their operators, so it must see those of the loss too."""
@@ -237,7 +270,7 @@ class PlanExecutor:
         peak_bytes = self.plan.peak_bytes if self.plan else used_bytes + 2 * largest_bytes
         return min(peak_bytes, self.room_bytes) - used_bytes
 
-    def _begin_round(self, inputs: list[Tensor]) -> Iteration | None:
+    def _begin_iteration(self, inputs: list[Tensor]) -> Iteration | None:
         if self.before_round:
             self.before_round(inputs)
         self.slicer.stay_innermost()
@@ -246,9 +279,9 @@ class PlanExecutor:
             return None
         self.sizes.keep_room_for_gradients()
         survey = stash = None
-        if self._surveys:
+        if request := self._request:
             blocks = sum(any(True for _ in block.children()) for block in self.passes.blocks)
-            policy = _core.ProfilingPolicy(self.room_bytes, self._keeps_weights, blocks)
+            policy = _core.ProfilingPolicy(self.room_bytes, request.keeps_weights, blocks)
             # A governor has other ways left, such as waiting.
             twins = count_later_twins(self.model, self.passes.blocks) if self.owner else {}
             stash = Stash(
@@ -258,23 +291,30 @@ class PlanExecutor:
                 self.mover,
                 self._memory,
                 twins,
-                self.note_failed_survey,
+                request.on_failure,
             )
             self.passes.peak_meter, self._copies.stash = stash.peak_meter, weakref.ref(stash)
             survey = _core.Profiler(self.sizes.groups(), stash.peak_meter)
             self._copies.survey, self.mover.time_copies = survey, survey.copied
-        return Iteration(self.orders, self._copies, self._traits, survey, stash, self._end_round)
+        on_end = partial(self._end_iteration, request, len(self.passes.blocks))
+        return Iteration(self.orders, self._copies, self._traits, survey, stash, on_end)
 
-    def _end_round(self, ended: Iteration) -> None:
+    def _end_iteration(
+        self, request: _ProfileRequest | None, blocks: int, ended: Iteration
+    ) -> None:
         if ended.survey is None:
-            self._has_new_visits |= not self.orders.keeping.keys() >= {*ended.visits}
-        else:
-            self._staying = self._staying_now()
-            for group in self._staying:
+            if self.profile and self.plan and not self.orders.keeping.keys() >= {*ended.visits}:
+                self.profile.is_outdated = True
+        elif request is not None and request is self._request:
+            staying = self._staying_now()
+            for group in staying:
                 ended.survey.must_stay(group)
-            self.planner = _core.Planner(ended.survey.finish(dryrun.active()))
-            self.visits, self._has_new_visits, self._surveys = ended.visits, False, False
-        self.passes.abandon_round()
+            planner = _core.Planner(ended.survey.finish(dryrun.active()))
+            self.profile = Profile(planner, ended.visits, staying, len(self.passes.blocks) > blocks)
+            self._profiled.update(self.weights.trained)
+            self._request = None
+            request.on_end(self.profile)
+        self.passes.abandon_iteration()
         self.mover.tier.end_step()
 
 
@@ -288,7 +328,7 @@ def take_over(model: nn.Module) -> None:
     for executor in dict.fromkeys(filter(None, map(executor_of, model.modules()))):
         if executor.owner is None:
             executor.remove()
-        elif executor.owner.yields and executor.model is model:
+        elif executor.owner.yields_to_governor and executor.model is model:
             executor.owner.close()
         else:
             raise _core.InvalidInput(

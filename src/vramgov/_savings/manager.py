@@ -1,7 +1,8 @@
-"""A governor's use of savings: they come when splitting is not enough, and go when it is."""
+"""Profiles a model, and puts plans into effect. `wrap` and the gradient engine both use it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,8 +14,7 @@ from .. import _core
 from .._core import Aim, Demand
 from .._memory import Memory
 from .._memory.oom import is_out_of_memory, release_frames
-from .executor import PlanExecutor, executor_of
-from .iteration import BlockCall
+from .executor import PlanExecutor, Profile, executor_of
 from .summary import summarise
 
 log = logging.getLogger("vramgov")
@@ -22,12 +22,16 @@ log = logging.getLogger("vramgov")
 
 @dataclass
 class SavingsState:
-    """What the savings know of one function on one kind of batch."""
+    """What has been measured and planned for one function on one kind of batch."""
 
-    planner: _core.Planner | None = None
-    visits: list[BlockCall] = field(default_factory=list)
+    profile: Profile | None = None
     profile_scaler: _core.ProfileScaler = field(default_factory=_core.ProfileScaler)
     plan: _core.SavingsPlan | None = None  # the last one followed
+    accumulates: bool = False  # its backward passes add to gradients that are already there
+
+    @property
+    def planner(self) -> _core.Planner | None:
+        return self.profile.planner if self.profile else None
 
     @property
     def piece_samples(self) -> int:
@@ -35,30 +39,38 @@ class SavingsState:
 
 
 class SavingsManager:
+    """In the user's `own_loop` no step can be retried. Plans then leave more memory free, the
+    executor stays installed, and profiled steps keep on the device what fits there."""
+
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer | None, device: torch.device, memory: Memory
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        device: torch.device,
+        memory: Memory,
+        own_loop: bool = False,
     ) -> None:
-        self._parts = model, optimizer, device, memory
+        self._new_executor = partial(PlanExecutor, model, optimizer, device, memory)
+        self._own_loop = own_loop
         self._executor: PlanExecutor | None = None
-        self.is_stranded = False  # with weights away that must be on the device
+        self._has_failed_profile = False
+        self.is_stranded = False  # weights are offloaded that must be on the device
 
     @property
     def executor(self) -> PlanExecutor | None:
-        """Nothing while the model is as the user made it."""
+        """None while the model is as the user made it."""
         executor = self._executor
         return executor if executor and executor_of(executor.model) is executor else None
 
-    def engage(self) -> PlanExecutor:
-        if self.executor is None:
-            self._executor = self._executor or PlanExecutor(*self._parts)
-            self._executor.install()
-        assert self._executor is not None
+    def prepare(self) -> PlanExecutor:
+        """The executor, without installing it."""
+        self._executor = self._executor or self._new_executor()
         return self._executor
 
-    def require_room(self, room_bytes: int) -> None:
-        """Raises `DoesNotFit`, before anything has moved, if the host is too small to help."""
-        self._executor = self._executor or PlanExecutor(*self._parts)
-        self._executor.sizes.require_room(room_bytes)
+    def engage(self) -> PlanExecutor:
+        if self.executor is None:
+            self.prepare().install()
+        return self.prepare()
 
     def disengage(self) -> bool:
         """False if the weights do not fit the device, and so stay where they are."""
@@ -66,66 +78,142 @@ class SavingsManager:
         return executor is None or (not self.is_stranded and _fits(executor.remove))
 
     def forget(self) -> None:
-        """The model's parameters have changed. A new saver takes over the weights that are away."""
+        """The model's parameters have changed. A new executor takes over the offloaded weights."""
         executor = None if self.disengage() else self.executor
         self._executor = None
         if executor is not None:
             executor.abandon()
-            self.is_stranded = not _fits(self.engage().arrive)
+            self.is_stranded = not _fits(self.arrive)
         if self.is_stranded:
             raise _core.DoesNotFit(
                 "The model's parameters have changed, and those that must now stay on the device "
                 "do not fit it. Train fewer, or give them all to one of torch's own optimizers."
             )
 
+    def require_room(self, room_bytes: int) -> None:
+        """Raises `DoesNotFit`, before anything has moved, if the host is too small to help."""
+        self.prepare().sizes.require_room(room_bytes)
+
+    def arrive(self, room_bytes: int = 0, aim: Aim = Aim.least) -> None:
+        """Brings a model from another device, except for the weights that are to be offloaded."""
+        self.engage().arrive(self._keeps_weights(room_bytes, aim))
+
+    def leave_device(self, state: SavingsState | None = None) -> None:
+        """Offloads all that can be. Until the next `follow`, every activation is offloaded too."""
+        self.engage().leave_device()
+        if state is not None:
+            state.plan = None
+
+    def discard_attempt(self) -> None:
+        """Frees all that a failed attempt has saved. Its graph can no longer be used."""
+        if executor := self.executor:
+            executor.passes.discard_iteration()
+
+    def needs_profile(self, state: SavingsState, demand: Demand) -> bool:
+        profile, scaler = state.profile, state.profile_scaler
+        if profile is None or not self.prepare().is_covered_by(profile):
+            return True
+        if self._own_loop:
+            return scaler.is_outgrown_by(demand.elements_per_sample)
+        return scaler.wants_survey(demand, state.piece_samples)
+
+    def begin_profile(self, state: SavingsState, demand: Demand, aim: Aim, samples: int) -> None:
+        """Measures the next forward pass. `state` gets the result after its backward pass."""
+
+        def on_end(profile: Profile) -> None:
+            state.profile, state.plan = profile, None
+            state.profile_scaler.surveyed(samples, demand.elements_per_sample)
+
+        executor = self.engage()
+        executor.room_bytes = demand.room_bytes
+        keeps_weights = self._keeps_weights(demand.room_bytes, aim)
+        executor.begin_profile(keeps_weights, on_end, self.note_failed_profile)
+
+    def note_failed_profile(self) -> None:
+        """It ran out of memory, so later ones begin with the weights offloaded."""
+        self._has_failed_profile = True
+
+    @contextmanager
+    def profiling(self, state: SavingsState, demand: Demand, samples: int = 0) -> Iterator[None]:
+        """Measures the one real forward and backward pass within it, under the leanest savings.
+
+        The gradients are those of a plain pass. `samples` is for a pass on a part of the batch.
+        """
+        if not samples:
+            state.profile_scaler.begin_survey(demand)
+        try:
+            self.begin_profile(state, demand, Aim.least, samples or demand.samples)
+            yield
+        except BaseException:
+            self.discard_attempt()
+            raise
+        finally:
+            self.engage().end_profile()
+
     def survey(
         self, state: SavingsState, demand: Demand, aim: Aim, run: Callable[[int], bool]
     ) -> None:
-        """`run` tries so many samples, undoes them, and says whether they fitted."""
+        """For a repeatable call. `run` tries so many samples, undoes them, and says if they fit."""
         measure = partial(self._measure, state, demand, run)
         if any(map(measure, state.profile_scaler.begin_survey(demand))):
             piece_samples = self._best_plan(state, demand, aim).piece_samples
-            state.plan = None
             if samples := state.profile_scaler.second_survey(demand, piece_samples):
                 measure(samples)
 
     def _measure(
         self, state: SavingsState, demand: Demand, run: Callable[[int], bool], samples: int
     ) -> bool:
-        executor = self.engage()
-        executor.room_bytes = demand.room_bytes
-        executor.survey()
-        try:
-            blocks = len(executor.passes.blocks)
+        before = state.profile
+        with self.profiling(state, demand, samples):
             fits = run(samples)
-            if fits and len(executor.passes.blocks) > blocks:
-                fits = run(samples)
-        finally:
-            executor.leave_device()
-        if fits:
-            state.planner, state.visits = executor.planner, executor.visits
-            state.profile_scaler.surveyed(samples, demand.elements_per_sample)
-        return fits and state.planner is not None
+            self.discard_attempt()
+        has_profile = fits and state.profile is not before
+        # The pass may have shown that a module which calls none of its parts is a block.
+        if has_profile and state.profile and state.profile.is_outdated:
+            return self._measure(state, demand, run, samples)
+        return has_profile
 
-    def _best_plan(self, state: SavingsState, demand: Demand, aim: Aim) -> _core.SavingsPlan:
-        assert state.planner is not None
-        situation = self.engage().situation(demand.room_bytes)
-        return state.planner.follow(state.profile_scaler.sized(situation, demand), aim)
+    def follow(
+        self, state: SavingsState, demand: Demand, aim: Aim, even_if_short: bool = False
+    ) -> bool:
+        """Puts the best plan into effect, and says whether that is a new one.
 
-    def follow(self, state: SavingsState, demand: Demand, aim: Aim) -> bool:
-        """Puts the best plan into effect, and says whether that is a new one."""
+        If none fits, all leaves the device, or `even_if_short` the leanest plan is followed.
+        """
+        assert state.profile is not None
         plan, executor = self._best_plan(state, demand, aim), self.engage()
         is_new = state.plan is None or not plan.does_the_same_as(state.plan)
         state.plan = plan
-        if executor.visits is not state.visits:
-            executor.visits, executor.plan = state.visits, None
-        is_plain = plan.fits and plan.saves_nothing and self.disengage()
-        # A neighbour may be quicker than the weights.
-        if not (is_plain or (plan.fits and _fits(partial(executor.follow, plan)))):
+        is_plain = plan.fits and plan.saves_nothing and not self._own_loop and self.disengage()
+        # A neighbour may take the memory before the weights have come back.
+        move = partial(executor.follow, state.profile, plan)
+        if not (is_plain or ((plan.fits or even_if_short) and _fits(move))):
             executor.leave_device()
-        if is_new:
+        if is_new and log.isEnabledFor(logging.DEBUG):
             log.debug("New plan:\n%s", summarise(executor) or "No savings.")
         return is_new
+
+    def tighten(self, state: SavingsState) -> bool:
+        """The plan ran out of memory, so later ones are leaner. False if it was the leanest."""
+        return state.planner is not None and state.planner.failed()
+
+    def situation(self, state: SavingsState, demand: Demand) -> _core.Situation:
+        executor, scaler = self.prepare(), state.profile_scaler
+        situation = executor.situation(demand.room_bytes)
+        situation.accumulates, situation.can_retry = state.accumulates, not self._own_loop
+        return scaler.sized(situation, scaler.largest_demand() if self._own_loop else demand)
+
+    def _best_plan(self, state: SavingsState, demand: Demand, aim: Aim) -> _core.SavingsPlan:
+        assert state.planner is not None
+        return state.planner.follow(self.situation(state, demand), aim)
+
+    def _keeps_weights(self, room_bytes: int, aim: Aim) -> bool:
+        sizes = self.prepare().sizes
+        return (
+            aim is not Aim.least
+            and not self._has_failed_profile
+            and _core.has_room_for_weights(sizes.groups(), sizes.situation(room_bytes))
+        )
 
 
 def _fits(move: Callable[[], object]) -> bool:

@@ -1,8 +1,8 @@
-"""Takes the calls of a model and of its blocks, and groups them into rounds."""
+"""Takes the calls of a model and of its blocks, and groups them into iterations."""
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,43 +14,63 @@ from .peak_meter import PeakMeter
 from .weights import Weights
 
 
+class Owner(Protocol):
+    """Drives the savings in the user's own loop."""
+
+    @property
+    def yields_to_governor(self) -> bool: ...
+    @property
+    def awaits_backward(self) -> bool: ...
+    def before_iteration(self, inputs: list[Tensor]) -> None: ...
+    def after_backward(self) -> None: ...
+    def on_failure(
+        self, error: BaseException, block: nn.Module | None, in_backward: bool
+    ) -> None: ...
+    def close(self) -> None: ...
+
+
 class Passes:
-    """`begin_round` gets the inputs, and gives nothing if there is nothing to save."""
+    """`begin_iteration` gets the inputs, and gives nothing if there is nothing to save."""
 
     def __init__(
         self,
         blocks: list[nn.Module],
         weights: Weights,
         copies: Copies,
-        begin_round: Callable[[list[Tensor]], Iteration | None],
+        begin_iteration: Callable[[list[Tensor]], Iteration | None],
     ) -> None:
         self.blocks = set(blocks)
-        self.on_failure: Callable[[BaseException], None] | None = None
-        self.peak_meter: PeakMeter | None = None  # of the last round, if that was a survey
+        self.owner: Owner | None = None
+        self.peak_meter: PeakMeter | None = None  # of the last iteration, if that was a survey
         self._weights = weights
         self._copies = copies
         self._mover = copies.mover
-        self._begin_round = begin_round
-        self._round: Callable[[], Iteration | None] = lambda: None
+        self._begin_iteration = begin_iteration
+        self._iteration: Callable[[], Iteration | None] = lambda: None
         self._running: Iteration | None = None
         self._in_block = False
         self._last_block: nn.Module | None = None
         self.takes_host_inputs = False
 
-    @property
-    def place(self) -> tuple[nn.Module | None, bool]:
-        """The block that the round has got to, and whether in its backward pass."""
-        running = self._round()
-        reached = running.reached if running else None
-        return (self._last_block, False) if reached is None else (reached, True)
+    def after_backward(self, error: BaseException | None) -> None:
+        iteration, owner = self._iteration(), self.owner
+        if error is None:
+            if owner:
+                owner.after_backward()
+            return
+        block = iteration.reached if iteration else None
+        if block is not None:
+            self._mover.synchronize()
+            self.abandon_iteration()
+        # A plan that saves nothing has no iterations.
+        if owner and (iteration or owner.awaits_backward):
+            owner.on_failure(error, block, in_backward=True)
 
-    @property
-    def is_open(self) -> bool:
-        """A round awaits its backward pass."""
-        return self._round() is not None
+    def discard_iteration(self) -> None:
+        self.abandon_iteration()
 
-    def abandon_round(self) -> None:
-        self._round = lambda: None
+    def abandon_iteration(self) -> None:
+        self._iteration = lambda: None
         self._copies.survey = self._mover.time_copies = None
         if stash := self._copies.stash():
             stash.close()
@@ -82,7 +102,7 @@ class Passes:
             self._weights.repair()
             args, kwargs = self._on_device(args, kwargs)
         trains = torch.is_grad_enabled() and not is_recomputed
-        running = self._round_for(args, kwargs) if trains else None
+        running = self._iteration_for(args, kwargs) if trains else None
         try:
             if not is_recomputed:
                 self._copies.begin_forward()
@@ -97,9 +117,9 @@ class Passes:
                 return outputs
         except BaseException as error:
             if trains:
-                self.abandon_round()
-                if self.on_failure:
-                    self.on_failure(error)
+                self.abandon_iteration()
+                if self.owner:
+                    self.owner.on_failure(error, self._last_block, in_backward=False)
             raise
         finally:
             self._running = None
@@ -122,10 +142,10 @@ class Passes:
 
         return _torch.map_tensors(Tensor, moved, (args, kwargs))
 
-    def _round_for(self, args: Any, kwargs: dict[str, Any]) -> Iteration | None:
-        running = self._round()
+    def _iteration_for(self, args: Any, kwargs: dict[str, Any]) -> Iteration | None:
+        running = self._iteration()
         if running is None or not running.goes_on:
-            self.abandon_round()
-            if running := self._begin_round(_torch.tensors_in((args, kwargs))):
-                self._round = weakref.ref(running)
+            self.abandon_iteration()
+            if running := self._begin_iteration(_torch.tensors_in((args, kwargs))):
+                self._iteration = weakref.ref(running)
         return running

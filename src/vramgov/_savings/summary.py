@@ -8,7 +8,7 @@ from torch import nn
 
 from .._core import Home, Keeping, SavingsPlan, format_size
 from .._text import table
-from .executor import PlanExecutor
+from .executor import PlanExecutor, Profile
 
 _WORDS = {
     Keeping.selective: "recompute all but products",
@@ -123,12 +123,10 @@ def list_savings(plan: Plan | None) -> str:
     return "; ".join(f"{one.what} ({format_size(one.saved_bytes)})" for one in savings)
 
 
-def describe_peak(executor: PlanExecutor, plan: SavingsPlan) -> str:
-    if not 0 <= plan.peak_visit < len(executor.visits):
+def describe_peak(model: nn.Module, profile: Profile, plan: SavingsPlan) -> str:
+    if not 0 <= plan.peak_visit < len(profile.visits):
         return "the optimizer's step"
-    return describe_pass(
-        executor.model, executor.visits[plan.peak_visit][0], plan.peaks_in_backward
-    )
+    return describe_pass(model, profile.visits[plan.peak_visit][0], plan.peaks_in_backward)
 
 
 def _shorten(names: tuple[str, ...]) -> str:

@@ -106,6 +106,9 @@ class Weights:
             yield parameter.grad
         yield from (one for one in self.state_of(parameter).values() if torch.is_tensor(one))
 
+    def all_tensors(self) -> Iterator[Tensor]:
+        return (tensor for parameter in self.group_of for tensor in self.tensors_of(parameter))
+
     def resident_bytes(self) -> int:
         device, is_lower = self._mover.device, self._mover.is_lower
         return sum(

@@ -8,8 +8,8 @@ from .layout import *  # noqa: F403
 from .loading import *  # noqa: F403
 from .lone_rank import *  # noqa: F403
 from .modes import *  # noqa: F403
+from .patches import *  # noqa: F403
 from .ranks import *  # noqa: F403
-from .scaler import *  # noqa: F403
 from .sharding import *  # noqa: F403
 from .tensors import *  # noqa: F403
 from .training import *  # noqa: F403

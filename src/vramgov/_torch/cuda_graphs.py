@@ -1,8 +1,6 @@
 """The CUDA graphs of torch.compile. Its modules are slow to import, so they are only looked up."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -15,20 +13,6 @@ def has_cuda_graphs() -> bool:
         return False
     containers = getattr(trees.local, "tree_manager_containers", {})
     return any(one.tree_manager is not None for one in containers.values())
-
-
-@contextmanager
-def without_cuda_graphs() -> Iterator[None]:
-    """Compiled code launches its kernels one by one. Nothing is compiled again for that."""
-    if (config := sys.modules.get("torch._inductor.config")) is None:
-        yield
-        return
-    triton = config.triton  # `config.patch` takes four times as long
-    sizes, triton.cudagraph_capture_sizes = triton.cudagraph_capture_sizes, ()
-    try:
-        yield
-    finally:
-        triton.cudagraph_capture_sizes = sizes
 
 
 def free_cuda_graphs() -> None:

@@ -12,8 +12,6 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .training import around_backward
-
 Op = Callable[..., Any]
 
 _NUMBER_TYPES = {"Tensor", "number", "float", "Optional[Tensor]", "Optional[number]"}
@@ -229,29 +227,6 @@ def unobserved() -> Iterator[None]:
     with hiding, torch.no_grad():
         with nullcontext() if is_checked else torch._C._DisableTorchDispatch():
             yield
-
-
-class BackwardWatch:
-    """`around_backward` that can be taken off, unless something else has been put over it."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self._arguments = arguments
-        self._entries: list[Any] = []  # torch's, and ours
-
-    def start(self) -> None:
-        if not self._entries:
-            before = _backward_entry()
-            around_backward(*self._arguments)
-            self._entries = [before, _backward_entry()]
-
-    def stop(self) -> None:
-        if self._entries and _backward_entry() is self._entries[1]:
-            vars(torch.autograd)["_engine_run_backward"] = self._entries[0]
-            self._entries = []
-
-
-def _backward_entry() -> Any:
-    return vars(torch.autograd)["_engine_run_backward"]
 
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl

@@ -1,10 +1,8 @@
 """Tensors and modules."""
 
 import operator
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -118,54 +116,6 @@ def has_storage(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and torch._C._has_storage(tensor)
 
 
-_DATA: Any = vars(torch._C.TensorBase)["data"]
-data_of: Callable[[Tensor], Tensor] = _DATA.__get__  # unseen by watchers
-set_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
-
-
-class DataWatcher(Protocol):
-    """It gives `None` or `False` to leave the matter to torch."""
-
-    def get_data(self, tensor: Tensor) -> Tensor | None: ...
-    def set_data(self, tensor: Tensor, value: Tensor) -> bool: ...
-
-
-_data_watchers: list[tuple[int, DataWatcher]] = []  # each with its thread
-
-
-def _watchers_here() -> list[DataWatcher]:
-    return [one for thread, one in _data_watchers if thread == threading.get_ident()]
-
-
-class _WatchedData:
-    def __get__(self, tensor: Tensor | None, kind: Any = None) -> Any:
-        if tensor is None:
-            return _DATA  # which is what subclasses compare their `func` with
-        for one in _watchers_here():
-            if (alias := one.get_data(tensor)) is not None:
-                return alias
-        return data_of(tensor)
-
-    def __set__(self, tensor: Tensor, value: Tensor) -> None:
-        if not (
-            torch.is_tensor(value) and any(w.set_data(tensor, value) for w in _watchers_here())
-        ):
-            set_data(tensor, value)
-
-
-@contextmanager
-def watching_data(watcher: DataWatcher) -> Iterator[None]:
-    """`.data` runs no operator, so only a descriptor on the class sees it without slowing all else.
-    That stays until `stop_watching_data`, since each change of a class empties Python's caches."""
-    if "data" not in vars(Tensor):
-        Tensor.data = _WatchedData()  # type: ignore[assignment]
-    _data_watchers.append(entry := (threading.get_ident(), watcher))
-    try:
-        yield
-    finally:
-        _data_watchers.remove(entry)
-
-
-def stop_watching_data() -> None:
-    if not _data_watchers and isinstance(vars(Tensor).get("data"), _WatchedData):
-        del Tensor.data
+DATA_DESCRIPTOR: Any = vars(torch._C.TensorBase)["data"]
+data_of: Callable[[Tensor], Tensor] = DATA_DESCRIPTOR.__get__  # unseen by watchers
+set_data: Callable[[Tensor, Tensor], None] = DATA_DESCRIPTOR.__set__

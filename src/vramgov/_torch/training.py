@@ -1,7 +1,7 @@
 """Autograd and optimizers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -79,23 +79,6 @@ def backward_pass_id() -> int:
 
 def in_backward() -> bool:
     return backward_pass_id() != -1
-
-
-def around_backward(
-    context: Callable[[], AbstractContextManager[Any]],
-    on_inputs: Callable[[list[Tensor]], None] | None = None,
-) -> None:
-    """Every backward pass runs in a new `context()`, whose function modes reach its threads. Before
-    that, `on_inputs` gets the tensors whose gradients are asked for by name."""
-    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-
-    def run_inside(*args: Any, **kwargs: Any) -> Any:
-        if on_inputs and len(args) > 4 and args[4]:
-            on_inputs([value for value in args[4] if isinstance(value, Tensor)])
-        with context():
-            return run(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = run_inside  # type: ignore[attr-defined]
 
 
 def saving_hook() -> Any:

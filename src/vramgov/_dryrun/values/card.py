@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import dryrun
-from ..._torch import modes, training
+from ..._torch import modes, patches
 from .arrivals import deliver
 from .calls import Call
 from .card_reads import CardReads, is_worth_following, true_value
@@ -31,7 +31,7 @@ def attach() -> None:
         return
     values = CardValues()
     values.__enter__()  # type: ignore[no-untyped-call]
-    training.around_backward(values.unless_entered)
+    patches.around_backward(values.unless_entered).install()
     around_threads(values.unless_entered)
     save_true_storages()
     follow_offloading()

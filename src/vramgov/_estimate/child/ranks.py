@@ -9,9 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ... import _torch
 from ..._core import Job
+from ..._savings.blocks import repeated_blocks
 from .. import torchrun
 from .recorder import Recorder
-from .setup import repeated_blocks
 
 
 def spread(model: nn.Module, job: Job, recorder: Recorder, has_unused: bool) -> nn.Module:

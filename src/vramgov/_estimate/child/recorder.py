@@ -29,7 +29,7 @@ class Recorder:
         self.after_backward: Callable[[], None] = lambda: None
         self._reset()
         self._hooks: list[RemovableHandle] = []
-        _torch.around_backward(self._backward)
+        _torch.around_backward(self._backward).install()
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
     def _leave_to_parent(self) -> None:

@@ -1,6 +1,5 @@
 """Sets a model and its optimizer up the way a job's options say."""
 
-from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ... import _torch
 from ..._core import InvalidInput, Job
+from ..._savings.blocks import repeated_blocks
 from . import eight_bit
 from .hollow import building
 from .sources import Builder, Built
@@ -98,18 +98,6 @@ def _checkpoint(model: Any) -> None:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     else:
         raise InvalidInput(f"checkpointing needs repeated blocks; {type(model).__name__} has none.")
-
-
-def repeated_blocks(module: nn.Module) -> list[nn.Module]:
-    """The outermost modules that have children, and siblings of their own class in a list."""
-    children = [one for one in module.children() if any(True for _ in one.children())]
-    counts = Counter(map(type, children))
-    is_list = isinstance(module, nn.Sequential | nn.ModuleList)
-    blocks = []
-    for child in children:
-        is_block = is_list and counts[type(child)] > 1 and not isinstance(child, nn.ModuleList)
-        blocks += [child] if is_block else repeated_blocks(child)
-    return blocks
 
 
 def import_lora() -> None:

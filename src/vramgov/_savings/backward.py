@@ -1,0 +1,48 @@
+"""Tells the models with savings how each backward pass has ended. The user calls `backward`, so
+autograd's entry point is the only place where its failure can be seen."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from .. import _torch
+from . import eviction
+
+
+class Listener(Protocol):
+    def after_backward(self, error: BaseException | None) -> None:
+        """The pass may have been another model's."""
+
+
+_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
+
+
+def listen(listener: Listener) -> Callable[[], None]:
+    """Until the result is called, or the listener is collected."""
+    _listeners.add(listener)
+    release = _patch.hold(listener)
+
+    def stop() -> None:
+        _listeners.discard(listener)
+        release()
+
+    return stop
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    listeners = [] if _torch.in_backward() else [*_listeners]
+    try:
+        yield
+    except BaseException as error:
+        for listener in listeners:
+            listener.after_backward(error)
+        raise
+    finally:
+        eviction.stop_if_idle()
+    for listener in listeners:
+        listener.after_backward(None)
+
+
+_patch = _torch.around_backward(_reporting, eviction.before_backward)

@@ -1,0 +1,164 @@
+"""Every change to torch's own modules and classes. Each is installed only while it is in use."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import _MultiDeviceReplicator
+
+from .tensors import DATA_DESCRIPTOR, data_of, set_data
+
+_INHERITED = object()
+
+
+class Patch:
+    """Replaces an attribute of a module or class with `replace(original)` while it has users.
+
+    If another library has patched over it, it cannot be taken out. It then stays, so without users
+    a replacement must behave as the original does.
+    """
+
+    def __init__(self, owner: Any, name: str, replace: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._replace = owner, name, replace
+        self._users: set[object] = set()
+        self._original: Any = None
+        self._replacement: Any = None
+
+    def hold(self, user: object) -> Callable[[], object]:
+        """Until the result is called, or `user` is collected."""
+        ticket = object()
+        release = weakref.finalize(user, self._release, ticket)
+        release.atexit = False
+        self._acquire(ticket)
+        return release
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        ticket = object()
+        try:
+            self._acquire(ticket)
+            yield
+        finally:
+            self._release(ticket)
+
+    def install(self) -> None:
+        """For the rest of the process."""
+        self._acquire(self)
+
+    def _acquire(self, ticket: object) -> None:
+        self._users.add(ticket)
+        if self._replacement is None:
+            self._original = vars(self._owner).get(self._name, _INHERITED)
+            self._replacement = self._replace(getattr(self._owner, self._name))
+        if vars(self._owner).get(self._name, _INHERITED) is self._original:
+            setattr(self._owner, self._name, self._replacement)
+
+    def _release(self, ticket: object) -> None:
+        self._users.discard(ticket)
+        current = vars(self._owner).get(self._name, _INHERITED)
+        if self._users or current is not self._replacement:
+            return
+        if self._original is _INHERITED:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._original)
+        self._replacement = None
+
+
+def around_backward(
+    context: Callable[[], AbstractContextManager[Any]],
+    on_inputs: Callable[[list[Tensor]], None] | None = None,
+) -> Patch:
+    """Every backward pass runs in a new `context()`, whose function modes reach its threads. Before
+    that, `on_inputs` gets the tensors whose gradients are asked for by name."""
+
+    def replace(run: Callable[..., Any]) -> Callable[..., Any]:
+        def run_inside(*args: Any, **kwargs: Any) -> Any:
+            if on_inputs and len(args) > 4 and args[4]:
+                on_inputs([value for value in args[4] if isinstance(value, Tensor)])
+            with context():
+                return run(*args, **kwargs)
+
+        return run_inside
+
+    return Patch(torch.autograd, "_engine_run_backward", replace)
+
+
+def _wait_after(replicate: Callable[[Any, torch.device], Tensor]) -> Callable[..., Tensor]:
+    def replicate_and_wait(self: _MultiDeviceReplicator, device: torch.device) -> Tensor:
+        is_new = device not in self._per_device_tensors
+        copy = replicate(self, device)
+        if is_new and copy.is_cpu and self.master.is_cuda:
+            torch.cuda.current_stream(self.master.device).synchronize()
+        return copy
+
+    return replicate_and_wait
+
+
+#: For a GradScaler with gradients on the host. Otherwise the CPU unscales with a scale that has not
+#: arrived, and its flag for an overflow is overwritten by the zero that was still on its way.
+scaler_patch = Patch(_MultiDeviceReplicator, "get", _wait_after)
+scaler_waits_for_copies = scaler_patch.applied
+
+
+class DataWatcher(Protocol):
+    """It returns `None` or `False` to leave the access to torch."""
+
+    def get_data(self, tensor: Tensor) -> Tensor | None: ...
+    def set_data(self, tensor: Tensor, value: Tensor) -> bool: ...
+
+
+_data_watchers: "weakref.WeakKeyDictionary[DataWatcher, int]" = weakref.WeakKeyDictionary()
+
+
+def watch_data(watcher: DataWatcher, is_watching: bool) -> None:
+    """It sees this thread's uses of `Tensor.data` while `data_patch` is installed."""
+    if is_watching:
+        _data_watchers[watcher] = threading.get_ident()
+    else:
+        _data_watchers.pop(watcher, None)
+
+
+def _watchers_here() -> list[DataWatcher]:
+    here = threading.get_ident()
+    return [watcher for watcher, thread in [*_data_watchers.items()] if thread == here]
+
+
+class _WatchedData:
+    def __get__(self, tensor: Tensor | None, kind: Any = None) -> Any:
+        if tensor is None:
+            return DATA_DESCRIPTOR  # which is what subclasses compare their `func` with
+        for watcher in _watchers_here() if _data_watchers else ():
+            if (alias := watcher.get_data(tensor)) is not None:
+                return alias
+        return data_of(tensor)
+
+    def __set__(self, tensor: Tensor, value: Tensor) -> None:
+        watchers = _watchers_here() if _data_watchers and torch.is_tensor(value) else ()
+        if not any(watcher.set_data(tensor, value) for watcher in watchers):
+            set_data(tensor, value)
+
+
+#: `.data` runs no operator, so only a descriptor on the class sees it without slowing all else.
+#: Hold it across steps: each change of a class empties Python's caches.
+data_patch = Patch(Tensor, "data", lambda _: _WatchedData())
+
+
+@contextmanager
+def without_cuda_graphs() -> Iterator[None]:
+    """Compiled code launches its kernels one by one. Nothing is compiled again for that."""
+    if (config := sys.modules.get("torch._inductor.config")) is None:
+        yield
+        return
+    triton = config.triton  # `config.patch` takes four times as long
+    sizes = triton.cudagraph_capture_sizes
+    try:
+        triton.cudagraph_capture_sizes = ()
+        yield
+    finally:
+        triton.cudagraph_capture_sizes = sizes
