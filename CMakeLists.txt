@@ -58,9 +58,11 @@ if(VRAMGOV_PYTHON)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+  file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp bindings/state/*.cpp)
   nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE vramgov_core)
+  # nanobind optimizes for size, and this runs before every step.
+  set_source_files_properties(bindings/state/walk.cpp PROPERTIES COMPILE_OPTIONS -O2)
   nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi DEPENDS _core
                     PYTHON_PATH $<TARGET_FILE_DIR:_core>)
   install(TARGETS _core LIBRARY DESTINATION vramgov)

@@ -21,5 +21,6 @@ void bind_transfer(nb::module_& module);
 void bind_estimate(nb::module_& module);
 void bind_recording(nb::module_& module);
 void bind_journal(nb::module_& module);
+void bind_state(nb::module_& module);
 
 }  // namespace vramgov::bindings

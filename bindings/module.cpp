@@ -18,4 +18,5 @@ NB_MODULE(_core, module) {
   bind_estimate(module);
   bind_recording(module);
   bind_journal(module);
+  bind_state(module);
 }

@@ -11,5 +11,6 @@ from .modes import *  # noqa: F403
 from .patches import *  # noqa: F403
 from .ranks import *  # noqa: F403
 from .sharding import *  # noqa: F403
+from .state import *  # noqa: F403
 from .tensors import *  # noqa: F403
 from .training import *  # noqa: F403

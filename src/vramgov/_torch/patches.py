@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import _MultiDeviceReplicator
 
-from .tensors import DATA_DESCRIPTOR, data_of, set_data
+from .tensors import DATA_DESCRIPTOR, assign_data, data_listeners, data_of
 
 _INHERITED = object()
 
@@ -139,9 +139,11 @@ class _WatchedData:
         return data_of(tensor)
 
     def __set__(self, tensor: Tensor, value: Tensor) -> None:
+        for listener in data_listeners or ():
+            listener.before_assignment(tensor)
         watchers = _watchers_here() if _data_watchers and torch.is_tensor(value) else ()
         if not any(watcher.set_data(tensor, value) for watcher in watchers):
-            set_data(tensor, value)
+            assign_data(tensor, value)
 
 
 #: `.data` runs no operator, so only a descriptor on the class sees it without slowing all else.

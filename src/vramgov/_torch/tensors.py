@@ -1,6 +1,7 @@
 """Tensors and modules."""
 
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -118,4 +119,12 @@ def has_storage(tensor: Tensor) -> bool:
 
 DATA_DESCRIPTOR: Any = vars(torch._C.TensorBase)["data"]
 data_of: Callable[[Tensor], Tensor] = DATA_DESCRIPTOR.__get__  # unseen by watchers
-set_data: Callable[[Tensor, Tensor], None] = DATA_DESCRIPTOR.__set__
+assign_data: Callable[[Tensor, Tensor], None] = DATA_DESCRIPTOR.__set__  # likewise
+data_listeners: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    """For vramgov's own moves of a tensor, which a snapshot does not undo."""
+    for listener in data_listeners or ():
+        listener.before_move(tensor, value)
+    assign_data(tensor, value)

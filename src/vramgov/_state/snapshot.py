@@ -1,0 +1,282 @@
+"""The state that a function can reach, saved so that a call of it can be undone."""
+
+import functools
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import FrameType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._core import Error, ReachLevel, Walk, format_size
+from . import irreversible
+from .bytecode import names_of
+from .catalog import ARRAY_TYPES, Catalog, is_opaque
+from .containers import Change, differences, name_in, place_of
+from .generators import GENERATOR_TYPES, GeneratorState, default_generators
+from .guard import Guard, functions_of
+from .origin import Origin
+from .tensors import SMALL_BYTES, TensorCopies
+from .writes import WriteWatcher
+
+_MOST_ARRAY_BYTES = 16 << 20
+_IMMUTABLE = (Tensor, tuple, frozenset, np.generic)  # or, for a tensor, watched by other means
+_MOST_REMEMBERED = 1 << 16
+
+
+class StateTracker:
+    """Takes snapshots, and remembers from one to the next what it has learned of the code."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.catalog = Catalog()
+        self.written_tensors: set[int] = set()
+        #: Functions that have run although no name led to them.
+        self.hidden_functions: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._generators: list[Any] = []
+
+    def snapshot(self, roots: Iterable[Any]) -> "Snapshot":
+        if len(self.written_tensors) > _MOST_REMEMBERED:
+            self.written_tensors.clear()
+        self._generators = self._generators or default_generators(self.device)
+        return Snapshot(self, [*roots], self._generators)
+
+
+class Snapshot:
+    """It keeps what it has saved alive until it is dropped."""
+
+    def __init__(self, tracker: StateTracker, roots: list[Any], generators: list[Any]) -> None:
+        #: The first irreversible thing that has happened under a guard.
+        self.irreversible = ""
+        self._tracker, self._catalog = tracker, tracker.catalog
+        self._input = ""
+        self._arrays: dict[int, tuple[Any, Any, str]] = {}
+        self._array_digest = 0
+        self._possible_effect = ""
+        self._unobservable: dict[str, str] = {}  # effects, by the variable that leads to each
+        self._reported = 0
+        self._covered: set[int] = set()  # ids of the user's code whose variables are saved
+        self._covered_count = 0
+        self._is_watching_tensors = False
+        with _torch.unobserved():
+            self._generators = GeneratorState(generators)
+            self._walk = self._walk_from(roots)
+            self._tensors = TensorCopies(self._walk, tracker.written_tensors)
+            self._take_in()
+
+    def _walk_from(self, roots: list[Any]) -> Walk:
+        """A walk finds code, whose names may lead further."""
+        names, hidden = self._catalog.names, self._tracker.hidden_functions
+        while True:
+            generation, walk = names.generation, Walk(self._catalog)
+            for root in roots:
+                walk.add(root, ReachLevel.user)
+            for root in (*_torch.global_module_hooks(), *(hidden or ())):
+                walk.add(root, ReachLevel.named)
+            if names.generation == generation:
+                return walk
+
+    def _take_in(self) -> None:
+        """What the walk has found since the last call, and cannot save by itself."""
+        found = self._walk.reported[self._reported :]
+        self._reported += len(found)
+        for value, level, parent, key in found:
+            kind = type(value)
+            if issubclass(kind, GENERATOR_TYPES):
+                self._generators.add(value)
+            elif issubclass(kind, ARRAY_TYPES):
+                self._add_array(value, level, parent, key)
+            elif level == ReachLevel.user and (effect := _unobservable_effect(value)):
+                self._add_unobservable(effect, parent, key)
+        self._tensors.update(self._catalog.assigns_data)
+
+    def _add_array(self, value: Any, level: int, parent: int, key: Any) -> None:
+        is_numpy = isinstance(value, np.ndarray)
+        if id(value) in self._arrays or (is_numpy and not value.flags.writeable):
+            return
+        size_bytes = value.nbytes if is_numpy else memoryview(value).nbytes
+        if size_bytes <= (_MOST_ARRAY_BYTES if level >= ReachLevel.named else SMALL_BYTES):
+            copy = np.array(value) if is_numpy else value[:]
+            self._arrays[id(value)] = value, copy, name_in(self._walk, parent, key)
+            if level >= ReachLevel.named:
+                self._array_digest += zlib.crc32(_raw(copy))
+        elif level == ReachLevel.user:
+            effect = f"a use of an array of {format_size(size_bytes)}, which is too large to copy"
+            self._add_unobservable(effect, parent, key)
+
+    def _add_unobservable(self, effect: str, parent: int, key: Any) -> None:
+        effect = f"{effect} ({name_in(self._walk, parent, key)})"
+        self._possible_effect = self._possible_effect or effect
+        while parent >= 0:
+            kind, _, _, grandparent, own_key = self._walk.describe(parent)
+            if kind.name not in ("dict", "sequence") and key not in ("func", "args", "__self__"):
+                break
+            parent, key = grandparent, own_key
+        self._unobservable.setdefault(key if isinstance(key, str) else "", effect)
+
+    @property
+    def may_be_irreversible(self) -> str:
+        """Why the code could have an irreversible effect, even in a branch not taken yet."""
+        if self._possible_effect:
+            return self._possible_effect
+        effects = self._catalog.effects
+        for code in self._walk.codes if effects else ():
+            if id(code) in effects:
+                return f"{effects[id(code)]}, in {code.co_filename}:{code.co_firstlineno}"
+        for value, level, parent, key in self._walk.reported:
+            if level == ReachLevel.user and (effect := self._catalog.possible_effect(value)):
+                return f"{effect}, through {name_in(self._walk, parent, key)}"
+        return ""
+
+    @property
+    def digest(self) -> int:
+        """Of the plain values that the code can read. A guard adds those that it finds."""
+        return (self._walk.digest() + self._array_digest) % (1 << 64)
+
+    @property
+    def tensor_digest(self) -> int:
+        """Of the identities and versions of the tensors that are not parameters."""
+        return self._walk.tensor_digest()
+
+    @property
+    def copied_bytes(self) -> int:
+        return self._tensors.bytes_on(self._tracker.device)
+
+    @contextmanager
+    def guard(
+        self, on_irreversible: Callable[[str], None], watch_tensors: bool = False
+    ) -> Iterator[None]:
+        """Watches this thread. What the code reaches is saved before it can change, and
+        `on_irreversible` is called before the first effect that `restore` could not undo.
+        It may raise to prevent the effect. If it returns, the watching ends."""
+        # A write through `.data` has no version to show it.
+        watch_tensors |= any(names_of(code).may_write_through_data for code in self._walk.codes)
+        self._is_watching_tensors = watch_tensors
+
+        def report(description: str) -> None:
+            on_irreversible(description)
+            self.irreversible = self.irreversible or description
+
+        guard = Guard(self, report)
+        writes = WriteWatcher(self._tensors, self._generators.add)
+        with _torch.BottomMode(writes.dispatch) if watch_tensors else nullcontext():
+            guard.start()
+            try:
+                yield
+            finally:
+                if not guard.stop() and not self.irreversible:
+                    self.irreversible = "a profiler that was started within the call"
+
+    def before_code(self, frame: FrameType, origin: Origin) -> str:
+        """Saves what a function can reach, before it runs. Returns an effect that it may have and
+        that no hook would see."""
+        code, names = frame.f_code, self._catalog.names
+        generation, size = names.generation, self._walk.size()
+        self._catalog.learn_code(code, frame.f_globals)
+        functions: list[Any] = []
+        if origin in (Origin.USER, Origin.INSTALLED) and not self._covers(code):
+            functions = functions_of(frame)
+            self._covered.update(map(id, (code, *names_of(code).nested)))
+        if functions or names.generation != generation:
+            with _torch.unobserved():
+                for function in functions:
+                    self._tracker.hidden_functions.add(function)
+                    self._walk.add(function, ReachLevel.named)
+                while names.generation != generation:
+                    generation = names.generation
+                    self._walk.extend()
+                if self._walk.size() > size or self._catalog.assigns_data or self._walk.reported:
+                    self._take_in()
+        if origin is not Origin.USER:
+            return ""
+        used = names_of(code)
+        if used.may_write_through_data and not self._is_watching_tensors:
+            return "a write through `.data`"
+        for name, effect in self._unobservable.items():
+            if not name or name in used.variables or name in used.attributes:
+                return effect
+        return ""
+
+    def _covers(self, code: Any) -> bool:
+        for reached in self._walk.codes[self._covered_count :]:
+            self._covered.update(map(id, (reached, *names_of(reached).nested)))
+            self._covered_count += 1
+        return id(code) in self._covered
+
+    def note_input(self, description: str) -> None:
+        self._input = self._input or description
+
+    def before_write(self, tensor: Tensor) -> None:
+        """Copies a tensor that is about to be written in place, unless it has a copy."""
+        with _torch.unobserved():
+            self._tensors.before_write(tensor)
+
+    def changes(self) -> list[Change]:
+        with _torch.unobserved():
+            found = [change for changed in differences(self._walk) for change in changed.changes()]
+            written = {id(tensor): tensor for tensor in self._tensors.written()}
+            places = self._places() if written else {}
+            for key, tensor in written.items():
+                place = place_of(self._walk, places[key]) if key in places else "an older tensor"
+                found.append(Change(place, 0, [tensor]))
+        for value, copy, place in self._arrays.values():
+            if (contents := _raw(value)) != _raw(copy):
+                found.append(Change(f"the array {place}", hash(contents)))
+        return found
+
+    def _places(self) -> dict[int, int]:
+        return {id(tensor): index for index, tensor in self._walk.tensors(0, only_buffers=False)}
+
+    def generators_moved(self) -> str:
+        """What the call has drawn or read that neither torch's generators nor `digest` cover."""
+        return self._generators.moved() or self._input
+
+    def restore(self, generators: bool = True) -> None:
+        with _torch.unobserved():
+            lost = self._tensors.uncopied_writes()
+            for difference in reversed(differences(self._walk)):
+                difference.undo()
+            self._tensors.restore()
+            for value, copy, _ in reversed(self._arrays.values()):
+                if _raw(value) != _raw(copy):
+                    value[... if isinstance(value, np.ndarray) else slice(None)] = copy
+            if generators:
+                self._generators.restore()
+            if lost:
+                place = place_of(self._walk, self._places()[id(lost[0])])
+                raise Error(
+                    f"The call cannot be undone: it wrote in place to {place} "
+                    f"({format_size(lost[0].numel() * lost[0].itemsize)}), which no earlier call "
+                    "did, so there was no copy. From now on it is copied before each call."
+                )
+
+    def restore_generators(self) -> None:
+        with _torch.unobserved():
+            self._generators.restore()
+
+    def generator_state(self) -> GeneratorState:
+        """Of the same generators, as they are now."""
+        with _torch.unobserved():
+            return GeneratorState(self._generators.generators)
+
+
+def _raw(values: Any) -> bytes:
+    return bytes(values) if isinstance(values, bytearray) else bytes(values.tobytes())
+
+
+def _unobservable_effect(value: Any) -> str:
+    kind = type(value)
+    if issubclass(kind, dict | list | tuple | set):  # the walk has left its items alone
+        items = dict.values(value) if isinstance(value, dict) else value
+        if len(value) > Walk.MOST_FOLLOWED_ITEMS and not isinstance(next(iter(items)), _IMMUTABLE):
+            return f"a use of {len(value)} objects, which are too many to save"
+    if kind is functools.partial and type(value.func) is type(print):
+        return irreversible.builtin_effect(value.func)
+    if kind is not FunctionType and is_opaque(kind):
+        return f"a use of a {kind.__name__}, which cannot be rewound"
+    return ""

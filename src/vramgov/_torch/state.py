@@ -1,0 +1,138 @@
+"""Where tensors and modules keep their state, for saving it and putting it back."""
+
+from collections.abc import Iterable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from .modes import function_modes
+from .tensors import assign_data, data_listeners, data_of, has_storage, storage_address
+
+VERSION_FIELD = "_version"
+TENSOR_STATE_FIELDS = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_ALL_MODULE_TABLES = {name for name in vars(nn.Module()) if name.startswith("_")}
+MODULE_TABLES_UNUSED_IN_A_STEP = frozenset(
+    name for name in _ALL_MODULE_TABLES if "state_dict" in name or "persistent" in name
+)
+MODULE_TABLES = frozenset(_ALL_MODULE_TABLES - MODULE_TABLES_UNUSED_IN_A_STEP)
+_GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_GLOBAL_HOOK_TABLES = [getattr(nn.modules.module, f"_global_{name}") for name in _GLOBAL_HOOKS]
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+
+
+def global_module_hooks() -> list[Any]:
+    return _GLOBAL_HOOK_TABLES
+
+
+def put_tensor_field(tensor: Tensor, name: str, value: Any) -> None:
+    """A tensor that had a history before a write in place keeps the longer one."""
+    if name == "requires_grad":
+        if tensor.is_leaf:
+            tensor.requires_grad = value
+        elif not value and tensor._base is None:
+            tensor.detach_()
+    elif value is None and (hooks := getattr(tensor, name)):
+        hooks.clear()
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """It has memory of its own, in which no element lies twice."""
+    return _is_plain(tensor) and (tensor.is_contiguous() or 0 not in tensor.stride())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and has_storage(tensor)
+        and not nn.parameter.is_lazy(tensor)
+    )
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """Aliases of the memory that holds its values. None if that cannot be told."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for value in inner if isinstance(value, Tensor) for part in plain_parts(value)]
+    if not _is_plain(tensor) or (tensor.numel() and not tensor.data_ptr()):
+        return []
+    alias = data_of(tensor)
+    for dim, stride in enumerate(alias.stride()):
+        if stride == 0 and alias.shape[dim] > 1:
+            alias = alias.narrow(dim, 0, 1)
+    return [alias]
+
+
+def memory_id(tensor: Tensor) -> int:
+    """Equal for tensors that share a storage."""
+    return storage_address(tensor) if has_storage(tensor) else id(tensor)
+
+
+def extent(tensor: Tensor) -> tuple[Any, ...]:
+    if not _is_plain(tensor):
+        return (id(tensor),)
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    return is_dense(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    """A flat copy."""
+    flat: Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
+def overwrite_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Their versions stay, so what autograd has saved of them stays valid."""
+    with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView():
+        torch._foreach_copy_(targets, sources)
+
+
+def active_modes() -> list[Any]:
+    return [*_get_current_dispatch_mode_stack(), *function_modes()]
+
+
+def is_generated_by_dynamo(code: CodeType) -> bool:
+    return code.co_name.startswith("torch_dynamo_resume") or any(
+        name.startswith(("__compiled_fn", "__resume_at")) for name in code.co_names
+    )
+
+
+class DataAliases:
+    """The memory that tensors had before code assigned to their `.data`, which runs no operator.
+    Where vramgov moves a tensor, the new memory takes the place of the old."""
+
+    def __init__(self) -> None:
+        self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
+        self._assigned: set[int] = set()  # although vramgov carries it out
+        data_listeners.add(self)
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if id(tensor) not in self._aliases and _is_plain(tensor):
+                self._aliases[id(tensor)] = tensor, data_of(tensor)
+
+    def before_assignment(self, tensor: Tensor) -> None:
+        self._assigned.add(id(tensor))
+
+    def before_move(self, tensor: Tensor, value: Tensor) -> None:
+        known = self._aliases.get(id(tensor))
+        if known is not None and id(tensor) not in self._assigned and _is_alias(*known):
+            self._aliases[id(tensor)] = tensor, data_of(value)
+
+    def assigned(self) -> Iterator[Tensor]:
+        return (tensor for tensor, alias in self._aliases.values() if not _is_alias(tensor, alias))
+
+    def restore(self) -> None:
+        for tensor in [*self.assigned()]:
+            assign_data(tensor, self._aliases[id(tensor)][1])
+        self._assigned.clear()
+
+
+def _is_alias(tensor: Tensor, alias: Tensor) -> bool:
+    return memory_id(tensor) == memory_id(alias) and extent(tensor) == extent(alias)
