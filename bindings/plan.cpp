@@ -48,6 +48,7 @@ void bind_survey(nb::module_& module) {
       .def_prop_ro("prefers_device", &ProfilingPolicy::prefers_device)
       .def_prop_ro("room_bytes", &ProfilingPolicy::room_bytes)
       .def("keeps", &ProfilingPolicy::keeps)
+      .def("is_ample", &ProfilingPolicy::is_ample)
       .def("is_crowded", &ProfilingPolicy::is_crowded)
       .def("foresee_lack", &ProfilingPolicy::foresee_lack)
       .def("recomputes", &ProfilingPolicy::recomputes);
@@ -126,6 +127,7 @@ void bind_planner(nb::module_& module) {
 void bind_sizing(nb::module_& module) {
   nb::class_<Demand>(module, "Demand")
       .def(nb::init<int, std::int64_t, int, Bytes>())
+      .def_ro("samples", &Demand::samples)
       .def_ro("elements_per_sample", &Demand::elements_per_sample)
       .def_ro("fewest_samples", &Demand::fewest_samples)
       .def_ro("room_bytes", &Demand::room_bytes);
@@ -146,6 +148,7 @@ void bind_sizing(nb::module_& module) {
   module.def("homes_away", homes_away);
   module.def("require_room", require_room);
   module.def("has_room_for_weights", has_room_for_weights);
+  module.def("are_weights_small", are_weights_small);
 }
 
 }  // namespace

@@ -19,6 +19,12 @@ bool has_room_for_weights(const std::vector<Group>& groups, const Situation& sit
   return bytes <= usable_part(situation.room_bytes);
 }
 
+bool are_weights_small(const std::vector<Group>& groups, const Situation& situation) {
+  Bytes bytes = 0;
+  for (const Group& group : groups) bytes += group.bytes();
+  return bytes <= (situation.room_bytes - situation.other_bytes) / 8;
+}
+
 ProfilingPolicy::ProfilingPolicy(Bytes room_bytes, bool prefers_device, int blocks)
     : room_bytes_(room_bytes),
       usable_bytes_(usable_part(room_bytes)),
@@ -27,6 +33,11 @@ ProfilingPolicy::ProfilingPolicy(Bytes room_bytes, bool prefers_device, int bloc
 
 bool ProfilingPolicy::keeps(Bytes size_bytes, Bytes allocated_bytes) const {
   return prefers_device_ && allocated_bytes + size_bytes <= usable_bytes_;
+}
+
+bool ProfilingPolicy::is_ample(Bytes block_bytes, Bytes other_bytes, Bytes allocated_bytes) const {
+  const Bytes coming_bytes = block_bytes * std::max(blocks_left_, 1) + other_bytes;
+  return prefers_device_ && coming_bytes <= (usable_bytes_ - allocated_bytes) / 4;
 }
 
 bool ProfilingPolicy::is_crowded(Bytes operand_bytes, Bytes allocated_bytes) const {

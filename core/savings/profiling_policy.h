@@ -10,6 +10,8 @@ namespace vramgov::plan {
 
 // Whether all weights, gradients and optimizer state can stay on the device for a survey.
 bool has_room_for_weights(const std::vector<Group>& groups, const Situation& situation);
+// Whether offloading them would free so little that a survey need not measure it.
+bool are_weights_small(const std::vector<Group>& groups, const Situation& situation);
 
 // Activations wait on the device, in the lower tier, or nowhere, to be recomputed. Pure.
 class ProfilingPolicy {
@@ -21,6 +23,9 @@ class ProfilingPolicy {
   bool prefers_device() const { return prefers_device_; }
   // Whether a copy of this size stays on the device, although the lower tier may have room.
   bool keeps(Bytes size_bytes, Bytes allocated_bytes) const;
+  // Whether the step needs no savings, if the blocks to come each save `block_bytes` and the rest
+  // takes `other_bytes` more than is allocated.
+  bool is_ample(Bytes block_bytes, Bytes other_bytes, Bytes allocated_bytes) const;
   // Whether tensors should leave before an operator, whose result is taken to be as large as its
   // operands.
   bool is_crowded(Bytes operand_bytes, Bytes allocated_bytes) const;
