@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from . import _core, _torch
-from ._batch.batch import SplitFunction
 from ._core import InvalidInput
-from .policy import Always, Policy
+from .policy import Always, Policy, SplitFunction
 
 _SPLIT_MODES = ("auto", "always", "never")
 

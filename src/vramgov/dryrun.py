@@ -14,9 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import _core
+from . import _attach, _core
 from ._core import Error, InvalidInput, format_size, parse_size
-from ._launch import attach
 
 __all__ = ["Card", "Counters", "active", "counters", "synchronisations"]
 
@@ -128,8 +127,8 @@ class Card:
         env["VRAMGOV_DRYRUN_CARD"] = self._description
         env["VRAMGOV_DRYRUN_LEDGER"] = str(self._folder / "ledger")
         if self.values:
-            return attach.environ(env, _VALUES, optional=True)
-        return attach.without(env, _VALUES)
+            return _attach.environ(env, _VALUES, optional=True)
+        return _attach.without(env, _VALUES)
 
     def run(
         self, args: str | Sequence[str | os.PathLike[str]], **options: Any

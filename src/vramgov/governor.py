@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from . import _arguments, _core, _memory
-from ._batch.batch import Batch, CustomBatch, SplitFunction
+from ._batch.batch import Batch, CustomBatch
 from ._checkpoint.arguments import open_store, read_cadence
 from ._checkpoint.contents import Contents
 from ._checkpoint.distributed_manager import DistributedCheckpointManager
@@ -41,7 +41,7 @@ from ._savings.summary import Plan, summarise
 from ._state.forward_state import ForwardState
 from ._telemetry.oom_report.reporter import OomReporter
 from ._telemetry.telemetry import Telemetry
-from .policy import Always, Policy, Size, read_budget, read_folder
+from .policy import Always, Policy, Size, SplitFunction, read_budget, read_folder
 
 T = TypeVar("T")
 Action = Callable[[Batch, Any], Any]

@@ -3,16 +3,15 @@
 import math
 import numbers
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 from . import _core
 from ._core import InvalidInput
 
-if TYPE_CHECKING:
-    from ._batch.batch import SplitFunction
-
 Size = int | float | str
+SplitFunction = Callable[[Any, int], Sequence[Any]]
 _LARGEST_COUNT = 2**31 - 1
 
 
@@ -136,4 +135,4 @@ class Policy:
 class Always:
     """As `split=`: cut batches with `function`, even where pieces do not add up to the whole."""
 
-    function: "SplitFunction"
+    function: SplitFunction

@@ -455,7 +455,7 @@ def test_other_settings_of_the_allocator_go_through_torch_itself(estimate):
 def test_bad_models_name_the_cause(estimate, model, options, cause, monkeypatch):
     from vramgov._estimate.child.failures import message_for
 
-    monkeypatch.setattr("vramgov._estimate.child.hollow.MOST_MODULES", 2000)
+    monkeypatch.setattr("vramgov._estimate.hollow.MOST_MODULES", 2000)
     with pytest.raises(InvalidInput) as caught:
         estimate(model, **options)
     with pytest.raises(InvalidInput, match=cause):

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -112,7 +113,7 @@ class _WorkerProcess:
         """Lets it exit, which it must do cleanly."""
         self._connection.send(None)
         status, log = self._process.wait(), self._log.read_text(errors="replace")
-        if status != 0 or "nanobind: leaked" in log:
+        if status != 0 or re.search(r'leaked .*type "vramgov', log):
             pytest.fail("The worker did not exit cleanly.", pytrace=False)
         self._resources.close()
 

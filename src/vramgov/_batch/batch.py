@@ -1,7 +1,7 @@
 """Cuts batches into pieces."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import length_hint
 from typing import Any, NamedTuple
 
@@ -12,9 +12,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._core import InvalidInput
 from .._memory.transfers import to_device
+from ..policy import SplitFunction
 from .tree import Tree
-
-SplitFunction = Callable[[Any, int], Sequence[Any]]
 
 _HOW_TO_CUT = "Pass split=function to say where this batch may be cut."
 

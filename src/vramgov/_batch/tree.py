@@ -1,10 +1,12 @@
-"""Takes nested batches and outputs apart, and puts them together again."""
+"""The one walker of nested batches, arguments and outputs."""
 
 import copy
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -12,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._core import InvalidInput
 
 DEEPEST = 64
+T = TypeVar("T", bound=Tensor)
 
 _SCALARS = str, bytes, int, float
 _LEAF_TYPES = frozenset((Tensor, type(None), bool, *_SCALARS))
@@ -67,19 +70,70 @@ class Tree:
         return node, forms
 
     def _children(self, node: Any) -> Mapping[Any, Any] | None:
-        if isinstance(node, (list, tuple)) and not isinstance(node, PackedSequence):
-            for item in node:
-                if not isinstance(item, _SCALARS):
-                    return dict(enumerate(node))
-            return None if node and not hasattr(node, "_fields") else dict(enumerate(node))
-        if isinstance(node, Tensor):
+        if isinstance(node, (PackedSequence, deque)) or _is_list_of_scalars(node):
             return None
-        if isinstance(node, Mapping):
-            return node
-        if dataclasses.is_dataclass(node) and not isinstance(node, type):
-            return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-        is_record = hasattr(node, "__dict__") and not callable(node) and not isinstance(node, Enum)
-        return vars(node) if self._into_objects and is_record else None
+        return _children_of(node, self._into_objects)
+
+
+def tensors_in(value: Any, into_objects: bool = False) -> list[Tensor]:
+    """In order. A container that occurs twice, or holds itself, is entered once."""
+    if isinstance(value, Tensor):
+        return [value]
+    tensors: list[Tensor] = []
+    entered: dict[int, Any] = {}  # keeps them alive, so that no id is used again
+    pending = [value]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Tensor):
+            tensors.append(node)
+        elif (kind := type(node)) is tuple:
+            pending += node[::-1]
+        elif kind not in _LEAF_TYPES and id(node) not in entered:
+            entered[id(node)] = node
+            if kind is list:
+                pending += node[::-1]
+            elif (children := _children_of(node, into_objects)) is not None:
+                pending += [*children.values()][::-1]
+    return tensors
+
+
+def map_tensors(kind: type[T], function: Callable[[T], Any], value: Any) -> Any:
+    """Replaces each tensor of a `kind`. Only containers in which something changes are rebuilt."""
+    return _mapped(kind, function, value, ())
+
+
+def _mapped(kind: type[T], function: Callable[[T], Any], node: Any, above: tuple[int, ...]) -> Any:
+    if isinstance(node, kind):
+        return function(node)
+    if id(node) in above or (children := _children_of(node, into_objects=False)) is None:
+        return node
+    above, new, is_same = (*above, id(node)), {}, True
+    for key, child in children.items():
+        new[key] = _mapped(kind, function, child, above)
+        is_same &= new[key] is child
+    return node if is_same else _rebuilt(node, new)
+
+
+def _is_list_of_scalars(node: Any) -> bool:
+    if not isinstance(node, (list, tuple)) or not node or hasattr(node, "_fields"):
+        return False
+    return all(isinstance(item, _SCALARS) for item in node)
+
+
+def _children_of(node: Any, into_objects: bool) -> Mapping[Any, Any] | None:
+    """None if it is no container."""
+    if type(node) in _LEAF_TYPES or isinstance(node, Tensor):
+        return None
+    if isinstance(node, (list, tuple, deque)):
+        return dict(enumerate(node))
+    if isinstance(node, Mapping):
+        return node
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        names = (field.name for field in dataclasses.fields(node))
+        return {name: getattr(node, name) for name in names if hasattr(node, name)}
+    if not into_objects or callable(node) or isinstance(node, (Enum, ModuleType)):
+        return None
+    return getattr(node, "__dict__", None)
 
 
 def _build(node: Any, forms: dict[Any, _Form], leaves: Iterator[Any]) -> Any:
@@ -90,6 +144,11 @@ def _build(node: Any, forms: dict[Any, _Form], leaves: Iterator[Any]) -> Any:
         return children
     if node is tuple or node is list:
         return node(children.values())
+    return _rebuilt(node, children)
+
+
+def _rebuilt(node: Any, children: dict[Any, Any]) -> Any:
+    """A container like `node`, with other children."""
     kind = type(node)
     if isinstance(node, (list, tuple)):
         return kind(*children.values()) if hasattr(node, "_fields") else kind(children.values())
@@ -97,7 +156,7 @@ def _build(node: Any, forms: dict[Any, _Form], leaves: Iterator[Any]) -> Any:
         return kind(children)
     twin = copy.copy(node)
     for key, child in children.items():
-        if isinstance(twin, MutableMapping):
+        if isinstance(twin, (MutableMapping, deque)):
             twin[key] = child
         else:
             object.__setattr__(twin, key, child)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _core, _torch
+from .._batch.tree import map_tensors, tensors_in
 from .._core import CheckpointError
 from . import names
 from .codec import Fetch, decode
@@ -170,7 +171,7 @@ class Loaded:
 
     def _restore_optimizer(self, optimizer: Optimizer, placement: Placement) -> None:
         optimizer.state.clear()
-        dense = (one for one in _torch.tensors_in(self._state) if not one.is_sparse)
+        dense = (one for one in tensors_in(self._state) if not one.is_sparse)
         placement.make_room(sum(one.nbytes for one in dense))
         groups = self._others["param_groups"]
         group_of = {one: group for group in groups for one in group["params"]}
@@ -187,7 +188,7 @@ class Loaded:
 
         state = {
             index: {
-                key: _torch.map_tensors(Tensor, partial(placed, index, key), one)
+                key: map_tensors(Tensor, partial(placed, index, key), one)
                 for key, one in entry.items()
             }
             if isinstance(entry, dict)

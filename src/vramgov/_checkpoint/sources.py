@@ -20,6 +20,7 @@ from torch.utils.data import (
 )
 
 from .. import _torch
+from .._batch.tree import tensors_in
 from .generators import (
     Generators,
     States,
@@ -48,7 +49,7 @@ def _generators_of(holder: object, name: str) -> dict[str, Any]:
 
 def _digest_of(loader: object) -> int:
     """Of the start of a list of batches."""
-    first = _torch.tensors_in(loader[:1]) if isinstance(loader, (list, tuple)) else []
+    first = tensors_in(loader[:1]) if isinstance(loader, (list, tuple)) else []
     dense = (one for one in first if one.layout is torch.strided and one.is_cpu)
     return zlib.crc32(repr([one.flatten()[:64].tolist() for one in dense]).encode())
 

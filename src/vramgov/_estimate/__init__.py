@@ -1,1 +1,1 @@
-"""`vramgov.estimate`. This folder imports no torch; `child` and `values` run on the dry-run GPU."""
+"""`vramgov.estimate`. It imports torch only for a live model; `child` runs on the dry-run GPU."""

@@ -203,8 +203,7 @@ def _name_model(request: Request, model: Any, inputs: Any, loss: Any, batch_size
         if not request.name:
             raise InvalidInput("the model's name is empty.")
     elif "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from .child.examples import samples_in
-        from .shipping import pack
+        from .shipping import pack, samples_in
 
         if inputs is not None and batch_size is None:
             request.settings["batch_size"] = samples_in(inputs)

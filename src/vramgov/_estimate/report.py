@@ -6,7 +6,8 @@ from typing import Any
 
 from .._core import format_size
 from .._text import table
-from .result import Estimate
+
+Fields = dict[str, Any]  # those of an `Estimate`
 
 _WIDTH = 100
 _OPTIMIZERS = {
@@ -28,21 +29,21 @@ _PHASES = {
 }
 
 
-def render(result: Estimate) -> str:
+def render(result: Fields) -> str:
     parts = (_job, _memory, _figures, _layers, _notes, _verdict, _wrapped)
     text = "\n\n".join(filter(None, ("\n".join(part(result)) for part in parts)))
     # Names come from the user's files, and must not drive the terminal.
     return "".join(one if one.isprintable() or one == "\n" else repr(one)[1:-1] for one in text)
 
 
-def _job(result: Estimate) -> Iterator[str]:
-    settings = result.settings
-    counts = f"{result.parameters:,} parameters, {result.trainable_parameters:,} trainable"
+def _job(result: Fields) -> Iterator[str]:
+    settings = result["settings"]
+    counts = f"{result['parameters']:,} parameters, {result['trainable_parameters']:,} trainable"
     if settings["world_size"] > 1:
         how = f" of {settings['parallel'].upper()}" if "parallel" in settings else ""
         yield f"For each of {settings['world_size']} ranks{how}:"
     if "steps" in settings:
-        yield f"{result.name}: {settings['steps']} optimizer steps, {counts}"
+        yield f"{result['name']}: {settings['steps']} optimizer steps, {counts}"
         return
     words: list[Any] = [
         "Inference" if settings["inference"] else "Training",
@@ -53,37 +54,39 @@ def _job(result: Estimate) -> Iterator[str]:
         settings["checkpointing"] and "checkpointing",
         settings["accumulation"] > 1 and f"{settings['accumulation']} accumulated batches",
         settings.get("new_tokens") and f"{settings['new_tokens']} new tokens",
-        result.outputs_kept and "steady state with the model's outputs dropped",
+        result["outputs_kept"] and "steady state with the model's outputs dropped",
     ]
-    if result.is_floor:
-        yield result.name
+    if result["is_floor"]:
+        yield result["name"]
     else:
-        kind = "" if settings["model"] == result.name else f" ({settings['model']})"
-        yield f"{result.name}{kind}: {counts}"
+        kind = "" if settings["model"] == result["name"] else f" ({settings['model']})"
+        yield f"{result['name']}{kind}: {counts}"
         yield f"Batch: {settings['inputs']}"
     yield ", ".join(filter(None, words))
 
 
-def _memory(result: Estimate) -> Iterator[str]:
+def _memory(result: Fields) -> Iterator[str]:
     remarks = dict.fromkeys(("context_bytes", "nccl_bytes"), "an allowance")
-    if cudnn_bytes := result.allowances.get("cudnn_bytes"):
+    if cudnn_bytes := result["allowances"].get("cudnn_bytes"):
         remarks["workspaces_bytes"] = f"with an allowance of {format_size(cudnn_bytes)} for cuDNN"
     rows = []
-    for key, size_bytes in result.at_peak.items():
+    for key, size_bytes in result["at_peak"].items():
         remark = remarks.get(key, "")
-        if (most_bytes := result.at_most.get(key, 0)) > 1.01 * size_bytes:
+        if (most_bytes := result["at_most"].get(key, 0)) > 1.01 * size_bytes:
             remark = remark or f"{format_size(most_bytes)} at another time"
         rows.append([key.removesuffix("_bytes").replace("_", " "), format_size(size_bytes), remark])
-    rows.append(["floor" if result.is_floor else "total", format_size(result.total_bytes), ""])
-    if result.peak_phase:
-        yield f"At the peak, {_PHASES[result.peak_phase]}:"
+    rows.append(
+        ["floor" if result["is_floor"] else "total", format_size(result["total_bytes"]), ""]
+    )
+    if result["peak_phase"]:
+        yield f"At the peak, {_PHASES[result['peak_phase']]}:"
     yield from table(rows, "<><")
 
 
-def _figures(result: Estimate) -> Iterator[str]:
-    if result.is_floor:
+def _figures(result: Fields) -> Iterator[str]:
+    if result["is_floor"]:
         return
-    loops: list[Any] = [result, *filter(None, [result.outputs_kept])]
+    loops: list[Any] = [result, *filter(None, [result["outputs_kept"]])]
     lines = [
         ("allocated", "peak_allocated_bytes", "torch's max_memory_allocated()"),
         ("reserved", "peak_reserved_bytes", "torch's max_memory_reserved()"),
@@ -93,12 +96,12 @@ def _figures(result: Estimate) -> Iterator[str]:
     rows = [
         [name, *(format_size(one[key]) for one in loops), remark] for name, key, remark in lines
     ]
-    if result.outputs_kept:
+    if result["outputs_kept"]:
         rows.insert(0, ["outputs", "dropped", "kept", "(alive into the next step)"])
     yield from table(rows, "<" + ">" * len(loops) + "<")
 
 
-def _layers(result: Estimate) -> Iterator[str]:
+def _layers(result: Fields) -> Iterator[str]:
     rows = [
         [
             one["name"] or "-",
@@ -107,21 +110,23 @@ def _layers(result: Estimate) -> Iterator[str]:
             format_size(one["activations_bytes"]),
             format_size(one["total_bytes"]),
         ]
-        for one in result.heaviest_layers
+        for one in result["heaviest_layers"]
     ]
     if rows:
         heading = ["heaviest layers", "", "parameters", "activations", "with their state"]
         yield from table([heading, *rows], "<<>>>")
 
 
-def _notes(result: Estimate) -> Iterator[str]:
-    is_unknown = result.gpu is not None and result.fits is None  # then the verdict has the gaps
-    for note in result.notes if is_unknown else result.gaps + result.notes:
+def _notes(result: Fields) -> Iterator[str]:
+    is_unknown = (
+        result["gpu"] is not None and result["fits"] is None
+    )  # then the verdict has the gaps
+    for note in result["notes"] if is_unknown else result["gaps"] + result["notes"]:
         yield textwrap.fill(note, _WIDTH, initial_indent="Note: ", subsequent_indent="  ")
 
 
-def _wrapped(result: Estimate) -> Iterator[str]:
-    if (wrapped := result.wrapped) and wrapped["fits"]:
+def _wrapped(result: Fields) -> Iterator[str]:
+    if (wrapped := result["wrapped"]) and wrapped["fits"]:
         peak = format_size(wrapped["peak_allocated_bytes"])
         yield f"With vramgov.wrap it peaks at {peak} allocated:"
         yield wrapped["plan"]["table"]
@@ -129,26 +134,28 @@ def _wrapped(result: Estimate) -> Iterator[str]:
         yield f"With vramgov.wrap: {wrapped['cause']}"
 
 
-def _verdict(result: Estimate) -> Iterator[str]:
-    if result.gpu is None:
+def _verdict(result: Fields) -> Iterator[str]:
+    if result["gpu"] is None:
         yield "Name a card or a size with --gpu for a verdict."
         return
-    card = f"{result.gpu['name']} ({format_size(result.gpu['usable_bytes'])} usable)"
-    margin = format_size(abs(result.margin_bytes or 0))
-    if result.fits is None:
-        cause = " ".join(result.gaps) or "the floor alone cannot tell."
+    card = f"{result['gpu']['name']} ({format_size(result['gpu']['usable_bytes'])} usable)"
+    margin = format_size(abs(result["margin_bytes"] or 0))
+    if result["fits"] is None:
+        cause = " ".join(result["gaps"]) or "the floor alone cannot tell."
         yield textwrap.fill(f"UNKNOWN for {card}: {cause}", _WIDTH, subsequent_indent="  ")
-    elif result.fits:
+    elif result["fits"]:
         yield f"FITS {card}, with {margin} to spare."
-    elif result.margin_bytes is None:
+    elif result["margin_bytes"] is None:
         yield f"DOES NOT FIT {card}."
-    elif result.outputs_kept and (result.smallest_bytes or 0) <= result.gpu["usable_bytes"]:
+    elif (
+        result["outputs_kept"] and (result["smallest_bytes"] or 0) <= result["gpu"]["usable_bytes"]
+    ):
         yield f"DOES NOT FIT {card} if the loop keeps its outputs: {margin} short."
     else:
         yield f"DOES NOT FIT {card}: {margin} short."
-    if result.largest_batch is not None:
-        yield f"Largest batch that fits: {result.largest_batch or 'none'}."
-    if result.remedies:
+    if result["largest_batch"] is not None:
+        yield f"Largest batch that fits: {result['largest_batch'] or 'none'}."
+    if result["remedies"]:
         yield "Each of these changes alone makes it fit:"
         rows = [
             [
@@ -157,8 +164,8 @@ def _verdict(result: Estimate) -> Iterator[str]:
                 f"runs in {format_size(one['needed_bytes'])}",
                 "" if one["is_exact"] else "changes the mathematics",
             ]
-            for one in result.remedies
+            for one in result["remedies"]
         ]
         yield from table(rows, "<<<<")
-    elif result.remedies is not None and "steps" not in result.settings:
+    elif result["remedies"] is not None and "steps" not in result["settings"]:
         yield "No single change makes it fit. Combine some: -d bf16 --lora --checkpointing"

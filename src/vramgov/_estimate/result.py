@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _core
+from .report import render
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +46,7 @@ class Estimate:
         return self.to_dict()[key]
 
     def __str__(self) -> str:
-        from .report import render
-
-        return render(self)
+        return render(self.to_dict())
 
 
 def gpu_fields(gpu: _core.Gpu) -> dict[str, Any]:

@@ -5,9 +5,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import _core
+from .. import _attach, _core
 from .._core import Error, InvalidInput
-from .._launch import attach
 from . import torchrun
 from .launch import Outcome, launch
 from .request import Request
@@ -99,7 +98,7 @@ class Script:
         return launch(
             self._request,
             [word.replace(BATCH, str(job.batch_size)) for word in self._command],
-            attach.environ(env, "vramgov._estimate.child.script:attach"),
+            _attach.environ(env, "vramgov._estimate.child.script:attach"),
             self._deadline,
             is_isolated=True,
             room_bytes=room_bytes,

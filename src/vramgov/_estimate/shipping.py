@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from .. import _torch
+from .._batch.tree import Tree
 from .._core import InvalidInput
-from .child.hollow import hollow, is_large
+from .hollow import hollow, is_large
 
 
 def pack(model: nn.Module, inputs: Any, loss: Any) -> bytes:
@@ -95,3 +96,13 @@ def _filled(data: bytes, shape: tuple[int, ...], dtype: torch.dtype, *role: bool
 
 def _as(tensor: Tensor, is_parameter: bool, trains: bool) -> Tensor:
     return nn.Parameter(tensor, trains) if is_parameter else tensor.requires_grad_(trains)
+
+
+def samples_in(example: Any) -> int:
+    if not (tensors := batched_tensors(example)):
+        raise InvalidInput("inputs must hold a tensor whose first dimension is the batch.")
+    return len(tensors[0])
+
+
+def batched_tensors(example: Any) -> list[Tensor]:
+    return [one for one in Tree(example, "inputs").leaves if torch.is_tensor(one) and one.dim()]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import _torch
+from .._batch.tree import map_tensors
 from .chunked_loss import can_be_eager, chunked_cross_entropy, plain_gradients
 
 _LEAST_CLASSES = 1024
@@ -127,15 +128,13 @@ class Logits(Tensor):
                 )
                 if result is not None:
                     return result
-        args, kwargs = _torch.map_tensors(Logits, Logits.real_values, (args, kwargs))
+        args, kwargs = map_tensors(Logits, Logits.real_values, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
     @_torch.uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = _torch.map_tensors(
-            Logits, lambda one: one.real_values().detach(), (args, kwargs)
-        )
+        args, kwargs = map_tensors(Logits, lambda one: one.real_values().detach(), (args, kwargs))
         return func(*args, **kwargs or {})
 
     def _lazily(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

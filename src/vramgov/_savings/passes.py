@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._batch.tree import map_tensors, tensors_in
 from .copies import Copies
 from .iteration import Iteration
 from .peak_meter import PeakMeter
@@ -140,12 +141,12 @@ class Passes:
             is_meant = is_placed and one.ndim < 2 and not one.is_floating_point()
             return one.to(self._mover.device) if one.is_cpu and not is_meant else one
 
-        return _torch.map_tensors(Tensor, moved, (args, kwargs))
+        return map_tensors(Tensor, moved, (args, kwargs))
 
     def _iteration_for(self, args: Any, kwargs: dict[str, Any]) -> Iteration | None:
         running = self._iteration()
         if running is None or not running.goes_on:
             self.abandon_iteration()
-            if running := self._begin_iteration(_torch.tensors_in((args, kwargs))):
+            if running := self._begin_iteration(tensors_in((args, kwargs))):
                 self._iteration = weakref.ref(running)
         return running

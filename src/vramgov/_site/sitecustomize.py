@@ -1,4 +1,4 @@
-"""Python runs this at its start when `vramgov._launch.attach` has put the folder on its path."""
+"""Python runs this at its start when `vramgov._attach` has put the folder on its path."""
 
 from __future__ import annotations
 

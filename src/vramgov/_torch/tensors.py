@@ -1,13 +1,11 @@
 """Tensors and modules."""
 
-import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
 from .modes import unobserved
 
@@ -86,18 +84,6 @@ def base(tensor: Tensor) -> Tensor | None:
 def wrapper_tensor(kind: type[T], shape: Any, dtype: torch.dtype, device: torch.device) -> T:
     """A tensor without memory, whose class answers for every operator."""
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
-
-
-def map_tensors(kind: type[T], function: Callable[[T], Any], tree: Any) -> Any:
-    """Containers are rebuilt only if something in them changes."""
-    leaves, structure = _pytree.tree_flatten(tree)
-    mapped = [function(one) if isinstance(one, kind) else one for one in leaves]
-    is_same = all(map(operator.is_, leaves, mapped))
-    return tree if is_same else _pytree.tree_unflatten(mapped, structure)
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [one for one in _pytree.tree_leaves(tree) if isinstance(one, Tensor)]
 
 
 def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:

@@ -4,9 +4,8 @@ import argparse
 import os
 import shutil
 
-from ... import _core
+from ... import _attach, _core
 from ..._core import InvalidInput
-from ..._launch import attach
 from ...policy import read_allowance, read_folder, read_request
 from . import _holding
 
@@ -56,9 +55,9 @@ def run(options: argparse.Namespace) -> int:
     if request is not None:
         job.reserve(request, _holding.pause)
     job.allow_restarts(options.restart)
-    variables = attach.environ(base, "vramgov._launch.member:join", job.board_path)
+    variables = _attach.environ(base, "vramgov._launch.member:join", job.board_path)
     if options.restart:
-        variables = attach.environ(variables, "vramgov._launch.lost_context:report_at_exit")
+        variables = _attach.environ(variables, "vramgov._launch.lost_context:report_at_exit")
     ending = job.execute([os.fsencode(f"{name}={value}") for name, value in variables.items()])
     if ending.signal:
         _core.end_by_signal(ending.signal)

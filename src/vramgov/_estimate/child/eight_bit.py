@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .hollow import hollow
+from ..hollow import hollow
 
 _LEAST_8_BIT_ELEMENTS = 4096
 _ELEMENTS_PER_SCALE = 256

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..._batch.tree import Tree
 from ..._core import InvalidInput
+from ..shipping import batched_tensors, samples_in
 from .batches import Batch
 
 
@@ -16,7 +17,7 @@ def from_example(model: nn.Module, example: Any, size: int, dtype: torch.dtype |
     tree = Tree(example, "inputs")
     samples = samples_in(example)
     if size != samples:
-        _require_batch_first(model, _tensors(example))
+        _require_batch_first(model, batched_tensors(example))
 
     def resized(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -30,16 +31,6 @@ def from_example(model: nn.Module, example: Any, size: int, dtype: torch.dtype |
     if isinstance(inputs, Mapping):
         return Batch((), dict(inputs))
     return Batch(tuple(inputs) if isinstance(inputs, tuple) else (inputs,), {})
-
-
-def samples_in(example: Any) -> int:
-    if not (tensors := _tensors(example)):
-        raise InvalidInput("inputs must hold a tensor whose first dimension is the batch.")
-    return len(tensors[0])
-
-
-def _tensors(example: Any) -> list[Tensor]:
-    return [one for one in Tree(example, "inputs").leaves if torch.is_tensor(one) and one.dim()]
 
 
 def _require_batch_first(model: nn.Module, tensors: list[Tensor]) -> None:

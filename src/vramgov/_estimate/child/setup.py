@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from ... import _torch
 from ..._core import InvalidInput, Job
 from ..._savings.blocks import repeated_blocks
+from ..hollow import building
 from . import eight_bit
-from .hollow import building
 from .sources import Builder, Built
 
 # Beside int8 weights, the rest of a model is in fp16.

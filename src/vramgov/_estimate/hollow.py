@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from ... import _torch
-from ..._core import InvalidInput
+from .. import _torch
+from .._core import InvalidInput
 
 # Smaller tensors are real, since a model may compute tables from them or branch on them.
 LEAST_HOLLOW_ELEMENTS = 1 << 15
