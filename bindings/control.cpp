@@ -7,7 +7,6 @@
 #include "step/controller.h"
 #include "step/escalation.h"
 #include "step/homing.h"
-#include "step/padding.h"
 
 namespace vramgov::bindings {
 namespace {
@@ -16,16 +15,6 @@ using namespace nb::literals;
 
 void bind_work(nb::module_& module) {
   module.attr("PIECES_PER_WIDE_SUM") = kPiecesPerWideSum;
-  nb::class_<Grid>(module, "Grid")
-      .def("__init__", [](Grid* grid, std::uintptr_t address, std::int64_t row_stride_bytes,
-                          std::int64_t column_stride_bytes, int element_bytes) {
-        new (grid) Grid{reinterpret_cast<const std::byte*>(address), row_stride_bytes,
-                        column_stride_bytes, element_bytes};
-      });
-  module.def("find_padding", [](const std::vector<Grid>& grids, int samples, int width) {
-    Padding padding = find_padding(grids, samples, width);
-    return std::pair(std::move(padding.fills), std::move(padding.lengths));
-  });
   nb::class_<PaddedAxis>(module, "PaddedAxis").def(nb::init<int, std::int64_t, std::vector<int>>());
   nb::class_<Work>(module, "Work")
       .def(nb::init<>())

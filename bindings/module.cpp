@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {
   bind_control(module);
   bind_ranks(module);
   bind_split(module);
+  bind_trimming(module);
   bind_parking(module);
   bind_plan(module);
   bind_transfer(module);

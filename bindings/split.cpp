@@ -6,7 +6,7 @@
 #include "bindings.h"
 #include "split/agreement.h"
 #include "split/separation.h"
-#include "split/trimming.h"
+#include "split/trimming_numeric.h"
 #include "split/vigil.h"
 #include "torch_abi/operator_hash.h"
 

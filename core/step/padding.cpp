@@ -22,6 +22,20 @@ int length(std::span<const Grid> grids, std::span<const std::uint64_t> fills, in
   return 0;
 }
 
+std::optional<Mask> find_mask(const Grid& grid, std::uint64_t fill, std::span<const int> lengths) {
+  Mask mask{bits(grid, 0, 0), true};
+  if (mask.present == fill) return std::nullopt;
+  for (int row = 0; row < std::ssize(lengths); ++row) {
+    for (int column = 0; column < lengths[row]; ++column) {
+      const std::uint64_t value = bits(grid, row, column);
+      if (value == mask.present) continue;
+      if (value != fill || column == 0) return std::nullopt;
+      mask.is_solid = false;
+    }
+  }
+  return mask;
+}
+
 }  // namespace
 
 Padding find_padding(std::span<const Grid> grids, int samples, int width) {
@@ -39,7 +53,10 @@ Padding find_padding(std::span<const Grid> grids, int samples, int width) {
     }
   }
   for (int row = 0; row < samples; ++row) {
-    padding.lengths.push_back(length(grids, padding.fills, row, width));
+    padding.lengths.push_back(std::max(length(grids, padding.fills, row, width), 1));
+  }
+  for (std::size_t i = 0; i < grids.size(); ++i) {
+    padding.masks.push_back(find_mask(grids[i], padding.fills[i], padding.lengths));
   }
   return padding;
 }
