@@ -7,7 +7,6 @@
 #include "split/agreement.h"
 #include "split/separation.h"
 #include "split/trimming_numeric.h"
-#include "split/vigil.h"
 #include "torch_abi/operator_hash.h"
 
 namespace vramgov::bindings {
@@ -59,11 +58,6 @@ void bind_split(nb::module_& module) {
       .def(nb::init<const std::string&>())
       .def("start", &OperatorHash::start)
       .def("stop", &OperatorHash::stop);
-  nb::class_<Vigil>(module, "Vigil")
-      .def(nb::init<>())
-      .def("begin_step", &Vigil::begin_step)
-      .def_prop_ro("is_awake", &Vigil::is_awake)
-      .def("pause", &Vigil::pause);
 }
 
 }  // namespace vramgov::bindings

@@ -4,14 +4,9 @@
 #include <map>
 
 namespace vramgov {
-namespace {
 
-constexpr int kMostSpoiledSteps = 3;
-
-}  // namespace
-
-Buckets::Buckets(const std::vector<GradientForm>& gradients, Bytes most_bytes)
-    : places_(gradients.size()) {
+Buckets::Buckets(const std::vector<GradientForm>& gradients, Bytes most_bytes, int ranks)
+    : places_(gradients.size()), ranks_(ranks) {
   std::map<int, int> filling;  // by type
   for (int index = static_cast<int>(gradients.size()) - 1; index >= 0; --index) {
     const auto [type, row_bytes, rows] = gradients[index];
@@ -30,40 +25,52 @@ Buckets::Buckets(const std::vector<GradientForm>& gradients, Bytes most_bytes)
       places_[index].push_back(filling[type]);
     }
   }
+  begin_round();
+  begin_backward();
 }
 
-void Buckets::begin_round(bool is_first) {
-  may_send_early_ = is_first && spoiled_steps_ < kMostSpoiledSteps;
-  is_spoiled = is_listening_ = false;
+void Buckets::begin_round() {
+  is_spoiled_ = is_outdated_ = false;
+  sent_ = counted_ = 0;
+  weight_ = 1.0 / ranks_;
+}
+
+void Buckets::spoil() {
+  if (!is_spoiled_) counted_ = sent_;
+  is_spoiled_ = true;
+}
+
+void Buckets::begin_second_round(int spoiled_ranks) {
+  if (spoiled_ranks == ranks_) counted_ = 0;  // no rank has kept the first round's sums
+  if (!is_spoiled_) weight_ = 1.0 / (ranks_ - spoiled_ranks);
+  is_spoiled_ = false;
   sent_ = 0;
 }
 
-void Buckets::end_round(bool was_spoiled) {
-  if (may_send_early_) spoiled_steps_ = was_spoiled ? spoiled_steps_ + 1 : 0;
-}
-
-void Buckets::before_backward(bool is_safe) {
-  is_spoiled = is_spoiled || sent_ > 0;
-  is_listening_ = is_safe && may_send_early_ && !is_spoiled;
+void Buckets::begin_backward() {
+  has_repeats_ = false;
+  has_arrived_.assign(places_.size(), false);
   missing_.clear();
-  for (const Bucket& one : buckets_) missing_.push_back(static_cast<int>(one.parts.size()));
+  for (const Bucket& bucket : buckets_) missing_.push_back(static_cast<int>(bucket.parts.size()));
 }
 
 bool Buckets::arrived(int gradient) {
-  if (!is_listening_) return false;
+  const bool is_repeat = has_arrived_.at(gradient);
+  has_arrived_[gradient] = true;
+  has_repeats_ = has_repeats_ || is_repeat;
   bool is_complete = false;
-  for (const int bucket : places_.at(gradient)) {
-    is_complete = --missing_[bucket] == 0 || is_complete;
-    // Reentrant checkpointing can reach a shared weight twice.
-    is_spoiled = is_spoiled || bucket < sent_;
+  for (const int bucket : places_[gradient]) {
+    is_complete = (!is_repeat && --missing_[bucket] == 0) || is_complete;
+    is_outdated_ = is_outdated_ || (bucket < sent_ && !is_spoiled_);
   }
   return is_complete;
 }
 
 int Buckets::take(bool all) {
   if (sent_ == std::ssize(buckets_)) return -1;
-  const bool is_ready = all || (is_listening_ && !is_spoiled && missing_[sent_] == 0);
-  return is_ready ? sent_++ : -1;
+  return all || missing_[sent_] == 0 ? sent_++ : -1;
 }
+
+double Buckets::weight(int bucket) const { return is_spoiled_ || bucket < counted_ ? 0 : weight_; }
 
 }  // namespace vramgov

@@ -1,4 +1,4 @@
-// Which gradients data-parallel ranks send together, and when.
+// Which gradients data-parallel ranks send together, when, and with what weight.
 #pragma once
 
 #include <cstdint>
@@ -26,40 +26,51 @@ struct Bucket {
   Bytes size_bytes = 0;
 };
 
-// Every rank sends every bucket once in a round, in one order, whatever befalls it. Not
-// thread-safe.
+// In a round every rank sends every bucket once, in one order, and the sums replace its gradients.
+//
+// A rank whose backward pass fails during a round is spoiled: it sends zeros for the rest. The
+// others then hold an incomplete mean. In a second round they send that mean between them, and the
+// spoiled ranks add what is missing, so that no rank repeats its work for another's sake.
+// Not thread-safe.
 class Buckets {
  public:
   // Only a single row may be larger than `most_bytes`.
-  Buckets(const std::vector<GradientForm>& gradients, Bytes most_bytes);
+  Buckets(const std::vector<GradientForm>& gradients, Bytes most_bytes, int ranks);
 
   // In the order in which a backward pass usually reaches them.
   const std::vector<Bucket>& all() const { return buckets_; }
 
-  // A step's first round may send early, unless that keeps going wrong.
-  void begin_round(bool is_first);
-  void end_round(bool was_spoiled);
+  void begin_round();
+  void spoil();
+  bool is_spoiled() const { return is_spoiled_; }
+  void begin_second_round(int spoiled_ranks);
 
-  // Before each backward pass that may be the round's last.
-  void before_backward(bool is_safe);
-  void stop_sending_early() { is_listening_ = false; }
-  // A gradient has been accumulated. Says whether a bucket may be ready.
+  // Counts the gradients that arrive from here on.
+  void begin_backward();
+  // A gradient has been accumulated. Says whether a bucket has become complete.
   bool arrived(int gradient);
+  // Reentrant checkpointing can reach a shared weight twice, so buckets cannot be sent early.
+  bool has_repeats() const { return has_repeats_; }
+  // Whether a gradient has changed after it was sent.
+  bool is_outdated() const { return is_outdated_; }
 
   // The next bucket to send, or -1. With `all` it need not be complete.
   int take(bool all);
-
-  // What was sent is no longer this rank's gradient, so every rank must start again.
-  bool is_spoiled = false;
+  // What this rank multiplies a bucket by before the sum. With 0 it sends zeros.
+  double weight(int bucket) const;
 
  private:
   std::vector<Bucket> buckets_;
-  std::vector<std::vector<int>> places_;  // of each gradient
-  std::vector<int> missing_;              // in each bucket
+  std::vector<std::vector<int>> places_;  // the buckets of each gradient
+  std::vector<int> missing_;              // parts, in each bucket
+  std::vector<bool> has_arrived_;
+  int ranks_;
   int sent_ = 0;
-  int spoiled_steps_ = 0;  // in a row
-  bool may_send_early_ = false;
-  bool is_listening_ = false;
+  int counted_ = 0;  // buckets that are already part of the other ranks' mean
+  double weight_ = 1;
+  bool is_spoiled_ = false;
+  bool has_repeats_ = false;
+  bool is_outdated_ = false;
 };
 
 }  // namespace vramgov

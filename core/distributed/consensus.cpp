@@ -11,13 +11,13 @@ namespace {
 constexpr std::size_t kHead = 4;
 constexpr std::size_t kRow = kHead + Consensus::kMostNumbers;
 
-bool is_within_try(Topic topic) { return topic > Topic::kOpening && topic <= Topic::kVerdict; }
+bool is_within_attempt(Topic topic) { return topic > Topic::kOpening && topic <= Topic::kVerdict; }
 
 bool says_the_same(const RankMessage& left, const RankMessage& right) {
   return left.topic == right.topic && left.detail == right.detail;
 }
 
-RankMessage word_in(std::span<const std::int64_t> rows, int rank) {
+RankMessage message_in(std::span<const std::int64_t> rows, int rank) {
   const std::span row = rows.subspan(rank * kRow, kHead);
   return {.topic = static_cast<Topic>(row[0]),
           .detail = row[1],
@@ -27,31 +27,31 @@ RankMessage word_in(std::span<const std::int64_t> rows, int rank) {
 
 }  // namespace
 
-Consensus::Consensus(int size) : size_(size), said_(size * kRow), table_(size * kRow) {}
+Consensus::Consensus(int size) : size_(size), outbox_(size * kRow), inbox_(size * kRow) {}
 
-std::span<std::int64_t> Consensus::begin(const RankMessage& word, bool has_room) {
-  if (!has_room) throw InvalidInput("That is too much for one message between ranks.");
-  const std::span row = std::span(said_).first(kRow);
+std::span<std::int64_t> Consensus::begin(const RankMessage& message, bool has_room) {
+  if (!has_room) throw InvalidInput("That is too much for message message between ranks.");
+  const std::span row = std::span(outbox_).first(kRow);
   std::ranges::fill(row, 0);
-  row[0] = static_cast<std::int64_t>(word.topic);
-  row[1] = word.detail;
-  row[2] = static_cast<std::int64_t>(word.standing);
-  row[3] = word.wishes;
+  row[0] = static_cast<std::int64_t>(message.topic);
+  row[1] = message.detail;
+  row[2] = static_cast<std::int64_t>(message.standing);
+  row[3] = message.wishes;
   return row.subspan(kHead);
 }
 
 void Consensus::copy_for_all() {
-  for (std::size_t at = kRow; at < said_.size(); ++at) said_[at] = said_[at - kRow];
+  for (std::size_t at = kRow; at < outbox_.size(); ++at) outbox_[at] = outbox_[at - kRow];
 }
 
-void Consensus::say(const RankMessage& word, const std::vector<double>& numbers) {
-  const std::span body = begin(word, numbers.size() <= kMostNumbers);
+void Consensus::write(const RankMessage& message, const std::vector<double>& numbers) {
+  const std::span body = begin(message, numbers.size() <= kMostNumbers);
   std::ranges::transform(numbers, body.begin(), std::bit_cast<std::int64_t, double>);
   copy_for_all();
 }
 
-void Consensus::say_flags(const RankMessage& word, const std::vector<bool>& flags) {
-  const std::span body = begin(word, flags.size() <= kMostFlags);
+void Consensus::write_flags(const RankMessage& message, const std::vector<bool>& flags) {
+  const std::span body = begin(message, flags.size() <= kMostFlags);
   for (std::size_t at = 0; at < flags.size(); ++at) {
     if (flags[at]) body[at / 64] |= std::bit_cast<std::int64_t>(std::uint64_t{1} << at % 64);
   }
@@ -59,39 +59,38 @@ void Consensus::say_flags(const RankMessage& word, const std::vector<bool>& flag
 }
 
 std::span<const std::int64_t> Consensus::body_of(int rank) const {
-  return std::span(table_).subspan(rank * kRow + kHead, kMostNumbers);
+  return std::span(inbox_).subspan(rank * kRow + kHead, kMostNumbers);
 }
 
-RankDecision Consensus::rule() const {
-  std::vector<RankMessage> words;
-  RankDecision ruling;
+RankDecision Consensus::decide() const {
+  std::vector<RankMessage> messages;
+  RankDecision decision;
   for (int rank = 0; rank < size_; ++rank) {
-    ruling.wishes |= words.emplace_back(word_in(table_, rank)).wishes;
+    decision.wishes |= messages.emplace_back(message_in(inbox_, rank)).wishes;
   }
-  const auto because_of = [&](auto word, Turn turn) {
-    ruling.turn = turn;
-    ruling.rank = static_cast<int>(word - words.begin());
-    ruling.topic = word->topic;
-    return ruling;
+  const auto because_of = [&](auto message, Turn turn) {
+    decision.turn = turn;
+    decision.rank = static_cast<int>(message - messages.begin());
+    decision.topic = message->topic;
+    return decision;
   };
 
-  const auto worst = std::ranges::max_element(words, {}, &RankMessage::standing);
+  const auto worst = std::ranges::max_element(messages, {}, &RankMessage::standing);
   if (worst->standing == Standing::kFailed) return because_of(worst, Turn::kFailed);
   if (worst->standing == Standing::kDoesNotFit) return because_of(worst, Turn::kDoesNotFit);
-  ruling.is_spoiled = worst->standing == Standing::kSpoiled;
+  decision.spoiled_ranks =
+      static_cast<int>(std::ranges::count(messages, Standing::kSpoiled, &RankMessage::standing));
 
-  const RankMessage own = word_in(said_, 0);
-  const auto other =
-      std::ranges::find_if(words, [&](const RankMessage& one) { return !says_the_same(one, own); });
-  if (other == words.end()) {
-    return worst->standing == Standing::kWaiting ? because_of(worst, Turn::kRepeat) : ruling;
-  }
-  const auto opener = std::ranges::find(words, Topic::kOpening, &RankMessage::topic);
-  const auto can_follow = [&](const RankMessage& one) {
-    return is_within_try(one.topic) || says_the_same(one, *opener);
+  const RankMessage own = message_in(outbox_, 0);
+  const auto other = std::ranges::find_if(
+      messages, [&](const RankMessage& message) { return !says_the_same(message, own); });
+  if (other == messages.end()) return decision;
+  const auto opener = std::ranges::find(messages, Topic::kOpening, &RankMessage::topic);
+  const auto can_follow = [&](const RankMessage& message) {
+    return is_within_attempt(message.topic) || says_the_same(message, *opener);
   };
-  if (opener == words.end() || !std::ranges::all_of(words, can_follow)) {
-    return because_of(other, Turn::kAstray);
+  if (opener == messages.end() || !std::ranges::all_of(messages, can_follow)) {
+    return because_of(other, Turn::kMismatch);
   }
   return because_of(opener, own.topic == Topic::kOpening ? Turn::kRepeat : Turn::kRestart);
 }

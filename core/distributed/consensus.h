@@ -1,5 +1,5 @@
-// How ranks talk. Every message has one size, so whatever one rank says matches whatever another
-// does, and ranks that have parted ways learn of it instead of waiting for each other.
+// The control messages between ranks. Every message has one size, so whatever one rank sends
+// matches whatever another does, and ranks that do different things learn of it instead of waiting.
 #pragma once
 
 #include <cstdint>
@@ -8,20 +8,22 @@
 
 namespace vramgov {
 
-// From best to worst. The worst rank's is the meeting's. A rank that waits for memory says so at
-// the opening, again and again, which holds the others there and keeps them from timing out.
-enum class Standing : std::uint8_t { kFine, kSpoiled, kWaiting, kDoesNotFit, kFailed };
+// From best to worst. The worst rank's status decides a meeting. A spoiled rank can go on, but
+// what it has contributed so far (gradients, or a checkpoint's files) is incomplete.
+enum class Standing : std::uint8_t { kFine, kSpoiled, kDoesNotFit, kFailed };
 
 enum class Topic : std::uint8_t {
-  kOpening,  // of a try; a rank that comes here has given up any earlier try
-  // Within a try.
-  kCounts,
+  kOpening,  // of an attempt under FSDP2; a rank that comes here has given up any earlier attempt
+  // Within an attempt.
+  kForward,
   kGather,
   kUsed,
   kReduce,
   kVerdict,
-  // Outside one.
-  kSum,
+  // Others.
+  kBuffers,
+  kBackward,
+  kClip,
   kCommit,  // after a step's last collective, and before its update
   kSetUp,
   kSave,
@@ -40,9 +42,9 @@ struct RankMessage {
 
 enum class Turn : std::uint8_t {
   kGo,
-  kRepeat,   // others wait for memory, or are still in a try, which they now give up
-  kRestart,  // another rank has given up this try
-  kAstray,   // the ranks are doing different things
+  kRepeat,    // others are still in an attempt, which they now give up
+  kRestart,   // another rank has given up this attempt
+  kMismatch,  // the ranks are doing different things
   kDoesNotFit,
   kFailed,
 };
@@ -51,12 +53,12 @@ struct RankDecision {
   Turn turn = Turn::kGo;
   int rank = 0;                   // that is the cause
   Topic topic = Topic::kOpening;  // that rank's
-  bool is_spoiled = false;
+  int spoiled_ranks = 0;
   int wishes = 0;  // of all ranks together
 };
 
-// One rank says its word, each sends a row of `said` to each one's `table`, and all read the
-// ruling. Not thread-safe.
+// One rank's side of a meeting: it writes its message, an all-to-all carries each rank's `outbox`
+// to every `inbox`, and all ranks then reach the same decision. Not thread-safe.
 class Consensus {
  public:
   static constexpr int kMostNumbers = 64;
@@ -65,26 +67,26 @@ class Consensus {
   explicit Consensus(int size);
 
   // These throw InvalidInput if there are too many.
-  void say(const RankMessage& word, const std::vector<double>& numbers);
-  void say_flags(const RankMessage& word, const std::vector<bool>& flags);
+  void write(const RankMessage& message, const std::vector<double>& numbers);
+  void write_flags(const RankMessage& message, const std::vector<bool>& flags);
 
-  std::span<std::int64_t> said() { return said_; }
-  std::span<std::int64_t> table() { return table_; }
+  std::span<std::int64_t> outbox() { return outbox_; }
+  std::span<std::int64_t> inbox() { return inbox_; }
 
-  RankDecision rule() const;
+  RankDecision decide() const;
   // A row for each rank.
   std::vector<std::vector<double>> numbers(int count) const;
   // Those that any rank has set.
   std::vector<bool> flags(int count) const;
 
  private:
-  std::span<std::int64_t> begin(const RankMessage& word, bool has_room);
+  std::span<std::int64_t> begin(const RankMessage& message, bool has_room);
   void copy_for_all();
   std::span<const std::int64_t> body_of(int rank) const;
 
   int size_;
-  std::vector<std::int64_t> said_;
-  std::vector<std::int64_t> table_;
+  std::vector<std::int64_t> outbox_;
+  std::vector<std::int64_t> inbox_;
 };
 
 }  // namespace vramgov

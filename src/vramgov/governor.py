@@ -76,7 +76,7 @@ class Governor:
         keep_checkpoints: int | None = 3,
     ) -> None:
         parallel = data_parallel_of(model)
-        model, is_sharded = (parallel.module, parallel.is_sharded) if parallel else (model, False)
+        model, is_sharded = parallel.module, parallel.is_sharded
         _arguments.check_training(model, optimizer, scheduler, scaler, max_grad_norm, is_sharded)
         mode, self._split_function = _arguments.read_split(split)
         core_policy = _arguments.read_policy(policy)
@@ -84,15 +84,15 @@ class Governor:
         host = read_host_budget(host_budget, spill_dir)
         cadence = read_cadence(checkpoint_every)
         saves_in = run_dir if self._keeps_checkpoints else None
-        save_group = Ranks(parallel) if parallel and saves_in is not None else SaveGroup()
+        save_group = (
+            Ranks(parallel) if parallel.is_distributed and saves_in is not None else SaveGroup()
+        )
         store = open_store(saves_in, checkpoint_every, keep_checkpoints, save_group)
         take_over(model)
         if is_sharded and device is not None:
             raise InvalidInput("A sharded model computes on its mesh's device: leave out device=.")
         must_move = device is not None
-        device = _arguments.read_device(
-            model, parallel.device if parallel and is_sharded else device
-        )
+        device = _arguments.read_device(model, parallel.device if is_sharded else device)
 
         self._host_budget = HostBudget(device, host)
         memory = _memory.attach(device)
@@ -101,9 +101,9 @@ class Governor:
         limit = Limit(memory, core_policy.keep_free_bytes)
         self._close = weakref.finalize(self, limit.close)
         self._close.atexit = False
-        self._parallel = gradients.parallel = parallel
-        if parallel is not None:
-            parallel.start(device, gradients.trained, limit.lift, memory.release_cache)
+        self._parallel = parallel
+        gradients.parallel = parallel if parallel.is_distributed else None
+        parallel.start(device, gradients.trained, limit.lifted, memory.release_cache)
         manager = SavingsManager(model, optimizer, device, memory)
         state = ForwardState(model, device)
         telemetry = Telemetry(memory, policy or Policy(), self._follow)
@@ -134,9 +134,9 @@ class Governor:
         telemetry.open(run_dir, device)
         if store is not None:
             run = device, limit, self._placement, self._contents, self._position
-            self._checkpoints = (DistributedCheckpointManager if parallel else CheckpointManager)(
-                *run, save_group, store, cadence, telemetry.note_checkpoint
-            )
+            self._checkpoints = (
+                DistributedCheckpointManager if parallel.is_distributed else CheckpointManager
+            )(*run, save_group, store, cadence, telemetry.note_checkpoint)
             self._stepper.writer = self._checkpoints.writer
 
     @property
@@ -244,8 +244,7 @@ class Governor:
             self._rig.savings.disengage()
             self._host_budget.close()
             self._position.close()
-            if self._parallel:
-                self._parallel.close()
+            self._parallel.close()
 
     def __enter__(self) -> "Governor":
         return self
@@ -285,8 +284,7 @@ class Governor:
         try:
             return CustomBatch(batch, split) if split else Batch(batch)
         except Exception as error:
-            if self._parallel:
-                self._parallel.fail(error, trains)
+            self._parallel.fail(error, trains)
             raise
 
     def _govern(self, batch: Any, function: Any, action: Action, trains: bool) -> Any:
@@ -303,7 +301,10 @@ class Governor:
         except (_core.DoesNotFit, HalfUpdated):
             fits = False
             # The other ranks have raised already, so this one cannot try again.
-            if not (self._contents.is_whole and rig.telemetry.take_back()) or self._parallel:
+            if (
+                not (self._contents.is_whole and rig.telemetry.take_back())
+                or self._parallel.is_distributed
+            ):
                 raise
         finally:
             self._placement.hold_budget(fits)

@@ -92,8 +92,6 @@ class Guest(Governor):
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
         super().__init__(model, optimizer, scaler=scaler, **options)
         self._rig.gradients.are_lent = True
-        if parallel := self._rig.gradients.parallel:
-            parallel.weighs = False
         if optimizer is not None:
             self._update = _Lent(self._rig, optimizer, None)
             self._hooks = self._update.watch()

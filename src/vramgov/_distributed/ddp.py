@@ -1,9 +1,8 @@
-"""DistributedDataParallel: each rank makes its gradients as it can, and they are summed once."""
+"""DistributedDataParallel: each rank makes its gradients as it can, and they are averaged once."""
 
-import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,215 +12,246 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _core, _torch
-from .._core import DoesNotFit, Error, InvalidInput, Standing, Topic
+from .._core import DoesNotFit, Error, Standing, Topic
 from .._memory.oom import is_collective_failure
-from .channel import Restart
-from .data_parallel import DataParallel, WarmUps, as_is
+from .buffers import BufferSync
+from .data_parallel import LiftLimit, unchanged
+from .multi_process import MultiProcess, WarmUps
 from .reducer import Reducer
-from .weighing import Weighing
 
 T = TypeVar("T")
-_MOST_ROUNDS = 8
-_open: "weakref.WeakSet[Ddp]" = weakref.WeakSet()  # one's loss may call another's model
+_governed: "weakref.WeakSet[Ddp]" = weakref.WeakSet()  # one's function may call another's model
 
 
-class Again(Exception):
-    """A rank has had to take back what it had sent."""
+class Ddp(MultiProcess):
+    """During a run DDP only calls its module. The ranks meet for a verdict, and then reduce.
 
-
-class Ddp(DataParallel):
-    """In each round every rank makes the same collectives, whatever befalls it: any exchanges, the
-    buckets, and one verdict. While one waits for memory, all are held at an opening instead."""
+    After a step that every rank ran in one plain pass, they also meet before the backward pass. If
+    all are ready again, the buckets leave during it. So no collective of ours is ever in flight
+    while a rank repeats its attempt, waits for memory, or makes a collective of the user's.
+    """
 
     def __init__(self, model: DistributedDataParallel) -> None:
         group = model.process_group
         super().__init__(model.module, model.device, dist.get_process_group_ranks(group), [group])
         self._model = model
-        self._is_open = False
-        self._answers: list[tuple[list[float], list[list[float]]]] = []
-        self._exchanges = 0
-        self._is_held = False
-
-    def start(
-        self,
-        device: torch.device,
-        trained: list[Tensor],
-        lift_limit: Callable[[], None],
-        release_cache: Callable[[], None],
-    ) -> None:
-        super().start(device, trained, lift_limit, release_cache)
-        _open.add(self)
-
-    def close(self) -> None:
-        _open.discard(self)
-        self._reducer.close()
-        super().close()
-
-    def rescan(self, trained: list[Tensor]) -> None:
-        super().rescan(trained)
-        names = _torch.ignored_by_ddp(self._model)
-        ignored = {one for name, one in self.module.named_parameters() if name in names}
-        summed = [one for one in trained if one not in ignored]
-        self._reducer = Reducer(summed, self.device, self._groups[0], self._trade, self._watchdog)
-
-    def _warm_ups(self) -> WarmUps:
-        def prepare(flat: Tensor) -> Callable[[], object]:
-            return partial(dist.all_reduce, flat, group=self._groups[0])
-
-        buckets = {k: partial(prepare, v) for k, v in self._reducer.distinct_buckets().items()}
-        broadcast = partial(_torch.broadcast_buffers, self._model)
-        return super()._warm_ups() | buckets | {"buffers": lambda: broadcast}
+        self._reduced = _torch.reduced_by_ddp(model)
+        self._comm_hook = _torch.CommHook(model, self._reduced)
+        self._buffers: BufferSync | None = None
+        self._may_overlap = False  # as agreed at the last verdict
+        # Of the run under way:
+        self._is_joint = False  # whether the other ranks take part
+        self._native_feature = ""  # for which DDP must run unchanged
+        self._calls = 0
+        self._is_open = False  # until the verdict
+        self._must_meet_for_backward = False
+        self._is_plain = False  # whether this rank could have overlapped
 
     @property
     def is_asked_to_sync(self) -> bool:
         return bool(self._model.require_backward_grad_sync)
 
-    def apart(self) -> AbstractContextManager[None]:
-        return _torch.bypassed([one._model for one in _open], _call_ungoverned)
+    def start(
+        self,
+        device: torch.device,
+        trained: list[Tensor],
+        lift_limit: LiftLimit,
+        release_cache: Callable[[], None],
+    ) -> None:
+        super().start(device, trained, lift_limit, release_cache)
+        _governed.add(self)
 
-    def guard(self, function: Callable[[Any], T], trains: bool) -> Callable[[Any], T]:
-        return partial(self._alone, function) if trains else function
+    def close(self) -> None:
+        _governed.discard(self)
+        self._reducer.close()
+        super().close()
 
-    def run(self, attempt: Callable[[], T], trains: bool, finish: Callable[[T], T] = as_is) -> T:
-        if trains and not self.defers:
-            return super().run(attempt, trains, finish)
-        self.is_joint, self.weighing = False, None
+    def rescan(self, trained: list[Tensor]) -> None:
+        """As in plain DDP, parameters that were trained only later stay each rank's own."""
+        super().rescan(trained)
+        averaged = set(trained) & {*self._reduced, *_torch.delayed_by_ddp(self._model)}
+        parameters = [parameter for parameter in trained if parameter in averaged]
+        sparse = _torch.sparse_parameters(self.module)
+        self._reducer = Reducer(parameters, sparse, self.device, self._groups[0], self._watchdog)
+
+    def run(
+        self, compute: Callable[[], T], trains: bool, finish: Callable[[T], T] = unchanged
+    ) -> T:
+        is_joining = _torch.is_joining(self._model)  # then ranks that have finished meet no one
+        self._is_joint = trains and not self.defers and not is_joining
+        if self._is_joint:
+            return super().run(compute, trains, finish)
         if trains:
             self._watchdog.check()
+            self.channel.granted = 0
         else:
-            self.waited_seconds = 0.0
+            self._waited_seconds = 0.0
+        self._watchdog.restart_count()
         try:
-            with self.apart():
-                return finish(attempt())
-        except DoesNotFit as error:
-            if trains and _core.endangers_collective(self.waited_seconds, self.timeout_seconds):
-                # The others may be anywhere in their framework, so no meeting would reach them.
+            with self._computing(trains):
+                return finish(compute())
+        except Exception as error:
+            # The others may be anywhere in their own loop, so no meeting would reach them.
+            is_late = _core.endangers_collective(self._waited_seconds, self._timeout_seconds)
+            if trains and is_late and isinstance(error, DoesNotFit):
                 self._watchdog.report(DoesNotFit(f"On rank {dist.get_rank()}: {error}"))
                 self.channel.close()
+            elif trains and is_joining:
+                self._watchdog.report_collective("A step within join()", error)
             raise
 
-    def _run(self, attempt: Callable[[], T], trains: bool) -> T:
-        with self.apart():
-            result = self._rounds(attempt)
-        with self._watchdog.guard("The broadcast of the buffers"):
-            _torch.broadcast_buffers(self._model)  # as DDP would before the next forward pass
-        return result
-
-    def average(self) -> None:
-        self.defers = False
-        self.run(self.conclude, trains=True)
-
-    def _rounds(self, attempt: Callable[[], T]) -> T:
-        for round_ in range(_MOST_ROUNDS):
-            self.weighing = Weighing(self) if self.weighs else None
-            self._begin_round(is_first=round_ == 0, is_held=False)
-            try:
-                return attempt()
-            except Again:
-                continue
-            except BaseException as error:
-                if not (self.channel.others_know or is_collective_failure(error)):
-                    self._send_in_vain()
-                raise
-            finally:
-                self._is_open = False
-                self.abandon()
-        raise Error(f"The ranks could not agree on a step in {_MOST_ROUNDS} rounds.")
-
-    def _begin_round(self, is_first: bool, is_held: bool) -> None:
-        self._answers, self._exchanges = [], int(self.weighs)
-        self._is_open, self._is_held = True, is_held
-        if self.weighing:
-            self.weighing.reset()
-        self._reducer.begin(1 if self.weighs else 1 / self.channel.size, is_first)
-
-    def _send_in_vain(self) -> None:
-        """Lets the other ranks reach their next meeting."""
-        self._lift_limit()
-        if self._is_open and not self._is_held and len(self._answers) >= self._exchanges:
-            self._reducer.finish(is_in_vain=True)
-
-    def hold_others(self) -> None:
-        self._send_in_vain()
-        self._begin_round(is_first=False, is_held=True)
-        self.channel.say_waiting(True)
+    def guard(self, function: Callable[[Any], T], trains: bool) -> Callable[[Any], T]:
+        return partial(self._call, function, trains)
 
     @contextmanager
-    def _unless_one_waits(self) -> Iterator[None]:
-        try:
+    def apart(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(_torch.ddp_kept_silent())
+            for model in self._bypassed_models():
+                forward = partial(_torch.forward_locally, model)
+                stack.enter_context(_torch.replaced(model, forward=forward))
             yield
-        except Restart:
-            self._begin_round(is_first=False, is_held=True)
-            raise
-
-    def open(self, plan: _core.Plan, work: _core.Work, controller: _core.Controller) -> _core.Plan:
-        if self._is_open and self._is_held:
-            self.channel.meet(Topic.opening, True)
-            self._is_held = False
-        return plan
 
     def before_last_backward(self, is_safe: bool) -> None:
-        if self._is_open:
-            self._reducer.overlap(is_safe)
-
-    def abandon(self) -> None:
-        self._reducer.buckets.stop_sending_early()
-
-    def expect_exchanges(self, count: int) -> None:
-        self._exchanges = count
-
-    def forget_exchanges(self) -> None:
-        self._answers = []
-
-    def exchange(self, index: int, numbers: list[float]) -> list[list[float]]:
-        """A try that is repeated gets the same again."""
-        buckets = self._reducer.buckets
-        if index < len(self._answers):
-            sent, rows = self._answers[index]
-            buckets.is_spoiled |= len(sent) != len(numbers) or not all(map(_same, sent, numbers))
-            return rows
-        if index >= self._exchanges:  # it now counts in another way than the ranks have agreed on
-            buckets.is_spoiled = True
-            return [numbers]
-        with self._unless_one_waits():
-            self.channel.meet(Topic.counts, index, numbers)
-        self._answers.append((numbers, self.channel.heard()))
-        return self._answers[-1][1]
-
-    def conclude(self) -> None:
-        """Until its first collective, it may run out of memory like the rest of a try."""
         if not self._is_open:
             return
-        parameters, buckets = self._reducer.parameters, self._reducer.buckets
-        used = [one.grad is not None for one in parameters]
-        for one in () if all(used) else parameters:
-            if one.grad is None:
-                one.grad = torch.zeros_like(one)
-        while len(self._answers) < self._exchanges:
-            self.exchange(len(self._answers), [])
-            buckets.is_spoiled = True
-        self._is_open = False
-        self._lift_limit()  # nothing may fail from here on
-        self._reducer.finish()
-        standing = Standing.spoiled if buckets.is_spoiled else Standing.fine
-        with self._unless_one_waits():
-            used = self.channel.any_of(Topic.verdict, 0, used, standing)
-        buckets.end_round(self.channel.was_spoiled)
-        if self.channel.was_spoiled:
-            raise Again
-        for one, is_used in () if all(used) else zip(parameters, used, strict=True):
-            if not is_used:
-                one.grad = None
-
-
-def _call_ungoverned(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-    if torch.is_grad_enabled() and any(one.requires_grad for one in model.parameters()):
-        raise InvalidInput(
-            "The function calls another DistributedDataParallel model, whose collectives would "
-            "come once for each piece. Give it a governor too, or call it under no_grad."
+        self._is_plain = (
+            is_safe
+            and self._calls == 1
+            and not (self._native_feature or self._comm_hook.is_registered)
+            and not self._watchdog.count_user_collectives()
         )
-    return model.module(*args, **kwargs)
+        self._reducer.begin_backward()
+        self._meet_for_backward(self._is_plain)
+        self._reducer.sends_early = self._reducer.is_in_round and self._is_plain
+
+    def abandon(self) -> None:
+        self._is_plain = self._reducer.sends_early = False
+        if self._reducer.is_in_round:
+            with self._lift_limit():
+                self._reducer.spoil_round()
+
+    def conclude(self) -> None:
+        if not self._is_open:
+            return
+        reducer, has_hook = self._reducer, self._comm_hook.is_registered
+        self._meet_for_backward(is_ready=False)
+        if self._native_feature or has_hook:
+            self._verdict([])
+            if not self._native_feature:
+                self._reduce_with_hook()
+            return
+        used = reducer.fill_missing_gradients()
+        with self._lift_limit():
+            has_overlapped = reducer.is_in_round or reducer.is_spoiled
+            if reducer.is_in_round:
+                reducer.finish_round()
+            used = self._verdict(used)
+            if self.channel.spoiled_ranks:
+                reducer.begin_second_round(self.channel.spoiled_ranks)
+            if self.channel.spoiled_ranks or not has_overlapped:
+                reducer.finish_round()
+            reducer.finish_step(used)
+
+    def average(self) -> None:
+        if _torch.is_joining(self._model):
+            raise Error("Within join(), a framework cannot accumulate gradients under vramgov.")
+        self.defers, self._is_joint, self._native_feature = False, True, ""
+        self._watchdog.check()
+        with self._sharing_failure(), self._reducing():
+            self.conclude()
+            self._watchdog.check()
+            self.channel.meet(Topic.commit)
+
+    def _timeout_of_others(self) -> float | None:
+        return super()._timeout_of_others() if self._is_joint else self._timeout_seconds
+
+    def _warm_ups(self) -> WarmUps:
+        def prepare(flat: Tensor) -> Callable[[], object]:
+            return partial(dist.all_reduce, flat, group=self._groups[0])
+
+        def prepare_broadcast() -> Callable[[], object]:
+            copies = [buffer.clone() for buffer in _torch.synced_buffers(self._model)]
+            return partial(_torch.broadcast_like_ddp, self._model, copies)
+
+        buckets = self._reducer.distinct_buckets().items()
+        warm_ups: WarmUps = {key: partial(prepare, flat) for key, flat in buckets}
+        return warm_ups | {"buffers": prepare_broadcast}
+
+    def _bypassed_models(self) -> list[DistributedDataParallel]:
+        models = (other._model for other in _governed if other._ranks == self._ranks)
+        return [model for model in models if not _torch.needs_native_ddp(model)]
+
+    @contextmanager
+    def _computing(self, trains: bool) -> Iterator[None]:
+        self._calls, self._native_feature = 0, _torch.needs_native_ddp(self._model)
+        self._buffers = buffers = BufferSync(self.channel, self._watchdog, self._lift_limit)
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_buffers", None)
+            for model in self._bypassed_models():
+                if trains:
+                    _torch.disarm_reducer(model)
+                stack.enter_context(_torch.replaced(model, forward=partial(buffers.forward, model)))
+            if trains and not self._native_feature:
+                buffers.broadcast_ahead(self._model)
+            if self._is_joint:
+                stack.enter_context(self._reducing())
+            yield
+            buffers.end()
+
+    @contextmanager
+    def _reducing(self) -> Iterator[None]:
+        self._is_open, self._is_plain = True, False
+        self._must_meet_for_backward, self._may_overlap = self._may_overlap, False
+        self._reducer.begin_step()
+        try:
+            yield
+        except BaseException as error:
+            if not is_collective_failure(error):
+                self.abandon()
+            raise
+        finally:
+            self._is_open = self._reducer.sends_early = self._reducer.is_in_round = False
+
+    def _call(self, function: Callable[[Any], T], trains: bool, batch: Any) -> T:
+        if self._calls and trains and self._native_feature:
+            raise _cannot_repeat(
+                f"DDP itself must run this step, because of {self._native_feature}"
+            )
+        if self._calls and self._watchdog.count_user_collectives():
+            raise _cannot_repeat("The function makes a collective call")
+        self._calls += 1
+        if self._buffers:
+            self._buffers.begin_call()
+        return function(batch)
+
+    def _meet_for_backward(self, is_ready: bool) -> None:
+        if self._must_meet_for_backward:
+            self._must_meet_for_backward = False
+            self._reducer.is_in_round = not self.channel.any_of(Topic.backward, 0, [not is_ready])[
+                0
+            ]
+
+    def _verdict(self, used: list[bool]) -> list[bool]:
+        """Returns which parameters any rank has used."""
+        reducer = self._reducer
+        communicates = self._watchdog.count_user_collectives() > 0
+        is_irregular = communicates or not (self._is_plain and reducer.can_overlap)
+        standing = Standing.spoiled if reducer.is_spoiled else Standing.fine
+        self._is_open = False
+        is_irregular, *used = self.channel.any_of(Topic.verdict, 0, [is_irregular, *used], standing)
+        self._may_overlap = not is_irregular
+        return used
+
+    def _reduce_with_hook(self) -> None:
+        with self._watchdog.guard("DDP's communication hook"), self._lift_limit():
+            if any(parameter.device.type != self.device.type for parameter in self._reduced):
+                raise Error("The hook cannot take gradients that were offloaded to host memory.")
+            self._comm_hook.reduce(self._reducer.arrivals)
 
 
-def _same(left: float, right: float) -> bool:
-    return math.isclose(left, right, rel_tol=1e-12) or (math.isnan(left) and math.isnan(right))
+def _cannot_repeat(reason: str) -> Error:
+    return Error(
+        f"{reason}, so one rank cannot split its batch or repeat an attempt. Lower the batch size, "
+        "or allow a spill with vramgov.limit(spill=...)."
+    )

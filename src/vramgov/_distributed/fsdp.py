@@ -1,11 +1,10 @@
 """FSDP2: the ranks run the same passes, and meet before each collective.
 
-So a rank may give up its try anywhere, and the others learn of it where they would have waited.
+So a rank may give up its attempt anywhere, and the others learn of it where they would have waited.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,17 +13,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _core, _torch
-from .._core import InvalidInput, Topic
+from .._core import DoesNotFit, Topic
 from .channel import RankMismatch, Restart
-from .data_parallel import DataParallel, WarmUps
-from .weighing import Weighing
+from .multi_process import MultiProcess, WarmUps
 
 T = TypeVar("T")
 _NOISE = 0.01
 
 
-class Fsdp(DataParallel):
-    """Outside an open try, as in a check, a rank makes up the other ranks' weights."""
+class Fsdp(MultiProcess):
+    """Outside an open attempt a rank makes up the other ranks' weights."""
 
     is_sharded = True
 
@@ -34,79 +32,88 @@ class Fsdp(DataParallel):
         self._lone_group = dist.new_subgroups(1)[0] if mesh.ndim > 1 else None
         super().__init__(model, sharded.device, mesh.mesh.flatten().tolist(), mesh.get_all_groups())
         self._is_open = False
+        self._is_intercepting = False
+        self._attempts = 0  # of the run under way
         self._trains = False
         self._fills_gradients = False
         self._last_call: Callable[[], object] | None = None  # of a map
-
-    def rescan(self, trained: list[Tensor]) -> None:
-        super().rescan(trained)
-        for one in itertools.filterfalse(_torch.is_shard, trained):
-            names = (name for name, other in self.module.named_parameters() if other is one)
-            raise InvalidInput(
-                f"{next(names, 'A parameter outside the model')} is trained but not sharded, so "
-                "FSDP would not sum its gradient. Apply fully_shard to a model that has them all."
-            )
 
     def _all_groups(self) -> Sequence[Any]:
         return list(dict.fromkeys([*self._groups, *self._sharded.groups()]))
 
     def _warm_ups(self) -> WarmUps:
-        return super()._warm_ups() | self._sharded.warm_ups(self._lone_group)
+        return self._sharded.warm_ups(self._lone_group)
 
     def settle(self) -> None:
         self._sharded.settle()
 
-    @property
-    def loss_factor(self) -> float:
-        return self._sharded.divisor
-
-    def leaves(self, parameters: list[Tensor]) -> list[Tensor]:
-        return [one for one in self._sharded.gathered() if one.requires_grad]
+    def leaves(self, trained: list[Tensor]) -> list[Tensor]:
+        unsharded = [parameter for parameter in trained if not _torch.is_shard(parameter)]
+        return unsharded + [whole for whole in self._sharded.gathered() if whole.requires_grad]
 
     @contextmanager
     def apart(self) -> Iterator[None]:
-        with self._sharded.communicating(
-            self._gather, self._before_reduce, self._reduce, self._trade, self._watchdog.guard
-        ):
+        was_open, self._is_open = self._is_open, False
+        with super().apart(), nullcontext() if self._is_intercepting else self._intercepting():
             self._sharded.sum_replicas_in(self._lone_group)
-            yield
+            self._sharded.settle()
+            try:
+                yield
+            finally:
+                self._sharded.reset()
+                self._sharded.sum_replicas_in(None if was_open else self._lone_group)
+                self._is_open = was_open
 
     def guard(self, function: Callable[[Any], T], trains: bool) -> Callable[[Any], T]:
         return partial(self._call, function)
 
-    def _call(self, function: Callable[[Any], T], piece: Any) -> T:
+    def _call(self, function: Callable[[Any], T], batch: Any) -> T:
         self._sharded.settle()
-        if not self._is_open:
-            return self._alone(function, piece)
-        if not self._trains:
-            self._last_call = partial(function, piece)
+        if self._is_open and not self._trains:
+            self._last_call = partial(function, batch)
             self._any_has_a_pass(True)
-        return function(piece)
+        return function(batch)
 
     def _any_has_a_pass(self, has_one: bool) -> bool:
-        """In a map, where each rank needs as many as its own pieces and counts do."""
-        return self.channel.any_of(Topic.counts, -1, [has_one])[0]
+        """In a map, where each rank needs as many as its own micro-batches do."""
+        return self.channel.any_of(Topic.forward, 0, [has_one])[0]
 
-    def _run(self, attempt: Callable[[], T], trains: bool) -> T:
-        self._trains = trains
-        self.weighing = Weighing(self) if trains else None
-        with self.apart():
+    @contextmanager
+    def _computing(self, trains: bool) -> Iterator[None]:
+        self._trains, self._attempts = trains, 0
+        with self._intercepting():
             try:
-                return attempt()
+                yield
             except BaseException:
-                self._lift_limit()
-                self.abandon()
+                with self._lift_limit():
+                    self.abandon()
                 raise
 
-    def hold_others(self) -> None:
-        self.channel.say_waiting(self._trains)
+    @contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        with (
+            self._sharded.communicating(
+                self._gather, self._before_reduce, self._reduce, self._guard
+            ),
+            _torch.replaced(self, _is_intercepting=True),
+        ):
+            self._sharded.sum_replicas_in(self._lone_group)
+            yield
+
+    @contextmanager
+    def _guard(self, collective: str) -> Iterator[None]:
+        with self._watchdog.guard(collective), self._lift_limit():
+            yield
 
     def clip(self, clip: Callable[[], T]) -> T:
-        self.channel.meet(Topic.sum, -1)  # a hook may have raised on one rank
-        with self._watchdog.guard("The all-reduce of the gradients' norm or overflow"):
+        self.channel.meet(Topic.clip)
+        with self._guard("The all-reduce of the gradients' norm or overflow"):
             return clip()
 
     def open(self, plan: _core.Plan, work: _core.Work, controller: _core.Controller) -> _core.Plan:
+        if self._attempts:
+            self._watchdog.announce_departure(DoesNotFit("An attempt ran out of memory."))
+        self._attempts += 1
         self.channel.meet(Topic.opening, self._trains, [len(plan.pieces)])
         pieces = int(max(self.channel.heard(1))[0])
         self.passes = pieces * self._trains
@@ -120,27 +127,24 @@ class Fsdp(DataParallel):
         self._sharded.reset()
         self._sharded.sum_replicas_in(self._lone_group)
 
-    def exchange(self, index: int, numbers: list[float]) -> list[list[float]]:
-        self._meet(Topic.counts, index, numbers)
-        return self.channel.heard()
-
     def conclude(self) -> None:
         while self._last_call and self._any_has_a_pass(False):
             self._sharded.settle()
             self._last_call()
         self._last_call = None
-        self._lift_limit()  # nothing may fail from here on
-        self._sharded.settle()
+        self._watchdog.count_user_collectives()
+        with self._lift_limit():
+            self._sharded.settle()
         self._meet(Topic.verdict, 0)
         self._is_open = False
 
-    def _meet(self, topic: Topic, detail: int, numbers: Sequence[float] = ()) -> None:
+    def _meet(self, topic: Topic, detail: int) -> None:
         try:
-            self.channel.meet(topic, detail, numbers)
+            self.channel.meet(topic, detail)
         except RankMismatch as error:
             if self._fills_gradients or not (error.is_within_step and self._trains):
                 raise
-            # Perhaps their pieces have only used different parameters.
+            # Perhaps their micro-batches have only used different parameters.
             self._fills_gradients = True
             self.channel.begin()
             raise Restart from None
@@ -150,7 +154,7 @@ class Fsdp(DataParallel):
             self._meet(Topic.gather, hash((unit, rows.nbytes)))
             return True
         generator = torch.Generator(rows.device).manual_seed(unit)
-        for row in (one for index, one in enumerate(rows) if index != rank):
+        for row in (row for index, row in enumerate(rows) if index != rank):
             if row.is_floating_point() and row.itemsize > 1:
                 # Zeros, such as an empty shard's padding, could hide what a check looks for.
                 row.uniform_(-_NOISE, _NOISE, generator=generator).add_(rows[rank])
@@ -159,13 +163,13 @@ class Fsdp(DataParallel):
         return False
 
     def _before_reduce(self, unit: int, parameters: list[Tensor]) -> None:
-        used = [one.grad is not None for one in parameters]
+        used = [parameter.grad is not None for parameter in parameters]
         if self._is_open and self._fills_gradients:
-            wanted = [one and not self.is_muted for one in used]
+            wanted = [is_used and not self.is_muted for is_used in used]
             used = self.channel.any_of(Topic.used, unit, wanted)
-            for one, is_used in zip(parameters, used, strict=True):
-                if is_used != (one.grad is not None):
-                    one.grad = _torch.zero_gradient(one) if is_used else None
+            for parameter, is_used in zip(parameters, used, strict=True):
+                if is_used != (parameter.grad is not None):
+                    parameter.grad = _torch.zero_gradient(parameter) if is_used else None
         self._reducing = hash((unit, *used))
 
     def _reduce(self, rows: Tensor, total: Tensor) -> bool:

@@ -1,6 +1,7 @@
-"""Sums the ranks' gradients, in a sequence of collectives that no failure changes.
+"""Averages the ranks' gradients, in a sequence of collectives that no failure changes.
 
-DDP's own reducer cannot survive a backward pass that fails halfway.
+DDP's own reducer cannot survive a backward pass that fails halfway, nor take gradients that are in
+host memory.
 """
 
 import weakref
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _core, _torch
-from .._torch import in_place
+from .._core import Error
 from .watchdog import Watchdog
 
 _BUCKET_BYTES = 16 << 20
@@ -28,132 +29,178 @@ class Reducer:
     def __init__(
         self,
         parameters: list[Tensor],
+        sparse: set[Tensor],
         device: torch.device,
         group: Any,
-        trade: in_place.Trade | None,
         watchdog: Watchdog,
     ) -> None:
-        self.parameters = parameters
+        self._parameters, self._sparse = parameters, sparse
         self._group, self._watchdog = group, watchdog
         self._is_gloo = _torch.is_gloo(group, device)
-        types = list(dict.fromkeys(one.dtype for one in parameters))
-        rows = [max(len(one), 1) if one.ndim else 1 for one in parameters]
-        forms = [
-            _core.GradientForm(types.index(one.dtype), one.nbytes // count, count)
-            for one, count in zip(parameters, rows, strict=True)
-        ]
-        self.buckets = _core.Buckets(forms, _BUCKET_BYTES)
-        layout = self.buckets.all()
-        size_bytes = max((one.size_bytes for one in layout), default=0)
-        # A lone bucket has no backward pass left to overlap with, so it takes the quickest way.
-        self._trade = trade if len(layout) == 1 and size_bytes else None
-        row_bytes = 16 * -(-size_bytes // (16 * group.size()))
-        if self._trade:
-            size_bytes = row_bytes * (group.size() + 1)  # a row for each rank, and one to receive
+        types = list(dict.fromkeys(parameter.dtype for parameter in parameters))
+        forms = []
+        for parameter in parameters:
+            rows = max(len(parameter), 1) if parameter.ndim else 1
+            row_bytes = 0 if parameter in sparse else parameter.nbytes // rows
+            forms.append(_core.GradientForm(types.index(parameter.dtype), row_bytes, rows))
+        self._buckets = _core.Buckets(forms, _BUCKET_BYTES, group.size())
+        layout = self._buckets.all()
+        size_bytes = max((bucket.size_bytes for bucket in layout), default=0)
         buffers = [
             torch.empty(size_bytes, dtype=torch.uint8, device=device)
             for _ in range(min(_BUFFERS, len(layout)))
         ]
-        self._views = [self._lay_out(one, buffers[i % _BUFFERS]) for i, one in enumerate(layout)]
-        if self._trade:
-            grid = buffers[0].zero_().view(-1, row_bytes).view(self._views[0][0].dtype)
-            self._rows, self._received = grid[:-1], grid[-1]
-        self._flying: deque[tuple[Any, list[Tensor], list[Tensor]]] = deque()
-        self._factor = 1.0
+        self._views = [
+            self._lay_out(bucket, buffers[index % _BUFFERS]) for index, bucket in enumerate(layout)
+        ]
+        self._in_flight: deque[tuple[Any, list[Tensor], list[Tensor]]] = deque()
+        #: Whether the ranks have agreed to send every bucket before they next meet.
+        self.is_in_round = False
+        #: Whether a bucket leaves as soon as the backward pass has completed it.
+        self.sends_early = False
+        #: The parameters in the order in which their gradients came in the last backward pass.
+        self.arrivals: dict[Tensor, None] = {}
         # On the graph's nodes, which must be kept alive, since a split suspends tensors' hooks.
-        nodes = [torch.autograd.graph.get_gradient_edge(one).node for one in parameters]
+        nodes = [torch.autograd.graph.get_gradient_edge(tensor).node for tensor in parameters]
         hooks = [
-            node.register_hook(partial(_arrived, weakref.ref(self), index))
+            node.register_hook(partial(_on_gradient, weakref.ref(self), index))
             for index, node in enumerate(nodes)
         ]
         self.close = weakref.finalize(self, _unhook, hooks, nodes)
+
+    @property
+    def is_spoiled(self) -> bool:
+        return self._buckets.is_spoiled
+
+    @property
+    def can_overlap(self) -> bool:
+        """Judging by the last backward pass. A lone bucket has nothing left to overlap with."""
+        return len(self._views) > 1 and not self._buckets.has_repeats
+
+    def distinct_buckets(self) -> dict[Hashable, Tensor]:
+        return {(flat.dtype, len(flat)): flat for flat, _, _ in self._views}
+
+    def begin_step(self) -> None:
+        self._buckets.begin_round()
+
+    def begin_backward(self) -> None:
+        self._buckets.begin_backward()
+        self.arrivals.clear()
+
+    def begin_second_round(self, spoiled_ranks: int) -> None:
+        self._buckets.begin_second_round(spoiled_ranks)
+
+    def fill_missing_gradients(self) -> list[bool]:
+        """Gives the sums a place on every rank. Returns which parameters had a gradient."""
+        if self._buckets.is_outdated:
+            raise Error(
+                "A gradient changed after it had been sent to the other ranks. The backward pass "
+                "has begun to reach a parameter twice: use checkpoint(use_reentrant=False)."
+            )
+        used = [parameter.grad is not None for parameter in self._parameters]
+        for parameter in () if all(used) else self._parameters:
+            if parameter.grad is None:
+                zeros_like = _sparse_zeros_like if parameter in self._sparse else torch.zeros_like
+                parameter.grad = zeros_like(parameter)
+        return used
+
+    def finish_round(self) -> None:
+        """Sends the remaining buckets, and waits for all."""
+        self.is_in_round = self.sends_early = False
+        with self._guard():
+            self._send(everything=True)
+            while self._in_flight:
+                self._receive()
+
+    def spoil_round(self) -> None:
+        """After a failed attempt, lets the other ranks finish theirs."""
+        self._buckets.spoil()
+        self.finish_round()
+
+    def finish_step(self, used: list[bool]) -> None:
+        """Averages the sparse gradients, and drops those that no rank has `used`."""
+        if all(used) and not self._sparse:
+            return
+        for parameter, is_used in zip(self._parameters, used, strict=True):
+            if not is_used:
+                parameter.grad = None
+            elif parameter in self._sparse and parameter.grad is not None:
+                with self._guard():
+                    dist.all_reduce(parameter.grad.div_(self._group.size()), group=self._group)
+
+    def note_gradient(self, index: int) -> None:
+        parameter = self._parameters[index]
+        if parameter.grad is None:  # an autograd function may give none
+            return
+        self.arrivals[parameter] = None
+        if self._buckets.arrived(index) and self.sends_early:
+            with self._guard():
+                self._send(everything=False)
 
     def _lay_out(
         self, bucket: _core.Bucket, buffer: Tensor
     ) -> tuple[Tensor, list[tuple[Tensor, slice | None]], list[Tensor]]:
         """The bucket's part of the buffer, the rows of each parameter in it, and their places."""
         sources, places, parts = [], [], bucket.parts
-        flat = buffer[: bucket.size_bytes].view(self.parameters[parts[0].gradient].dtype)
+        flat = buffer[: bucket.size_bytes].view(self._parameters[parts[0].gradient].dtype)
         for part in parts:
-            one = self.parameters[part.gradient]
-            is_whole = not one.ndim or part.end_row - part.begin_row == len(one)
-            sources.append((one, None if is_whole else slice(part.begin_row, part.end_row)))
-            shape = one.shape if is_whole else one.detach()[sources[-1][1]].shape
-            places.append(flat[part.offset_bytes // one.itemsize :][: shape.numel()].view(shape))
+            parameter = self._parameters[part.gradient]
+            is_whole = not parameter.ndim or part.end_row - part.begin_row == len(parameter)
+            rows = None if is_whole else slice(part.begin_row, part.end_row)
+            sources.append((parameter, rows))
+            shape = parameter.shape if rows is None else parameter.detach()[rows].shape
+            place = flat[part.offset_bytes // parameter.itemsize :][: shape.numel()]
+            places.append(place.view(shape))
         return flat, sources, places
-
-    def distinct_buckets(self) -> dict[Hashable, Tensor]:
-        return {(flat.dtype, len(flat)): flat for flat, _, _ in self._views}
-
-    def begin(self, factor: float, is_first_round: bool) -> None:
-        """Each rank's gradients count so many times."""
-        self._factor = factor
-        self.buckets.begin_round(is_first_round)
-
-    def overlap(self, is_safe: bool) -> None:
-        """Call it before each backward pass that may be the step's last."""
-        self.buckets.before_backward(is_safe and not self._trade)
-
-    def finish(self, is_in_vain: bool = False) -> None:
-        """Unless it is in vain, every parameter must have a gradient."""
-        self.buckets.stop_sending_early()
-        self.buckets.is_spoiled |= is_in_vain
-        with self._guard():
-            self._send(everything=True)
-            while self._flying:
-                self._land()
-
-    def send_early(self) -> None:
-        with self._guard():
-            self._send(everything=False)
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        with self._watchdog.guard("The all-reduce of the gradients"):
+        with self._watchdog.guard("The all-reduce of the gradients"), _torch.unobserved():
             try:
                 yield
             except BaseException:
                 # An abort in the middle of a message would keep gloo's threads from ending.
-                while self._flying:
+                while self._in_flight:
                     with suppress(Exception):
-                        self._wait(self._flying.popleft()[0])
+                        self._wait(self._in_flight.popleft()[0])
                 raise
 
     def _send(self, everything: bool) -> None:
-        while (index := self.buckets.take(everything)) >= 0:
-            if len(self._flying) == _BUFFERS:
-                self._land()
+        while (index := self._buckets.take(everything)) >= 0:
+            if len(self._in_flight) == _BUFFERS:
+                self._receive()
             flat, sources, places = self._views[index]
-            with _torch.unobserved():
-                gradients: list[Any] = [
-                    one.grad if rows is None or one.grad is None else one.grad[rows]
-                    for one, rows in sources
-                ]
-                self.buckets.is_spoiled |= any(one is None for one in gradients)
-                if not self.buckets.is_spoiled:
-                    _torch.copy_each(places, gradients)
-                if self._factor != 1:
-                    flat.mul_(self._factor)
-                self._flying.append((self._start_sum(flat), gradients, places))
-
-    def _start_sum(self, flat: Tensor) -> Any:
-        if not self._trade:
-            return dist.all_reduce(flat, group=self._group, async_op=True)
-        in_place.reduce(self._rows, self._received, dist.ReduceOp.SUM, self._group, self._trade)
-        in_place.gather(self._rows, self._group, self._trade)
-        return None
+            gradients = [] if self.is_spoiled else [_rows_of(*source) for source in sources]
+            if weight := self._buckets.weight(index):
+                _torch.copy_each(places, gradients)
+                flat.mul_(weight)
+            else:
+                flat.zero_()
+            work = dist.all_reduce(flat, group=self._group, async_op=True)
+            self._in_flight.append((work, gradients, places))
 
     def _wait(self, work: Any) -> None:
-        if work is not None and self._is_gloo:
+        if self._is_gloo:
             self._watchdog.wait_for_gloo(work)
-        elif work is not None:
+        else:
             work.wait()
 
-    def _land(self) -> None:
-        work, gradients, places = self._flying.popleft()
+    def _receive(self) -> None:
+        work, gradients, places = self._in_flight.popleft()
         self._wait(work)
-        if not self.buckets.is_spoiled:
+        if not self.is_spoiled:
             _torch.copy_each(gradients, places)
+
+
+def _rows_of(parameter: Tensor, rows: slice | None) -> Tensor:
+    assert parameter.grad is not None
+    return parameter.grad if rows is None else parameter.grad[rows]
+
+
+def _sparse_zeros_like(parameter: Tensor) -> Tensor:
+    indices = parameter.new_empty((1, 0), dtype=torch.long)
+    values = parameter.new_empty((0, *parameter.shape[1:]))
+    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
 
 def _unhook(hooks: list[Any], _nodes: list[Any]) -> None:
@@ -161,6 +208,6 @@ def _unhook(hooks: list[Any], _nodes: list[Any]) -> None:
         hook.remove()
 
 
-def _arrived(reference: "weakref.ref[Reducer]", index: int, *_: object) -> None:
-    if (reducer := reference()) and reducer.buckets.arrived(index):
-        reducer.send_early()
+def _on_gradient(reference: "weakref.ref[Reducer]", index: int, *_: object) -> None:
+    if reducer := reference():
+        reducer.note_gradient(index)

@@ -130,8 +130,6 @@ class Job:
         if scaled and self.rig.scaler is not None:
             is_whole = not isinstance(weight, Tensor) and weight == 1
             loss, weight = self.rig.scaler.scale(loss if is_whole else loss * weight), 1.0
-        if scaled and (parallel := self.rig.gradients.parallel) and parallel.loss_factor != 1:
-            weight = weight * parallel.loss_factor
         # The host waits for offloaded gradients, and must not keep kernels from being launched.
         executor = self.rig.savings.executor
         with_threads = self.rig.on_card and executor is not None and executor.has_weights_away

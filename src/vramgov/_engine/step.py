@@ -12,11 +12,10 @@ from .. import _core, _torch
 from .._batch.batch import Batch
 from .._batch.padding import Axis, find_axes
 from .._distributed.channel import Restart
-from .._distributed.weighing import Dissent, Doubt
 from .._memory.oom import is_out_of_memory, release_frames
 from .._signals import interruptible
 from .._split.check import CheckDoesNotFit
-from .._split.pieces import Backward, Run, Stale, Unchecked, run_whole
+from .._split.pieces import Run, Stale, Unchecked, run_whole
 from .._split.recipe import Refusal
 from .._split.splitter import Splitter, cuts_of
 from .job import Job
@@ -71,11 +70,9 @@ class Step:
         self._batch = batch
         self._finish = finish
         self._parallel = job.rig.gradients.parallel
-        self._weighing = self._parallel and self._parallel.weighing
         self._retries = 0
         self._spilled_before_bytes = 0
         self._unchecked: Unchecked | None = None
-        self._is_doubted = False
         self._padding: list[Axis] | None = None
         self._waiting = False
         self._waited_seconds = 0.0
@@ -122,7 +119,7 @@ class Step:
                 raise Shortage(self._retries)
             self._waiting = False
             if executor := rig.savings.executor:
-                executor.expect_pieces(self._is_piece(plan) and self._is_watched(plan))
+                executor.expect_pieces(not plan.is_whole)
             rig.limit.set(room.on_device_bytes)
             retries = self._retries
             outcome = self._try(plan, work, axes if plan.order else [], room.now_bytes)
@@ -157,47 +154,22 @@ class Step:
             self._job.undo()
 
     def _obstacle(self) -> str:
-        return self._terms.obstacle or self._unsoundness()
-
-    def _unsoundness(self) -> str:
-        of_others = self._weighing.obstacle if self._weighing else ""
-        return self._batch.obstacle or self._splitter.obstacle or of_others
-
-    def _is_piece(self, plan: _core.Plan) -> bool:
-        """Even a rank's whole batch is a piece of that of all ranks."""
-        return not plan.is_whole or bool(self._weighing and not self._unsoundness())
-
-    def _needs_only_weight(self, plan: _core.Plan) -> bool:
-        recipe = self._splitter.recipe
-        return bool(self._weighing and plan.is_whole and recipe and not recipe.has_corrections)
-
-    def _is_watched(self, plan: _core.Plan) -> bool:
-        if not self._needs_only_weight(plan):
-            return True
-        executor = self._job.rig.savings.executor
-        hides_loss = executor and executor.plan and any(executor.plan.is_chunked)
-        return self._splitter.vigil.is_awake and not hides_loss
-
-    def _keeps_weight(self, plan: _core.Plan) -> bool:
-        """After a check has failed. What may not be split may still be weighed as before."""
-        keeps = self._needs_only_weight(plan) and (self._is_watched(plan) or self._is_doubted)
-        if keeps:
-            self._splitter.vigil.pause()
-            self._is_doubted = False
-        return keeps
+        return self._terms.obstacle or self._batch.obstacle or self._splitter.obstacle
 
     def _run_whole(self) -> Any:
         job = self._job
-        backward: Backward | None = job.backward if job.training else None
-        if self._weighing:
-            backward = self._weighing.whole(self._batch.samples, job.backward)
-        if self._parallel:
-            self._parallel.before_last_backward(job.rig.savings.executor is None)
+
+        def backward(loss: Any, weight: Any) -> None:
+            if self._parallel:
+                is_safe = not (job.rig.savings.executor or _torch.has_cuda_graphs())
+                self._parallel.before_last_backward(is_safe)
+            job.backward(loss, weight)
+
         # Savings move the weights, whose addresses a graph has recorded.
         may_use_cuda_graphs = (
             self._splitter.may_use_cuda_graphs and job.rig.savings.executor is None
         )
-        return run_whole(job, self._batch, backward, may_use_cuda_graphs)
+        return run_whole(job, self._batch, backward if job.training else None, may_use_cuda_graphs)
 
     def _axes(self) -> list[Axis]:
         if self._batch.custom or not self._splitter.may_trim:
@@ -239,11 +211,8 @@ class Step:
     def _mind_other_ranks(self, wait_seconds: float) -> None:
         """Those that cannot be held at a meeting may be in a collective, which times out."""
         parallel, controller = self._parallel, self._job.controller
-        if parallel and parallel.is_joint:
-            parallel.hold_others()
-        elif parallel:
-            parallel.waited_seconds += wait_seconds
-            controller.holds_up_collective(parallel.waited_seconds, parallel.timeout_seconds)
+        if parallel:
+            parallel.while_waiting(controller, wait_seconds)
         elif timeout_seconds := _torch.world_timeout_seconds():
             self._waited_seconds += wait_seconds
             controller.holds_up_collective(self._waited_seconds, timeout_seconds)
@@ -255,8 +224,7 @@ class Step:
         job, splitter = self._job, self._splitter
         try:
             job.enter("start of the step")
-            is_piece = self._is_piece(plan)
-            checks = is_piece and self._needs_check(axes)
+            checks = not plan.is_whole and self._needs_check(axes)
             foreign_random = bool(job.habits.draws_outside_torch)
             made_copies = job.rig.state.save(checks or self._first_step, foreign_random)
             self._saved = True
@@ -264,7 +232,7 @@ class Step:
                 return None  # the plan did not allow for them
             if self._parallel and not checks:
                 plan = self._parallel.open(plan, work, job.controller)
-            if not self._is_piece(plan):
+            if plan.is_whole:
                 return self._conclude(self._run_whole(), [self._batch.samples], limit_bytes)
             if splitter.recipe is None or self._needs_check(axes):
                 self._check(plan, axes)
@@ -276,8 +244,6 @@ class Step:
                     self._batch,
                     cuts,
                     backward=job.backward if job.training else None,
-                    needs_only_weight=self._needs_only_weight(plan),
-                    is_watched=self._is_watched(plan),
                 )()
                 return self._conclude(
                     output, [len(cut.rows) for cut in cuts], limit_bytes, bool(axes)
@@ -285,19 +251,16 @@ class Step:
         except Unchecked as seen:
             release_frames(seen)
             self._unchecked = seen
-        except Doubt:
-            self._is_doubted = True
-        except (Stale, Dissent, Restart):
+        except (Stale, Restart):
             pass
         except Refusal as refusal:
-            if not self._keeps_weight(plan):
-                splitter.refuse(refusal, self._batch, trimmed=bool(axes))
+            splitter.refuse(refusal, self._batch, trimmed=bool(axes))
         except CheckDoesNotFit as lack:
             if self._may_free_cuda_graphs():
                 self._free_cuda_graphs()
             elif axes:
                 splitter.may_trim = False
-            elif not self._keeps_weight(plan):
+            else:
                 job.enter("check that the batch may be split")
                 job.rig.oom_reporter.examine(None, job.phase)
                 job.controller.failed(job.shape, lack.usage, job.phase)
@@ -315,7 +278,7 @@ class Step:
         return None
 
     def _needs_check(self, axes: list[Axis]) -> bool:
-        return bool(self._unchecked) or self._is_doubted or not self._splitter.is_ready(axes)
+        return bool(self._unchecked) or not self._splitter.is_ready(axes)
 
     def _check(self, plan: _core.Plan, axes: list[Axis]) -> None:
         if self._parallel:
@@ -323,9 +286,6 @@ class Step:
         seen, self._unchecked = self._unchecked, None
         if seen is not None:
             self._splitter.reconsider(self._job, self._batch, seen)
-        elif self._is_doubted and (recipe := self._splitter.recipe):
-            Run(self._job, recipe, self._batch, cuts_of(plan, axes)[:1]).verify()
-            self._is_doubted = False
         else:
             self._splitter.prepare(self._job, self._batch, axes)
 

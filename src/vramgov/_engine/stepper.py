@@ -126,19 +126,14 @@ class Stepper:
 
         def finish(outcome: Outcome) -> Outcome:
             """Outside the try, which one rank alone must not repeat any more."""
-            if parallel.weighing is not None:
-                parallel.weighing.join(outcome.output)
-            run_hooks()
             return outcome._replace(finished=parallel.clip(clip))
 
-        # A hook may clip its gradient, so it must see that of all ranks.
-        with _torch.suspended_hooks(rig.gradients.trained if parallel.weighs else []) as run_hooks:
-            try:
-                return parallel.run(attempt, True, finish)
-            except BaseException:
-                if rig.scaler and optimizer and parallel.weighs:
-                    _torch.forget_unscaling(rig.scaler, optimizer)
-                raise
+        try:
+            return parallel.run(attempt, True, finish)
+        except BaseException:
+            if rig.scaler and optimizer and not rig.gradients.are_lent:
+                _torch.forget_unscaling(rig.scaler, optimizer)
+            raise
 
     def _report(self, outcomes: list[Outcome], peak_bytes: int, batch: Batch) -> StepResult:
         (loss, extras), pieces, _, _, note, grad_norm, *_ = outcomes[0]

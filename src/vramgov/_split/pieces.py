@@ -48,9 +48,6 @@ class Run:
     checking: bool = False
     backward: Backward | None = None
     accumulating: bool = False  # whether gradients are in memory from the start
-    # A rank's whole batch may need only its weight. Then it may go without a watch.
-    needs_only_weight: bool = False
-    is_watched: bool = True
 
     def __post_init__(self) -> None:
         self._first_signature: int | None = None
@@ -58,12 +55,6 @@ class Run:
         self._samples = self.batch.samples  # of all ranks
         self._totals: dict[int, Tensor] = {}
         self._idle_passes = 0
-
-    def verify(self) -> None:
-        """Raises what a run would if the function no longer follows the recipe."""
-        with _torch.without_cuda_graphs():
-            for index, piece in enumerate(self._passes(accumulates=False)):
-                self._forward_exactly(index, *piece)
 
     def __call__(self) -> Any:
         # A hook on a parameter may clip its gradient, so it must see the whole batch's.
@@ -85,7 +76,6 @@ class Run:
         self._is_in_step = bool(
             self._parallel and self._parallel.is_sharded
         )  # with the other ranks
-        self._weighing = self._parallel and self._parallel.weighing
         measured = self.backward is not None or not job.training
         passes = max(len(self.cuts), self._parallel.passes if self._parallel else 0)
         self._idle_passes = passes - len(self.cuts)
@@ -95,10 +85,6 @@ class Run:
         self._weigh()
 
         for index, (cut, tree, leaves) in enumerate(self._passes(accumulates=True)):
-            if self._parallel and index == passes - 1:
-                self._parallel.before_last_backward(
-                    not (widen or self._has_hooks or job.rig.savings.executor)
-                )
             if index < len(self.cuts):
                 self._run_piece(index, cut, tree, leaves)
             else:
@@ -146,23 +132,15 @@ class Run:
             if any(isinstance(one, nn.Parameter) for one in program.constants):
                 recipe.programs = None  # a gathered one has no memory between passes
         counts = None if recipe.programs is None else self._count_by(recipe.programs)
-        if counts and recipe.weighs_by_targets and not self._weighing:
+        if counts and recipe.weighs_by_targets:
             self._weights: Sequence[float | Tensor] = _shares_of_targets(counts[0], self.cuts)
             return
-        sums = totals = counts and {i: one.sum(dtype=torch.float64) for i, one in counts.items()}
-        if self._weighing:
-            self._samples, totals = self._weighing.agree(self._samples, recipe, sums)
-            if totals is None:
-                recipe.programs = None
+        totals = counts and {i: one.sum(dtype=torch.float64) for i, one in counts.items()}
         self._weights = [1.0 if recipe.method.adds_up else self._share(cut) for cut in self.cuts]
         if totals is None:
             self._count_in_a_pass()
         elif not recipe.weighs_by_targets:
             self._totals = totals
-        elif counts and sums:
-            total = float(totals[0])
-            share = float(sums[0]) / total if total else self.batch.samples / self._samples
-            self._weights = [one * share for one in _shares_of_targets(counts[0], self.cuts)]
 
     def _count_by(self, programs: dict[int, Program]) -> dict[int, Tensor]:
         try:
@@ -176,7 +154,7 @@ class Run:
     def _count_in_a_pass(self) -> None:
         recipe = self.recipe
         random_state = self.job.rig.state.random_state()
-        for depth in range(recipe.method.count_depth):
+        for _ in range(recipe.method.count_depth):
             sums: dict[int, Tensor] = {}
             for index, (cut, tree, leaves) in enumerate(self._passes(accumulates=False)):
                 watch = Watch(recipe, self._share(cut), self._totals, quick=not self.checking)
@@ -185,7 +163,7 @@ class Run:
                 if index < len(self.cuts):
                     sums |= {i: sums.get(i, 0) + count for i, count in watch.counts.items()}
                 self.job.rig.state.restore_tensors()
-            self._totals = self._weighing.total(depth, sums) if self._weighing else sums
+            self._totals = sums
             random_state.restore()
 
     def _run_piece(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> None:
@@ -204,8 +182,6 @@ class Run:
 
     def _forward(self, index: int, cut: Cut, tree: Tree, leaves: list[Any]) -> Any:
         job, recipe = self.job, self.recipe
-        if not self.is_watched and not recipe.has_corrections:
-            return job.forward(tree, leaves)
         first = self._first_signature
         # A quick watch may have to run a piece again, which one rank in step with others cannot.
         if first is None or self.checking or self._is_in_step:
@@ -233,8 +209,6 @@ class Run:
         recipe = self.recipe
         watch = Watch(recipe, self._share(cut), self._totals, all_numbers=self.checking)
         output = self.job.forward(tree, leaves, watch.over)
-        if self.job.spoiled_batch and self.needs_only_weight and not recipe.has_corrections:
-            return output  # it cannot run again; the next batch is copied, and is checked
         self._admit(index, watch, watch.signature)
         return output
 

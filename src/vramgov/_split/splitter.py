@@ -29,7 +29,6 @@ class Splitter:
         self.obstacle = ""
         self.may_trim = True
         self.may_use_cuda_graphs = True  # for whole batches
-        self.vigil = _core.Vigil()
 
     @property
     def recipe(self) -> Recipe | None:
@@ -38,7 +37,6 @@ class Splitter:
     def begin_step(self) -> None:
         self._steps += 1
         self._changes = 0
-        self.vigil.begin_step()
         if self._steps == self._next_review:
             # Weights that start at zero can hide a dependence on padding, and reasons can pass.
             self._next_review *= 4

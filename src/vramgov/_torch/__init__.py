@@ -3,6 +3,7 @@
 from .allocator import *  # noqa: F403
 from .bottom_mode import *  # noqa: F403
 from .cuda_graphs import *  # noqa: F403
+from .ddp import *  # noqa: F403
 from .graph import *  # noqa: F403
 from .layout import *  # noqa: F403
 from .loading import *  # noqa: F403

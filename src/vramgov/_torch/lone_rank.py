@@ -25,7 +25,6 @@ def imagine_other_ranks(world_size: int, on_bucket: Callable[[Tensor], None]) ->
 
     c10d._new_process_group_helper = make_fake
     c10d.rendezvous = lambda *_, **__: iter([(_dist.HashStore(), 0, world_size)])
-    _dist.ProcessGroup._get_sequence_number_for_group = lambda _: 0  # which a governor reads
     _let_ddp_run_alone(on_bucket)
 
 
@@ -54,7 +53,7 @@ def instead_of_torchrun(start: Callable[[int, int, list[str]], Any]) -> None:
     launcher: Any = importlib.import_module("torch.distributed.launcher.api")
 
     def launch(config: Any, program: Any, arguments: list[Any], **_: Any) -> Any:
-        words = [str(one) for one in arguments]
+        words = [str(argument) for argument in arguments]
         # With --run-path the program is a function, and its first argument the script.
         first = program if isinstance(program, str) else sys.executable
         return start(config.max_nodes, config.nproc_per_node, [first, *words])

@@ -1,21 +1,16 @@
 """torch.distributed."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 _UNUSED_TAG = 1 << 30
-
-
-def ignored_by_ddp(model: DistributedDataParallel) -> set[str]:
-    return set(model.parameters_to_ignore)
 
 
 class replaced:
@@ -37,29 +32,13 @@ class replaced:
         self._table.update(self._own)
 
 
-@contextmanager
-def bypassed(
-    models: Iterable[DistributedDataParallel], other: Callable[..., Any]
-) -> Iterator[None]:
-    """Their `forward` calls the module, and neither makes a collective nor prepares one. That of
-    any other such model is `other`."""
-    kind: Any = DistributedDataParallel
-    with ExitStack() as stack:
-        stack.callback(setattr, kind, "forward", kind.forward)
-        kind.forward = other
-        for model in models:
-            model.reducer._reset_state()  # a call since the last step would have armed it
-            stack.enter_context(replaced(model, forward=model.module))
-        yield
-
-
-def private_group(like: Any, name: str, rank: int, size: int) -> Any:
-    """Over gloo, with `like`'s timeout. torch's own names for groups repeat after torchrun has
+def private_group(like: Any, name: str, rank: int, size: int, timeout: timedelta) -> Any:
+    """Over gloo, or fake if `like` is. torch's own names for groups repeat after torchrun has
     restarted the job, when its store still has the addresses of the ranks that are gone."""
     if dist.get_backend(like) == "fake":
         return _Echo()
     store = torch._C._distributed_c10d.PrefixStore(name, default_store())
-    return dist.ProcessGroupGloo(store, rank, size, timeout_of(like))
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def default_store() -> Any:
@@ -74,7 +53,7 @@ def is_gloo(group: Any, device: torch.device) -> bool:
 
 def abort_groups(groups: Iterable[Any], device: torch.device) -> None:
     """Ends their collectives. One NCCL abort waits for the others' kernels, so all run at once."""
-    threads = [threading.Thread(target=_abort, args=(one, device)) for one in groups]
+    threads = [threading.Thread(target=_abort, args=(group, device)) for group in groups]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -82,15 +61,20 @@ def abort_groups(groups: Iterable[Any], device: torch.device) -> None:
 
 
 def _abort(group: Any, device: torch.device) -> None:
-    if not is_gloo(group, device):
-        with suppress(RuntimeError):
+    with suppress(RuntimeError):
+        if device.type not in (kind.type for kind in group._device_types):
+            device = group._device_types[0]
+        if is_gloo(group, device):
+            close_connections(group._get_backend(device))
+        else:
             group.abort()
-        return
-    # gloo has no abort, but closes all its connections when a receive times out.
-    backend = group._get_backend(device)
-    for peer in set(range(group.size())) - {group.rank()}:
+
+
+def close_connections(gloo: Any) -> None:
+    """gloo has no abort, but closes all its connections when a receive times out."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
         with suppress(RuntimeError):
-            work = backend.recv([torch.empty(0, device="cpu")], peer, _UNUSED_TAG)
+            work = gloo.recv([torch.empty(0, device="cpu")], peer, _UNUSED_TAG)
             work.wait(timedelta(milliseconds=1))
 
 
@@ -109,20 +93,18 @@ def timeout_of(group: Any) -> timedelta:
 class _Echo:
     """In an estimate, which runs one rank, the others say what it does."""
 
-    def alltoall_base(self, table: Tensor, said: Tensor, *_: object) -> "_Echo":
-        table.numpy()[:] = said.numpy()
+    def alltoall_base(self, inbox: Tensor, outbox: Tensor, *_: object) -> "_Echo":
+        inbox.numpy()[:] = outbox.numpy()
         return self
 
-    def wait(self) -> None:
+    def wait(self, _: timedelta) -> None:
         pass
 
 
-def broadcast_buffers(model: DistributedDataParallel) -> None:
-    model.require_forward_param_sync = True
-    if model.will_sync_module_buffers():
-        model._sync_buffers()
-    model.require_forward_param_sync = False
-
-
-def count_of_collectives(group: Any) -> int:
-    return int(group._get_sequence_number_for_group())
+def collective_counts() -> dict[Any, int]:
+    """How many collectives this rank has launched in each of its groups."""
+    counts = {}
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with suppress(RuntimeError):  # a backend that does not count
+            counts[group] = group._get_sequence_number_for_group()
+    return counts

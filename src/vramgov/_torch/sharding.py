@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._core import InvalidInput
-from . import in_place
 from .modes import dispatch_depth, unobserved, without_function_modes
+from .patches import Patch
 from .ranks import is_gloo, replaced
 
 #: Stands around a collective, which it gets a name for.
@@ -44,10 +44,8 @@ def zero_gradient(parameter: Tensor) -> Tensor:
 class _Collective:
     """Stands in for one of a unit's. `before` says whether to make it."""
 
-    def __init__(
-        self, own: Any, before: Callable[..., bool], trade: in_place.Trade | None, guard: Guard
-    ) -> None:
-        self._own, self._before, self._trade, self._guard = own, before, trade, guard
+    def __init__(self, own: Any, before: Callable[..., bool], guard: Guard) -> None:
+        self._own, self._before, self._guard = own, before, guard
         self.allocate = own.allocate
 
     def __call__(
@@ -56,28 +54,19 @@ class _Collective:
         op = options.get("op")
         rows = (output_tensor if op is None else input_tensor).view(group.size(), -1)
         with unobserved():
+            if is_gloo(group, rows.device):
+                torch.empty_like(rows)  # gloo makes a copy, and only here may memory run out
             if not self._before(rows, group.rank() if op is None else output_tensor):
                 return None
-        with self._guard("FSDP's all-gather" if op is None else "FSDP's reduce-scatter"):
-            return _launch(self._own, output_tensor, input_tensor, group, self._trade, **options)
+            with self._guard("FSDP's all-gather" if op is None else "FSDP's reduce-scatter"):
+                return _launch(self._own, output_tensor, input_tensor, group, **options)
 
 
-def _launch(
-    own: Any,
-    output: Tensor,
-    given: Tensor,
-    group: Any,
-    trade: in_place.Trade | None,
-    **options: Any,
-) -> Any:
-    copies = given.is_cpu or is_gloo(group, given.device)
-    if not copies or not type(own).__name__.startswith("Default"):
-        return own(output, given, group=group, **options)
-    if (op := options.get("op")) is None:
-        in_place.gather(output.view(group.size(), -1), group, trade)
-    else:
-        in_place.reduce(given.view(group.size(), -1), output, op, group, trade)
-    return None
+def _launch(own: Any, output: Tensor, given: Tensor, group: Any, **options: Any) -> Any:
+    work = own(output, given, group=group, **options)
+    if work is not None and is_gloo(group, given.device):
+        work.wait()  # while the limit is lifted
+    return work
 
 
 class Sharded:
@@ -95,7 +84,6 @@ class Sharded:
             raise InvalidInput("The sharded model has no parameters.")
         self.mesh = self._meshes[0].mesh
         self.device: torch.device = self._units[0].device
-        self.divisor: float = self._units[0].gradient_divide_factor or self.mesh.size()
         self._replicas = [getattr(one, "replicate_process_group", None) for one in self._meshes]
         self._require_plain()
         self.settle()
@@ -167,7 +155,6 @@ class Sharded:
         gather: Callable[[int, Tensor, int], bool],
         before_reduce: Callable[[int, list[Tensor]], None],
         reduce: Callable[[Tensor, Tensor], bool],
-        trade: in_place.Trade | None,
         guard: Guard,
     ) -> Iterator[None]:
         """They get a unit's number, a row for each rank, and this rank's number or its result."""
@@ -175,7 +162,7 @@ class Sharded:
         def post_backward(index: int, unit: Any, *args: Any) -> None:
             before_reduce(index, self.gathered([unit]))
             # In older versions, a hybrid mesh's all-reduce has no object that could be replaced.
-            with replaced(dist, all_reduce=partial(guarded_all_reduce, dist.all_reduce)):
+            with Patch(dist, "all_reduce", lambda own: partial(guarded_all_reduce, own)).applied():
                 type(unit).post_backward(unit, *args)
 
         def guarded_all_reduce(all_reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -195,11 +182,9 @@ class Sharded:
                 changes = replaced(
                     unit,
                     _all_gather_comm=_Collective(
-                        unit._all_gather_comm, partial(gather, index), trade, guard
+                        unit._all_gather_comm, partial(gather, index), guard
                     ),
-                    _reduce_scatter_comm=_Collective(
-                        unit._reduce_scatter_comm, reduce, trade, guard
-                    ),
+                    _reduce_scatter_comm=_Collective(unit._reduce_scatter_comm, reduce, guard),
                     post_backward=partial(post_backward, index, unit),
                     reduce_grads=True,
                     all_reduce_grads=True,
@@ -277,8 +262,8 @@ def _prepare(
     whole = own.allocate((elements,), dtype=dtype, device=device)
     part = whole.view(group.size(), -1)[group.rank()]
     if op is None:
-        return partial(_launch, own, whole, part, group, None)
-    return partial(_launch, own, part, whole, group, None, op=op)
+        return partial(_launch, own, whole, part, group)
+    return partial(_launch, own, part, whole, group, op=op)
 
 
 def _hidden(method: Callable[..., None], *args: Any) -> None:
