@@ -1,6 +1,7 @@
 #include "step/packing.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <numeric>
 #include <queue>
@@ -68,6 +69,15 @@ Plan in_equal_pieces(const Work& work, int count) {
   return plan;
 }
 
+// GPU libraries build a plan or pick a kernel for each new shape, so there a trimmed micro-batch
+// has one of few widths: a power of two or, above a quarter of the full width, halfway between two.
+// Tensor cores want multiples of 8.
+int round_width_for_gpu(int width, int full_width) {
+  const int octave = static_cast<int>(std::bit_floor(static_cast<unsigned>(width)));
+  const int step = std::max(4 * width > full_width ? octave / 2 : octave, 8);
+  return ceil_div(width, step) * step;
+}
+
 // Samples sorted by falling length, and what pieces of them cost.
 class SortedSamples {
  public:
@@ -104,10 +114,10 @@ class SortedSamples {
  private:
   // Never below 2, since shifting the targets by one would leave nothing.
   void widen(std::vector<int>& widths, int sample) const {
-    const int step = work_.on_gpu ? 8 : 1;  // tensor cores want multiples of 8
     for (std::size_t a = 0; a < widths.size(); ++a) {
       const PaddedAxis& axis = work_.axes[a];
-      const int rounded = ceil_div(std::max(axis.lengths[sample], 2), step) * step;
+      const int needed = std::max(axis.lengths[sample], 2);
+      const int rounded = work_.on_gpu ? round_width_for_gpu(needed, axis.width) : needed;
       widths[a] = std::max(widths[a], std::min(rounded, axis.width));
     }
   }
@@ -132,7 +142,8 @@ struct CostedPlan {
 };
 
 // A shortest path over the places to cut. A piece ends where it is full or where the length has
-// fallen by 3%, which keeps the search near linear in the number of samples.
+// fallen by 3%, which keeps the search near linear in the number of samples. On a GPU its size is
+// a power of two where that is allowed, again to keep the shapes few.
 CostedPlan pack_trimmed(const Work& work, const Policy& policy, const Fits& fits) {
   const SortedSamples sorted(work);
   const int samples = work.samples;
@@ -157,9 +168,15 @@ CostedPlan pack_trimmed(const Work& work, const Policy& policy, const Fits& fits
       cost[end] = total;
       previous[end] = begin;
     };
-    reach(full);
-    reach(samples - smallest);
-    for (const int drop : drops) reach(drop);
+    if (work.on_gpu) {
+      if (begin == 0 || full < samples) reach(full);
+      for (int size = smallest; size < 2 * smallest; ++size) reach(begin + size);
+      for (int size = 1; begin + size <= full; size *= 2) reach(begin + size);
+    } else {
+      reach(full);
+      reach(samples - smallest);
+      for (const int drop : drops) reach(drop);
+    }
   }
 
   CostedPlan result{{sorted.order(), {}}, cost[samples]};

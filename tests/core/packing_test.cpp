@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "check.h"
 #include "step/padding.h"
@@ -101,6 +103,47 @@ TEST(one_long_sample_gets_a_piece_of_its_own_and_little_padding_is_left_alone) {
 
   work.axes[0].lengths.assign(32, 500);
   CHECK(pack(work, {}, roomy).is_whole());
+}
+
+TEST(on_a_gpu_batches_a_third_full_take_few_shapes_and_half_the_tokens) {
+  for (unsigned seed = 0; seed < 10; ++seed) {
+    std::mt19937 random(seed);
+    std::lognormal_distribution<double> lengths(5.55, 0.7);
+    Work work;
+    work.samples = 32;
+    work.elements_per_sample = 1024;
+    work.on_gpu = true;
+    work.parameters = 124'000'000;
+    work.parameter_tensors = 148;
+    std::set<std::pair<int, int>> shapes;
+    double tokens = 0;
+    constexpr int kSteps = 100;
+    for (int step = 0; step < kSteps; ++step) {
+      work.axes = {{1024, 1, std::vector(32, 0)}};
+      for (int& length : work.axes[0].lengths) {
+        length = static_cast<int>(std::clamp(lengths(random), 8.0, 1024.0));
+      }
+      for (const Piece& piece : pack(work, {}, [](const Shape&) { return true; }).pieces) {
+        shapes.emplace(piece.end - piece.begin, piece.widths.at(0));
+        tokens += (piece.end - piece.begin) * piece.widths[0];
+      }
+    }
+    CHECK(shapes.size() <= 24);
+    CHECK(tokens / kSteps < 32 * 1024 / 2);
+  }
+}
+
+TEST(a_mask_starts_every_sample_and_is_solid_without_holes) {
+  const auto mask_of = [](std::array<std::int8_t, 8> values) {
+    const std::array grids{Grid{reinterpret_cast<const std::byte*>(values.data()), 4, 1, 1}};
+    return find_padding(grids, 2, 4).masks.at(0);
+  };
+  const auto is_solid = [](const Mask& mask) { return mask.is_solid; };
+  CHECK(is_solid(mask_of({1, 1, 1, 0, 1, 0, 0, 0}).value_or(Mask{})));
+  CHECK(!is_solid(mask_of({1, 0, 1, 0, 1, 0, 0, 0}).value_or(Mask{1, true})));
+  CHECK(!mask_of({1, 0, 0, 0, 0, 1, 1, 0}));
+  CHECK(!mask_of({1, 1, 0, 0, 0, 0, 0, 0}));
+  CHECK(!mask_of({1, 2, 1, 0, 1, 0, 0, 0}));
 }
 
 TEST(a_position_is_padding_only_if_it_is_in_every_tensor) {

@@ -21,8 +21,8 @@ _SIZE_ARGUMENTS = {"size", "stride", "repeats"}
 def obstacle_to_trimming(record: Callable[[Batch], Trace], batch: Batch, axes: list[Axis]) -> str:
     """What the function does to prevent it, or "" if it is proved.
 
-    The proof holds for every batch whose axes are of the same kinds, on which the function runs the
-    same operators with the same numbers. `record` runs the function without values.
+    The proof holds for every batch whose axes are of the same kinds and no wider, on which the
+    function runs the same operators with the same numbers. `record` runs it without values.
     """
     row = max(
         range(batch.samples), key=lambda i: min(axis.width - axis.lengths[i] for axis in axes)
