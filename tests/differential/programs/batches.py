@@ -48,7 +48,7 @@ def _with_extra(loss, **makers):
     return Job(net, lambda batch: loss(net(batch), batch), with_keys(padded(), **makers))
 
 
-@program
+@program(without=("trainer",))
 def named_tuple():
     Sample = collections.namedtuple("Sample", "x mask y target weight")
     return _packed(lambda batch: Sample(**batch), lambda batch: batch._asdict())

@@ -313,7 +313,7 @@ def lazy_buffers():
     return Job(*classifier(Net(Through(nn.LazyBatchNorm1d(affine=False)))))
 
 
-@program
+@program(without=("trainer",))
 def head_replaced_between_steps():
     net, optimizers = Net(), []
 

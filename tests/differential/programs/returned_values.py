@@ -162,7 +162,7 @@ def statistic_of_the_weights():
     return Job(net, lambda batch: (classify(net, batch), {"norm": net.head.weight.norm().detach()}))
 
 
-@program
+@program(without=("trainer",))
 def loss_of_shape_one():
     net = Net()
     return Job(net, lambda batch: F.mse_loss(net(batch), batch["target"]).reshape(1))
