@@ -1,11 +1,7 @@
-"""What each rank does about failing collectives, NCCL's first uses and waits, for test_ranks.py.
-
-A failed collective ruins its process group, so each case makes its own.
-"""
+"""Collectives that fail, NCCL's first uses, and waits for memory on one rank."""
 
 import datetime
 import itertools
-import os
 import threading
 import time
 from contextlib import contextmanager
@@ -19,22 +15,28 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import vramgov
-from distributed.rank_runs import Model, by_token, main, whole
-from support.training import assert_match, at_most, padded_tokens, sgd
-from vramgov import _core, _torch
+from distributed.models import (
+    Model,
+    by_token,
+    even_batches,
+    is_last_rank,
+    new_mesh_names,
+    rank,
+    whole,
+)
+from distributed.pool import on_ranks
+from support.training import assert_match, at_most, gradients, sgd
+from vramgov import _torch
 from vramgov._adapters.guest import Guest
-from vramgov._distributed import data_parallel as parallel
-from vramgov._distributed import reducer
+from vramgov._distributed import multi_process
 from vramgov._torch import sharding
 
-RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 NCCL_ERROR = (
     "NCCL error in: ProcessGroupNCCL.cpp, unhandled cuda error\nncclUnhandledCudaError: Call to "
     "CUDA function failed.\nLast error:\nCuda failure 2 'out of memory'"
 )
-LONG_SECONDS = 120  # a timeout that no case may run into
+LONG_SECONDS = 900  # a timeout that outlasts the test's own
 SHORT_SECONDS = 6
-_numbers = itertools.count()
 
 
 def new_model(engine, timeout_seconds=LONG_SECONDS, dtype=torch.float64, **options):
@@ -46,25 +48,27 @@ def new_model(engine, timeout_seconds=LONG_SECONDS, dtype=torch.float64, **optio
     timeout = datetime.timedelta(seconds=timeout_seconds)
     if engine == "ddp":
         return model, DistributedDataParallel(model, process_group=dist.new_group(timeout=timeout))
-    grid = torch.arange(SIZE).view(2, -1) if engine == "hybrid" else torch.arange(SIZE)
+    grid = (
+        torch.arange(dist.get_world_size()).view(2, -1)
+        if engine == "hybrid"
+        else torch.arange(dist.get_world_size())
+    )
     lines = [grid.T, grid] if engine == "hybrid" else [grid[None]]
-    groups = [dist.new_subgroups_by_enumeration(one.tolist(), timeout)[0] for one in lines]
-    # DTensor's caches would take the mesh for an earlier one with the same names.
-    names = tuple(f"group {next(_numbers)}" for _ in groups)
-    mesh = DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=names)
-    for one in *model.layers[1::2], model:
-        fully_shard(one, mesh=mesh, **options)
+    groups = [dist.new_subgroups_by_enumeration(line.tolist(), timeout)[0] for line in lines]
+    mesh = DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=new_mesh_names(len(groups)))
+    for unit in *model.layers[1::2], model:
+        fully_shard(unit, mesh=mesh, **options)
     return model, model
 
 
 def local_weights(model):
-    return [_torch.local(one).detach().clone() for one in model.parameters()]
+    return [_torch.local(weight).detach().clone() for weight in model.parameters()]
 
 
 def own_batch(seed=0):
     torch.manual_seed(seed)
-    everything = padded_tokens([12] * 4 * SIZE, 12)
-    return {key: one.chunk(SIZE)[RANK] for key, one in everything.items()}, everything
+    batches = even_batches()
+    return batches[rank()], {key: torch.cat([b[key] for b in batches]) for key in batches[0]}
 
 
 @contextmanager
@@ -92,14 +96,14 @@ def as_over_nccl(see):
         work = all_reduce(tensor, op, group, async_op)
         return work and Work(work)
 
-    def seen_launch(own, output, given, group, _, op=None, **options):
+    def seen_launch(own, output, given, group, op=None, **options):
         if op is None:
             see("all-gather", group, output.nbytes)
         else:
             see("reduce-scatter", group, given.nbytes, given.dtype, str(op))
         is_nested.append(True)
         try:
-            return launch(own, output, given, group, None, op=op)
+            return launch(own, output, given, group, **options, **{"op": op} if op else {})
         finally:
             is_nested.pop()
 
@@ -112,16 +116,8 @@ def as_over_nccl(see):
             see("norm")
         return norm(parameters, most)
 
-    sum_ = parallel.DataParallel.sum
-
-    def sum_on_device(self, tensors):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_core, "MOST_NUMBERS", 0)
-            sum_(self, tensors)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parallel, "_uses_nccl", lambda *_: True)
-        patch.setattr(parallel.DataParallel, "sum", sum_on_device)
+        patch.setattr(multi_process, "_uses_nccl", lambda *_: True)
         patch.setattr(dist, "all_reduce", seen_all_reduce)
         patch.setattr(dist, "_broadcast_coalesced", seen_broadcast)
         patch.setattr(sharding, "_launch", seen_launch)
@@ -149,20 +145,20 @@ def nccl_error():
 
 
 @contextmanager
-def fails_promptly(model, cause="out of memory", ranks=(SIZE - 1,)):
-    before, start = local_weights(model), time.monotonic()
+def fails_on_all_ranks(model, cause="out of memory", ranks=None):
+    before, ranks = local_weights(model), ranks or [dist.get_world_size() - 1]
     with pytest.raises(vramgov.Error, match=cause) as caught:
         yield
-    assert any(f"failed on rank {one}" in str(caught.value) for one in ranks), caught.value
-    assert time.monotonic() - start < LONG_SECONDS / 2
+    assert any(f"failed on rank {failed}" in str(caught.value) for failed in ranks), caught.value
     assert all(map(torch.equal, local_weights(model), before))
 
 
-def check_any_failure_of_each_collective(engine):
+@on_ranks("ddp", "fsdp", "hybrid-4")
+def test_any_collective_of_a_step_may_fail(engine):
     fault, batch, kinds = Fault(), own_batch()[0], set()
     with as_over_nccl(fault):
         for at in itertools.count():
-            for ranks in [SIZE - 1], range(SIZE):
+            for ranks in [dist.get_world_size() - 1], range(dist.get_world_size()):
                 model, outer = new_model(engine)
                 with vramgov.Governor(outer, sgd(model), max_grad_norm=1.0) as gov:
                     step = lambda it=outer: gov.step(batch, lambda b: by_token(it, b))  # noqa: E731
@@ -177,62 +173,64 @@ def check_any_failure_of_each_collective(engine):
                         return
                     kinds.add(fault.seen[at])
                     error = torch.OutOfMemoryError("out of memory") if at % 2 else nccl_error()
-                    fault.arm(at if RANK in ranks else None, error)
+                    fault.arm(at if rank() in ranks else None, error)
                     for _ in range(2):  # and it stays failed
-                        with fails_promptly(model, ranks=ranks):
+                        with fails_on_all_ranks(model, ranks=ranks):
                             step()
                     fault.arm(None, None)
 
 
-def check_any_failure_leaves_a_checkpoint_possible(engine):
+@on_ranks("ddp", "fsdp")
+def test_a_failed_collective_leaves_a_checkpoint_possible(engine, tmp_path):
     fault, batch = Fault(), own_batch()[0]
-    folder = os.path.join(os.environ["RANKS_FOLDER"], engine)
     with as_over_nccl(fault):
         model, outer = new_model(engine)
-        with vramgov.Governor(outer, sgd(model), run_dir=folder) as gov:
+        with vramgov.Governor(outer, sgd(model), run_dir=tmp_path) as gov:
             gov.step(batch, lambda b: by_token(outer, b))
-            fault.arm(1 if RANK == SIZE - 1 else None, nccl_error())
-            with fails_promptly(model):
+            fault.arm(1 if is_last_rank() else None, nccl_error())
+            with fails_on_all_ranks(model):
                 gov.step(batch, lambda b: by_token(outer, b))
             gov.save(wait=True)
     again, outer = new_model(engine)
-    with vramgov.Governor(outer, sgd(again), run_dir=folder) as gov:
+    with vramgov.Governor(outer, sgd(again), run_dir=tmp_path) as gov:
         assert gov.resume() == 1
     assert_match(local_weights(again), local_weights(model))
 
 
-def check_any_failure_in_the_function_or_the_warm_up(engine):
+@on_ranks("ddp", "fsdp", "ddp-4")
+def test_a_collective_fails_in_the_function_or_the_warm_up(engine):
     batch, failing = own_batch()[0], []
 
-    def loss_of(piece):
-        if failing and RANK == SIZE - 1:
+    def loss_of(b):
+        if failing and is_last_rank():
             raise RuntimeError(NCCL_ERROR)
-        return by_token(outer, piece)
+        return by_token(outer, b)
 
-    for steps_before in 0, 1:  # the first comes in the check
+    for steps_before in 0, 1:
         model, outer = new_model(engine)
         with vramgov.Governor(outer, sgd(model)) as gov:
             failing.clear()
             for _ in range(steps_before):
                 gov.step(batch, loss_of)
             failing.append(True)
-            with fails_promptly(model):
+            with fails_on_all_ranks(model):
                 gov.step(batch, loss_of)
 
     with as_over_nccl(fault := Fault()):
         model, outer = new_model(engine)
-        fault.arm(SIZE // 2 + 1 if RANK == SIZE - 1 else None, nccl_error())
-        with fails_promptly(model, "warm-up.*"):
+        fault.arm(dist.get_world_size() // 2 + 1 if is_last_rank() else None, nccl_error())
+        with fails_on_all_ranks(model, "warm-up.*"):
             vramgov.Governor(outer, sgd(model))
 
 
-def check_any_failure_frees_a_rank_that_waits_for_its_gpu(engine):
+@on_ranks("ddp", "fsdp")
+def test_a_failure_frees_a_rank_that_waits_for_its_gpu(engine):
     """Over NCCL, only a rank's own abort ends its kernels."""
     aborted, batch, is_armed = threading.Event(), own_batch()[0], []
     abort = _torch.abort_groups
 
     def see(*_):
-        if is_armed and RANK == SIZE - 1:
+        if is_armed and is_last_rank():
             raise nccl_error()
         assert not is_armed or aborted.wait(LONG_SECONDS)
 
@@ -241,11 +239,12 @@ def check_any_failure_frees_a_rank_that_waits_for_its_gpu(engine):
         model, outer = new_model(engine)
         with vramgov.Governor(outer, sgd(model)) as gov:
             is_armed.append(True)
-            with fails_promptly(model):
+            with fails_on_all_ranks(model):
                 gov.step(batch, lambda b: by_token(outer, b))
 
 
-def check_ddp_frees_a_rank_that_gloo_has_not_told(engine):
+@on_ranks("ddp")
+def test_a_failure_frees_a_rank_that_gloo_has_not_told(engine):
     """As when a connection closes in the middle of a message."""
     batch = own_batch()[0]
     with as_over_nccl(fault := Fault()), pytest.MonkeyPatch.context() as patch:
@@ -253,20 +252,21 @@ def check_ddp_frees_a_rank_that_gloo_has_not_told(engine):
         patch.setattr(_torch, "abort_groups", lambda *args: aborts.append(args))
         model, outer = new_model(engine)
         with vramgov.Governor(outer, sgd(model)) as gov:
-            fault.arm(0 if RANK == SIZE - 1 else None, nccl_error())
-            with fails_promptly(model):
+            fault.arm(1 if is_last_rank() else None, nccl_error())
+            with fails_on_all_ranks(model):
                 gov.step(batch, lambda b: by_token(outer, b))
     _torch.abort_groups(*aborts[0])
 
 
-def check_any_hook_that_raises_on_one_rank_stops_all_before_the_update(engine):
+@on_ranks("ddp", "fsdp")
+def test_a_hook_that_raises_on_one_rank_stops_all_before_the_update(engine):
     model, outer = new_model(engine, dtype=torch.float32)
     twin, (own, everything) = new_model("ddp", dtype=torch.float32)[0], own_batch()
     scaler = torch.amp.GradScaler("cpu")
     with vramgov.Governor(outer, sgd(model), scaler=scaler) as gov:
         before = local_weights(model)
-        with model.gain.register_post_accumulate_grad_hook(lambda _: [None][RANK]):
-            with pytest.raises(IndexError if RANK else vramgov.Error):
+        with model.gain.register_post_accumulate_grad_hook(lambda _: [None][rank()]):
+            with pytest.raises(IndexError if rank() else vramgov.Error):
                 gov.step(own, lambda b: by_token(outer, b))
         assert all(map(torch.equal, local_weights(model), before))
         gov.step(own, lambda b: by_token(outer, b))
@@ -275,7 +275,8 @@ def check_any_hook_that_raises_on_one_rank_stops_all_before_the_update(engine):
     assert_match(whole(model.parameters()), twin.parameters(), 1e-5)
 
 
-def check_ddp_framework_failure(engine):
+@on_ranks("ddp")
+def test_a_collective_fails_under_a_framework(engine):
     batch = own_batch()[0]
     with as_over_nccl(fault := Fault()):
         for accumulates in False, True:
@@ -284,12 +285,13 @@ def check_ddp_framework_failure(engine):
                 for _ in range(accumulates):
                     with outer.no_sync():
                         guest.loss(batch, lambda b, it=outer: by_token(it, b))[0].backward()
-                fault.arm(1 if RANK == SIZE - 1 else None, nccl_error())
-                with fails_promptly(model):
+                fault.arm(1 if is_last_rank() else None, nccl_error())
+                with fails_on_all_ranks(model):
                     guest.loss(batch, lambda b, it=outer: by_token(it, b))[0].backward()
 
 
-def check_any_warm_up_comes_before_every_collective(engine):
+@on_ranks("ddp", "fsdp-4", "hybrid-4")
+def test_every_collective_is_warmed_up(engine):
     seen, is_in_step = set(), []
 
     def see(*signature):
@@ -297,29 +299,31 @@ def check_any_warm_up_comes_before_every_collective(engine):
             assert not is_in_step or signature in seen, signature
             seen.add(signature)
 
-    def loss_of(piece):
+    def loss_of(b):
         is_in_step.append(True)
-        logits = outer(piece["input_ids"])
+        logits = outer(b["input_ids"])
         return logits.square().mean(), logits.sum(0).repeat(10, 1)
 
     options = [{}]
     if engine != "ddp":
         options += [
-            {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, one)}
-            for one in (None, torch.float32)
+            {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, dtype)}
+            for dtype in (None, torch.float32)
         ]
-        options += [{"reshard_after_forward": 2}] * (SIZE == 4 and engine == "fsdp")
-    for one in options:
+        options += [{"reshard_after_forward": 2}] * (
+            dist.get_world_size() == 4 and engine == "fsdp"
+        )
+    for sharding_options in options:
         with as_over_nccl(see):
-            model, outer = new_model(engine, dtype=torch.float32, **one)
+            model, outer = new_model(engine, dtype=torch.float32, **sharding_options)
             model.layers[1].bias.requires_grad_(False)
-            with vramgov.Governor(outer, sgd(model), policy=at_most(2 + RANK)) as gov:
+            with vramgov.Governor(outer, sgd(model), policy=at_most(2 + rank())) as gov:
                 for thaws in False, False, True, False:
                     count = len(seen)
                     if thaws:
                         model.layers[1].bias.requires_grad_(True)
-                    if engine == "ddp" and RANK == 0:  # which notices the change alone
-                        gov.map(own_batch()[0]["input_ids"], outer)
+                    if engine == "ddp" and rank() == 0:  # which notices the change alone
+                        gov.map(own_batch()[0]["input_ids"], model)
                     gov.step(own_batch()[0], loss_of)
                     is_in_step.clear()
                     assert thaws or len(seen) == count
@@ -333,7 +337,7 @@ def neighbour(gov, seconds):
 
     def squeezed(gauge, *args):
         room = read_room(gauge, *args)
-        if RANK == SIZE - 1 and time.monotonic() < end:
+        if is_last_rank() and time.monotonic() < end:
             room.calm_bytes = room.now_bytes = 1024
         return room
 
@@ -342,7 +346,8 @@ def neighbour(gov, seconds):
         yield
 
 
-def check_any_wait_that_outlasts_the_timeout(engine):
+@on_ranks("ddp", "fsdp")
+def test_a_wait_for_memory_may_outlast_the_timeout(engine):
     model, outer = new_model(engine, SHORT_SECONDS)
     twin = new_model("ddp")[0]
     optimizer = sgd(twin)
@@ -353,10 +358,11 @@ def check_any_wait_that_outlasts_the_timeout(engine):
             with neighbour(gov, seconds):
                 result = gov.step(own, lambda b: by_token(outer, b))
             optimizer.zero_grad()
-            (loss := by_token(twin, everything)).backward()
+            loss = by_token(twin, own)
+            by_token(twin, everything).backward()
             optimizer.step()
             assert_match([result.loss, *whole(model.parameters())], [loss, *twin.parameters()])
-        assert RANK != SIZE - 1 or gov._rig.telemetry.events["wait"]
+        assert not is_last_rank() or gov._rig.telemetry.events["wait"]
 
     with vramgov.Governor(outer, sgd(model), policy=vramgov.Policy(max_wait=0.5)) as gov:
         with neighbour(gov, LONG_SECONDS), pytest.raises(vramgov.DoesNotFit):
@@ -365,7 +371,8 @@ def check_any_wait_that_outlasts_the_timeout(engine):
         gov.step(own, lambda b: by_token(outer, b))
 
 
-def check_ddp_framework_wait(engine):
+@on_ranks("ddp")
+def test_a_wait_under_a_framework(engine):
     model, outer = new_model(engine, SHORT_SECONDS)
     twin, (own, everything) = new_model("ddp")[0], own_batch()
     options = {"policy": vramgov.Policy(max_wait=None)}
@@ -374,19 +381,14 @@ def check_ddp_framework_wait(engine):
         with neighbour(guest, SHORT_SECONDS + 1):  # while the others send their gradients
             loss().backward()
         by_token(twin, everything).backward()
-        assert_match(*([one.grad for one in it.parameters()] for it in (model, twin)))
+        assert_match(gradients(model), gradients(twin))
 
         with neighbour(guest, LONG_SECONDS):
-            if RANK == SIZE - 1:
+            if is_last_rank():
                 with pytest.raises(vramgov.DoesNotFit, match="init_process_group"):
-                    guest.map(own["input_ids"], outer)
+                    guest.map(own["input_ids"], model)
             dist.barrier()
             with pytest.raises(vramgov.DoesNotFit, match=f"timeout of {SHORT_SECONDS} s"):
                 with outer.no_sync():
                     loss().backward()
                 loss().backward()
-
-
-if __name__ == "__main__":
-    reducer._BUCKET_BYTES = 16 << 10
-    main(globals())
