@@ -14,7 +14,8 @@ constexpr const char* kOtherOperators = "runs other operators at another padded 
 // The same tensor in each of the traces.
 using Twins = std::vector<const TensorView*>;
 
-struct Refused {
+struct Refused : std::exception {
+  explicit Refused(TrimmingVerdict reason) : verdict(std::move(reason)) {}
   TrimmingVerdict verdict;
 };
 
@@ -96,7 +97,7 @@ class Interpreter {
 
  private:
   [[noreturn]] static void refuse(const char* obstacle, int culprit) {
-    throw Refused{{obstacle, std::max(culprit, -1)}};
+    throw Refused({obstacle, std::max(culprit, -1)});
   }
 
   static void require_same_calls(const Trace& left, const Trace& right) {

@@ -63,6 +63,10 @@ Fact sum_of_line(const AbstractTensor& tensor, int cell, int position) {
   return from_kept(sum, line, line[kTail].is_zero());
 }
 
+Fact log_of_sum(const AbstractTensor& tensor, int cell, int position) {
+  return from_kept({}, line_at(tensor, cell, position), tail_is_masked(tensor, cell, position));
+}
+
 // A tie would share the gradient, so it is allowed only `with_ties`.
 bool tail_is_not_largest(const AbstractTensor& tensor, int cell, int position, bool with_ties) {
   const double tail = line_at(tensor, cell, position)[kTail].value.high;
@@ -171,7 +175,7 @@ std::vector<AbstractTensor> with_kept_dims(const AbstractCall& call, const Abstr
     return {each_cell(largest(each_cell(input, logical_not), dims, true), logical_not)};
   }
   if (call.is("max amax argmax min amin argmin")) return extremes(call, input, dims);
-  if (call.is("logsumexp")) return {each_cell(largest(input, dims, false), function_of)};
+  if (call.is("logsumexp")) return {reduce_dims(input, dims, log_of_sum, function_of)};
   if (dims.size() == 1 && call.is("cumsum")) return {running_sum(input, dims[0])};
   if (dims.size() == 1 && call.is("_softmax _safe_softmax _log_softmax")) {
     return {softmax(input, dims[0], call.is("_log_softmax"))};

@@ -58,8 +58,11 @@ AbstractTensor take_head(const AbstractTensor& tensor, int k, std::int64_t start
 AbstractStorage::AbstractStorage(const Dimensions& dimensions, const Strided& layout,
                                  AbstractTensor contents)
     : dimensions_(&dimensions), layout_(layout), contents_(std::move(contents)) {
+  const bool has_coordinates = contents_.rows || !contents_.positions.empty();
+  const bool has_same_rank = contents_.shape.size() == layout.shape.size();
   contents_.shape = layout.shape;
   try {
+    if (has_coordinates && !has_same_rank) throw NoRule{};
     find_positions(contents_, dimensions);
     if (has_unknown_sizes(contents_)) throw NoRule{};
   } catch (const NoRule&) {
@@ -68,7 +71,8 @@ AbstractStorage::AbstractStorage(const Dimensions& dimensions, const Strided& la
 }
 
 Extent AbstractStorage::stride_of(const Coordinate& coordinate) const {
-  return layout_.value().strides.at(coordinate.dim) * coordinate.inner;
+  if (!layout_) throw NoRule{};
+  return layout_->strides.at(coordinate.dim) * coordinate.inner;
 }
 
 AbstractStorage::Selection AbstractStorage::select(const Strided& view,
@@ -108,6 +112,7 @@ AbstractStorage::Selection AbstractStorage::select(const Strided& view,
 // With the positions taken out, the view must pick the same elements at every width.
 void AbstractStorage::require_same_features(const Strided& view) const {
   std::vector<std::pair<Extent, Extent>> removed;  // strides and counts, the outermost first
+  removed.reserve(contents_.positions.size());
   for (const Position& position : contents_.positions) {
     removed.emplace_back(stride_of(position), position.count);
   }

@@ -238,16 +238,16 @@ AbstractTensor unsqueeze(const AbstractTensor& tensor, int dim) {
   if (tensor.shape.empty()) return tensor;
   Shape shape = tensor.shape;
   shape.insert(shape.begin() + dim, Extent(shape.front().size(), 1));
-  std::vector<int> targets;
-  for (int old = 0; old < tensor.rank(); ++old) targets.push_back(old < dim ? old : old + 1);
+  std::vector<int> targets(tensor.rank());
+  for (int old = 0; old < tensor.rank(); ++old) targets[old] = old < dim ? old : old + 1;
   return rearrange(tensor, shape, targets);
 }
 
 AbstractTensor squeeze(const AbstractTensor& tensor, int dim) {
   Shape shape = tensor.shape;
   shape.erase(shape.begin() + dim);
-  std::vector<int> targets;
-  for (int old = 0; old < tensor.rank(); ++old) targets.push_back(old < dim ? old : old - 1);
+  std::vector<int> targets(tensor.rank());
+  for (int old = 0; old < tensor.rank(); ++old) targets[old] = old < dim ? old : old - 1;
   targets[dim] = -1;
   return rearrange(tensor, shape, targets);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <exception>
 #include <functional>
 #include <optional>
 #include <span>
@@ -31,7 +32,7 @@ struct Dimensions {
 };
 
 // Thrown where no rule applies. The result then counts as depending on the width.
-struct NoRule {};
+struct NoRule : std::exception {};
 
 // Index i of `dim` has the coordinate (i / inner) % count.
 struct Coordinate {

@@ -129,7 +129,7 @@ TEST(on_a_gpu_batches_a_third_full_take_few_shapes_and_half_the_tokens) {
       }
     }
     CHECK(shapes.size() <= 24);
-    CHECK(tokens / kSteps < 32 * 1024 / 2);
+    CHECK(tokens / kSteps < 0.5 * 32 * 1024);
   }
 }
 

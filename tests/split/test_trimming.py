@@ -168,6 +168,7 @@ REFUSED = {
         v.attend(lambda s: s.masked_fill(~future(v).T, -1e30))
     ),
     "max over zeros": lambda v: v.classify((v.states * v.mask[..., None]).amax(1)),
+    "soft maximum of the mask": lambda v: v.tag(v.states) * v.mask.double().logsumexp(1).sum(),
     "last column": lambda v: v.classify(v.states[:, -1]),
     "last column overwritten": last_column_overwritten,
     "positions from the end": lambda v: v.tag(v.states + v.net.places[-v.width :]),
