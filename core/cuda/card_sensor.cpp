@@ -20,25 +20,42 @@ Bytes allowance_bytes(Bytes total_bytes) {
 }  // namespace
 
 CardSensor::CardSensor(std::unique_ptr<Card> card, std::function<Bytes()> reserved_bytes,
-                       const std::string& root)
-    : card_(std::move(card)), reserved_bytes_(std::move(reserved_bytes)), wsl_(is_wsl(root)) {
+                       std::function<Bytes()> taken_bytes, const std::string& root)
+    : card_(std::move(card)),
+      reserved_bytes_(std::move(reserved_bytes)),
+      taken_bytes_(std::move(taken_bytes)),
+      wsl_(is_wsl(root)) {
   if (card_->is_integrated()) host_.emplace(root);
+}
+
+CardSensor::Holding CardSensor::holding() const {
+  const Bytes taken_bytes = taken_bytes_();  // first, so that a request in between is not missed
+  return {reserved_bytes_(), taken_bytes};
+}
+
+// A block may have been both taken and given back since, which two looks would miss.
+Bytes CardSensor::most_reserved_since(const Holding& before) const {
+  const Bytes now_bytes = reserved_bytes_();
+  return std::max(now_bytes, before.reserved_bytes + (taken_bytes_() - before.taken_bytes));
+}
+
+bool CardSensor::is_unchanged_since(const Holding& before) const {
+  return reserved_bytes_() == before.reserved_bytes && taken_bytes_() == before.taken_bytes;
 }
 
 Supply CardSensor::read(bool background) {
   if (host_) return read_integrated(*host_);
 
-  const Bytes before_bytes = reserved_bytes_();
+  const Holding before = holding();
   auto [free_bytes, total_bytes] = card_->memory();
   // Windows promises a process more than is free, and makes up for it from host memory, slowly.
   if (wsl_) free_bytes = std::min(free_bytes, card_->dedicated_free_bytes().value_or(kUnlimited));
-  const Bytes after_bytes = reserved_bytes_();
 
   Supply supply;
-  // With the larger of two looks, what we take or return meanwhile is not a neighbour's.
-  supply.now_bytes = std::min(free_bytes + std::max(before_bytes, after_bytes), total_bytes);
+  // What we take or return meanwhile is not a neighbour's.
+  supply.now_bytes = std::min(free_bytes + most_reserved_since(before), total_bytes);
   const Bytes foreign_bytes = total_bytes - supply.now_bytes;
-  if (!background && before_bytes == after_bytes) survey(after_bytes, foreign_bytes);
+  if (!background && is_unchanged_since(before)) survey(before, foreign_bytes);
 
   supply.overhead_bytes = measured_overhead_bytes_.value_or(allowance_bytes(total_bytes));
   const Bytes others_bytes = std::max<Bytes>(foreign_bytes - supply.overhead_bytes, 0);
@@ -54,9 +71,9 @@ Supply CardSensor::read(bool background) {
 
 // The driver's free figure leaves out the page cache here, which would read as pressure.
 Supply CardSensor::read_integrated(HostSensor& sensor) {
-  const Bytes before_bytes = reserved_bytes_();
+  const Holding before = holding();
   const HostReading host = sensor.read();
-  const Bytes now_bytes = host.available_bytes + std::max(before_bytes, reserved_bytes_());
+  const Bytes now_bytes = host.available_bytes + most_reserved_since(before);
   return {.now_bytes = std::max<Bytes>(now_bytes, 0),
           .alone_bytes = std::max<Bytes>(now_bytes + host.neighbour_bytes, 0),
           .overhead_bytes = allowance_bytes(host.total_bytes),
@@ -64,7 +81,7 @@ Supply CardSensor::read_integrated(HostSensor& sensor) {
 }
 
 // Asks NVML who holds the foreign bytes, if they have changed.
-void CardSensor::survey(Bytes reserved_bytes, Bytes foreign_bytes) {
+void CardSensor::survey(const Holding& before, Bytes foreign_bytes) {
   const auto start = Clock::now();
   if (surveyed_foreign_bytes_ == foreign_bytes || start < next_survey_) return;
   const std::vector<CardProcess> processes = card_->processes();
@@ -72,7 +89,8 @@ void CardSensor::survey(Bytes reserved_bytes, Bytes foreign_bytes) {
   if (const auto took = Clock::now() - start; took > std::chrono::microseconds(200)) {
     next_survey_ = start + std::min<Clock::duration>(50 * took, std::chrono::milliseconds(250));
   }
-  if (reserved_bytes_() != reserved_bytes) return;
+  if (!is_unchanged_since(before)) return;
+  const Bytes reserved_bytes = before.reserved_bytes;
   surveyed_foreign_bytes_ = foreign_bytes;
 
   // In a container, a stranger may have our PID; one that holds less than our tensors surely is.

@@ -19,10 +19,10 @@ class CardSensor {
   // The overhead that is assumed while NVML does not tell this process's use.
   static constexpr Bytes kAllowanceBytes = 768 * kMiB;
 
-  // `reserved_bytes` must include what is being taken and what is being given back. `root` is put
-  // before every path.
+  // `reserved_bytes` must include what is being taken and what is being given back. `taken_bytes`
+  // is the sum of all that it has grown by. `root` is put before every path.
   CardSensor(std::unique_ptr<Card> card, std::function<Bytes()> reserved_bytes,
-             const std::string& root = "");
+             std::function<Bytes()> taken_bytes, const std::string& root = "");
 
   // Leaves `low_bytes` unset. A background reading asks for no list of processes, so only its
   // `now_bytes` is up to date.
@@ -31,11 +31,21 @@ class CardSensor {
  private:
   using Clock = std::chrono::steady_clock;
 
+  // Around a reading of the card, which another thread's requests may overlap.
+  struct Holding {
+    Bytes reserved_bytes;
+    Bytes taken_bytes;
+  };
+
+  Holding holding() const;
+  Bytes most_reserved_since(const Holding& before) const;
+  bool is_unchanged_since(const Holding& before) const;
   Supply read_integrated(HostSensor& sensor);
-  void survey(Bytes reserved_bytes, Bytes foreign_bytes);
+  void survey(const Holding& before, Bytes foreign_bytes);
 
   std::unique_ptr<Card> card_;
   std::function<Bytes()> reserved_bytes_;
+  std::function<Bytes()> taken_bytes_;
   bool wsl_;
   std::optional<HostSensor> host_;  // for an integrated card
 

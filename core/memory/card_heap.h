@@ -34,6 +34,8 @@ class CardHeap final : public Heap, public CardAccount {
   CardLedger& ledger() { return ledger_; }
   // All that we hold on the card for tensors. It never waits for the driver.
   Bytes held_bytes() { return ledger_.books().direct_bytes + pool_.card_bytes(); }
+  // The sum of all that `held_bytes` has ever grown by.
+  Bytes taken_bytes() { return ledger_.charged_bytes() + pool_.taken_bytes(); }
   CardAbilities abilities();
   SpillAbilities spill_abilities();
 
@@ -80,6 +82,11 @@ class CardHeap final : public Heap, public CardAccount {
     Address start = 0;
     bool released = false;
   };
+  // A page that the driver gave torch itself. It is charged until it is released and unmapped.
+  struct DirectPage {
+    Bytes size_bytes = 0;
+    Address start = 0;  // 0 while it is not mapped
+  };
 
   using Loans = std::unordered_map<PageHandle, Loan>;
 
@@ -109,7 +116,8 @@ class CardHeap final : public Heap, public CardAccount {
   std::map<Address, Block> blocks_;
   Loans loans_;
   std::map<Address, PageHandle> mapped_loans_;
-  std::unordered_map<PageHandle, Bytes> unmapped_direct_pages_;
+  std::unordered_map<PageHandle, DirectPage> direct_pages_;
+  std::map<Address, PageHandle> mapped_direct_pages_;
   RangeMap spilled_;
   bool said_obstacle_ = false;
   std::atomic<Bytes> reservation_bytes_ = 0;

@@ -13,7 +13,7 @@ std::optional<PageHandle> CardHeap::create(Bytes size_bytes, const Take& take) n
   std::optional<Page> page = fits ? pool_.take_one(size_bytes) : std::nullopt;
   if (!page) {
     if (const auto handle = from_driver(size_bytes, take, room)) {
-      unmapped_direct_pages_[*handle] = size_bytes;
+      direct_pages_[*handle] = {size_bytes};
       return conclude(handle, size_bytes, room);
     }
   }
@@ -44,8 +44,11 @@ std::optional<Page> CardHeap::create_on_host(Bytes size_bytes, const Room& room)
 // Once mapped, the driver's own pages are known by address, as those from before attaching are.
 bool CardHeap::note_mapped(PageHandle handle, Address start) noexcept try {
   const std::lock_guard guard(mutex_);
-  if (const auto direct = unmapped_direct_pages_.extract(handle)) {
-    ledger_.place(start, direct.mapped());
+  if (const auto direct = direct_pages_.find(handle); direct != direct_pages_.end()) {
+    if (direct->second.start != 0) return true;  // a second mapping takes no memory
+    mapped_direct_pages_[start] = handle;
+    direct->second.start = start;
+    ledger_.place(start, direct->second.size_bytes);
     return true;
   }
   const auto loan = loans_.find(handle);
@@ -60,7 +63,16 @@ bool CardHeap::note_mapped(PageHandle handle, Address start) noexcept try {
 
 void CardHeap::note_unmapped(Address start, Bytes size_bytes) noexcept {
   const std::lock_guard guard(mutex_);
-  ledger_.credit(start, size_bytes);
+  // Until they are released too, the sensor would take them for a neighbour's.
+  Bytes unreleased_bytes = 0;
+  for (auto mapped = mapped_direct_pages_.lower_bound(start);
+       mapped != mapped_direct_pages_.end() && mapped->first < start + size_bytes;
+       mapped = mapped_direct_pages_.erase(mapped)) {
+    DirectPage& page = direct_pages_.find(mapped->second)->second;
+    page.start = 0;
+    unreleased_bytes += page.size_bytes;
+  }
+  ledger_.credit(start, size_bytes, unreleased_bytes);
   auto next = mapped_loans_.lower_bound(start);
   for (; next != mapped_loans_.end() && next->first < start + size_bytes;
        next = mapped_loans_.erase(next)) {
@@ -74,9 +86,11 @@ void CardHeap::note_unmapped(Address start, Bytes size_bytes) noexcept {
 
 bool CardHeap::release(PageHandle handle) noexcept {
   const std::lock_guard guard(mutex_);
-  if (const auto direct = unmapped_direct_pages_.extract(handle)) {
+  if (const auto direct = direct_pages_.extract(handle)) {
+    const auto [size_bytes, start] = direct.mapped();
     driver_.release(handle);
-    ledger_.cancel(direct.mapped());
+    if (start == 0) ledger_.cancel(size_bytes);
+    mapped_direct_pages_.erase(start);
     return true;
   }
   const auto loan = loans_.find(handle);

@@ -26,6 +26,7 @@ void CardLedger::seed(const std::vector<Segment>& segments, Bytes allocated_byte
 void CardLedger::charge(Bytes size_bytes) noexcept {
   const std::lock_guard guard(mutex_);
   unplaced_bytes_ += size_bytes;
+  charged_bytes_ += size_bytes;
   recount();
 }
 
@@ -51,9 +52,10 @@ bool CardLedger::holds(Address address) noexcept {
   return placed_.contains(address);
 }
 
-void CardLedger::credit(Address start, Bytes size_bytes) noexcept {
+void CardLedger::credit(Address start, Bytes size_bytes, Bytes kept_bytes) noexcept {
   const std::lock_guard guard(mutex_);
   if (placed_.remove_tagged(start, size_bytes, 0) > 0) ++releases_;
+  unplaced_bytes_ += kept_bytes;
   recount();
 }
 

@@ -37,8 +37,10 @@ class CardLedger {
   void place(Address start, Bytes size_bytes) noexcept;
   void cancel(Bytes size_bytes) noexcept;
   bool holds(Address address) noexcept;
-  // Credits whatever was placed with its start in the range.
-  void credit(Address start, Bytes size_bytes) noexcept;
+  // Credits whatever was placed with its start in the range. `kept_bytes` of that stay charged.
+  void credit(Address start, Bytes size_bytes, Bytes kept_bytes = 0) noexcept;
+  // The sum of all charges so far.
+  Bytes charged_bytes() const { return charged_bytes_; }
 
   // Memory from our own pages; negative when it comes back.
   void serve(Bytes on_card_bytes, Bytes spilled_bytes) noexcept;
@@ -66,6 +68,7 @@ class CardLedger {
   Bytes served_bytes_ = 0;
   Bytes spilled_bytes_ = 0;
   Bytes peak_spilled_bytes_ = 0;
+  std::atomic<Bytes> charged_bytes_ = 0;
   std::atomic<Bytes> reserved_bytes_ = 0;
   std::atomic<Bytes> allocated_bytes_ = 0;
   Record peak_;  // but for what is allocated now

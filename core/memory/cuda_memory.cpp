@@ -17,7 +17,9 @@ Bytes headroom_on(Bytes total_bytes) {
 CudaMemory::CudaMemory(int index)
     : device_(index),
       driver_(open_card_driver(device_)),
-      sensor_(open_card(device_), [this] { return heap_.held_bytes(); }),
+      sensor_(
+          open_card(device_), [this] { return heap_.held_bytes(); },
+          [this] { return heap_.taken_bytes(); }),
       heap_(*driver_, device_.total_bytes(), [this] { return sense(); }),
       sampler_([this](bool background) { return read(background); }) {}
 

@@ -43,6 +43,7 @@ void PagePool::shrink_to(Bytes size_bytes) noexcept {
 
 void PagePool::add(PageHandle handle, Bytes size_bytes) {
   card_bytes_ += size_bytes;
+  taken_bytes_ += size_bytes;
   reservation_bytes_ += size_bytes;
   target_bytes_ += size_bytes;
   give_back(Page{handle, size_bytes, Page::kReservation});
@@ -106,6 +107,7 @@ std::optional<Page> PagePool::recut(Bytes size_bytes) {
 std::optional<Page> PagePool::create(Bytes size_bytes, Page::Origin origin) noexcept {
   const Bytes on_card_bytes = origin == Page::kHost ? 0 : size_bytes;
   card_bytes_ += on_card_bytes;
+  taken_bytes_ += on_card_bytes;
   const auto handle = driver_.create(size_bytes, origin == Page::kHost);
   if (!handle) {
     card_bytes_ -= on_card_bytes;

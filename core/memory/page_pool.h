@@ -25,7 +25,7 @@ using Pages = std::vector<Page>;
 Bytes bytes_in(const Pages& pages);
 
 // The driver cannot map part of a page, so the reservation has the two sizes that torch's
-// expandable segments ask for. Not thread-safe, but for `card_bytes`.
+// expandable segments ask for. Not thread-safe, but for `card_bytes` and `taken_bytes`.
 class PagePool {
  public:
   static constexpr Bytes kLargeBytes = 20 * kMiB;
@@ -45,6 +45,8 @@ class PagePool {
   Bytes idle_bytes() const { return idle_bytes_; }
   // All our pages on the card, those being made or released included.
   Bytes card_bytes() const { return card_bytes_; }
+  // The sum of all that `card_bytes` has ever grown by.
+  Bytes taken_bytes() const { return taken_bytes_; }
 
   Bytes growth_to(Bytes size_bytes) const {
     return std::max<Bytes>(size_bytes - reservation_bytes_, 0);
@@ -83,6 +85,7 @@ class PagePool {
   Bytes reservation_bytes_ = 0;
   Bytes idle_bytes_ = 0;
   std::atomic<Bytes> card_bytes_ = 0;
+  std::atomic<Bytes> taken_bytes_ = 0;
 };
 
 }  // namespace vramgov

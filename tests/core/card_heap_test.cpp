@@ -64,6 +64,19 @@ TEST(no_tier_exceeds_its_cap_in_a_million_operations_on_eight_threads) {
   CHECK(books.ranges == 1 && rig.heap.ledger().usage().reserved_bytes == 0);
 }
 
+TEST(a_page_is_held_until_it_is_both_unmapped_and_released) {
+  Rig rig;
+  const std::vector<Taken> pages{rig.take(20 * kMiB, true).value(),
+                                 rig.take(2 * kMiB, true).value()};
+  rig.card.unmap(pages[0].start, 20 * kMiB);
+  rig.heap.note_unmapped(pages[0].start, 20 * kMiB);
+  CHECK(rig.heap.held_bytes() == 22 * kMiB);
+  CHECK(rig.heap.release(pages[0].page) && rig.heap.held_bytes() == 2 * kMiB);
+  CHECK(rig.heap.release(pages[1].page) && rig.heap.held_bytes() == 2 * kMiB);
+  rig.heap.note_unmapped(pages[1].start, 2 * kMiB);
+  CHECK(rig.heap.held_bytes() == 0 && rig.heap.taken_bytes() == 22 * kMiB);
+}
+
 TEST(eight_threads_share_a_governors_limit) {
   Rig rig;
   rig.heap.ledger().set_limit(40 * kMiB);

@@ -13,10 +13,12 @@ constexpr Bytes kContext = 400 * kMiB;
 struct Machine {
   Bytes total = 8 * kGiB;
   Bytes reserved = kGiB;
+  Bytes taken = 0;
   Bytes foreign = kContext;
   bool integrated = false;
   std::optional<Bytes> dedicated_free;
   std::vector<CardProcess> processes{{true, kGiB + kContext}};
+  std::function<void()> before_reading = [] {};
   std::function<void()> after_reading = [] {};
   int surveys = 0;
   FakeRoot root;
@@ -26,6 +28,7 @@ struct FakeCard : Card {
   explicit FakeCard(Machine& state) : machine(state) {}
   bool is_integrated() const override { return machine.integrated; }
   CardMemory memory() override {
+    machine.before_reading();
     const CardMemory memory{machine.total - machine.reserved - machine.foreign, machine.total};
     machine.after_reading();
     return memory;
@@ -40,7 +43,7 @@ struct FakeCard : Card {
 
 CardSensor sensor_of(Machine& machine) {
   return {std::make_unique<FakeCard>(machine), [&] { return machine.reserved; },
-          machine.root.path()};
+          [&] { return machine.taken; }, machine.root.path()};
 }
 
 }  // namespace
@@ -55,6 +58,16 @@ TEST(a_steady_card_is_surveyed_once) {
     CHECK(supply.overhead_bytes == kContext);
   }
   CHECK(machine.surveys == 1);
+}
+
+TEST(a_block_that_comes_and_goes_within_a_reading_is_no_neighbours) {
+  Machine machine;
+  machine.before_reading = [&] {
+    machine.reserved += kGiB;
+    machine.taken += kGiB;
+  };
+  machine.after_reading = [&] { machine.reserved -= kGiB; };
+  CHECK(sensor_of(machine).read(false).now_bytes == 8 * kGiB - kContext && machine.surveys == 0);
 }
 
 TEST(a_neighbour_that_no_list_shows_still_counts) {
