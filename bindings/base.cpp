@@ -40,6 +40,8 @@ void vramgov::bindings::bind_base(nb::module_& module) {
       .def_ro("spilled_bytes", &Usage::spilled_bytes)
       .def_ro("peak_spilled_bytes", &Usage::peak_spilled_bytes);
   nb::class_<Supply>(module, "Supply")
+      .def(nb::init<Bytes, Bytes, Bytes>(), nb::arg("now_bytes"), nb::arg("low_bytes"),
+           nb::arg("alone_bytes"))
       .def_ro("now_bytes", &Supply::now_bytes)
       .def_ro("low_bytes", &Supply::low_bytes)
       .def_ro("alone_bytes", &Supply::alone_bytes)

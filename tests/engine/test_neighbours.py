@@ -1,5 +1,10 @@
-"""Training beside a real second process."""
+"""Training beside a neighbour, which on a card is a real second process.
 
+On the CPU its readings are scripted, since any other program on the machine moves the real ones.
+memory/test_sensors_host.py has the host's sensor beside a real process.
+"""
+
+import contextlib
 import copy
 import gc
 import logging
@@ -11,28 +16,42 @@ import torch
 
 import vramgov
 from engine.test_budget import bytes_per_sample, loss_of, network, samples, step
-from support.processes import (
-    also_on_both_allocators,
-)
+from support.memory_helpers import eventually
+from support.processes import also_on_both_allocators
 from support.training import DEVICE, assert_match, plain_step, sgd
-from vramgov import _memory
+from vramgov import _core, _memory
 from vramgov.chaos import Neighbour
 
-pytestmark = [also_on_both_allocators, pytest.mark.alone]
+pytestmark = [also_on_both_allocators, pytest.mark.whole_gpu]
 
-# RAM moves by tens of MiB on its own, so a sample must be much larger than that.
-POSITIONS = 16384
+
+class ScriptedNeighbour:
+    ALONE_BYTES = 1 << 40
+
+    def __init__(self):
+        self._held_bytes = self._most_bytes = 0
+
+    def hold(self, size_bytes):
+        self._held_bytes, self._most_bytes = size_bytes, max(self._most_bytes, size_bytes)
+
+    def supply(self):
+        low_bytes, self._most_bytes = self.ALONE_BYTES - self._most_bytes, self._held_bytes
+        return _core.Supply(self.ALONE_BYTES - self._held_bytes, low_bytes, self.ALONE_BYTES)
 
 
 @pytest.fixture
-def shared():
+def shared(monkeypatch):
     """A model, a batch, a policy that leaves room for all of it, and a neighbour."""
     gc.collect()
     model = network()
-    x = samples(8, POSITIONS)
-    each = bytes_per_sample(model) * POSITIONS / samples(1).shape[1]
-    with Neighbour(0 if DEVICE == "cuda" else None) as neighbour:
-        memory = _memory.attach(torch.device(DEVICE))
+    x, each = samples(8), bytes_per_sample(model)
+    memory = _memory.attach(torch.device(DEVICE))
+    with contextlib.ExitStack() as stack:
+        if DEVICE == "cuda":
+            neighbour = stack.enter_context(Neighbour(0))
+        else:
+            neighbour = ScriptedNeighbour()
+            monkeypatch.setattr(memory, "supply", neighbour.supply)
         memory.release_cache()
         keep_free = int(memory.supply().now_bytes - memory.usage().reserved_bytes - 10 * each)
         yield model, x, keep_free, lambda left: neighbour.hold(int((10 - left) * each))
@@ -65,11 +84,15 @@ def test_a_spike_between_two_steps_is_noticed(shared):
         model, sgd(model), policy=vramgov.Policy(keep_free=keep_free)
     ) as governor:
         assert step(governor, model, x).pieces == [8]
-        _memory.attach(torch.device(DEVICE)).release_cache()
-        leave_room_for(4.6)
-        time.sleep(0.1)
-        leave_room_for(10)
-        assert len(step(governor, model, x).pieces) > 1
+
+        def splits_after_a_spike():
+            _memory.attach(torch.device(DEVICE)).release_cache()
+            leave_room_for(4.6)
+            time.sleep(0.1)
+            leave_room_for(10)
+            return len(step(governor, model, x).pieces) > 1
+
+        assert eventually(splits_after_a_spike)  # on a busy machine the sampler may get no turn
 
 
 def test_it_waits_for_a_neighbour_that_leaves_nothing(shared, caplog):

@@ -7,10 +7,13 @@ import os
 import pytest
 import torch
 
+from support.processes import also_on_both_allocators
 from support.training import DEVICE, HAS_VALUES
 from vramgov import _core, _memory
 from vramgov._memory.limit import Limit
 from vramgov._savings.host_budget import HostBudget, read_host_budget
+
+pytestmark = also_on_both_allocators
 
 MIB = 1 << 20
 
