@@ -118,15 +118,16 @@ std::string find_problem(const Checkpoint& checkpoint) try {
 Choice choose_checkpoint(const Path& path) {
   Choice choice;
   std::string problems;
-  for (Checkpoint& one : list_checkpoints(path)) {
-    if (one.is_newer) throw NewerFormat("Cannot load " + one.path.string() + ". " + one.problem);
-    one.problem = find_problem(one);
-    if (one.problem.empty()) {
-      choice.chosen = std::move(one);
+  for (Checkpoint& checkpoint : list_checkpoints(path)) {
+    if (checkpoint.is_newer)
+      throw NewerFormat("Cannot load " + checkpoint.path.string() + ". " + checkpoint.problem);
+    checkpoint.problem = find_problem(checkpoint);
+    if (checkpoint.problem.empty()) {
+      choice.chosen = std::move(checkpoint);
       return choice;
     }
-    problems += "\n  " + one.path.filename().string() + ": " + one.problem;
-    choice.skipped.push_back(std::move(one));
+    problems += "\n  " + checkpoint.path.filename().string() + ": " + checkpoint.problem;
+    choice.skipped.push_back(std::move(checkpoint));
   }
   if (choice.skipped.empty()) return choice;
   throw CheckpointError("Every checkpoint in " + path.string() + " is damaged." + problems +

@@ -52,7 +52,8 @@ VRAMGOV_WITH_CRC std::uint32_t advance(std::uint64_t state, std::span<const std:
   for (; data.size() >= 8; data = data.subspan(8)) {
     state = VRAMGOV_CRC_OF_WORD(state, word_at(data.data()));
   }
-  for (const std::byte one : data) state = VRAMGOV_CRC_OF_BYTE(state, std::to_integer<int>(one));
+  for (const std::byte value : data)
+    state = VRAMGOV_CRC_OF_BYTE(state, std::to_integer<int>(value));
   return state;
 }
 

@@ -46,7 +46,7 @@ void Store::follow(std::int64_t ticket) { staged_ = unfinished_in(folder_, ticke
 
 Choice Store::choose(const Path& path) {
   Choice choice = choose_checkpoint(path);
-  for (const Checkpoint& one : choice.skipped) damaged_.insert(one.path);
+  for (const Checkpoint& checkpoint : choice.skipped) damaged_.insert(checkpoint.path);
   return choice;
 }
 
@@ -107,15 +107,15 @@ void Store::sweep() noexcept try {
 // A checkpoint loses its name first, so no crash leaves half of one that looks committed.
 void Store::prune() {
   int kept = 0;
-  for (const Checkpoint& one : list_checkpoints(folder_)) {
-    if (!one.problem.empty() || one.manifest.run != run_) continue;
+  for (const Checkpoint& checkpoint : list_checkpoints(folder_)) {
+    if (!checkpoint.problem.empty() || checkpoint.manifest.run != run_) continue;
     if (kept < keep_) {
-      kept += damaged_.contains(one.path) ? 0 : 1;
+      kept += damaged_.contains(checkpoint.path) ? 0 : 1;
       continue;
     }
     const Path doomed = unfinished_in(folder_, new_ticket());
-    const std::string what = "Cannot remove the old checkpoint " + one.path.string();
-    if (disk_->rename(one.path, doomed) != 0) throw system_failure(what);
+    const std::string what = "Cannot remove the old checkpoint " + checkpoint.path.string();
+    if (disk_->rename(checkpoint.path, doomed) != 0) throw system_failure(what);
     sync_folder(*disk_, folder_);
     if (disk_->remove_all(doomed) != 0) throw system_failure(what);
   }

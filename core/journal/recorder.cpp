@@ -167,7 +167,9 @@ std::optional<Settings> Recorder::take_change() {
   const std::lock_guard guard(mutex_);
   has_news_ = !news_.empty();
   if (wanted_ == in_force_) return std::nullopt;
-  const auto is_the_same = [&](Setting one) { return wanted_.at(one) == in_force_.at(one); };
+  const auto is_the_same = [&](Setting setting) {
+    return wanted_.at(setting) == in_force_.at(setting);
+  };
   const bool to_or_from_min = (wanted_[kBudget] == 0) != (in_force_[kBudget] == 0);
   policies_ += to_or_from_min || !is_the_same(kMinMicroBatch) || !is_the_same(kMaxMicroBatch) ||
                !is_the_same(kKeepFree);

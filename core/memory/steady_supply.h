@@ -20,7 +20,9 @@ class SteadySupply {
   }
 
   void note_background(const Supply& supply, double now) {
-    const auto is_near = [](Bytes one, Bytes other) { return std::abs(one - other) <= 4 * kMiB; };
+    const auto is_near = [](Bytes first, Bytes second) {
+      return std::abs(first - second) <= 4 * kMiB;
+    };
     if (last_ && is_near(supply.now_bytes, last_->now_bytes) &&
         is_near(supply.alone_bytes, last_->alone_bytes)) {
       holds_until_ = now + kHoldsSeconds;

@@ -15,7 +15,7 @@ from support.processes import (
 )
 from support.training import DEVICE, held_bytes, sgd
 from vramgov._telemetry.oom_report.uncaught import report_on
-from vramgov._telemetry.oom_report.wording import word
+from vramgov._telemetry.oom_report.wording import format_report
 
 pytestmark = also_on_card
 
@@ -99,5 +99,8 @@ def test_a_plain_loops_failure_is_placed(phase):
     assert report["phase"] == phase
     assert [rows, 4096] in [one["shape"] for one in report["batch"]]
     assert report["bytes_by_kind"]["weights"] >= 64 * MIB
-    assert "To make it fit" in word(report) and "Raise --budget or --spill" in report["advice"]
+    assert (
+        "To make it fit" in format_report(report)
+        and "Raise --budget or --spill" in report["advice"]
+    )
     assert report_on(ValueError("out of range"), [memory]) is None

@@ -37,16 +37,16 @@ def encode(value: Any, path: str, file: TensorFile, depth: int = 0) -> Any:
     if depth > _DEEPEST:
         raise CheckpointError(f"Cannot save {path[:200]}: it is nested more than {_DEEPEST} deep.")
 
-    def part(key: Any, one: Any) -> Any:
-        if type(one) in _PLAIN:
-            return one
-        return encode(one, f"{path}.{key}" if path else str(key), file, depth + 1)
+    def part(key: Any, item: Any) -> Any:
+        if type(item) in _PLAIN:
+            return item
+        return encode(item, f"{path}.{key}" if path else str(key), file, depth + 1)
 
     if isinstance(value, Mapping):
-        pairs = [[part("key", key), part(key, one)] for key, one in value.items()]
+        pairs = [[part("key", key), part(key, item)] for key, item in value.items()]
         return {_TAGS.get(kind, "dict"): pairs}
     if isinstance(value, (list, tuple, set, frozenset, deque)):
-        parts = [part(index, one) for index, one in enumerate(value)]
+        parts = [part(index, item) for index, item in enumerate(value)]
         if isinstance(value, deque):
             return {"deque": [parts, value.maxlen]}
         return parts if isinstance(value, list) else {_TAGS.get(kind, "tuple"): parts}
@@ -89,7 +89,7 @@ def _encode_tensor(tensor: Tensor, path: str, file: TensorFile) -> Any:
         )
     tensor = tensor.detach() if type(tensor) is Tensor else tensor.detach().as_subclass(Tensor)
     if tensor.is_sparse:
-        parts = [_encode_tensor(one, path, file) for one in _torch.sparse_parts(tensor)]
+        parts = [_encode_tensor(part, path, file) for part in _torch.sparse_parts(tensor)]
         return {"sparse": [*parts, tensor.shape, tensor.is_coalesced()]}
     if tensor.dtype in DTYPES:
         return {"tensor": [file.add(path, tensor), tensor.device.type]}
@@ -104,7 +104,7 @@ Fetch = Callable[[str, str, Any], Tensor]
 def decode(node: Any, fetch: Fetch, live: Any = None) -> Any:
     """`live` is the state that it replaces, where functions and kinds of container come from."""
     if type(node) is list:
-        return [decode(one, fetch, _part_of(live, index)) for index, one in enumerate(node)]
+        return [decode(item, fetch, _part_of(live, index)) for index, item in enumerate(node)]
     if type(node) is not dict:
         return node
     ((tag, body),) = node.items()
@@ -113,9 +113,9 @@ def decode(node: Any, fetch: Fetch, live: Any = None) -> Any:
     if tag in _MAPPINGS:
         has_default = type(live) is defaultdict
         mapping: Any = defaultdict(live.default_factory) if has_default else _MAPPINGS[tag]()
-        for key, one in body:
+        for key, item in body:
             key = decode(key, fetch)
-            mapping[key] = decode(one, fetch, _part_of(live, key))
+            mapping[key] = decode(item, fetch, _part_of(live, key))
         return mapping
     if tag in _SEQUENCES:
         kind = getattr(type(live), "_make", None) if isinstance(live, tuple) else None

@@ -13,7 +13,7 @@ from .._core import CheckpointError, InvalidInput
 from . import generators, names
 from .codec import encode
 from .generators import plain_key
-from .position import Mark
+from .position import ResumePoint
 from .save_group import SaveGroup
 from .shards import fill, needs_filling, sharded_like
 from .tensor_file import TensorFile
@@ -39,23 +39,23 @@ class Contents:
 
     def parameter_names(self) -> list[list[str | None]]:
         """In the optimizer's groups; nothing for one that is not the model's."""
-        known = {one: plain_key(name) for name, one in self.model.named_parameters()}
+        known = {parameter: plain_key(name) for name, parameter in self.model.named_parameters()}
         groups = self.optimizer.param_groups if self.optimizer else ()
-        return [[known.get(one) for one in group["params"]] for group in groups]
+        return [[known.get(parameter) for parameter in group["params"]] for group in groups]
 
     def optimized(self) -> list[Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else ()
-        return [one for group in groups for one in group["params"]]
+        return [parameter for group in groups for parameter in group["params"]]
 
     def outside(self) -> list[Tensor]:
         """What the optimizer trains beside the model, such as a loss's temperature."""
         known = set(self.model.parameters())
-        return [one for one in self.optimized() if one not in known]
+        return [parameter for parameter in self.optimized() if parameter not in known]
 
 
 def state_of(name: str, value: Any) -> Any:
     if isinstance(value, nn.Module):
-        return {plain_key(key): one for key, one in value.state_dict().items()}
+        return {plain_key(key): entry for key, entry in value.state_dict().items()}
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return value.state_dict()
     if isinstance(value, generators.KINDS):
@@ -72,16 +72,16 @@ def set_state(value: Any, state: Any) -> None:
     if isinstance(value, nn.Module):
         # The live one has torch's version marks, and the keys of a compiled model.
         live = value.state_dict()
-        for key, one in live.items():
+        for key, current in live.items():
             saved = state[plain_key(key)]
-            live[key] = fill(one, saved) if needs_filling(one, saved) else saved
+            live[key] = fill(current, saved) if needs_filling(current, saved) else saved
         value.load_state_dict(live, strict=False)
     elif hasattr(value, "load_state_dict"):
         value.load_state_dict(state)
         for parameter, entry in value.state.items() if isinstance(value, Optimizer) else ():
-            for key, one in entry.items() if _torch.is_shard(parameter) else ():
-                if type(one) is Tensor and one.ndim:
-                    entry[key] = sharded_like(parameter, one)
+            for key, moment in entry.items() if _torch.is_shard(parameter) else ():
+                if type(moment) is Tensor and moment.ndim:
+                    entry[key] = sharded_like(parameter, moment)
     elif isinstance(value, generators.KINDS):
         generators.set_state(value, state)
     else:
@@ -93,11 +93,11 @@ def _merged(live: Any, saved: Any) -> Any:
     """Others may refer to the tensors and containers in it, so those stay if they can."""
     if isinstance(live, Tensor) and isinstance(saved, Tensor):
         is_alike = all(
-            getattr(live, it) == getattr(saved, it) for it in ("shape", "dtype", "layout")
+            getattr(live, name) == getattr(saved, name) for name in ("shape", "dtype", "layout")
         )
         return fill(live, saved) if is_alike else saved
     if isinstance(live, dict) and isinstance(saved, dict):
-        entries = {key: _merged(live.get(key), one) for key, one in saved.items()}
+        entries = {key: _merged(live.get(key), item) for key, item in saved.items()}
         live.clear()
         live.update(entries)
         return live
@@ -109,10 +109,10 @@ def _merged(live: Any, saved: Any) -> Any:
     return saved
 
 
-class Snapshot:
+class CapturedState:
     """All but the tensors' elements is fixed once it is made."""
 
-    def __init__(self, contents: Contents, mark: Mark, save_group: SaveGroup) -> None:
+    def __init__(self, contents: Contents, mark: ResumePoint, save_group: SaveGroup) -> None:
         is_replica = (
             save_group.rank > 0 and not save_group.is_sharded
         )  # of the first rank's modules
@@ -125,9 +125,9 @@ class Snapshot:
             else encode(state_of("model", contents.model), "", files[names.MODEL]),
             "optimizer": None if is_replica else self._optimizer(contents),
             "objects": {
-                name: encode(state_of(name, one), name, rest)
-                for name, one in contents.objects.items()
-                if not (is_replica and isinstance(one, nn.Module))
+                name: encode(state_of(name, value), name, rest)
+                for name, value in contents.objects.items()
+                if not (is_replica and isinstance(value, nn.Module))
             },
             "random": encode(mark.random, "random", rest),
             "data": encode(mark.place, "data", rest),

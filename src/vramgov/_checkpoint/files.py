@@ -19,10 +19,10 @@ class Files:
 
     def __init__(self, checkpoint: _core.Checkpoint) -> None:
         self._path = checkpoint.path
-        self._sizes = {one.name: one.size_bytes for one in checkpoint.files}
+        self._sizes = {file.name: file.size_bytes for file in checkpoint.files}
         self.is_sharded = names.STATE not in self._sizes
-        self.ranks = max(sum(one.endswith(names.STATE) for one in self._sizes), 1)
-        wanted = {self._name(rank, one) for rank in range(self.ranks) for one in names.FILES}
+        self.ranks = max(sum(name.endswith(names.STATE) for name in self._sizes), 1)
+        wanted = {self._name(rank, name) for rank in range(self.ranks) for name in names.FILES}
         if not self._sizes.keys() >= wanted:
             raise ValueError("the manifest lacks a file")
         self._open: dict[str, Any] = {}

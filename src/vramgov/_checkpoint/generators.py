@@ -23,9 +23,9 @@ def global_generators(device: torch.device | None = None) -> dict[str, Any]:
 def generators_in(holder: object, prefix: str) -> dict[str, Any]:
     attributes = getattr(holder, "__dict__", {}).items()
     return {
-        f"{prefix}.{name}": one
-        for name, one in attributes
-        if isinstance(one, KINDS) and not isinstance(one, random.SystemRandom)
+        f"{prefix}.{name}": value
+        for name, value in attributes
+        if isinstance(value, KINDS) and not isinstance(value, random.SystemRandom)
     }
 
 
@@ -64,7 +64,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def states_of(generators: Generators) -> States:
-    return {name: state_of(one) for name, one in generators.items()}
+    return {name: state_of(generator) for name, generator in generators.items()}
 
 
 def set_states(generators: Generators, states: States) -> None:

@@ -20,7 +20,7 @@ from .contents import Contents, set_state, state_of
 from .files import Files
 from .generators import Generators, set_states, states_of
 from .placement import Placement
-from .position import Mark
+from .position import ResumePoint
 from .shards import joined, sharded_like
 
 log = logging.getLogger("vramgov")
@@ -30,7 +30,7 @@ _COUNTERS = ("step", "mu_product")
 _PLACE_KEYS = {"epoch", "batches", "length", "start", "generators", "is_finished"}
 
 
-class Loaded:
+class LoadedCheckpoint:
     """Making one changes nothing. Its large tensors are views of the files."""
 
     def __init__(
@@ -50,7 +50,9 @@ class Loaded:
             )
             self._read_optimizer(shared["optimizer"])
             self._read_objects(state["objects"], shared["objects"])
-            self.mark = Mark(*(decode(state[key], self._copy(own)) for key in ("random", "data")))
+            self.mark = ResumePoint(
+                *(decode(state[key], self._copy(own)) for key in ("random", "data"))
+            )
             if self.mark.place is not None and not self.mark.place.keys() >= _PLACE_KEYS:
                 raise ValueError("the place in the data is incomplete")
 
@@ -86,11 +88,11 @@ class Loaded:
 
     def _require_alike(self, what: str, saved: Mapping[Any, Any], live: Mapping[Any, Any]) -> None:
         differences = [f"it lacks {key}" for key in live if key not in saved]
-        for key, one in saved.items():
+        for key, value in saved.items():
             if key not in live:
                 differences.append(f"it has {key}, which is not here")
-            elif _form(one) != _form(live[key]) and not str(key).endswith("_extra_state"):
-                differences.append(f"{key} is {_form(one)} there and {_form(live[key])} here")
+            elif _form(value) != _form(live[key]) and not str(key).endswith("_extra_state"):
+                differences.append(f"{key} is {_form(value)} there and {_form(live[key])} here")
         if differences:
             more = f", and {len(differences) - 3} more differ" * (len(differences) > 3)
             raise self._refusal(f"{what} is another one: {'; '.join(differences[:3])}{more}")
@@ -106,19 +108,19 @@ class Loaded:
         if node["kind"] != kind:
             raise self._refusal(f"its optimizer is {node['kind']}, and this one is {kind}")
         if node["parameters"] != groups:
-            sizes = [[len(one) for one in each] for each in (node["parameters"], groups)]
+            sizes = [[len(group) for group in side] for side in (node["parameters"], groups)]
             raise self._refusal(
                 f"its optimizer has other parameters, or another order of them (groups of "
                 f"{sizes[0]} there, and of {sizes[1]} here)"
             )
         self._outside = decode(node["outside"], self._view(names.REST))
-        both = (dict(enumerate(one)) for one in (self._outside, contents.outside()))
+        both = (dict(enumerate(tensors)) for tensors in (self._outside, contents.outside()))
         self._require_alike("the set of parameters outside the model", *both)
         self._others = decode(
             node["others"], self._copy(self._shared), {"param_groups": optimizer.param_groups}
         )
         self._state = {**decode(node["state"], self._view(names.OPTIMIZER))}
-        ids = [one for group in self._others["param_groups"] for one in group["params"]]
+        ids = [index for group in self._others["param_groups"] for index in group["params"]]
         self._parameters = dict(zip(ids, contents.optimized(), strict=True))
 
     def _read_objects(self, own: dict[str, Any], shared: dict[str, Any]) -> None:
@@ -135,7 +137,7 @@ class Loaded:
                 self._objects[name] = saved = decode(
                     nodes[name], self._copy(rank), state_of(name, value)
                 )
-                if any(isinstance(value, it) > isinstance(saved, it) for it in (dict, list)):
+                if any(isinstance(value, kind) > isinstance(saved, kind) for kind in (dict, list)):
                     raise self._refusal(f"{name} is a {type(saved).__name__} there")
                 if isinstance(value, Tensor):
                     self._require_alike(name, {name: saved}, {name: value})
@@ -153,8 +155,8 @@ class Loaded:
                     done.append((value, state_of(name, value)))
                     set_state(value, state)
         except Exception as error:
-            for each in done:
-                set_state(*each)
+            for changed, old_state in done:
+                set_state(changed, old_state)
             set_states(generators, random)
             raise self._refusal(f"{name} refuses its state ({error!r})") from error
 
@@ -162,8 +164,8 @@ class Loaded:
         contents = self._contents
         if contents.optimizer is not None:
             self._restore_optimizer(contents.optimizer, placement)
-            for one, saved in zip(contents.outside(), self._outside, strict=True):
-                set_state(one, saved)
+            for parameter, saved in zip(contents.outside(), self._outside, strict=True):
+                set_state(parameter, saved)
         set_state(contents.model, self._model)
         for name, state in self._objects.items():
             if isinstance(value := contents.objects[name], _TAKE_ANY):
@@ -171,10 +173,10 @@ class Loaded:
 
     def _restore_optimizer(self, optimizer: Optimizer, placement: Placement) -> None:
         optimizer.state.clear()
-        dense = (one for one in tensors_in(self._state) if not one.is_sparse)
-        placement.make_room(sum(one.nbytes for one in dense))
+        dense = (tensor for tensor in tensors_in(self._state) if not tensor.is_sparse)
+        placement.make_room(sum(tensor.nbytes for tensor in dense))
         groups = self._others["param_groups"]
-        group_of = {one: group for group in groups for one in group["params"]}
+        group_of = {index: group for group in groups for index in group["params"]}
 
         def placed(index: Any, key: Any, tensor: Tensor) -> Any:
             parameter, group = self._parameters.get(index), group_of.get(index, {})
@@ -188,8 +190,8 @@ class Loaded:
 
         state = {
             index: {
-                key: map_tensors(Tensor, partial(placed, index, key), one)
-                for key, one in entry.items()
+                key: map_tensors(Tensor, partial(placed, index, key), value)
+                for key, value in entry.items()
             }
             if isinstance(entry, dict)
             else entry
@@ -204,13 +206,15 @@ class Loaded:
         held: dict[Any, Any] = {}
 
         def hold(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-            for key, one in given["state"].items():
-                held[self._parameters.get(key, key)] = one
+            for key, entry in given["state"].items():
+                held[self._parameters.get(key, key)] = entry
             return {**given, "state": {}}
 
         with (
             optimizer.register_load_state_dict_pre_hook(hold),
-            optimizer.register_load_state_dict_post_hook(lambda it: it.state.update(held), True),
+            optimizer.register_load_state_dict_post_hook(
+                lambda _: optimizer.state.update(held), True
+            ),
         ):
             optimizer.load_state_dict(whole)
 

@@ -20,19 +20,19 @@ from .._memory import attach
 from .._memory.limit import Limit
 from .._signals import is_interruptible, uninterruptible
 from . import signals
-from .contents import Contents, Snapshot
-from .loading import Loaded
+from .contents import CapturedState, Contents
+from .loading import LoadedCheckpoint
 from .placement import Placement
 from .position import Position
 from .save_group import SaveGroup
-from .writer import Pace, Writer
+from .writer import SaveMode, Writer
 
 log = logging.getLogger("vramgov")
 # A loop that takes more steps from one batch than this has been left.
 _MOST_STEPS_IN_A_BODY = 100
 
 
-class GivenUp(BaseException):
+class StepAbandoned(BaseException):
     """Ends a step that takes too long after a signal."""
 
 
@@ -111,7 +111,7 @@ class CheckpointManager:
         except _core.DoesNotFit:
             self._save_before_giving_up()
             raise
-        except GivenUp:
+        except StepAbandoned:
             self._is_giving_up = True
             signals.stop_if_asked(at_once=True)
             raise
@@ -143,7 +143,7 @@ class CheckpointManager:
         if self._is_fresh:
             self._is_fresh = False
             found = _core.list_checkpoints(self.store.folder)
-            if found := [one for one in found if one.step > 0]:
+            if found := [checkpoint for checkpoint in found if checkpoint.step > 0]:
                 log.warning(
                     "This run starts from step 0, though %s holds step %d of an earlier one, which "
                     "stays. Call resume() before the first step to go on from there.",
@@ -151,7 +151,7 @@ class CheckpointManager:
                     found[0].step,
                 )
             if self._cadence.is_due(2**62, float("inf")):  # better to fail now than in an hour
-                Snapshot(self._contents, self._position.mark(), self._save_group)
+                CapturedState(self._contents, self._position.mark(), self._save_group)
 
     def between_steps(self) -> None:
         """All that the user's loop does for a step is over."""
@@ -207,11 +207,11 @@ class CheckpointManager:
             self._cadence.restart(steps, time.monotonic())
             # Tensors in a spill tier move to another address when there is room.
             may_move = self._memory.usage().spilled_bytes > 0
-            how = Pace.DURABLE if wait else Pace.COPIED if may_move else Pace.DEFERRED
+            how = SaveMode.DURABLE if wait else SaveMode.COPIED if may_move else SaveMode.DEFERRED
             try:
                 with self._save_group.together(_core.Topic.save, steps):
                     mark = self._position.mark(self._is_giving_up)
-                    snapshot = Snapshot(self._contents, mark, self._save_group)
+                    snapshot = CapturedState(self._contents, mark, self._save_group)
                 writer.start(
                     self.store, snapshot, self._placement.spare_ram_bytes(self._peak_bytes), how
                 )
@@ -240,7 +240,7 @@ class CheckpointManager:
 
     def hurry(self) -> None:
         if self._is_busy and self._contents.is_whole and is_interruptible():
-            raise GivenUp
+            raise StepAbandoned
 
     def save_and_wait(self, reason: str) -> None:
         with self.busy():
@@ -254,9 +254,11 @@ class CheckpointManager:
     def resume(self, source: Path | None) -> int:
         self.writer.wait()
         checkpoint, skipped = self._save_group.choose(self.store, source or self.store.folder)
-        for one in skipped:
-            log.warning("Skipping the checkpoint %s. %s", one.path, one.problem)
-            self._on_event("skipped", step=one.step, path=str(one.path), problem=one.problem)
+        for damaged in skipped:
+            log.warning("Skipping the checkpoint %s. %s", damaged.path, damaged.problem)
+            self._on_event(
+                "skipped", step=damaged.step, path=str(damaged.path), problem=damaged.problem
+            )
         if checkpoint is None:
             if source is not None:
                 raise CheckpointError(f"There is no checkpoint in {source}.")
@@ -272,7 +274,7 @@ class CheckpointManager:
     def _restore(self, checkpoint: _core.Checkpoint) -> None:
         contents, group, generators = self._contents, self._save_group, self._position.generators
         with group.together(_core.Topic.resume, 2):
-            loaded = Loaded(checkpoint, contents, self._device, group.rank)
+            loaded = LoadedCheckpoint(checkpoint, contents, self._device, group.rank)
         group.keep_apart(loaded.mark.random, generators, loaded.ranks)
         with group.together(_core.Topic.resume, 4):
             loaded.restore_small(generators)
@@ -282,7 +284,7 @@ class CheckpointManager:
             loaded.restore_large(self._placement)
         self._resumed(checkpoint, loaded)
 
-    def _resumed(self, checkpoint: _core.Checkpoint, loaded: Loaded) -> None:
+    def _resumed(self, checkpoint: _core.Checkpoint, loaded: LoadedCheckpoint) -> None:
         self._position.restore(loaded.mark)
         is_own = checkpoint.path.parent == self.store.folder
         if is_own:

@@ -12,7 +12,7 @@ from .sources import Place, Source, length_of, source_for
 
 
 @dataclass(frozen=True)
-class Mark:
+class ResumePoint:
     random: States
     place: Place | None
 
@@ -29,14 +29,14 @@ class Position:
         self._place: Place | None = None  # unless it is
         self._epoch = 0  # that the source is in
         # While the next batch is out and no step has used it, a run goes on from before it.
-        self._before: Mark | None = None
+        self._before: ResumePoint | None = None
         self._unused: list[Any] = []
         self._after_step: States | None = None
         self._loop: object = None
         self._is_resumed = False
         # From an epoch's last batch until the user has saved or gone on: a run that is stopped in
         # that time must do what comes after the epoch, such as an evaluation, again.
-        self._epilogue: Mark | None = None
+        self._epilogue: ResumePoint | None = None
         self._is_renewed = False  # the loader has been another object in an earlier epoch
 
     @property
@@ -45,13 +45,13 @@ class Position:
             return self._epoch
         return int(self._place["epoch"] + self._place["is_finished"])
 
-    def mark(self, before_step: bool = False) -> Mark:
+    def mark(self, before_step: bool = False) -> ResumePoint:
         """`before_step` leaves out what has been drawn for a step that did not happen."""
         random = self._after_step if before_step else None
         return (
             self._before
             or self._epilogue
-            or Mark(random or states_of(self.generators), self._where())
+            or ResumePoint(random or states_of(self.generators), self._where())
         )
 
     def end_epoch(self) -> None:
@@ -62,7 +62,7 @@ class Position:
         self._before, self._unused, self._epilogue = None, [], None
         self._after_step = states_of(self.generators) if is_saved and not self.is_in_loop else None
 
-    def restore(self, mark: Mark) -> None:
+    def restore(self, mark: ResumePoint) -> None:
         set_states(self.generators, mark.random)
         self.close()
         self._place, self._epoch, self._after_step = mark.place, 0, mark.random

@@ -32,7 +32,7 @@ class SaveGroup:
             return _core.Store(folder, keep)
         except _core.FolderInUse:
             # Perhaps by a governor of this process that was dropped, and in the middle of a save.
-            while any(one.name == THREAD_NAME for one in threading.enumerate()):
+            while any(thread.name == THREAD_NAME for thread in threading.enumerate()):
                 time.sleep(0.005)
             gc.collect()
         return _core.Store(folder, keep)
@@ -40,7 +40,7 @@ class SaveGroup:
     def begin(self, store: _core.Store, step: int, sizes: list[int], room_bytes: int) -> _core.Save:
         """`sizes` are those of `names.FILES`. `abandon` must follow, also after `commit`."""
         files = [
-            _core.FileEntry(*one, 0) for one in zip(self._names(self.rank), sizes, strict=True)
+            _core.FileEntry(*entry, 0) for entry in zip(self._names(self.rank), sizes, strict=True)
         ]
         return _core.Save(store, step, files, _core.staging_bytes(room_bytes) // self.size)
 
@@ -71,7 +71,7 @@ class SaveGroup:
         pass
 
     def _names(self, rank: int) -> list[str]:
-        return [names.stored_as(one, rank, self.is_sharded) for one in names.FILES]
+        return [names.stored_as(name, rank, self.is_sharded) for name in names.FILES]
 
 
 class Ranks(SaveGroup):
@@ -119,7 +119,7 @@ class Ranks(SaveGroup):
     ) -> tuple[Path, str] | None:
         channel, self._is_awaited = self._of_writers, False
         with _meeting(channel, Topic.save, 0, is_torn) as numbers:
-            numbers += [x for one in save.finish() for x in (one.size_bytes, one.checksum)]
+            numbers += [x for file in save.finish() for x in (file.size_bytes, file.checksum)]
         if channel.was_spoiled:
             return None
         others = [
@@ -152,7 +152,14 @@ class Ranks(SaveGroup):
         with self.together(Topic.resume, 1):
             if is_there and self.rank:
                 found = _core.list_checkpoints(path)
-                chosen = next((one for one in found if [one.number, one.step] == which), None)
+                chosen = next(
+                    (
+                        checkpoint
+                        for checkpoint in found
+                        if [checkpoint.number, checkpoint.step] == which
+                    ),
+                    None,
+                )
                 if chosen is None:
                     raise CheckpointError(
                         f"This rank does not see the first rank's checkpoint in {path}. Give all "

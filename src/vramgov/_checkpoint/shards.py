@@ -17,7 +17,7 @@ Part = tuple[Sequence[int], Tensor]  # with its offsets
 
 def offsets_of(name: str, shard: Any) -> list[int] | None:
     """Nothing if this rank's part is empty, or a copy of an earlier rank's."""
-    if any(one.is_partial() for one in shard.placements):
+    if any(placement.is_partial() for placement in shard.placements):
         raise CheckpointError(f"Cannot save {name}: its ranks' parts have yet to be summed.")
     places = zip(shard.placements, shard.device_mesh.get_coordinate(), strict=True)
     if any(how.is_replicate() and at for how, at in places) or not _torch.local(shard).numel():
@@ -29,11 +29,11 @@ def in_parts(shape: Sequence[int], dtype: torch.dtype, parts: list[Part]) -> Ten
     """A tensor without elements that stands for the parts, for `fill`."""
     whole = torch.empty(shape, dtype=dtype, device="meta")
     is_inside = all(
-        one.dtype == dtype and 0 <= begin <= size - length
-        for offsets, one in parts
-        for begin, length, size in zip(offsets, one.shape, shape, strict=True)
+        part.dtype == dtype and 0 <= begin <= size - length
+        for offsets, part in parts
+        for begin, length, size in zip(offsets, part.shape, shape, strict=True)
     )
-    if not is_inside or sum(one.numel() for _, one in parts) != whole.numel():
+    if not is_inside or sum(part.numel() for _, part in parts) != whole.numel():
         raise ValueError("the shards of a tensor do not make up the whole")
     vars(whole)["parts"] = parts
     return whole
@@ -51,11 +51,11 @@ def fill(target: Any, saved: Tensor) -> Any:
     from torch.distributed.checkpoint import metadata, planner_helpers
 
     start = torch.Size([0] * saved.ndim)
-    parts = {torch.Size(at): one for at, one in vars(saved).get("parts", [(start, saved)])}
+    parts = {torch.Size(at): part for at, part in vars(saved).get("parts", [(start, saved)])}
     stored = metadata.TensorStorageMetadata(
         metadata.TensorProperties(saved.dtype),
         saved.shape,
-        [metadata.ChunkStorageMetadata(at, one.shape) for at, one in parts.items()],
+        [metadata.ChunkStorageMetadata(at, part.shape) for at, part in parts.items()],
     )
     held = [metadata.ChunkStorageMetadata(start, target.shape)]
     if _torch.is_shard(target):

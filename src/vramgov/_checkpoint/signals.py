@@ -16,7 +16,7 @@ _RETRY_SECONDS = 0.1
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
-class Run(Protocol):
+class Stoppable(Protocol):
     is_joint: bool  # with other ranks, so it cannot stop by this process's clock
 
     def can_stop(self) -> bool:
@@ -32,7 +32,7 @@ class Run(Protocol):
 
 
 # In the order of their making, which is the same on all ranks.
-_runs: weakref.WeakKeyDictionary[Run, None] = weakref.WeakKeyDictionary()
+_runs: weakref.WeakKeyDictionary[Stoppable, None] = weakref.WeakKeyDictionary()
 _previous: dict[int, Any] = {}
 _original: dict[int, Any] = {}  # from before any handler could know of ours
 _request: tuple[signal.Signals, float] | None = None
@@ -41,7 +41,7 @@ _is_stopping = False
 _is_saved = False  # by the thread that trains, which is not the main one
 
 
-def watch(run: Run) -> None:
+def watch(run: Stoppable) -> None:
     """Also takes the place of a handler that has been set since the last call."""
     _runs[run] = None
     if threading.current_thread() is threading.main_thread():
@@ -51,7 +51,7 @@ def watch(run: Run) -> None:
                 _original.setdefault(number, _previous[number])
 
 
-def unwatch(run: Run) -> None:
+def unwatch(run: Stoppable) -> None:
     _runs.pop(run, None)
     if not _runs:
         _step_aside()

@@ -44,14 +44,14 @@ def _parts_of(holder: object, name: str, depth: int = 4) -> Iterator[tuple[str, 
 
 def _generators_of(holder: object, name: str) -> dict[str, Any]:
     found = (generators_in(part, path) for path, part in _parts_of(holder, name))
-    return {path: one for each in found for path, one in each.items()}
+    return {path: generator for group in found for path, generator in group.items()}
 
 
 def _digest_of(loader: object) -> int:
     """Of the start of a list of batches."""
     first = tensors_in(loader[:1]) if isinstance(loader, (list, tuple)) else []
-    dense = (one for one in first if one.layout is torch.strided and one.is_cpu)
-    return zlib.crc32(repr([one.flatten()[:64].tolist() for one in dense]).encode())
+    dense = (tensor for tensor in first if tensor.layout is torch.strided and tensor.is_cpu)
+    return zlib.crc32(repr([tensor.flatten()[:64].tolist() for tensor in dense]).encode())
 
 
 def length_of(loader: object) -> int | None:
@@ -84,7 +84,9 @@ class Source:
 
     def _seeds(self) -> list[int]:
         return [
-            one.initial_seed() for one in self._own.values() if isinstance(one, torch.Generator)
+            generator.initial_seed()
+            for generator in self._own.values()
+            if isinstance(generator, torch.Generator)
         ]
 
     def begin(self) -> None:
@@ -117,7 +119,7 @@ class Source:
             log.warning("The number of ranks has changed, so %d samples come again.", again)
         if not batches:
             return {**place, "epoch": place["epoch"] - 1, "is_finished": True}
-        kept = {key: one for key, one in place.items() if key not in ("digest", "worker_count")}
+        kept = {key: value for key, value in place.items() if key not in ("digest", "worker_count")}
         return {**kept, "batches": batches, "length": self.length}
 
     def _skip(self, place: Place) -> Iterator[Any]:

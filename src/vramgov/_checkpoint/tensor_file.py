@@ -66,8 +66,8 @@ class TensorFile:
         if not self._wholes:
             return {"format": "pt"}
         places = {
-            name: {shards.OFFSETS: self._offsets.get(name, [0] * one.ndim)}
-            for name, one in self.tensors.items()
+            name: {shards.OFFSETS: self._offsets.get(name, [0] * tensor.ndim)}
+            for name, tensor in self.tensors.items()
         }
         return {
             "format": "pt",
@@ -80,11 +80,11 @@ class TensorFile:
         self.tensors = dict(sorted(self.tensors.items(), key=lambda pair: -pair[1].itemsize))
         entries: dict[str, object] = {"__metadata__": self._metadata()}
         end = 0
-        for name, one in self.tensors.items():
-            offsets = [end, end := end + one.nbytes]
+        for name, tensor in self.tensors.items():
+            offsets = [end, end := end + tensor.nbytes]
             entries[name] = {
-                "dtype": DTYPES[one.dtype],
-                "shape": one.shape,
+                "dtype": DTYPES[tensor.dtype],
+                "shape": tensor.shape,
                 "data_offsets": offsets,
             }
         text = json.dumps(entries, separators=(",", ":")).encode()

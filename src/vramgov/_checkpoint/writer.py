@@ -13,7 +13,7 @@ import torch
 from .. import _core, _torch
 from .._core import CheckpointError
 from . import names
-from .contents import Snapshot
+from .contents import CapturedState
 from .save_group import THREAD_NAME, SaveGroup
 from .tensor_file import copy_bytes
 
@@ -21,7 +21,7 @@ log = logging.getLogger("vramgov")
 _PIPELINE_BYTES = 64 << 20
 
 
-class Pace(enum.Enum):
+class SaveMode(enum.Enum):
     DEFERRED = "the optimizer's state is copied in the background"
     COPIED = "only the disk's part is"
     DURABLE = "nothing is"
@@ -58,16 +58,20 @@ class Writer:
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def start(self, store: _core.Store, snapshot: Snapshot, room_bytes: int, how: Pace) -> None:
+    def start(
+        self, store: _core.Store, snapshot: CapturedState, room_bytes: int, how: SaveMode
+    ) -> None:
         """The one before it must be over."""
         began = time.monotonic()
-        sizes = [len(snapshot.text), *(one.seal() for one in snapshot.files.values())]
+        sizes = [len(snapshot.text), *(file.seal() for file in snapshot.files.values())]
         self.must_repeat = False
-        if how is Pace.DURABLE:  # running ahead of the disk would only cost page faults
+        if how is SaveMode.DURABLE:  # running ahead of the disk would only cost page faults
             room_bytes = min(room_bytes, _PIPELINE_BYTES)
         save = self._save_group.begin(store, snapshot.step, sizes, room_bytes)
         deferred = (
-            snapshot.files[names.OPTIMIZER] if how is Pace.DEFERRED and self._may_defer else None
+            snapshot.files[names.OPTIMIZER]
+            if how is SaveMode.DEFERRED and self._may_defer
+            else None
         )
         try:
             copy_bytes(snapshot.text, save)
@@ -78,14 +82,16 @@ class Writer:
             self._save_group.abandon(save)
             raise
         state = snapshot.files[names.OPTIMIZER].tensors
-        versions = {name: _torch.version(one) for name, one in state.items()}
+        versions = {name: _torch.version(tensor) for name, tensor in state.items()}
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
 
         def finish() -> None:
             with self._own_stream():
                 copied = deferred.copy_into(save) if deferred else ()
-                written = [name for name, one in copied if _torch.version(one) != versions[name]]
+                written = [
+                    name for name, tensor in copied if _torch.version(tensor) != versions[name]
+                ]
             if not written:
                 self._is_copied.set()
             if (saved := self._save_group.commit(store, save, is_torn=bool(written))) is None:
@@ -97,7 +103,7 @@ class Writer:
             facts = {"size_bytes": sum(sizes), "seconds": time.monotonic() - began}
             return self._report("saved", step=snapshot.step, path=str(path), **facts)
 
-        if how is Pace.DURABLE:
+        if how is SaveMode.DURABLE:
             self._guard(finish, save, snapshot.step)
             return
         # Not a daemon, so a program that ends without close() still waits for it.

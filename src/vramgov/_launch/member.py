@@ -42,10 +42,10 @@ def _report_at_death(member: _core.Member, memories: list[_memory.Memory]) -> No
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         with suppress(Exception):  # the program's own error matters more
             from .._telemetry.oom_report.uncaught import report_on
-            from .._telemetry.oom_report.wording import word
+            from .._telemetry.oom_report.wording import format_report
 
             if report := report_on(error, memories):
-                member.leave_autopsy(word(report), json.dumps(report))
+                member.leave_autopsy(format_report(report), json.dumps(report))
         earlier_hook(kind, error, trace)
 
     sys.excepthook = hook

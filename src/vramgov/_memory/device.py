@@ -132,7 +132,11 @@ def storages_of(tensor: torch.Tensor, device_type: str) -> list[tuple[torch.Unty
     """The storages behind `tensor` on such a device, with their addresses."""
     try:
         storages = [part.untyped_storage() for part in _dense_parts(tensor)]
-        return [(each, each.data_ptr()) for each in storages if each.device.type == device_type]
+        return [
+            (storage, storage.data_ptr())
+            for storage in storages
+            if storage.device.type == device_type
+        ]
     except Exception:  # wrappers, lazy parameters and opaque layouts each refuse in their own way
         return []
 
@@ -169,9 +173,9 @@ class _CudaMemory(Memory):
 
     def _seed_and_test(self) -> bool:
         segments = [
-            _core.Segment(each["address"], each["total_size"], each["is_expandable"])
-            for each in torch.cuda.memory_snapshot()
-            if each["device"] == self._index
+            _core.Segment(segment["address"], segment["total_size"], segment["is_expandable"])
+            for segment in torch.cuda.memory_snapshot()
+            if segment["device"] == self._index
         ]
         self._ledger.seed(segments, torch.cuda.memory_allocated(self._index))
         try:

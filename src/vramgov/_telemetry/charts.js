@@ -32,7 +32,7 @@ const tint = name => `rgba(${colour(name).match(/\w\w/g).map(two => parseInt(two
 const lookOf = kind => Object.hasOwn(EVENT_LOOKS, kind) ? EVENT_LOOKS[kind] : ["grey", "circle-open", 2];
 const numbersOf = curve => curve.values.filter(value => typeof value === "number");
 const largest = values => values.reduce((most, value) => Math.max(most, value), 0);
-const unitFor = (units, amount) => units.find(([, one]) => amount >= 2 * one) ?? units.at(-1);
+const unitFor = (units, amount) => units.find(([, size]) => amount >= 2 * size) ?? units.at(-1);
 
 // Nothing may flatten our own curve: such neighbours get their own panel, and such room is cut off.
 function panelsOf(track) {
@@ -49,7 +49,7 @@ function panelsOf(track) {
       {...panel, curves: stay, top: largest(shown), ...(ours || panel.free ? {} : {height: 16})},
       {title: "Neighbours", height: 80, sizes: true, top: largest(gone.map(top)),
        curves: gone.map(look => ({...look, fill: true}))},
-    ].filter(one => one.curves.length);
+    ].filter(panel => panel.curves.length);
   });
 }
 
@@ -63,8 +63,8 @@ function outline(xs, ys, startOf) {
   return {x, y};
 }
 
-function tracesOf(look, curve, xs, one, startOf) {
-  const ys = curve.values.map(value => typeof value === "number" ? value / one : null);
+function tracesOf(look, curve, xs, unitSize, startOf) {
+  const ys = curve.values.map(value => typeof value === "number" ? value / unitSize : null);
   const count = numbersOf(curve).length, isLevel = look.key !== "loss", ink = colour(look.colour);
   const points = isLevel ? outline(xs, ys, startOf) : {x: xs, y: ys};
   // A loss between two that are not finite has no line to be on.
@@ -86,7 +86,7 @@ function tracesOf(look, curve, xs, one, startOf) {
   const wrong = xs.filter((_, i) => curve.values[i] === "NaN");
   if (wrong.length) {
     const height = numbersOf(curve).reduce((a, b) => Math.max(a, b), count ? -Infinity : 0);
-    traces.push({x: wrong, y: wrong.map(() => height / one), name: "not finite", mode: "markers",
+    traces.push({x: wrong, y: wrong.map(() => height / unitSize), name: "not finite", mode: "markers",
                  marker: {color: colour("red"), symbol: "x", size: 8}, cliponaxis: false});
   }
   return traces;
@@ -104,20 +104,20 @@ async function drawCharts(element, track, along) {
   const panels = panelsOf(track), narrow = element.clientWidth < 560;
   const [timeUnit, tick] = unitFor(TIME_UNITS, (track.end - track.begin) / 2);
   const place = (seconds, step) => along === "steps" ? step : seconds / tick;
-  const starts = track.events.filter(one => one[2] === "start").map(one => one[0] / tick);
+  const starts = track.events.filter(event => event[2] === "start").map(event => event[0] / tick);
   const startOf = (x, before) => along === "steps"
-    ? x - 1 : Math.max(starts.findLast(one => one <= x) ?? before ?? x, before ?? 0);
+    ? x - 1 : Math.max(starts.findLast(start => start <= x) ?? before ?? x, before ?? 0);
   const above = panel => TITLE_PIXELS + (narrow && panel.curves.length > 1 ? 16 : 0);
   const total = panels.reduce((sum, panel) => sum + above(panel) + panel.height, EVENT_PIXELS);
   const grid = {gridcolor: colour("line"), zerolinecolor: colour("line")};
 
   const events = track.events
     .map(([seconds, step, kind, text]) => ({x: place(seconds, step), look: lookOf(kind), text}))
-    .filter(one => one.x !== null);
+    .filter(event => event.x !== null);
   const traces = [{
-    x: events.map(one => one.x), y: events.map(one => one.look[2]), name: "events",
-    mode: "markers", marker: {size: 9, color: events.map(one => colour(one.look[0])),
-                              symbol: events.map(one => one.look[1])},
+    x: events.map(event => event.x), y: events.map(event => event.look[2]), name: "events",
+    mode: "markers", marker: {size: 9, color: events.map(event => colour(event.look[0])),
+                              symbol: events.map(event => event.look[1])},
   }];
   const layout = {
     width: element.clientWidth, height: total + MARGIN.t + MARGIN.b, margin: MARGIN,
@@ -137,13 +137,13 @@ async function drawCharts(element, track, along) {
   const curves = [];
   let used = EVENT_PIXELS;
   panels.forEach((panel, i) => {
-    const [unit, one] = panel.sizes ? unitFor(SIZE_UNITS, panel.top) : ["", 1];
+    const [unit, unitSize] = panel.sizes ? unitFor(SIZE_UNITS, panel.top) : ["", 1];
     const top = 1 - (used += above(panel)) / total;
     layout[`yaxis${i + 2}`] = {
       ...grid, domain: [Math.max(1 - (used += panel.height) / total, 0), top], fixedrange: true,
       nticks: panel.height > 100 ? 6 : 4, showticklabels: panel.free || panel.top > 0,
       showgrid: panel.free || panel.top > 0, minexponent: 4,
-      ...(panel.free ? {} : {range: [0, 1.08 * panel.top / one || 1]})};
+      ...(panel.free ? {} : {range: [0, 1.08 * panel.top / unitSize || 1]})};
     layout.annotations.push({
       text: titleOf(panel, unit, narrow), xref: "paper", yref: "paper", x: 0, y: top, yshift: 2,
       xanchor: "left", yanchor: "bottom", align: "left", showarrow: false, bgcolor: colour("card"),
@@ -152,7 +152,7 @@ async function drawCharts(element, track, along) {
       const curve = track.curves[look.key];
       const xs = curve.seconds.map((seconds, at) => place(seconds, curve.steps[at]));
       curves.push({...curve, look, xs, isSize: panel.sizes});
-      for (const trace of tracesOf(look, curve, xs, one, startOf)) {
+      for (const trace of tracesOf(look, curve, xs, unitSize, startOf)) {
         traces.push({...trace, yaxis: `y${i + 2}`});
       }
     }

@@ -11,8 +11,8 @@ function make(tag, text = "", ...children) {
 }
 
 function sizeText(bytes) {
-  const [unit, one] = SIZE_UNITS.find(([, each]) => bytes >= each) ?? SIZE_UNITS.at(-1);
-  return `${Number((bytes / one).toPrecision(bytes / one < 1000 ? 3 : 4))} ${unit}`;
+  const [unit, unitSize] = SIZE_UNITS.find(([, each]) => bytes >= each) ?? SIZE_UNITS.at(-1);
+  return `${Number((bytes / unitSize).toPrecision(bytes / unitSize < 1000 ? 3 : 4))} ${unit}`;
 }
 
 function clockText(seconds) {
@@ -72,9 +72,9 @@ function showEvents(track) {
 }
 
 function chooseTrack() {
-  const select = byId("track"), names = data.tracks.map(one => one.name);
-  if (names.join() !== [...select.options].map(one => one.value).join()) {
-    const before = select.value || data.tracks.find(one => one.autopsy)?.name;
+  const select = byId("track"), names = data.tracks.map(entry => entry.name);
+  if (names.join() !== [...select.options].map(option => option.value).join()) {
+    const before = select.value || data.tracks.find(entry => entry.autopsy)?.name;
     select.replaceChildren(...names.map(name => new Option(name, name, false, name === before)));
   }
   byId("track-choice").hidden = names.length < 2;
@@ -113,7 +113,7 @@ function showReadout(pointer) {
   const exact = from + (left - MARGIN.l) * perPixel;
   const x = drawn.along === "steps" ? Math.ceil(exact) : exact;
   const rows = drawn.curves.flatMap(({look, xs, values, isSize}) => {
-    const at = xs.findIndex(one => one >= x), value = values[at] ?? null;
+    const at = xs.findIndex(position => position >= x), value = values[at] ?? null;
     const isInGap = (values[at - 1] ?? null) === null && drawn.startOf(xs[at], xs[at - 1]) > x;
     if (value === null || isInGap) return [];
     const name = make("span", look.name);
@@ -121,9 +121,9 @@ function showReadout(pointer) {
     const text = value === "NaN" ? "not finite" : isSize ? sizeText(value) : Number(value.toPrecision(5));
     return [make("div", "", name, make("b", text))];
   });
-  const near = drawn.events.filter(one => Math.abs(one.x - exact) < 5 * perPixel).slice(-3);
+  const near = drawn.events.filter(event => Math.abs(event.x - exact) < 5 * perPixel).slice(-3);
   const title = drawn.along === "steps" ? `step ${x}` : clockText(Math.max(x * drawn.tick, 0));
-  readout.replaceChildren(make("small", title), ...rows, ...near.map(one => make("p", one.text)));
+  readout.replaceChildren(make("small", title), ...rows, ...near.map(event => make("p", event.text)));
   byId("rule").style.left = `${left}px`;
   const beside = left > box.width / 2 ? left - readout.offsetWidth - 12 : left + 12;
   const top = Math.min(pointer.clientY - box.top + 12, box.height - readout.offsetHeight);

@@ -13,7 +13,7 @@ from typing import Any
 from .._core import InvalidInput
 from .._text import printable
 from . import reading
-from .oom_report.wording import word
+from .oom_report.wording import format_report
 from .reading import Point, Track
 
 _FIGURES = ("step", "samples", "micro_batch", "total_retries", "budget_bytes")
@@ -36,7 +36,10 @@ def write(run_dir: str | os.PathLike[str], path: Path) -> bool:
 def gather(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
     tracks = reading.read(run_dir, reading.WHOLE)
     most_events = _MOST_EVENTS // max(len(tracks), 1)
-    return {"run": reading.name_of(run_dir), "tracks": [_track(it, most_events) for it in tracks]}
+    return {
+        "run": reading.name_of(run_dir),
+        "tracks": [_track(track, most_events) for track in tracks],
+    }
 
 
 def render(data: dict[str, Any], live: bool) -> str:
@@ -56,8 +59,8 @@ def render(data: dict[str, Any], live: bool) -> str:
 
 
 def _track(track: Track, most_events: int) -> dict[str, Any]:
-    times = [one.time for curve in track.curves.values() for one in curve[:1]]
-    begin = min([*times, *(one["time"] for one in track.events)], default=None)
+    times = [point.time for curve in track.curves.values() for point in curve[:1]]
+    begin = min([*times, *(event["time"] for event in track.events)], default=None)
     events = track.events[max(len(track.events) - most_events, 0) :]
     return {
         "name": track.name,
@@ -71,8 +74,8 @@ def _track(track: Track, most_events: int) -> dict[str, Any]:
         "curves": {name: _curve(points, begin or 0) for name, points in track.curves.items()},
         "all_events": track.all_events,
         "events": [
-            [round(one["time"] - (begin or 0), 4), one["step"], one["kind"], one["text"]]
-            for one in events
+            [round(event["time"] - (begin or 0), 4), event["step"], event["kind"], event["text"]]
+            for event in events
         ],
         "autopsy": _autopsy(track),
     }
@@ -87,9 +90,9 @@ def _curve(points: list[Point], begin: float) -> dict[str, list[Any]]:
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
     return {
-        "seconds": [round(one.time - begin, 4) for one in points],
-        "steps": [one.step for one in points],
-        "values": [shown(one.value) for one in points],
+        "seconds": [round(point.time - begin, 4) for point in points],
+        "steps": [point.step for point in points],
+        "values": [shown(point.value) for point in points],
     }
 
 
@@ -98,6 +101,6 @@ def _autopsy(track: Track) -> str | None:
     for event in reversed(track.events):
         if event["kind"] == "out_of_memory":
             with suppress(LookupError, TypeError, ValueError, AttributeError):  # a damaged one
-                lines = word(event["report"]).split("\n")[:60]
+                lines = format_report(event["report"]).split("\n")[:60]
                 return "\n".join(printable(line, 1000) for line in lines)
     return None

@@ -64,7 +64,7 @@ class Track:
 
     @property
     def last_time(self) -> float | None:
-        times = [one.get("time") for one in (self.start, self.last, *self.events[-1:])]
+        times = [record.get("time") for record in (self.start, self.last, *self.events[-1:])]
         return max(filter(_is_number, times), default=None)  # type: ignore[type-var]
 
     @property
@@ -80,7 +80,7 @@ class Track:
 
 def read(run_dir: str | os.PathLike[str], extent: Extent) -> list[Track]:
     folder = read_folder(run_dir, "RUN_DIR")
-    return [_adapt(one) for one in _core.read_journal(os.fsencode(folder), *extent)]
+    return [_adapt(track) for track in _core.read_journal(os.fsencode(folder), *extent)]
 
 
 def name_of(run_dir: str | os.PathLike[str]) -> str:
@@ -89,17 +89,21 @@ def name_of(run_dir: str | os.PathLike[str]) -> str:
 
 def tenant_fields(tenants: list[_core.Tenant] | None) -> list[Record] | None:
     keys = "pid", "user", "name", "used_bytes"
-    return None if tenants is None else [{key: getattr(it, key) for key in keys} for it in tenants]
+    return (
+        None
+        if tenants is None
+        else [{key: getattr(tenant, key) for key in keys} for tenant in tenants]
+    )
 
 
 def _adapt(track: _core.Track) -> Track:
     state = "running" if track.is_running else "ended" if track.has_ended else "died"
-    events = [one for one in map(_parse, track.events) if _is_number(one.get("time"))]
-    events.sort(key=lambda one: one["time"])
-    for one in events:
-        one["kind"] = printable(one.get("kind"), 30)
-        one["text"] = printable(one.get("text") or one["kind"].capitalize() + ".", 600)
-        one["step"] = one["step"] if _is_number(one.get("step")) else None
+    events = [event for event in map(_parse, track.events) if _is_number(event.get("time"))]
+    events.sort(key=lambda event: event["time"])
+    for event in events:
+        event["kind"] = printable(event.get("kind"), 30)
+        event["text"] = printable(event.get("text") or event["kind"].capitalize() + ".", 600)
+        event["step"] = event["step"] if _is_number(event.get("step")) else None
     return Track(
         printable(track.name, 60),
         "unknown" if state == "died" and (track.is_running is None or not track.start) else state,

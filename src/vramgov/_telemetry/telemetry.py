@@ -174,7 +174,9 @@ class Telemetry:
             return
         plan = summarise(executor) if executor else None
         savings = plan.savings if plan else ()
-        number = self._recorder.set_plan(sum(one.saved_bytes for one in savings) if plan else None)
+        number = self._recorder.set_plan(
+            sum(saving.saved_bytes for saving in savings) if plan else None
+        )
         what = list_savings(plan)
         self.note(
             "plan",
@@ -182,8 +184,12 @@ class Telemetry:
             + (f"the savings are now: {what}." if what else "no savings are needed."),
             plan=number,
             savings=[
-                {"what": one.what, "modules": len(one.where), "saved_bytes": one.saved_bytes}
-                for one in savings
+                {
+                    "what": saving.what,
+                    "modules": len(saving.where),
+                    "saved_bytes": saving.saved_bytes,
+                }
+                for saving in savings
             ],
         )
 

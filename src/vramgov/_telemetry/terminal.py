@@ -55,7 +55,7 @@ def draw_run(console: Console, name: str, tracks: list[Track]) -> Group:
     for track in tracks[in_full:]:
         ours, size = size_or_na(track.number("own_bytes")), _plain(track.number("micro_batch"))
         parts.append(_heading(name, track).append(f"  ours {ours}  micro-batch {size}"))
-    parts += [Text(f"{one.name}: {one.caveat}", "yellow") for one in tracks if one.caveat]
+    parts += [Text(f"{track.name}: {track.caveat}", "yellow") for track in tracks if track.caveat]
     used = len(tracks) + min(in_full, len(tracks)) * (len(_ROWS) + 3)
     return Group(*parts, _events(tracks, width, max(height - used - 1, 3)))
 
@@ -71,7 +71,7 @@ def _heading(name: str, track: Track) -> Text:
 
 
 def _history(track: Track, width: int, bars: str) -> Table:
-    times = [one.time for curve in track.curves.values() for one in curve]
+    times = [point.time for curve in track.curves.values() for point in curve]
     begin, end = min(times, default=0), max(times, default=0)
     columns = max(width - _LABELS_WIDTH, 10)
     table = Table(box=None, pad_edge=False, header_style="dim")
@@ -81,7 +81,7 @@ def _history(track: Track, width: int, bars: str) -> Table:
     table.add_column(f"the last {_duration(end - begin)}", no_wrap=True)
     for key, label, colour, show in _ROWS:
         curve = track.curves[key]
-        values = [one.value for one in curve if abs(one.value) < 2**62]
+        values = [point.value for point in curve if abs(point.value) < 2**62]
         now = show(track.number(key))
         if key == "budget_bytes" and key in track.last and track.last[key] is None:
             now = "none"
@@ -114,13 +114,13 @@ def sparkline(
             cells[before + 1 : after] = [cells[after][:1]] * (after - before - 1)
     line = ""
     for cell in cells:
-        values = [one for one in cell if one != math.inf]
+        values = [value for value in cell if value != math.inf]
         if any(map(math.isnan, values)):
             line += "!"
         elif not values or (from_zero and not any(values)):
             line += " "
         else:
-            value = max(values, key=lambda one: abs(one - usual))
+            value = max(values, key=lambda candidate: abs(candidate - usual))
             share = (value / 2 - low / 2) / (high / 2 - low / 2 or 1)
             line += bars[round(share * (len(bars) - 1))]
     return line.rstrip()
@@ -128,7 +128,8 @@ def sparkline(
 
 def _events(tracks: list[Track], width: int, lines: int) -> Table:
     found = sorted(
-        ((one, track) for track in tracks for one in track.events), key=lambda it: it[0]["time"]
+        ((event, track) for track in tracks for event in track.events),
+        key=lambda pair: pair[0]["time"],
     )
     rows: list[tuple[Text, Text]] = []
     for event, track in reversed(found):
@@ -150,9 +151,13 @@ def draw_devices(console: Console, readings: Sequence[list[dict[str, Any]]]) -> 
     parts: list[RenderableType] = []
     bars, recent = bars_of(console), list(readings)[-max(console.width - 70, 10) :]
     for device in readings[-1]:
-        past = [one for reading in recent for one in reading if one["name"] == device["name"]]
-        shares = [one["used_bytes"] / one["total_bytes"] for one in past if one["total_bytes"]]
-        history = "".join(bars[round(min(one, 1) * (len(bars) - 1))] for one in shares)
+        past = [
+            sample for reading in recent for sample in reading if sample["name"] == device["name"]
+        ]
+        shares = [
+            sample["used_bytes"] / sample["total_bytes"] for sample in past if sample["total_bytes"]
+        ]
+        history = "".join(bars[round(min(share, 1) * (len(bars) - 1))] for share in shares)
         parts += _device(device, history if len(readings) > 1 else "")
     return Group(*parts)
 
@@ -171,8 +176,8 @@ def _device(device: dict[str, Any], history: str) -> Iterator[RenderableType]:
     table.add_column("user", max_width=16, no_wrap=True)
     table.add_column("memory", justify="right", min_width=11)
     table.add_column("process")
-    for one in device["processes"] or []:
-        cells = one["pid"], one["user"], size_or_na(one["used_bytes"]), one["name"]
+    for process in device["processes"] or []:
+        cells = process["pid"], process["user"], size_or_na(process["used_bytes"]), process["name"]
         table.add_row(*(Text("N/A" if cell is None else printable(cell)) for cell in cells))
     unknown = device["processes"] is None
     yield table if table.rows else Text(f"  processes: {'N/A' if unknown else 'none'}", "dim")

@@ -46,32 +46,40 @@ def examine(
     optimizers: Sequence[Optimizer],
 ) -> Evidence:
     """Call it while the error's traceback still holds the failed try's tensors."""
-    usage, scales = memory.usage(), _Scales(memory, device)
-    owners = {one: name for it, name in modules.items() for one in it.parameters(recurse=False)}
-    states = {one: _state_of(one, optimizers) for one in owners}
-    buffers = [one for module in modules for one in module.buffers(recurse=False)]
+    usage, counter = memory.usage(), _StorageCounter(memory, device)
+    owners = {
+        parameter: name
+        for module, name in modules.items()
+        for parameter in module.parameters(recurse=False)
+    }
+    states = {parameter: _state_of(parameter, optimizers) for parameter in owners}
+    buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
     kinds = {
-        "weights": scales.weigh([*owners, *buffers]),
-        "gradients": scales.weigh(one.grad for one in owners if one.is_leaf),
-        "optimizer_state": scales.weigh(one for state in states.values() for one in state),
+        "weights": counter.count_bytes([*owners, *buffers]),
+        "gradients": counter.count_bytes(
+            parameter.grad for parameter in owners if parameter.is_leaf
+        ),
+        "optimizer_state": counter.count_bytes(
+            tensor for state in states.values() for tensor in state
+        ),
     }
     frames = [
         frame for cause in causes(error) for frame, _ in traceback.walk_tb(cause.__traceback__)
     ]
     variables = list(_variables(frames))
-    activations = _weigh_graph(variables, owners, scales)
+    activations = _saved_bytes_by_module(variables, owners, counter)
     kinds["activations"] = sum(activations.values())
     kinds["other_tensors"] = max(usage.allocated_bytes - sum(kinds.values()), 0)
     if device.type == "cuda":
         kinds["cache"] = max(usage.reserved_bytes - usage.allocated_bytes, 0)
 
     lasting, whole = Counter[str](), Counter[str]()
-    for one, name in owners.items():
-        size_bytes = 0 if nn.parameter.is_lazy(one) else _size_of(one)
+    for parameter, name in owners.items():
+        size_bytes = 0 if nn.parameter.is_lazy(parameter) else _size_of(parameter)
         sizes = {
             "weights": size_bytes,
-            "gradients": size_bytes * one.requires_grad,
-            "optimizer_state": sum(map(_size_of, states[one])),
+            "gradients": size_bytes * parameter.requires_grad,
+            "optimizer_state": sum(map(_size_of, states[parameter])),
         }
         whole.update(sizes)
         lasting[name] += sum(sizes.values())
@@ -85,7 +93,7 @@ def examine(
         for value in in_forward
         if issubclass(type(value), nn.Module) and value in modules
     ]
-    request = next(filter(None, (_REQUEST.search(str(one)) for one in causes(error))), None)
+    request = next(filter(None, (_REQUEST.search(str(cause)) for cause in causes(error))), None)
     return Evidence(
         phase,
         samples,
@@ -100,17 +108,19 @@ def examine(
 
 
 def names_in(model: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
-    return {one: name or type(one).__name__ for name, one in model.named_modules(prefix=prefix)}
+    return {
+        module: name or type(module).__name__ for name, module in model.named_modules(prefix=prefix)
+    }
 
 
-class _Scales:
+class _StorageCounter:
     """Counts each storage on the device once."""
 
     def __init__(self, memory: Memory, device: torch.device) -> None:
         self._heap, self._device = memory.native.heap, device
         self._seen: set[int] = set()
 
-    def weigh(self, tensors: Iterable[Tensor | None]) -> int:
+    def count_bytes(self, tensors: Iterable[Tensor | None]) -> int:
         total_bytes = 0
         for tensor in tensors:
             for storage, address in (
@@ -133,8 +143,8 @@ def _size_of(tensor: Tensor) -> int:
 
 def _state_of(parameter: Tensor, optimizers: Sequence[Optimizer]) -> list[Tensor]:
     entries = (optimizer.state.get(parameter) for optimizer in optimizers)
-    values = (one for entry in entries if isinstance(entry, dict) for one in entry.values())
-    return [one for one in values if isinstance(one, Tensor)]
+    values = (value for entry in entries if isinstance(entry, dict) for value in entry.values())
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def _variables(frames: Iterable[FrameType]) -> Iterator[object]:
@@ -143,11 +153,11 @@ def _variables(frames: Iterable[FrameType]) -> Iterator[object]:
         yield from gc.get_referents(frame)
 
 
-def _weigh_graph(
-    variables: list[object], owners: dict[nn.Parameter, str], scales: _Scales
+def _saved_bytes_by_module(
+    variables: list[object], owners: dict[nn.Parameter, str], counter: _StorageCounter
 ) -> Counter[str]:
     """What each node saved goes to the module whose parameter was used last before it."""
-    stack = [one.grad_fn for one in variables if type(one) is Tensor]
+    stack = [value.grad_fn for value in variables if type(value) is Tensor]
     nodes: set[Any] = set()
     while stack:
         if (node := stack.pop()) is not None and node not in nodes:
@@ -157,5 +167,5 @@ def _weigh_graph(
     for node in sorted(nodes, key=_torch.node_order):
         for child, _ in node.next_functions:
             owner = owners.get(getattr(child, "variable", None), owner)  # type: ignore[arg-type]
-        saved[owner] += scales.weigh(_torch.tensors_saved_by(node))
+        saved[owner] += counter.count_bytes(_torch.tensors_saved_by(node))
     return saved

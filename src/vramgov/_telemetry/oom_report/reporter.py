@@ -11,7 +11,7 @@ from ... import _core
 from ..._memory import Memory
 from .evidence import Evidence, examine, names_in
 from .report import compile_report
-from .wording import word
+from .wording import format_report
 
 log = logging.getLogger("vramgov")
 
@@ -43,6 +43,6 @@ class OomReporter:
             self.examine(None, "planning of a step")
         if self.evidence is not None:
             report = compile_report(self.evidence, self._memory, [("batch", batch)], budget_bytes)
-            text, report["advice"] = word(report), str(error).partition(". ")[2]
+            text, report["advice"] = format_report(report), str(error).partition(". ")[2]
             error.args = (f"{error}\n\n{text}",)
             error.report = report  # type: ignore[assignment]

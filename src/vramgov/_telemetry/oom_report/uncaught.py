@@ -28,12 +28,18 @@ def report_on(last: BaseException, memories: list[Memory]) -> dict[str, Any] | N
         return None
     refused = _strain(memory)[0]
     if (
-        error := next((it for it in _handled(last) if reports_out_of_memory(it, refused)), None)
+        error := next(
+            (handled for handled in _handled(last) if reports_out_of_memory(handled, refused)), None
+        )
     ) is None:
         return None
-    if memory.native.name != "cpu" and not any(_ON_CARD.search(str(it)) for it in causes(error)):
+    if memory.native.name != "cpu" and not any(
+        _ON_CARD.search(str(cause)) for cause in causes(error)
+    ):
         return None
-    frames = [frame for one in causes(error) for frame, _ in traceback.walk_tb(one.__traceback__)]
+    frames = [
+        frame for cause in causes(error) for frame, _ in traceback.walk_tb(cause.__traceback__)
+    ]
     device = torch.device(memory.native.name)
     evidence = examine(error, _phase(frames), 0, memory, device, _modules(), _all(Optimizer))
     report = compile_report(evidence, memory, _batch(frames), _core.UNLIMITED)
@@ -56,13 +62,17 @@ def _strain(memory: Memory) -> tuple[bool, int]:
 
 def _all(kind: type[T]) -> list[T]:
     # isinstance() would ask for __class__, which wakes lazy proxies.
-    return [one for one in gc.get_objects() if issubclass(type(one), kind)]
+    return [value for value in gc.get_objects() if issubclass(type(value), kind)]
 
 
 def _modules() -> dict[nn.Module, str]:
-    found = [one for one in _all(nn.Module) if vars(one).get("training") is not None]
-    inner = {child for one in found for child in one.children()}
-    roots = [one for one in found if one not in inner and next(one.parameters(), None) is not None]
+    found = [module for module in _all(nn.Module) if vars(module).get("training") is not None]
+    inner = {child for module in found for child in module.children()}
+    roots = [
+        module
+        for module in found
+        if module not in inner and next(module.parameters(), None) is not None
+    ]
     names: dict[nn.Module, str] = {}
     for root in roots:
         names |= names_in(root, type(root).__name__ if len(roots) > 1 else "")

@@ -15,7 +15,7 @@ _KINDS = {
 }
 
 
-def word(report: dict[str, Any]) -> str:
+def format_report(report: dict[str, Any]) -> str:
     return "\n".join(_lines(report))
 
 
@@ -29,12 +29,18 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     )
     if report["batch"]:
         yield "Batch:"
-        rows = [[one["name"], str(tuple(one["shape"])), one["dtype"]] for one in report["batch"]]
+        rows = [
+            [tensor["name"], str(tuple(tensor["shape"])), tensor["dtype"]]
+            for tensor in report["batch"]
+        ]
         yield from table(rows, "<<<")
 
     kinds = report["bytes_by_kind"]
     whole = {kind: size_or_na(size) for kind, size in report["model_bytes"].items()}
-    rows = [[_KINDS.get(it, it), size_or_na(size), whole.get(it, "")] for it, size in kinds.items()]
+    rows = [
+        [_KINDS.get(kind, kind), size_or_na(size), whole.get(kind, "")]
+        for kind, size in kinds.items()
+    ]
     rows.append(["in all", size_or_na(sum(kinds.values())), ""])
     for label, key in ("of that, spilled", "spill_bytes"), ("budget", "budget_bytes"):
         if report[key]:
@@ -44,8 +50,12 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
     if report["modules"]:
         rows = [
-            [one["name"], size_or_na(one["lasting_bytes"]), size_or_na(one["activation_bytes"])]
-            for one in report["modules"]
+            [
+                module["name"],
+                size_or_na(module["lasting_bytes"]),
+                size_or_na(module["activation_bytes"]),
+            ]
+            for module in report["modules"]
         ]
         yield "Heaviest modules:"
         yield from table([["", "weights, gradients, state", "activations"], *rows], "<>>")
@@ -57,12 +67,12 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"Neighbours hold {size_or_na(report['neighbour_bytes'])}{':' if neighbours else '.'}"
         rows = [
             [
-                f"pid {one['pid']}",
-                printable(one["user"] or "N/A"),
-                size_or_na(one["used_bytes"]),
-                printable(one["name"] or "N/A"),
+                f"pid {process['pid']}",
+                printable(process["user"] or "N/A"),
+                size_or_na(process["used_bytes"]),
+                printable(process["name"] or "N/A"),
             ]
-            for one in neighbours or []
+            for process in neighbours or []
         ]
         yield from table(rows, "<<><")
     if report["advice"]:
