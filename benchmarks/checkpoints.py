@@ -43,13 +43,13 @@ class Bench:
     def __init__(self, size_bytes: float, device: str, folder: Path) -> None:
         count = round(size_bytes / (12 * WIDTH**2))
         layers = (nn.Linear(WIDTH, WIDTH, False, device) for _ in range(count))
-        self.model = nn.Sequential(*(nn.Sequential(one, nn.LayerNorm(WIDTH)) for one in layers))
+        self.model = nn.Sequential(*(nn.Sequential(layer, nn.LayerNorm(WIDTH)) for layer in layers))
         self.model.to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
-        for one in self.model.parameters():
-            one.grad = torch.randn_like(one)
+        for parameter in self.model.parameters():
+            parameter.grad = torch.randn_like(parameter)
             self.optimizer.step()
-            one.grad = None
+            parameter.grad = None
         self.model[1:].requires_grad_(False)
         self.gov = vramgov.Governor(
             self.model, self.optimizer, run_dir=folder, keep_checkpoints=None
@@ -85,7 +85,7 @@ class Bench:
     def plain_save(self) -> None:
         tensors = dict(self.model.state_dict())
         for index, entry in self.optimizer.state_dict()["state"].items():
-            tensors |= {f"{index}.{key}": one for key, one in entry.items()}
+            tensors |= {f"{index}.{key}": tensor for key, tensor in entry.items()}
         save_file(tensors, self.folder / "plain.safetensors")
         flush(self.folder / "plain.safetensors", self.folder)
 
@@ -99,7 +99,9 @@ class Bench:
         for cache in "cold", "warm":
             self.optimizer.state.clear()
             self.gov._rig.memory.release_cache()
-            flush(*(one for one in self.folder.rglob("*") if one.is_file()), evict=cache == "cold")
+            flush(
+                *(path for path in self.folder.rglob("*") if path.is_file()), evict=cache == "cold"
+            )
             times[f"load, {cache}"] = seconds(load, self.device)
         return times
 

@@ -29,9 +29,12 @@ def resnet50(device: str) -> nn.Module:
 def paragraphs(samples: int, count: int, width: int) -> list[Batch]:
     """Batches of paragraphs from Python's help, a token for each word, padded to the longest."""
     ranks: dict[str, int] = {}
-    texts = (re.findall(r"\w+|[^\w\s]", one) for one in "\n".join(topics.values()).split("\n\n"))
-    rows = [[ranks.setdefault(word, len(ranks) + 1) for word in one[:width]] for one in texts]
-    rows = [one for one in rows if len(one) >= 12]
+    texts = (
+        re.findall(r"\w+|[^\w\s]", paragraph)
+        for paragraph in "\n".join(topics.values()).split("\n\n")
+    )
+    rows = [[ranks.setdefault(word, len(ranks) + 1) for word in words[:width]] for words in texts]
+    rows = [row for row in rows if len(row) >= 12]
     order = iter(torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).tolist())
     batches = []
     for _ in range(count):

@@ -32,7 +32,7 @@ class WideProducts(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         is_product = func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
         if is_product and args[0].dtype == torch.bfloat16:
-            return func(*(one.float() for one in args), **kwargs or {}).bfloat16()
+            return func(*(operand.float() for operand in args), **kwargs or {}).bfloat16()
         return func(*args, **kwargs or {})
 
 
@@ -40,15 +40,19 @@ def passages() -> tuple[list[Tensor], list[Tensor]]:
     """Training and held-out batches of [side, pair, token]: a passage, and the one after it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     # Topics repeat each other's paragraphs, which must not end up on both sides of the divide.
-    texts = sorted({" ".join(one.split()) for one in "\n\n".join(topics.values()).split("\n\n")})
-    rows = tokenizer([one for one in texts if len(one) > 150], add_special_tokens=False).input_ids
-    rows = [one for one in rows if len(one) >= 2 * TOKENS]
+    texts = sorted(
+        {" ".join(paragraph.split()) for paragraph in "\n\n".join(topics.values()).split("\n\n")}
+    )
+    rows = tokenizer(
+        [paragraph for paragraph in texts if len(paragraph) > 150], add_special_tokens=False
+    ).input_ids
+    rows = [row for row in rows if len(row) >= 2 * TOKENS]
     chance = random.Random(0)
     chance.shuffle(rows)
 
     def batch(chosen: list[list[int]]) -> Tensor:
-        starts = [chance.randint(0, len(one) - 2 * TOKENS) for one in chosen]
-        spans = [one[start : start + 2 * TOKENS] for one, start in zip(chosen, starts, strict=True)]
+        starts = [chance.randint(0, len(row) - 2 * TOKENS) for row in chosen]
+        spans = [row[start : start + 2 * TOKENS] for row, start in zip(chosen, starts, strict=True)]
         sides = torch.tensor(spans).view(PAIRS, 2, TOKENS).transpose(0, 1)
         opened = nn.functional.pad(sides, (1, 0), value=tokenizer.cls_token_id)
         return nn.functional.pad(opened, (0, 1), value=tokenizer.sep_token_id)
@@ -77,7 +81,7 @@ def fine_tune(way: str, device: str, training: list[Tensor], held_out: list[Tens
 
     def held_out_loss() -> float:
         with torch.no_grad(), products():
-            return sum(float(matching_loss(model, one)) for one in held_out) / len(held_out)
+            return sum(float(matching_loss(model, batch)) for batch in held_out) / len(held_out)
 
     curve = [held_out_loss()]
     for step, batch in enumerate(training, 1):
@@ -104,7 +108,7 @@ def drawing(curves: Curves) -> str:
 
     steps = range(0, STEPS + 1, EVERY)
     parts = ['<rect width="560" height="270" fill="white"/>', text(10, 18, "held-out loss")]
-    parts += [text(x(one), 252, one, 'text-anchor="middle"') for one in steps]
+    parts += [text(x(step), 252, step, 'text-anchor="middle"') for step in steps]
     parts.append(text(460, 252, "steps"))
     for loss in (low, (low + high) / 2, high):
         parts.append(f'<path d="M50 {y(loss):.0f}H430" stroke="#ddd"/>')
@@ -159,7 +163,7 @@ def print_curves(device: str) -> Curves:
     curves = {}
     for way in COLOURS:
         curves[way] = fine_tune(way, device, *batches)
-        print(f"| {way} |", " | ".join(f"{one:.3f}" for one in curves[way]), "|", flush=True)
+        print(f"| {way} |", " | ".join(f"{loss:.3f}" for loss in curves[way]), "|", flush=True)
     return curves
 
 

@@ -85,7 +85,7 @@ def large(how: str) -> None:
         return nn.functional.cross_entropy(model(batch).flatten(0, 1), batch.flatten())
 
     spike = 0 if how == "alone" else "+1.2GiB"
-    counts = Counter(parameters=sum(one.numel() for one in model.parameters()))
+    counts = Counter(parameters=sum(parameter.numel() for parameter in model.parameters()))
     with ExitStack() as stack:
         gov = None
         if how == "governed":

@@ -110,7 +110,7 @@ def mem_tracker(config: dict[str, Any], batch: int, length: int) -> float:
                 optimizer.step()
                 optimizer.zero_grad()
                 tracker.reset_mod_stats()
-    return sum(one["Total"] for one in tracker.get_tracker_snapshot("peak").values())
+    return sum(snapshot["Total"] for snapshot in tracker.get_tracker_snapshot("peak").values())
 
 
 PEERS = {

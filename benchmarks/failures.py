@@ -31,7 +31,8 @@ class _FailAt(DispatchMode):
 
 def _error(actual: list[Tensor], expected: list[Tensor]) -> float:
     left, right = (
-        torch.cat([t.detach().double().flatten() for t in one]) for one in (actual, expected)
+        torch.cat([t.detach().double().flatten() for t in tensors])
+        for tensors in (actual, expected)
     )
     return float((left - right).norm() / right.norm())
 
@@ -62,7 +63,7 @@ def main(device: str) -> None:
             if reached_update[-1]:
                 break
             ours, theirs = list(model.parameters()), list(twin.parameters())
-            gradients = ([one.grad for one in both] for both in (ours, theirs))
+            gradients = ([parameter.grad for parameter in side] for side in (ours, theirs))
             worst_gradient = max(worst_gradient, _error(*gradients))
             worst_weight = max(worst_weight, _error(ours, theirs))
         print(f"| {name} | {nth - 1} | {worst_gradient:.1e} | {worst_weight:.1e} |", flush=True)

@@ -51,7 +51,10 @@ class Pressure(ExitStack):
 def _flat(model: torch.nn.Module) -> Tensor:
     """In numpy's memory, which no limit counts."""
     return torch.from_numpy(
-        torch.cat([one.detach().flatten() for one in model.parameters()]).cpu().numpy().copy()
+        torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+        .cpu()
+        .numpy()
+        .copy()
     )
 
 

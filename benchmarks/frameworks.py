@@ -69,7 +69,9 @@ def _compare(device: str, env: Mapping[str, str], cases: list[str]) -> None:
         for case in cases:
             for framework in LOOPS:
                 times = take_turns(f"{framework}:{case}", WARM_UP_STEPS + CASES[case][1])
-                plain, ours = (1e3 * statistics.median(one[WARM_UP_STEPS:]) for one in times)
+                plain, ours = (
+                    1e3 * statistics.median(seconds[WARM_UP_STEPS:]) for seconds in times
+                )
                 figures = f"{plain:.2f} ms | {ours:.2f} ms | {plain / ours:.2f}x"
                 print(f"| {case} | {framework} | {figures} |", flush=True)
 

@@ -89,7 +89,7 @@ def _report(what: str, most_bytes: int | None) -> None:
     with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as name:
         folder, page = Path(name), Path(name) / "report.html"
         spikes = write_million(folder, most_bytes)
-        on_disk = sum(one.stat().st_size for one in folder.rglob("*.jsonl"))
+        on_disk = sum(path.stat().st_size for path in folder.rglob("*.jsonl"))
         seconds = _command_seconds("report", folder, "-o", page, times=3)
         data = json.loads(re.search(r'id="data">(.*?)</script>', page.read_text())[1])
         curves = data["tracks"][0]["curves"]

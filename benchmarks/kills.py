@@ -29,9 +29,9 @@ class Run:
         self.gov.step(torch.randn(8, 16), lambda batch: self.model(batch).square().mean())
 
     def digest(self) -> str:
-        state = [one for entry in self.optimizer.state.values() for one in entry.values()]
+        state = [tensor for entry in self.optimizer.state.values() for tensor in entry.values()]
         tensors = [*self.model.state_dict().values(), *state]
-        return hashlib.sha1(b"".join(one.numpy().tobytes() for one in tensors)).hexdigest()
+        return hashlib.sha1(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
 def live(folder: str, pipe: int) -> None:

@@ -46,11 +46,14 @@ def _steps(device: str, env: Mapping[str, str], where: str) -> None:
         sides["`set_per_process_memory_fraction`"] = [*SELF, "step", device, "fraction"]
     with turns.sides(*([(words, env)] for words in sides.values())) as take_turns:
         times = take_turns("step", 600 if device == "cuda" else 100)
-    for name, each in zip(sides, times, strict=True):
-        ratio = statistics.median(one / base for one, base in zip(each, times[0], strict=True))
+    for name, samples in zip(sides, times, strict=True):
+        ratio = statistics.median(
+            seconds / base for seconds, base in zip(samples, times[0], strict=True)
+        )
         added = "" if name == "plain" else f"{ratio - 1:+.1%}"
         print(
-            f"| {where} | {name} | {1e3 * statistics.median(each):.1f} ms | {added} |", flush=True
+            f"| {where} | {name} | {1e3 * statistics.median(samples):.1f} ms | {added} |",
+            flush=True,
         )
 
 
@@ -71,10 +74,10 @@ print(time.time() - sum(spent))
     prefixes = [], [*RUN, "--device", device, "--budget", "4GiB", "--spill", "1GiB", "--"]
     times: tuple[list[float], ...] = [], []
     for _ in range(STARTS):
-        for prefix, each in zip(prefixes, times, strict=True):
+        for prefix, starts in zip(prefixes, times, strict=True):
             began = time.time()
             words = [*prefix, sys.executable, "-c", code]
-            each.append(float(subprocess.run(words, env=env, capture_output=True).stdout) - began)
+            starts.append(float(subprocess.run(words, env=env, capture_output=True).stdout) - began)
     added = statistics.median(times[1]) - statistics.median(times[0])
     print(f"| {where} | {added:.3f} s |", flush=True)
 

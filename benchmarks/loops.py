@@ -33,7 +33,9 @@ class Job:
 
 
 def rows_of(batch: Batch) -> list[Batch]:
-    return [{key: one[row] for key, one in batch.items()} for row in range(len(batch["labels"]))]
+    return [
+        {key: column[row] for key, column in batch.items()} for row in range(len(batch["labels"]))
+    ]
 
 
 def with_trainer(job: Job, way: Way) -> nn.Module:

@@ -63,18 +63,19 @@ def main(device: str) -> None:
                     json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
                 )
         plain, ours = (
-            statistics.mean(t for run in one for t in run[WARM_UP:]) for one in runs.values()
+            statistics.mean(t for run in side_runs for t in run[WARM_UP:])
+            for side_runs in runs.values()
         )
         firsts = ", ".join(
-            f"{statistics.mean(run[0] for run in one):.1f} s" for one in runs.values()
+            f"{statistics.mean(run[0] for run in side_runs):.1f} s" for side_runs in runs.values()
         )
         masks = [
-            one["attention_mask"] for one in make_batches()[WARM_UP:] if "attention_mask" in one
+            batch["attention_mask"]
+            for batch in make_batches()[WARM_UP:]
+            if "attention_mask" in batch
         ]
         if masks:
-            case += (
-                f", {sum(one.sum() for one in masks) / sum(one.numel() for one in masks):.0%} full"
-            )
+            case += f", {sum(mask.sum() for mask in masks) / sum(mask.numel() for mask in masks):.0%} full"
         print(
             f"| {case} | {plain:.3f} s | {ours:.3f} s | {plain / ours:.2f}x | {firsts} |",
             flush=True,

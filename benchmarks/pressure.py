@@ -84,7 +84,7 @@ def main(device: str) -> None:
             memory.set_limit(limit)
             elapsed[name] += sum(seconds(step, device) for _ in range(count))
         if best == SAMPLES:
-            late = sum(len(one.pieces) > 1 for one in results[-count:])
+            late = sum(len(result.pieces) > 1 for result in results[-count:])
             slowest_recovery = max(slowest_recovery, late)
     governor.close()
     memory.set_limit(_core.UNLIMITED)
@@ -93,8 +93,8 @@ def main(device: str) -> None:
     print("|---|---|---|")
     for name, total in elapsed.items():
         print(f"| {name} | {steps * SAMPLES / total:.1f} | {total / elapsed['vramgov']:.2f}x |")
-    lost = steps * SAMPLES - sum(sum(one.pieces) for one in results)
+    lost = steps * SAMPLES - sum(sum(result.pieces) for result in results)
     print(
-        f"\n{steps} steps, {lost} samples lost, {sum(one.retries for one in results)} retries; "
+        f"\n{steps} steps, {lost} samples lost, {sum(result.retries for result in results)} retries; "
         f"full size at most {slowest_recovery} steps after relief."
     )

@@ -104,4 +104,4 @@ def gpumemnet(name: str, batch: int) -> None:
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](*(int(one) if one.isdigit() else one for one in sys.argv[2:]))
+    globals()[sys.argv[1]](*(int(word) if word.isdigit() else word for word in sys.argv[2:]))

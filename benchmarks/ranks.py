@@ -37,8 +37,8 @@ def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
     if engine == "DDP":
         model = torch.nn.parallel.DistributedDataParallel(model)
     else:
-        for one in [*model.transformer.h, model]:
-            fully_shard(one)
+        for module in [*model.transformer.h, model]:
+            fully_shard(module)
     optimizer = torch.optim.AdamW(model.parameters())
     if not is_governed:
         return lambda: plain_step(model, optimizer, next(batches))
@@ -65,7 +65,7 @@ def main(device: str) -> None:
         with turns.sides(*both) as take_turns:
             for case in itertools.product(["DDP", "FSDP2"], "12", WORK):
                 times = take_turns("|".join(case), WORK[case[2]][2])
-                plain, ours = (1e3 * statistics.median(one) for one in times)
+                plain, ours = (1e3 * statistics.median(side_times) for side_times in times)
                 figures = f"{plain:,.1f} ms", f"{ours:,.1f} ms", f"{plain / ours:.2f}x"
                 print("|", " | ".join((*case, *figures)), "|", flush=True)
 

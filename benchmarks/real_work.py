@@ -18,7 +18,11 @@ from vramgov import _memory
 
 # Of the ungoverned peak, one for each step.
 SHARES = (0.9, 0.7, 0.5, 0.35, 0.6, 1.2)
-TEXTS = [one for one in "\n".join(topics.values()).split("\n\n") if len(one.split()) > 8]
+TEXTS = [
+    paragraph
+    for paragraph in "\n".join(topics.values()).split("\n\n")
+    if len(paragraph.split()) > 8
+]
 _tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
 
 
@@ -41,7 +45,7 @@ def _masked(name: str, step: int) -> Batch:
 
 
 def _speech(name: str, step: int) -> Batch:
-    tones = [np.sin(np.arange(48000) * 0.02 * (1 + step + one)) for one in range(3)]
+    tones = [np.sin(np.arange(48000) * 0.02 * (1 + step + clip)) for clip in range(3)]
     extract = transformers.AutoFeatureExtractor.from_pretrained(name)
     features = extract(tones, sampling_rate=16000, return_tensors="pt")["input_features"]
     return {"input_features": features, "labels": _tokens(name, step, 3, 32)["labels"]}
@@ -73,7 +77,9 @@ def _load(name: str, device: str) -> tuple[nn.Module, torch.optim.Optimizer]:
 
 def _weights(model: nn.Module) -> Any:
     """Where no budget counts them."""
-    return np.concatenate([one.detach().cpu().numpy().ravel() for one in model.parameters()])
+    return np.concatenate(
+        [parameter.detach().cpu().numpy().ravel() for parameter in model.parameters()]
+    )
 
 
 def _row(name: str, device: str) -> str:
@@ -100,7 +106,7 @@ def _row(name: str, device: str) -> str:
             ways.append(f"{len(result.pieces)}{'s' * bool(governor.plan)}")
             fullest = max(fullest, result.peak_bytes / (share * peak_bytes))
     seconds = time.perf_counter() - began
-    error, change = (np.linalg.norm(one - expected) for one in (_weights(model), start))
+    error, change = (np.linalg.norm(weights - expected) for weights in (_weights(model), start))
     return (
         f"| {name} | {peak_bytes / 2**30:.2f} GiB | {', '.join(ways)} | {fullest:.0%} | "
         f"{error / np.linalg.norm(expected):.0e} | {error / change:.0e} | "

@@ -75,8 +75,8 @@ class Way:
     def close(self) -> None:
         vramgov.unwrap(self._model)
         # Hooks on the parameters make a cycle that the collector cannot see.
-        for one in self._model.parameters():
-            one.data, one.grad = one.new_empty(0), None
+        for parameter in self._model.parameters():
+            parameter.data, parameter.grad = parameter.new_empty(0), None
 
 
 class Child:
@@ -120,9 +120,9 @@ def other_ways(device: str, checkpointing_bytes: int) -> dict[str, dict[str, Any
 
 def take_turns(plain: Child, others: dict[str, Child]) -> dict[str, Point]:
     """A machine's speed drifts, so the times are in plain steps of the same round."""
-    rounds = [[one.step() for one in (plain, *others.values())] for _ in range(ROUNDS)]
-    for one in others.values():
-        one.close()
+    rounds = [[child.step() for child in (plain, *others.values())] for _ in range(ROUNDS)]
+    for other in others.values():
+        other.close()
     return {
         name: rounds[-1][place]._replace(
             seconds=median(points[place].seconds / points[0].seconds for points in rounds),
@@ -199,18 +199,18 @@ def plot(device: str, timed: dict[str, Point], untimed: dict[str, Point]) -> Non
         "torchao": "C1",
     }
     for (family, colour), marker in zip(colours.items(), "os^Dv", strict=True):
-        if found := sorted(one for name, one in timed.items() if name.startswith(family)):
-            peaks = [one.peak_bytes / MIB for one in found]
-            steps = [one.cpu_seconds if device == "cpu" else one.seconds for one in found]
+        if found := sorted(point for name, point in timed.items() if name.startswith(family)):
+            peaks = [point.peak_bytes / MIB for point in found]
+            steps = [point.cpu_seconds if device == "cpu" else point.seconds for point in found]
             axes.plot(peaks, steps, marker=marker, color=colour, label=family)
     axes.set(
         title=device.upper(), xlabel="peak, MiB", ylabel="time, in plain steps", xlim=0, ylim=0
     )
     axes.legend()
     for axes in others:
-        for name, one in reversed(untimed.items()):
-            colour = next(it for family, it in colours.items() if name.startswith(family))
-            axes.barh(name, one.peak_bytes / MIB, color=colour)
+        for name, point in reversed(untimed.items()):
+            colour = next(shade for family, shade in colours.items() if name.startswith(family))
+            axes.barh(name, point.peak_bytes / MIB, color=colour)
         axes.set(title="dry-run GPU", xlabel="peak, MiB")
     PLOT.parent.mkdir(exist_ok=True)
     figure.savefig(PLOT, metadata={"Date": None})
@@ -234,7 +234,8 @@ def main(device: str) -> None:
     with dryrun.Card("80GiB") as card:
         done = card.run([sys.executable, __file__], check=True, stdout=PIPE, text=True)
         untimed = {
-            name: Point(*one) for name, one in json.loads(done.stdout.splitlines()[-1]).items()
+            name: Point(*fields)
+            for name, fields in json.loads(done.stdout.splitlines()[-1]).items()
         }
         show(untimed, has_times=False)
         plot(device, timed, untimed)

@@ -58,7 +58,7 @@ def compare(
 ) -> tuple[float, str]:
     gc.collect()
     model, inputs = make()
-    sides = [(one, torch.optim.AdamW(one.parameters())) for one in (model, copy.deepcopy(model))]
+    sides = [(net, torch.optim.AdamW(net.parameters())) for net in (model, copy.deepcopy(model))]
     ours = vramgov.wrap(*sides[1], **way)
     times = [[step_seconds(*side, inputs) for side in sides] for _ in range(2 + rounds)][2:]
     plan = vramgov.plan_of(ours)

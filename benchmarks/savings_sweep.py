@@ -29,8 +29,10 @@ class UNet(nn.Module):
     def __init__(self, widths: tuple[int, ...] = (64, 128, 256, 512, 1024)) -> None:
         super().__init__()
         self.down = nn.ModuleList(map(self._double, (3, *widths), widths))
-        self.widen = nn.ModuleList(nn.ConvTranspose2d(2 * one, one, 2, 2) for one in widths[-2::-1])
-        self.up = nn.ModuleList(self._double(2 * one, one) for one in widths[-2::-1])
+        self.widen = nn.ModuleList(
+            nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1]
+        )
+        self.up = nn.ModuleList(self._double(2 * width, width) for width in widths[-2::-1])
         self.out = nn.Conv2d(widths[0], 2, 1)
 
     @staticmethod
@@ -122,7 +124,7 @@ def main() -> None:
             f"{rows[0][0] // MIB:,} to {rows[-1][0] // MIB:,}",
             len(rows),
             sum(reserved_bytes <= room_bytes for room_bytes, _, reserved_bytes, _ in rows),
-            sum(abs(one) <= 0.03 for one in errors),
+            sum(abs(error) <= 0.03 for error in errors),
             f"{min(errors):+.1%} to {max(errors):+.1%}",
         )
         print("|", " | ".join(map(str, (name, *cells))), "|", flush=True)

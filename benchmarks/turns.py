@@ -38,13 +38,13 @@ def sides(*each: Sequence[Command]) -> Iterator[Callable[[str, int], list[list[f
             times: list[list[float]] = [[] for _ in started]
             for _ in range(count):
                 for side, own in zip(started, times, strict=True):
-                    for one in side:
-                        print(case, file=one.stdin, flush=True)
-                    own.append(max(float(one.stdout.readline()) for one in side))
+                    for child in side:
+                        print(case, file=child.stdin, flush=True)
+                    own.append(max(float(child.stdout.readline()) for child in side))
             return times
 
         try:
             yield take_turns
         finally:  # all before any is waited for, since ranks end together
-            for one in itertools.chain(*started):
-                one.stdin.close()
+            for child in itertools.chain(*started):
+                child.stdin.close()

@@ -88,8 +88,8 @@ def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
 def _table(
     device: str, calls: Sequence[str], environment: Mapping[str, str], more_turns: int
 ) -> None:
-    print("\n| Work |", *(f"`{one}` |" for one in calls), "\n|---|" + "---|" * len(calls))
-    commands = ([([sys.executable, __file__, device, one], environment)] for one in ("", "ours"))
+    print("\n| Work |", *(f"`{call}` |" for call in calls), "\n|---|" + "---|" * len(calls))
+    commands = ([([sys.executable, __file__, device, side], environment)] for side in ("", "ours"))
     with turns.sides(*commands) as take_turns:
         for name, (_, count) in WORK.items():
             cells = []

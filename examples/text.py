@@ -14,6 +14,13 @@ def load(count: int) -> tuple[list[dict[str, list[int]]], DataCollatorForLanguag
     """Tokenized paragraphs, and the function that pads them into a batch."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.eos_token
-    paragraphs = [one for one in "\n".join(topics.values()).split("\n\n") if len(one.split()) > 8]
-    rows = [dict(tokenizer(one, truncation=True, max_length=TOKENS)) for one in paragraphs[:count]]
+    paragraphs = [
+        paragraph
+        for paragraph in "\n".join(topics.values()).split("\n\n")
+        if len(paragraph.split()) > 8
+    ]
+    rows = [
+        dict(tokenizer(paragraph, truncation=True, max_length=TOKENS))
+        for paragraph in paragraphs[:count]
+    ]
     return rows, DataCollatorForLanguageModeling(tokenizer, mlm=False)

@@ -55,7 +55,7 @@ def check_training(
             raise InvalidInput(
                 f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
             )
-        optimized = {one for group in optimizer.param_groups for one in group["params"]}
+        optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         if optimized.isdisjoint(model.parameters()):
             raise InvalidInput(
                 f"None of the optimizer's {len(optimized)} parameters is in the model. Make the "
@@ -113,7 +113,9 @@ def read_device(model: nn.Module, device: Any) -> torch.device:
             return torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, TypeError) as error:
             raise InvalidInput(f"The device {device!r} cannot be used: {error}") from None
-    devices = {one.device for one in model.parameters()} or {one.device for one in model.buffers()}
+    devices = {parameter.device for parameter in model.parameters()} or {
+        buffer.device for buffer in model.buffers()
+    }
     if len(devices) > 1:
         names = ", ".join(sorted(map(str, devices)))
         raise InvalidInput(f"The model is spread over {names}, but a governor serves one device.")

@@ -8,7 +8,9 @@ from ._core import format_size
 def printable(text: object, longest: int = 300) -> str:
     """One line that a terminal shows as it is: control characters become their escapes."""
     whole = str(text)
-    shown = "".join(one if one.isprintable() else ascii(one)[1:-1] for one in whole[: longest + 1])
+    shown = "".join(
+        letter if letter.isprintable() else ascii(letter)[1:-1] for letter in whole[: longest + 1]
+    )
     return shown if len(shown) <= longest else shown[: longest - 3] + "..."
 
 

@@ -12,10 +12,10 @@ from vramgov._cli.main import main
 
 @pytest.mark.whole_gpu
 def test_the_features_of_a_card_work(gpu):
-    names = [one for one in features.NAMES if one != "compact"]
+    names = [name for name in features.NAMES if name != "compact"]
     done = call("doctor", *names, "--device", "cuda", "--json", env=gpu.environ())
     found = json.loads(done.stdout)
-    assert [(one["feature"], one["works"]) for one in found["features"]] == [
+    assert [(finding["feature"], finding["works"]) for finding in found["features"]] == [
         (name, True) for name in names
     ], found
     assert done.returncode == 0 and found["driver_cuda"] and found["devices"][0]["name"] == "gpu0"
@@ -31,12 +31,12 @@ def test_what_the_driver_lacks_is_found_by_trying(make_gpu):
 def test_a_crash_fails_one_trial_and_not_the_rest(monkeypatch):
     def dies_at_spill(*words):
         names = words[3 : words.index("spill") if "spill" in words else None]
-        lines = (json.dumps({"feature": one, "works": True, "detail": ""}) for one in names)
+        lines = (json.dumps({"feature": name, "works": True, "detail": ""}) for name in names)
         return "\n".join(lines), "", "died" if "spill" in words else None
 
     monkeypatch.setattr(features, "_python", dies_at_spill)
     found = features.try_all(["limit", "spill", "reserve"], ["cpu"])
-    assert [one.works for one in found] == [True, False, True]
+    assert [finding.works for finding in found] == [True, False, True]
 
 
 @pytest.mark.whole_gpu

@@ -42,7 +42,7 @@ def train(model, optimizer, steps):
 
 
 def weights(model):
-    return [one.detach().float().clone() for one in model.parameters()]
+    return [parameter.detach().float().clone() for parameter in model.parameters()]
 
 
 def moves(model, start):
@@ -95,8 +95,8 @@ def test_the_update_follows_torch_with_each_groups_settings(make_optimizer):
         for step in range(12):
             if step == 4 and model is first:
                 make_compact(model, optimizer)
-            for one in model.parameters():
-                one.grad = (torch.randn(one.shape) + 1).to(one)
+            for parameter in model.parameters():
+                parameter.grad = (torch.randn(parameter.shape) + 1).to(parameter)
             optimizer.step()
         results.append(moves(model, start)[:4])
     for expected, actual in zip(*results, strict=True):
@@ -244,7 +244,7 @@ def test_a_layer_that_computes_its_weight_stays_wide_and_trains(norm):
     make_compact(model, optimizer)
     losses = train(model, optimizer, 10)
     assert losses[-1] < losses[0] - 0.02
-    assert {one.dtype for one in model[1].parameters()} == {torch.float32}
+    assert {parameter.dtype for parameter in model[1].parameters()} == {torch.float32}
 
 
 def test_recurrent_layers_take_packed_sequences_and_float32_state():
@@ -264,17 +264,21 @@ def test_identities_ties_keys_and_types_survive_both_ways():
 
     def facts():
         tied = model[2].weight.data_ptr() == model[0].weight.data_ptr()
-        return tied, list(model.state_dict()), [id(one) for one in model.parameters()]
+        return tied, list(model.state_dict()), [id(parameter) for parameter in model.parameters()]
 
-    before, dtypes, attributes = facts(), [one.dtype for one in model.parameters()], {*vars(model)}
+    before, dtypes, attributes = (
+        facts(),
+        [parameter.dtype for parameter in model.parameters()],
+        {*vars(model)},
+    )
     for _ in range(2):
         make_compact(model, optimizer)
         assert facts() == before
-        assert {one.dtype for one in model.parameters()} == {torch.bfloat16}
+        assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
     for _ in range(2):
         undo_compact(model, optimizer)
         assert facts() == before
-        assert [one.dtype for one in model.parameters()] == dtypes
+        assert [parameter.dtype for parameter in model.parameters()] == dtypes
     assert {*vars(model)} == attributes
 
 
@@ -294,7 +298,7 @@ def test_a_language_model_trains_and_generates_without_wide_logits():
 def test_a_governor_splits_a_compact_step():
     model = network()
     twin, start, batch = copy.deepcopy(model), weights(model), table(dtype=torch.float32)
-    optimizer, twin_optimizer = (AdamW(one.parameters(), lr=0.01) for one in (model, twin))
+    optimizer, twin_optimizer = (AdamW(net.parameters(), lr=0.01) for net in (model, twin))
     make_compact(model, optimizer)
     with vramgov.Governor(model, optimizer, policy=at_most(4)) as governor:
         for _ in range(5):
@@ -333,12 +337,15 @@ def test_a_refusal_names_its_cause_and_changes_nothing(monkeypatch, make_optimiz
 def test_state_bytes_is_what_the_optimizer_keeps():
     model = network()
     optimizer = AdamW(model.parameters())
-    foreseen = [state_bytes(one) for one in model.parameters()]
+    foreseen = [state_bytes(parameter) for parameter in model.parameters()]
     make_compact(model, optimizer)
     train(model, optimizer, 1)
-    entries = [optimizer.state[one] for one in model.parameters()]
-    kept = [[one for key, one in entry.items() if key not in ("step", "seed")] for entry in entries]
-    assert [sum(one.nbytes for one in tensors) for tensors in kept] == foreseen
+    entries = [optimizer.state[parameter] for parameter in model.parameters()]
+    kept = [
+        [tensor for key, tensor in entry.items() if key not in ("step", "seed")]
+        for entry in entries
+    ]
+    assert [sum(tensor.nbytes for tensor in tensors) for tensors in kept] == foreseen
 
 
 @on_card()
@@ -348,8 +355,8 @@ def test_a_large_embedding_steps_in_six_bytes_a_parameter_without_waiting():
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     random_state = torch.cuda.get_rng_state()
     make_compact(model, optimizer)
-    for one in model.parameters():
-        one.grad = torch.ones_like(one)
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_sync_debug_mode("error")

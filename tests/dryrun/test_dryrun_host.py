@@ -345,7 +345,10 @@ def test_managed_memory_oversubscribes_the_card():
         attributes = (c_int64 * 11)()
         call("cudaPointerGetAttributes", attributes, start + 5)
         assert attributes[:3] == [3, start + 5, start + 5]
-        assert [create("cuPointerGetAttribute", 8, each) for each in (start, device)] == [1, None]
+        assert [create("cuPointerGetAttribute", 8, pointer) for pointer in (start, device)] == [
+            1,
+            None,
+        ]
         memset(start, 9, 2 * PAGE)
         call("cudaMemcpy", device, start, 8, 4)
         assert read_device(device) == b"\x09" * 8

@@ -101,5 +101,5 @@ def measure_training():
 
 def test_values_change_no_allocation_copy_or_wait():
     with dryrun.Card() as card, dryrun.Card(values=False) as plain:
-        figures = [run(one.environ(), measure_training).stdout for one in (card, plain)]
+        figures = [run(either.environ(), measure_training).stdout for either in (card, plain)]
     assert figures[0] == figures[1]

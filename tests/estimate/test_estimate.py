@@ -101,7 +101,7 @@ def test_a_live_module_is_left_as_it_is():
             return self.head(self.frozen(self.embedding(tokens))[keep])
 
     model = Local().to(torch.bfloat16).eval()
-    before = {name: one.clone() for name, one in model.state_dict().items()}
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     keep = (torch.arange(64) < 16).expand(2, 64)
     inputs = {"tokens": torch.zeros(2, 64, dtype=torch.long), "keep": keep}
     found = vramgov.estimate(
@@ -117,7 +117,7 @@ def test_a_live_module_is_left_as_it_is():
     logits_bytes = 512 * 16 * 4096 * 2
     assert logits_bytes < found.at_most["activations_bytes"] < 2 * logits_bytes
     assert not model.training and model.head.weight.grad is None
-    assert all(torch.equal(one, before[name]) for name, one in model.state_dict().items())
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
 
 
 def test_what_a_live_module_cannot_come_with():
@@ -128,9 +128,9 @@ def test_what_a_live_module_cannot_come_with():
         vramgov.estimate(model, inputs=torch.ones(1, 2), seq_len=8)
     wrapped = torch.compile(torch.nn.Linear(2, 2), backend="eager")
     model.compile(backend="eager")
-    for one in (wrapped, model):
+    for module in (wrapped, model):
         with pytest.raises(vramgov.InvalidInput, match=r"torch\.compile cannot"):
-            vramgov.estimate(one)
+            vramgov.estimate(module)
 
 
 def test_a_factory_whose_import_trains_saves_nothing(cli, tmp_path, monkeypatch):
@@ -273,7 +273,7 @@ def test_a_count_and_the_cards_need_no_torch():
 
 def test_the_cards_as_json(cli):
     assert len(json.loads(cli("gpus", "--json")[1])) >= 50
-    assert [one["name"] for one in json.loads(cli("gpus", "--json", "a100", "40GB")[1])] == [
+    assert [gpu["name"] for gpu in json.loads(cli("gpus", "--json", "a100", "40GB")[1])] == [
         "A100 40GB"
     ]
 

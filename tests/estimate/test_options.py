@@ -81,7 +81,7 @@ def test_the_phase_and_the_heaviest_layers(estimate):
     assert found["peak_phase"] == "backward"
     assert found["at_most"]["activations_bytes"] == pytest.approx(5 * 256 * MIB, rel=0.01)
     layers = found["heaviest_layers"]
-    assert [one["name"] for one in layers[:4]] == ["0.1", "1.1", "2.1", "3.1"]
+    assert [layer["name"] for layer in layers[:4]] == ["0.1", "1.1", "2.1", "3.1"]
     assert (layers[0]["type"], layers[0]["activations_bytes"]) == ("ReLU", 256 * MIB)
     assert layers[4]["total_bytes"] == 16 * layers[4]["parameters"] == 16 * (1024 * 1024 + 1024)
 
@@ -159,7 +159,7 @@ def test_attention_takes_its_fast_path_as_it_does_without_us(estimate):
     found = estimate(model, inputs=inputs, batch_size=8, inference=True)
     fresh()
     with torch.no_grad():
-        model.cuda().eval()(*[one.cuda() for one in inputs])
+        model.cuda().eval()(*[tensor.cuda() for tensor in inputs])
     assert found["peak_allocated_bytes"] == peaks()[0] > 8 * 8 * 1024 * 1024 * 4
     if hasattr(torch.jit, "script"):
         torch.jit.script(model.layers[0])
@@ -367,7 +367,7 @@ def test_each_remedy_fits_and_the_other_changes_do_not(estimate):
     job = {"gpu": "2GiB", "seq_len": 256, "batch_size": 16}
     found = estimate(llama(vocab_size=4000), search=True, **job)
     assert found["fits"] is False and found["margin_bytes"] < 0
-    remedies = {one["options"]: one for one in found["remedies"]}
+    remedies = {remedy["options"]: remedy for remedy in found["remedies"]}
     changes = {
         "--checkpointing": {"checkpointing": True},
         "-o adamw-fused": {"optimizer": "adamw-fused"},
@@ -466,7 +466,7 @@ def test_bad_models_name_the_cause(estimate, model, options, cause, monkeypatch)
 def test_a_rank_takes_what_it_does_in_a_loop_of_its_own(estimate, parallel, shares):
     found = estimate(MLP, batch_size=256, world_size=4, parallel=parallel)
     sizes = [*found["at_most"].values()][:3]
-    assert sizes == pytest.approx([4 * WEIGHTS * one for one in shares], rel=0.02)
+    assert sizes == pytest.approx([4 * WEIGHTS * share for share in shares], rel=0.02)
     assert sum(found["at_peak"].values()) == found["total_bytes"]
     assert found["total_bytes"] == found["peak_reserved_bytes"] + sum(found["allowances"].values())
     assert found["allowances"]["nccl_bytes"] > 0
@@ -477,8 +477,8 @@ def test_a_rank_takes_what_it_does_in_a_loop_of_its_own(estimate, parallel, shar
         model = nn.parallel.DistributedDataParallel(model)
     else:
         mesh = torch.distributed.init_device_mesh("cuda", (4,))
-        for one in *model[:-1], model:
-            fully_shard(one, mesh=mesh)
+        for module in *model[:-1], model:
+            fully_shard(module, mesh=mesh)
     optimizer, batch = torch.optim.AdamW(model.parameters()), torch.ones(256, 1024, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     for _ in range(3):
@@ -491,7 +491,7 @@ def test_a_rank_takes_what_it_does_in_a_loop_of_its_own(estimate, parallel, shar
 def test_sharding_is_a_remedy_and_unused_parameters_are_noted(estimate):
     wide = "estimate.models:mlp(width=4096)"
     found = estimate(wide, world_size=4, gpu="2GiB", search=True)
-    assert "--parallel fsdp2" in [one["options"] for one in found["remedies"]]
+    assert "--parallel fsdp2" in [remedy["options"] for remedy in found["remedies"]]
     spare = nn.Linear(8, 8)
     spare.unused = nn.Parameter(torch.ones(3))
     assert "find_unused_parameters" in estimate(spare, world_size=4)["notes"][-1]

@@ -48,13 +48,13 @@ def test_the_figures_are_those_that_the_script_would_see(script, make_gpu):
     )
     seen = make_gpu(memory="8GiB").run_python(Path("train.py")).stdout.split()
     found = vramgov.estimate(command=command, gpu="8GiB")
-    assert [found.peak_allocated_bytes, found.peak_reserved_bytes] == [int(one) for one in seen]
+    assert [found.peak_allocated_bytes, found.peak_reserved_bytes] == [int(word) for word in seen]
     assert (found.fits, found.settings["steps"], found.outputs_kept) == (True, 3, None)
     lasting = [
         found.at_most[f"{kind}_bytes"] for kind in ("parameters", "gradients", "optimizer_state")
     ]
     assert lasting == [WEIGHT_BYTES, WEIGHT_BYTES, 2 * WEIGHT_BYTES]
-    assert [(one["name"], one["type"]) for one in found.heaviest_layers][2] == ("1", "ReLU")
+    assert [(layer["name"], layer["type"]) for layer in found.heaviest_layers][2] == ("1", "ReLU")
 
 
 def test_a_script_with_all_the_usual_habits_changes_nothing(script, capfd):
@@ -257,9 +257,9 @@ def test_a_script_that_hangs_is_ended_with_all_that_it_started(script):
     with pytest.raises(vramgov.Error, match=r"did not finish 3 optimizer steps .* within 1 s"):
         vramgov.estimate(command=command, timeout=1)
     assert not [
-        one
-        for one in psutil.process_iter(["cmdline"])
-        if one.info["cmdline"] == ["sleep", "1234.5"]
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if process.info["cmdline"] == ["sleep", "1234.5"]
     ]
 
 

@@ -101,7 +101,7 @@ def test_ram_is_committed_and_handed_over():
             JOBS / "print_resident_growth.py",
             env=None,
         )
-        assert [int(one) for one in done.stdout.split()] == pytest.approx([256, 256], abs=16)
+        assert [int(word) for word in done.stdout.split()] == pytest.approx([256, 256], abs=16)
         assert holder.wait() == 0
 
 

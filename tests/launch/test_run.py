@@ -86,7 +86,7 @@ def test_a_killed_run_takes_its_job_and_its_claimed_file_along(tmp_path):
         options, "import os, time, torch; print(os.getpid(), flush=True); time.sleep(99)"
     ) as job:
         files = Path(f"/proc/{int(job.stdout.readline())}/fd")
-        (spill,) = (one.stat() for one in files.iterdir() if one.readlink().parent == folder)
+        (spill,) = (path.stat() for path in files.iterdir() if path.readlink().parent == folder)
         assert spill.st_nlink == 0 and spill.st_blocks * 512 >= 64 * MIB
         job.kill()
         assert eventually(lambda: not files.exists() or not os.listdir(files))

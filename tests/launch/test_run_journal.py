@@ -28,13 +28,13 @@ def test_a_plain_program_is_recorded_and_its_death_explained(gpu, tmp_path):
     )
 
     samples = records(tmp_path, "sample", "run-cuda0")
-    own = [one["own_bytes"] for one in samples]
+    own = [sample["own_bytes"] for sample in samples]
     spike = next(at for at, size in enumerate(own) if size >= 900 * MIB)
     assert min(own[spike : spike + 4]) <= own[spike] - 900 * MIB
     assert 1024 * MIB <= samples[spike + 1]["neighbour_bytes"] < 2200 * MIB
     assert samples[spike]["budget_bytes"] == 2048 * MIB
     *_, refused, autopsy, end = (
-        one for one in records(tmp_path, None, "run-cuda0") if "text" in one
+        record for record in records(tmp_path, None, "run-cuda0") if "text" in record
     )
     assert (refused["kind"], autopsy["report"]["module"], end["status"]) == ("refused", "1", 1)
 
@@ -51,9 +51,9 @@ def test_a_governor_under_run_journals_there_and_survives_a_kill(gpu, tmp_path):
         JOBS / "killed_after_50_steps.py",
     ]
     assert call("run", *words, env=gpu.environ({"RANK": "3"})).returncode == -signal.SIGKILL
-    assert [one["step"] for one in records(tmp_path, "step", "rank3")] == [*range(1, 51)]
+    assert [record["step"] for record in records(tmp_path, "step", "rank3")] == [*range(1, 51)]
     assert records(tmp_path, "end", "run-cpu")[0]["signal"] == signal.SIGKILL
-    states = {one.name: one.state for one in reading.read(tmp_path, reading.RECENT)}
+    states = {track.name: track.state for track in reading.read(tmp_path, reading.RECENT)}
     assert states == {"rank3": "died", "run-cpu": "ended"}
 
 
@@ -68,7 +68,7 @@ def test_top_shows_cards_processes_and_holds(gpu):
     with holding("2G", env=gpu.environ()) as holder:
         devices = json.loads(call("top", "--json", env=gpu.environ()).stdout)["devices"]
         shown = call("top", env=gpu.environ()).stdout
-    (card,) = (one for one in devices if one["holds"])
+    (card,) = (device for device in devices if device["holds"])
     assert card["holds"] == [{"pid": holder.pid, "held_bytes": 2048 * MIB}]
     assert card["total_bytes"] > card["used_bytes"] >= 2048 * MIB and devices[-1]["name"] == "cpu"
     assert "hold: 2.00 GiB" in shown

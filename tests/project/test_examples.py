@@ -53,8 +53,10 @@ def test_lora(run):
     trainer = run("lora.py", "peft")["trainer"]
     log = trainer.state.log_history[0]
     assert 1 < log["loss"] < MOST_LOSS and log["vramgov/pieces"] > 1
-    zeros_at_first = [one for name, one in trainer.model.named_parameters() if "lora_B" in name]
-    assert zeros_at_first and all(one.any() for one in zeros_at_first)
+    zeros_at_first = [
+        parameter for name, parameter in trainer.model.named_parameters() if "lora_B" in name
+    ]
+    assert zeros_at_first and all(weight.any() for weight in zeros_at_first)
 
 
 def test_the_resnet_in_lightning(run):

@@ -38,7 +38,7 @@ def event(kind, number, text, **fields):
 def write(run_dir, records, track="rank0", tail="", ending="\n"):
     folder = Path(run_dir) / "journal" / track
     folder.mkdir(parents=True)
-    lines = (json.dumps({"v": 1, **one}) + ending for one in records)
+    lines = (json.dumps({"v": 1, **record}) + ending for record in records)
     (folder / "000001.jsonl").write_bytes(("".join(lines) + tail).encode())
     return str(run_dir)
 
@@ -48,10 +48,10 @@ def records(run_dir, kind=None, track="rank0"):
         raise ValueError(f"{word} is not JSON")
 
     files = sorted((Path(run_dir) / "journal" / track).glob("*.jsonl"))
-    lines = [line for one in files for line in one.read_text().split("\n")[:-1]]
+    lines = [line for path in files for line in path.read_text().split("\n")[:-1]]
     found = [json.loads(line, parse_constant=refuse) for line in lines]
-    assert all(one["v"] == 1 for one in found)
-    return [one for one in found if kind in (None, one["kind"])]
+    assert all(record["v"] == 1 for record in found)
+    return [record for record in found if kind in (None, record["kind"])]
 
 
 def data_in(page):

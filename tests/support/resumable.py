@@ -64,8 +64,8 @@ class Run:
         """Comparable with ==, bit for bit."""
         optimizer = self.optimizer.state_dict()
         tensors = [*self.model.state_dict().values(), *self.average.state_dict().values()]
-        tensors += [one for entry in optimizer["state"].values() for one in entry.values()]
-        bits = [one.cpu().numpy().tobytes() for one in tensors]
+        tensors += [tensor for entry in optimizer["state"].values() for tensor in entry.values()]
+        bits = [tensor.cpu().numpy().tobytes() for tensor in tensors]
         return self.gov.steps, repr(self.notes), optimizer["param_groups"], bits
 
     def __enter__(self):
@@ -81,4 +81,4 @@ def checkpoints(folder):
 
 
 def steps_in(folder):
-    return [int(one.name.rpartition("-")[2]) for one in checkpoints(folder)]
+    return [int(path.name.rpartition("-")[2]) for path in checkpoints(folder)]

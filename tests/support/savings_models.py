@@ -67,7 +67,9 @@ def resnet():
 
 class Double(nn.Sequential):
     def __init__(self, inputs, outputs):
-        first, second = (nn.Conv2d(one, outputs, 3, padding=1) for one in (inputs, outputs))
+        first, second = (
+            nn.Conv2d(channels, outputs, 3, padding=1) for channels in (inputs, outputs)
+        )
         super().__init__(
             first, nn.BatchNorm2d(outputs), nn.SiLU(), nn.Dropout(0.1), second, nn.SiLU()
         )
@@ -140,7 +142,9 @@ def train(model, optimizer, batch, loss_of, steps=3, seed=1):
 
 
 def adamw(model):
-    return torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], 1e-3)
+    return torch.optim.AdamW(
+        [parameter for parameter in model.parameters() if parameter.requires_grad], 1e-3
+    )
 
 
 def momentum(model):
@@ -155,7 +159,7 @@ def assert_trains_alike(
     model = model.to(DEVICE).train()
     twin = copy.deepcopy(model)
     loop(twin, make_optimizer(twin), batch, loss_of)
-    expected = [one.cpu().double().numpy() for one in twin.state_dict().values()]
+    expected = [tensor.cpu().double().numpy() for tensor in twin.state_dict().values()]
     del twin
     optimizer = make_optimizer(model)
     vramgov.wrap(model, optimizer, budget)
@@ -188,7 +192,7 @@ def forcing(keeping, home=Home.device, is_eager=False):
                 executor.orders.needs_hooks = True
                 executor.orders.eager = executor.orders.chunked if is_eager else set()
                 executor.weights.settle(
-                    [home if one.is_movable else Home.device for one in executor.weights.groups]
+                    [home if group.is_movable else Home.device for group in executor.weights.groups]
                 )
                 executor.mover.set_window(MIB)
                 prepare.used = keeping in executor.orders.keeping.values()

@@ -29,7 +29,9 @@ def on_device(batch):
 
 def relative_error(actual, expected):
     def flat(tensors):
-        return torch.cat([one.detach().to_dense().double().flatten().cpu() for one in tensors])
+        return torch.cat(
+            [tensor.detach().to_dense().double().flatten().cpu() for tensor in tensors]
+        )
 
     actual, expected = flat(actual), flat(expected)
     return float((actual - expected).norm() / expected.norm())
@@ -37,13 +39,13 @@ def relative_error(actual, expected):
 
 def assert_match(actual, expected, tolerance=1e-9):
     actual, expected = list(actual), list(expected)
-    assert [one.shape for one in actual] == [one.shape for one in expected]
+    assert [tensor.shape for tensor in actual] == [tensor.shape for tensor in expected]
     if HAS_VALUES:
         assert relative_error(actual, expected) < tolerance
 
 
 def gradients(model):
-    return [one.grad for one in model.parameters() if one.grad is not None]
+    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 
 
 def sgd(model):

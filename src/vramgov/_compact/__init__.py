@@ -14,7 +14,9 @@ def make_compact(model: nn.Module, optimizer: Optimizer) -> None:
     """In place. A refusal comes before any change."""
     check_training(model, optimizer, None, None, None)
     adam.check(optimizer)
-    for device in {one.device for group in optimizer.param_groups for one in group["params"]}:
+    for device in {
+        parameter.device for group in optimizer.param_groups for parameter in group["params"]
+    }:
         kernels.check(device)
     weights.narrow(model)
     adam.convert(optimizer)

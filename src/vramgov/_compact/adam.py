@@ -19,8 +19,8 @@ class CompactAdam(Adam):
         Overriding `step` would not do: a scheduler holds on to the one that it found.
         """
         _check_group(group)
-        updated = [one for one in group["params"] if one.grad is not None]
-        if any(one.grad.is_sparse for one in updated):
+        updated = [parameter for parameter in group["params"] if parameter.grad is not None]
+        if any(parameter.grad.is_sparse for parameter in updated):
             raise InvalidInput("Compact mode, like Adam, does not support sparse gradients.")
         # A GradScaler leaves skipping and unscaling to an optimizer that was made with fused=True.
         if getattr(self, "found_inf", False):
@@ -28,10 +28,10 @@ class CompactAdam(Adam):
         scale = getattr(self, "grad_scale", None)
         factor = (-1 if group["maximize"] else 1) / (1 if scale is None else float(scale))
 
-        for one in updated:
-            if not is_compact(self.state[one]):
-                self.state[one] = pack(one, self.state[one], seed=len(self.state))
-        update({one: self.state[one] for one in updated}, group, factor)
+        for parameter in updated:
+            if not is_compact(self.state[parameter]):
+                self.state[parameter] = pack(parameter, self.state[parameter], seed=len(self.state))
+        update({parameter: self.state[parameter] for parameter in updated}, group, factor)
         return False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -42,15 +42,15 @@ class CompactAdam(Adam):
             rest = dict(saved["state"])
             for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
                 _check_options(saved_group)
-                for one, key in zip(group["params"], saved_group["params"], strict=False):
+                for parameter, key in zip(group["params"], saved_group["params"], strict=False):
                     if state := rest.pop(key, None):
-                        check_size(one, state)
-                        held[one] = state
+                        check_size(parameter, state)
+                        held[parameter] = state
             return {**saved, "state": rest}
 
         def install(_: Optimizer) -> None:
-            for seed, (one, state) in enumerate(held.items(), 1):
-                self.state[one] = pack(one, state, seed)
+            for seed, (parameter, state) in enumerate(held.items(), 1):
+                self.state[parameter] = pack(parameter, state, seed)
 
         with (
             self.register_load_state_dict_pre_hook(hold),
@@ -81,9 +81,9 @@ def check(optimizer: Optimizer) -> None:
 @torch.no_grad()
 def convert(optimizer: Optimizer) -> None:
     optimizer.__class__ = _COMPACT.get(type(optimizer), type(optimizer))
-    for seed, one in enumerate(list(optimizer.state), 1):
-        if (state := optimizer.state[one]) and not is_compact(state):
-            optimizer.state[one] = pack(one, state, seed)
+    for seed, parameter in enumerate(list(optimizer.state), 1):
+        if (state := optimizer.state[parameter]) and not is_compact(state):
+            optimizer.state[parameter] = pack(parameter, state, seed)
 
 
 @torch.no_grad()
@@ -91,17 +91,17 @@ def restore(optimizer: Optimizer) -> None:
     if type(optimizer) not in _PLAIN:
         return
     for group in optimizer.param_groups:
-        for one in group["params"]:
-            if is_compact(state := optimizer.state.get(one, {})):
+        for parameter in group["params"]:
+            if is_compact(state := optimizer.state.get(parameter, {})):
                 if group["fused"]:
-                    state["step"] = state["step"].to(one.device)
-                optimizer.state[one] = unpack(one, state)
+                    state["step"] = state["step"].to(parameter.device)
+                optimizer.state[parameter] = unpack(parameter, state)
     optimizer.__class__ = _PLAIN[type(optimizer)]
 
 
 def _check_group(group: dict[str, Any]) -> None:
     _check_options(group)
-    if any(one.is_complex() for one in group["params"]):
+    if any(parameter.is_complex() for parameter in group["params"]):
         raise InvalidInput("Compact mode does not support complex parameters. Leave it off.")
 
 

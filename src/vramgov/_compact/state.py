@@ -60,7 +60,7 @@ def pack(parameter: Tensor, given: State, seed: int) -> State:
     step = torch.tensor(float(given.get("step", 0)), dtype=torch.float32, device="cpu")
     state: State = {"step": step, "seed": given.get("seed", seed)}
     if is_compact(given):
-        return {key: one.to(device) for key, one in given.items() if key not in state} | state
+        return {key: tensor.to(device) for key, tensor in given.items() if key not in state} | state
 
     moments = [given[name] for name in _MOMENTS if name in given]
     if elements < _LARGE_ELEMENTS:
@@ -96,19 +96,19 @@ def update(states: dict[Tensor, State], group: dict[str, Any], factor: float) ->
     """One step of Adam for these parameters, on their gradients times `factor`."""
     small: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
     foreach.add_one([state["step"] for state in states.values()])
-    for one, state in states.items():
+    for parameter, state in states.items():
         if "moments" in state:
-            small[int(state["step"]), one.device, one.dtype].append(one)
+            small[int(state["step"]), parameter.device, parameter.dtype].append(parameter)
         else:
-            _update_large(one, state, group, factor)
+            _update_large(parameter, state, group, factor)
     for (_, device, _), alike in small.items():
         # Together they take ten floats an element at most, where a slice takes two.
         most_elements, elements, batch = _SLICE_ELEMENTS[device.type] // 5, 0, list[Tensor]()
-        for one in alike:
-            batch.append(one)
-            elements += one.numel()
-            if elements + _LARGE_ELEMENTS > most_elements or one is alike[-1]:
-                _update_small(batch, [states[each] for each in batch], group, factor)
+        for member in alike:
+            batch.append(member)
+            elements += member.numel()
+            if elements + _LARGE_ELEMENTS > most_elements or member is alike[-1]:
+                _update_small(batch, [states[parameter] for parameter in batch], group, factor)
                 elements, batch = 0, []
 
 
@@ -131,16 +131,23 @@ def _update_small(
     parameters: list[Any], states: list[State], group: dict[str, Any], factor: float
 ) -> None:
     """All in one call, since the calls are what takes their time."""
-    sizes = [one.numel() for one in parameters]
+    sizes = [parameter.numel() for parameter in parameters]
     remainders, parts = ([state[key] for state in states] for key in ("remainder", "moments"))
-    weights = torch.cat([one.flatten() for one in parameters]).float().add_(torch.cat(remainders))
-    gradient = torch.cat([one.grad.flatten() for one in parameters]).float()
+    weights = (
+        torch.cat([parameter.flatten() for parameter in parameters])
+        .float()
+        .add_(torch.cat(remainders))
+    )
+    gradient = torch.cat([parameter.grad.flatten() for parameter in parameters]).float()
     moments = torch.cat(parts, 1)
     gradient = _adjusted(gradient, weights, group, factor)
     kernels.step_32_bit(weights, gradient, moments, _settings(states[0], group))
     rounded = weights.to(parameters[0].dtype, copy=True)
     pairs = zip(parameters, rounded.split(sizes), strict=True)
-    foreach.copy(parameters, [new if one.ndim == 1 else new.view_as(one) for one, new in pairs])
+    foreach.copy(
+        parameters,
+        [new if parameter.ndim == 1 else new.view_as(parameter) for parameter, new in pairs],
+    )
     foreach.copy(remainders, weights.sub_(rounded).split(sizes))
     foreach.copy(parts, moments.split(sizes, 1))
 
@@ -170,8 +177,8 @@ def round_at_random(values: Tensor, scratch: Tensor, generator: torch.Generator)
 
 def _slices(state: State, *tensors: Tensor) -> Iterator[tuple[list[Tensor], Tensor, Tensor]]:
     """Views of whole blocks, in index order, so that the state does not depend on strides."""
-    if all(one.is_contiguous() for one in tensors):
-        tensors = tuple(one.view(-1) for one in tensors)
+    if all(tensor.is_contiguous() for tensor in tensors):
+        tensors = tuple(tensor.view(-1) for tensor in tensors)
     row_elements = math.prod(tensors[0].shape[1:])
     least_rows = BLOCK_ELEMENTS // math.gcd(row_elements, BLOCK_ELEMENTS)
     most_elements = _SLICE_ELEMENTS[state["codes"].device.type]
@@ -179,7 +186,7 @@ def _slices(state: State, *tensors: Tensor) -> Iterator[tuple[list[Tensor], Tens
     for row in range(0, len(tensors[0]), rows):
         begin, end = row * row_elements, (row + rows) * row_elements
         yield (
-            [one[row : row + rows] for one in tensors],
+            [tensor[row : row + rows] for tensor in tensors],
             state["codes"][:, begin:end],
             state["scales"][:, _blocks(begin) : _blocks(end)],
         )

@@ -50,7 +50,11 @@ def _prepare(model: nn.Module) -> _Record:
         record.hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     for module in model.modules():
-        own = {one: one.dtype for one in module.parameters(False) if one.dtype in _CONVERTED}
+        own = {
+            parameter: parameter.dtype
+            for parameter in module.parameters(False)
+            if parameter.dtype in _CONVERTED
+        }
         # Running statistics would stall in bfloat16, and these layers take it beside float32.
         has_statistics = hasattr(module, "track_running_stats")
         if module in kept or (has_statistics and set(own.values()) <= {torch.float32}):
@@ -63,7 +67,7 @@ def _prepare(model: nn.Module) -> _Record:
             record.dtypes |= own
             if type(module) is not nn.Embedding:
                 feed(module, torch.bfloat16)
-    if record.dtypes and all(one.dtype != torch.bfloat16 for one in model.parameters()):
+    if record.dtypes and all(parameter.dtype != torch.bfloat16 for parameter in model.parameters()):
         dtype = next(iter(record.dtypes.values()))
         record.hooks.append(model.register_forward_hook(partial(_widen_outputs, dtype)))
     return record
@@ -71,16 +75,18 @@ def _prepare(model: nn.Module) -> _Record:
 
 def _cast(model: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype]) -> None:
     aliases = defaultdict(list)  # weights may be tied through `.data`
-    for one, dtype in dtypes.items():
-        place = one.data_ptr() or id(one)
-        aliases[dtype, one.device, place, one.shape, one.stride()].append(one)
+    for parameter, dtype in dtypes.items():
+        place = parameter.data_ptr() or id(parameter)
+        aliases[dtype, parameter.device, place, parameter.shape, parameter.stride()].append(
+            parameter
+        )
     for (dtype, *_), parameters in aliases.items():
         data = parameters[0].data.to(dtype)
-        for one in parameters:
-            gradient = None if one.grad is None else one.grad.to(dtype)
-            one.grad = None
-            one.data = data
-            one.grad = gradient
+        for parameter in parameters:
+            gradient = None if parameter.grad is None else parameter.grad.to(dtype)
+            parameter.grad = None
+            parameter.data = data
+            parameter.grad = gradient
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
@@ -89,12 +95,14 @@ def _cast(model: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype]) -> None:
 def _cast_inputs(
     dtype: torch.dtype, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return _cast_input(dtype, args), {key: _cast_input(dtype, one) for key, one in kwargs.items()}
+    return _cast_input(dtype, args), {
+        key: _cast_input(dtype, argument) for key, argument in kwargs.items()
+    }
 
 
 def _cast_input(dtype: torch.dtype, value: Any) -> Any:
     if type(value) is tuple:
-        return tuple(_cast_input(dtype, one) for one in value)
+        return tuple(_cast_input(dtype, item) for item in value)
     tensor = value.data if isinstance(value, PackedSequence) else value
     is_other = isinstance(tensor, Tensor) and tensor.dtype != dtype and tensor.is_floating_point()
     return value.to(dtype) if is_other else value
@@ -109,4 +117,4 @@ def _widen_outputs(dtype: torch.dtype, _: nn.Module, __: Any, output: Any) -> An
         return leaf.to(dtype) if is_narrow and not (has_loss and leaf.ndim) else leaf
 
     tree = Tree(output, "output")
-    return tree.build([widened(one) for one in tree.leaves])
+    return tree.build([widened(leaf) for leaf in tree.leaves])

@@ -117,7 +117,9 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
 
 def _job(asked: SimpleNamespace) -> _core.Job:
     job = _core.Job()
-    size, times = (1 if one is None else one for one in (asked.batch_size, asked.accumulation))
+    size, times = (
+        1 if count is None else count for count in (asked.batch_size, asked.accumulation)
+    )
     job.batch_size = whole_number(size, "the batch size", 1, 2**30)
     job.accumulation = whole_number(times, "accumulation")
     job.dtype = "" if asked.dtype is None else str(asked.dtype)

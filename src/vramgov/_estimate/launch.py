@@ -126,14 +126,14 @@ def _unwinding_on_signals() -> Iterator[None]:
 
     is_main = threading.current_thread() is threading.main_thread()
     endings = (signal.SIGTERM, signal.SIGHUP) if is_main else ()
-    ours = [one for one in endings if signal.getsignal(one) is signal.SIG_DFL]
-    for one in ours:
-        signal.signal(one, unwind)
+    ours = [signum for signum in endings if signal.getsignal(signum) is signal.SIG_DFL]
+    for signum in ours:
+        signal.signal(signum, unwind)
     try:
         yield
     finally:
-        for one in ours:
-            signal.signal(one, signal.SIG_DFL)
+        for signum in ours:
+            signal.signal(signum, signal.SIG_DFL)
         if received:
             signal.raise_signal(received[0])
 

@@ -33,7 +33,9 @@ def render(result: Fields) -> str:
     parts = (_job, _memory, _figures, _layers, _notes, _verdict, _wrapped)
     text = "\n\n".join(filter(None, ("\n".join(part(result)) for part in parts)))
     # Names come from the user's files, and must not drive the terminal.
-    return "".join(one if one.isprintable() or one == "\n" else repr(one)[1:-1] for one in text)
+    return "".join(
+        letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text
+    )
 
 
 def _job(result: Fields) -> Iterator[str]:
@@ -94,7 +96,7 @@ def _figures(result: Fields) -> Iterator[str]:
         ("runs in", "smallest_bytes", "the smallest memory: torch gives up its cache first"),
     ]
     rows = [
-        [name, *(format_size(one[key]) for one in loops), remark] for name, key, remark in lines
+        [name, *(format_size(loop[key]) for loop in loops), remark] for name, key, remark in lines
     ]
     if result["outputs_kept"]:
         rows.insert(0, ["outputs", "dropped", "kept", "(alive into the next step)"])
@@ -104,13 +106,13 @@ def _figures(result: Fields) -> Iterator[str]:
 def _layers(result: Fields) -> Iterator[str]:
     rows = [
         [
-            one["name"] or "-",
-            one["type"],
-            f"{one['parameters']:,}",
-            format_size(one["activations_bytes"]),
-            format_size(one["total_bytes"]),
+            layer["name"] or "-",
+            layer["type"],
+            f"{layer['parameters']:,}",
+            format_size(layer["activations_bytes"]),
+            format_size(layer["total_bytes"]),
         ]
-        for one in result["heaviest_layers"]
+        for layer in result["heaviest_layers"]
     ]
     if rows:
         heading = ["heaviest layers", "", "parameters", "activations", "with their state"]
@@ -159,12 +161,12 @@ def _verdict(result: Fields) -> Iterator[str]:
         yield "Each of these changes alone makes it fit:"
         rows = [
             [
-                one["change"],
-                one["options"],
-                f"runs in {format_size(one['needed_bytes'])}",
-                "" if one["is_exact"] else "changes the mathematics",
+                remedy["change"],
+                remedy["options"],
+                f"runs in {format_size(remedy['needed_bytes'])}",
+                "" if remedy["is_exact"] else "changes the mathematics",
             ]
-            for one in result["remedies"]
+            for remedy in result["remedies"]
         ]
         yield from table(rows, "<<<<")
     elif result["remedies"] is not None and "steps" not in result["settings"]:

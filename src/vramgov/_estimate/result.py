@@ -73,4 +73,4 @@ def largest_fields(largest: _core.Largest, notes: list[str]) -> dict[str, Any]:
 
 def remedy_fields(remedies: list[_core.Remedy]) -> list[dict[str, Any]]:
     keys = ("change", "options", "is_exact", "needed_bytes")
-    return [{key: getattr(one, key) for key in keys} for one in remedies]
+    return [{key: getattr(remedy, key) for key in keys} for remedy in remedies]

@@ -110,10 +110,10 @@ class Script:
         results = [message for message in outcome.messages if "fields" in message]
         if not results or not outcome.has_ended_well():
             raise self._failure(outcome)
-        largest = max(results, key=lambda one: one["fields"]["smallest_bytes"])
+        largest = max(results, key=lambda result: result["fields"]["smallest_bytes"])
         fields: dict[str, Any] = largest["fields"]
-        gaps = [gap for one in results for gap in one["fields"]["gaps"]]
-        if outcome.has_traceback and not any(one["has_worked"] for one in results):
+        gaps = [gap for result in results for gap in result["fields"]["gaps"]]
+        if outcome.has_traceback and not any(result["has_worked"] for result in results):
             cause = outcome.output.splitlines()[-1]
             gaps.append(
                 f"The script printed a traceback, and ran no module. It ended with: {cause}"

@@ -47,12 +47,13 @@ def unpack(packed: bytes) -> list[Any]:
 def _loose_in(model: nn.Module, tensors: list[Tensor]) -> list[Tensor]:
     """Those that are on a GPU, and plain attributes that are where the weights are."""
     moved = {*model.parameters(), *model.buffers()}
-    homes = {one.device for one in moved}
-    attributes = {id(value) for one in model.modules() for value in vars(one).values()}
+    homes = {tensor.device for tensor in moved}
+    attributes = {id(value) for module in model.modules() for value in vars(module).values()}
     return [
-        one
-        for one in tensors
-        if one not in moved and (one.is_cuda or (id(one) in attributes and one.device in homes))
+        tensor
+        for tensor in tensors
+        if tensor not in moved
+        and (tensor.is_cuda or (id(tensor) in attributes and tensor.device in homes))
     ]
 
 
@@ -105,4 +106,4 @@ def samples_in(example: Any) -> int:
 
 
 def batched_tensors(example: Any) -> list[Tensor]:
-    return [one for one in Tree(example, "inputs").leaves if torch.is_tensor(one) and one.dim()]
+    return [leaf for leaf in Tree(example, "inputs").leaves if torch.is_tensor(leaf) and leaf.dim()]

@@ -44,8 +44,8 @@ class Chaos:
             raise InvalidInput("budgets must be a list of sizes, and needs a governor.")
         self._governor, self._budgets = governor, [*map(read_budget, budgets)]
         sizes = [
-            read_size(one.strip().lstrip("+") if isinstance(one, str) else one, name, True)
-            for name, one in (("neighbour", neighbour), ("spike", spike))
+            read_size(size.strip().lstrip("+") if isinstance(size, str) else size, name, True)
+            for name, size in (("neighbour", neighbour), ("spike", spike))
         ]
         life = sum(
             int(os.environ.get(name, "0"))

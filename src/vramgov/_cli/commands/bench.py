@@ -39,24 +39,27 @@ def run(options: argparse.Namespace) -> int:
                 sizes = {"batch_size": size, "seq_len": length}
                 results.append(bench(folder, **sizes | given) | {"name": name})
     print(json.dumps(results, indent=2) if options.json else _render(results))
-    return int(not all(one["wrapped"]["fits"] for one in results))
+    return int(not all(result["wrapped"]["fits"] for result in results))
 
 
 def _render(results: list[dict[str, Any]]) -> str:
     rows = [["model", "batch", "plain peak", "ours", "plain step", "ours"]]
-    for one in results:
-        sides = one["plain"], one["wrapped"]
+    for result in results:
+        sides = result["plain"], result["wrapped"]
         peaks = [
-            format_size(it["peak_allocated_bytes"]) if it["fits"] else "no fit" for it in sides
+            format_size(side["peak_allocated_bytes"]) if side["fits"] else "no fit"
+            for side in sides
         ]
-        times = [f"{it['step_seconds']:.3f} s" if it.get("step_seconds") else "N/A" for it in sides]
-        rows.append([one["name"], str(one["batch_size"]), *peaks, *times])
+        times = [
+            f"{side['step_seconds']:.3f} s" if side.get("step_seconds") else "N/A" for side in sides
+        ]
+        rows.append([result["name"], str(result["batch_size"]), *peaks, *times])
     lines = [f"Measured on: {results[0]['measured_on']}", *table(rows, "<>>>>>")]
-    for one in results:
-        wrapped = one["wrapped"]
+    for result in results:
+        wrapped = result["wrapped"]
         lines += [
             "",
-            f"{one['name']}:",
+            f"{result['name']}:",
             wrapped["plan"]["table"] if wrapped["fits"] else wrapped["cause"],
         ]
     if results[0]["measured_on"] == "dry-run GPU":

@@ -28,8 +28,8 @@ def run(options: argparse.Namespace) -> int:
         raise InvalidInput(f"{folder} is not a folder.")
     found = _core.list_checkpoints(folder)
     if options.step is not None:
-        steps = ", ".join(str(one.step) for one in found) or "none"
-        found = [one for one in found if one.step == options.step][:1]
+        steps = ", ".join(str(checkpoint.step) for checkpoint in found) or "none"
+        found = [checkpoint for checkpoint in found if checkpoint.step == options.step][:1]
         if not found:
             raise InvalidInput(
                 f"{folder} has no checkpoint of step {options.step}. It has: {steps}."
@@ -38,7 +38,10 @@ def run(options: argparse.Namespace) -> int:
         target = Path(read_folder(options.export, "--export"))
         return _export(folder if options.step is None else found[0].path, target)
 
-    problems = [_core.find_problem(one) if options.verify else one.problem for one in found]
+    problems = [
+        _core.find_problem(checkpoint) if options.verify else checkpoint.problem
+        for checkpoint in found
+    ]
     # A live run may have removed one meanwhile.
     rows = [pair for pair in zip(found, problems, strict=True) if pair[0].path.exists()]
     if options.json:
@@ -47,20 +50,26 @@ def run(options: argparse.Namespace) -> int:
         print(f"There is no checkpoint in {folder}.")
     else:
         print(f"{'Step':>10}  {'Saved':19}  {'Size':>10}  {'Folder':22}  State")
-        for one, problem in rows:
-            when = datetime.fromtimestamp(min(one.unix_seconds, 2**37)) if one.files else ""
-            size = _core.format_size(one.size_bytes) if one.files else ""
+        for checkpoint, problem in rows:
+            when = (
+                datetime.fromtimestamp(min(checkpoint.unix_seconds, 2**37))
+                if checkpoint.files
+                else ""
+            )
+            size = _core.format_size(checkpoint.size_bytes) if checkpoint.files else ""
             state = problem or ("whole" if options.verify else "not verified")
-            print(f"{one.step:>10}  {when!s:19}  {size:>10}  {one.path.name:22}  {state}")
+            print(
+                f"{checkpoint.step:>10}  {when!s:19}  {size:>10}  {checkpoint.path.name:22}  {state}"
+            )
     return int(any(problem for _, problem in rows))
 
 
-def _as_json(one: _core.Checkpoint, problem: str, is_verified: bool) -> dict[str, object]:
+def _as_json(checkpoint: _core.Checkpoint, problem: str, is_verified: bool) -> dict[str, object]:
     return {
-        "step": one.step,
-        "path": str(one.path),
-        "unix_seconds": one.unix_seconds if one.files else None,
-        "size_bytes": one.size_bytes if one.files else None,
+        "step": checkpoint.step,
+        "path": str(checkpoint.path),
+        "unix_seconds": checkpoint.unix_seconds if checkpoint.files else None,
+        "size_bytes": checkpoint.size_bytes if checkpoint.files else None,
         "verified": is_verified and not problem,
         "problem": problem or None,
     }
@@ -68,12 +77,12 @@ def _as_json(one: _core.Checkpoint, problem: str, is_verified: bool) -> dict[str
 
 def _export(source: Path, target: Path) -> int:
     choice = _core.choose_checkpoint(source)
-    for one in choice.skipped:
-        print(f"vramgov: skipping {one.path.name}. {one.problem}", file=sys.stderr)
+    for skipped in choice.skipped:
+        print(f"vramgov: skipping {skipped.path.name}. {skipped.problem}", file=sys.stderr)
     if choice.chosen is None:
         raise CheckpointError(f"There is no checkpoint in {source}.")
     target = target / names.MODEL if target.is_dir() else target
-    if any(one.name == names.MODEL for one in choice.chosen.files):
+    if any(file.name == names.MODEL for file in choice.chosen.files):
         _core.export_file(choice.chosen, names.MODEL, target)
     else:
         from ..._checkpoint.export import export_shards

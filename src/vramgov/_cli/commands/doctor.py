@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    names = [one.strip().lower() for one in options.features] or features.NAMES
-    if unknown := [one for one in names if one not in features.NAMES]:
+    names = [name.strip().lower() for name in options.features] or features.NAMES
+    if unknown := [name for name in names if name not in features.NAMES]:
         known = ", ".join(features.NAMES)
         raise InvalidInput(f'No feature is called "{printable(unknown[0])}". There are {known}.')
     cards = [f"cuda:{index}" for index in _core.choose_devices(options.device).cards]
@@ -44,18 +44,24 @@ def run(options: argparse.Namespace) -> int:
     facts, findings = _facts(), []
     if not options.json:
         print("This machine", *table(_rows(facts), "<<"), "", "Tried now", sep="\n", flush=True)
-    for one in features.try_all(names, devices):
-        findings.append(one)
+    for finding in features.try_all(names, devices):
+        findings.append(finding)
         if not options.json:
-            start = f"{_VERDICTS[one.works]:<3}  {one.device or '':<6}  {one.feature:<11}"
-            print(f"  {start}  {printable(one.detail)}", flush=True)
+            start = (
+                f"{_VERDICTS[finding.works]:<3}  {finding.device or '':<6}  {finding.feature:<11}"
+            )
+            print(f"  {start}  {printable(finding.detail)}", flush=True)
     if options.json:
-        print(json.dumps({**facts, "features": [one._asdict() for one in findings]}, indent=2))
-    return int(any(one.works is False for one in findings))
+        print(
+            json.dumps({**facts, "features": [finding._asdict() for finding in findings]}, indent=2)
+        )
+    return int(any(finding.works is False for finding in findings))
 
 
 def _version(package: str) -> str | None:
-    return next((one.version for one in metadata.distributions(name=package)), None)
+    return next(
+        (distribution.version for distribution in metadata.distributions(name=package)), None
+    )
 
 
 def _facts() -> dict[str, Any]:
@@ -69,8 +75,8 @@ def _facts() -> dict[str, Any]:
         "driver": _core.driver_release(),
         "driver_cuda": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         "devices": [
-            {key: getattr(one, key) for key in ("name", "model", "total_bytes", "used_bytes")}
-            for one in _core.view_devices(0)
+            {key: getattr(view, key) for key in ("name", "model", "total_bytes", "used_bytes")}
+            for view in _core.view_devices(0)
         ],
         "ulimit_bytes": {k: v for k, v in rations.items() if v != resource.RLIM_INFINITY},
         "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
@@ -81,10 +87,10 @@ def _rows(facts: dict[str, Any]) -> list[list[str]]:
     rows = [[key, facts[key] or "N/A"] for key in ("vramgov", "python", "torch", "system")]
     driver = f"{facts['driver'] or 'N/A'}, for CUDA up to {facts['driver_cuda']}"
     rows.append(["driver", driver if facts["driver_cuda"] else "none: there is no GPU to try"])
-    for one in facts["devices"]:
-        use = f"{size_or_na(one['used_bytes'])} of {size_or_na(one['total_bytes'])} in use"
-        scope = " (the tighter of the machine and its control groups)" * (one["name"] == "cpu")
-        rows.append([one["name"], f"{one['model'] or 'N/A'}, {use}{scope}"])
+    for device in facts["devices"]:
+        use = f"{size_or_na(device['used_bytes'])} of {size_or_na(device['total_bytes'])} in use"
+        scope = " (the tighter of the machine and its control groups)" * (device["name"] == "cpu")
+        rows.append([device["name"], f"{device['model'] or 'N/A'}, {use}{scope}"])
     rations = (f"{name} {size_or_na(size)}" for name, size in facts["ulimit_bytes"].items())
     rows.append(["limits", ", ".join(rations) or "no ulimit on memory or files"])
     rows += [["variable", f"{name}={value}"] for name, value in facts["environment"].items()]

@@ -16,19 +16,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     gpus = [find_gpu(" ".join(options.card))] if options.card else known_gpus()
     if options.json:
-        print(json.dumps([gpu_fields(one) for one in gpus], indent=2))
+        print(json.dumps([gpu_fields(gpu) for gpu in gpus], indent=2))
         return 0
     rows = [
         [
-            one.name,
-            one.generation,
-            "" if one.approximate else f"{one.major}.{one.minor}",
-            f"{one.memory_bytes / 2**30:g} GB",
-            format_size(one.usable_bytes),
-            format_size(one.context_bytes),
-            "approximate" if one.approximate else "" if one.usable_sourced else "usable is derived",
+            gpu.name,
+            gpu.generation,
+            "" if gpu.approximate else f"{gpu.major}.{gpu.minor}",
+            f"{gpu.memory_bytes / 2**30:g} GB",
+            format_size(gpu.usable_bytes),
+            format_size(gpu.context_bytes),
+            "approximate" if gpu.approximate else "" if gpu.usable_sourced else "usable is derived",
         ]
-        for one in gpus
+        for gpu in gpus
     ]
     heading = ["card", "generation", "capability", "memory", "usable", "context", ""]
     print("\n".join(table([heading, *rows], "<<>>>><")))

@@ -76,12 +76,14 @@ def _read_change(options: argparse.Namespace) -> list[int | None]:
 
 def _recipients(run_dir: str, rank: int | None) -> list[reading.Track]:
     alive = [
-        one
-        for one in reading.read(run_dir, reading.RECENT)
-        if one.state in ("running", "unknown") and one.start
+        track
+        for track in reading.read(run_dir, reading.RECENT)
+        if track.state in ("running", "unknown") and track.start
     ]
-    governed = [one for one in alive if "address" in one.start and _is_uid(one.start.get("uid"))]
-    chosen = [one for one in governed if rank in (None, one.start.get("rank"))]
+    governed = [
+        track for track in alive if "address" in track.start and _is_uid(track.start.get("uid"))
+    ]
+    chosen = [track for track in governed if rank in (None, track.start.get("rank"))]
     if chosen:
         return chosen
     where = printable(run_dir)

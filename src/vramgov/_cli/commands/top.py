@@ -79,7 +79,7 @@ def _devices() -> list[dict[str, Any]]:
             "total_bytes": view.total_bytes,
             "used_bytes": view.used_bytes,
             "processes": reading.tenant_fields(view.tenants),
-            "holds": [{"pid": one.pid, "held_bytes": one.bytes} for one in view.holds],
+            "holds": [{"pid": hold.pid, "held_bytes": hold.bytes} for hold in view.holds],
         }
         for view in _core.view_devices(_PROCESSES_SHOWN)
     ]

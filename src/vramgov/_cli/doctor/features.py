@@ -40,7 +40,7 @@ class Finding(NamedTuple):
 
 def try_all(names: Sequence[str], devices: Sequence[str]) -> Iterator[Finding]:
     for device in devices:
-        yield from _try_in_child([one for one in _IN_ONE_CHILD if one in names], device)
+        yield from _try_in_child([name for name in _IN_ONE_CHILD if name in names], device)
         if "run" in names:
             yield Finding("run", device, *_try_run(device))
     for name, trial in zip(_FOR_THE_MACHINE, (_try_sandbox, _try_estimate), strict=True):
@@ -73,8 +73,8 @@ def _python(*words: str) -> tuple[str, str, str | None]:
 def _try_in_child(names: list[str], device: str) -> Iterator[Finding]:
     while names:
         output, _, failure = _python("-m", f"{__package__}.trials", device, *names)
-        lines = [one for one in output.splitlines() if one.startswith('{"feature"')]
-        yield from (Finding(device=device, **json.loads(one)) for one in lines)
+        lines = [line for line in output.splitlines() if line.startswith('{"feature"')]
+        yield from (Finding(device=device, **json.loads(line)) for line in lines)
         names = names[len(lines) :]
         if names:
             yield Finding(names.pop(0), device, False, failure or "the trial gave no answer")
@@ -83,7 +83,9 @@ def _try_in_child(names: list[str], device: str) -> Iterator[Finding]:
 def _try_run(device: str) -> tuple[bool | None, str]:
     if "VRAMGOV_RUN" in os.environ:
         return None, "this is already under `vramgov run`"
-    if any(one.holds for one in _core.view_devices(0) if (one.name == "cpu") == (device == "cpu")):
+    if any(
+        view.holds for view in _core.view_devices(0) if (view.name == "cpu") == (device == "cpu")
+    ):
         return None, "it could take over the memory that `vramgov hold` has for you"
     options = ["--device", device, "--reserve", "64MiB", "--", sys.executable, "-c", _ALLOCATE]
     _, errors, failure = _python("-m", "vramgov", "run", *options, device)

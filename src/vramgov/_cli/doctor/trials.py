@@ -109,8 +109,14 @@ def _compare(model: nn.Module, twin: nn.Module, batch: Tensor) -> str:
         return "values unverified"
     _loss(twin, batch).backward()
     ours, theirs = (
-        torch.cat([one.grad.flatten().cpu() for one in it.parameters() if one.grad is not None])
-        for it in (model, twin)
+        torch.cat(
+            [
+                parameter.grad.flatten().cpu()
+                for parameter in net.parameters()
+                if parameter.grad is not None
+            ]
+        )
+        for net in (model, twin)
     )
     error = float((ours - theirs).norm() / theirs.norm())
     _require(error < 1e-5, f"gradients are off by {error:.1e}")
@@ -135,7 +141,7 @@ def try_savings(device: torch.device) -> str:
         _loss(model, batch).backward()
     plan = plan_of(model)
     unwrap(model)
-    used = ", ".join(one.what for one in plan.savings) if plan else ""
+    used = ", ".join(saving.what for saving in plan.savings) if plan else ""
     _require(used, "no saving was planned")
     return f"wrap chose to {used}; {_compare(model, twin, batch)}"
 

@@ -50,11 +50,11 @@ class Call:
         self.operands: list[Operand] = []
         if kwargs:
             kwargs = {
-                name: self._keep(one)
-                for name, one in kwargs.items()
+                name: self._keep(option)
+                for name, option in kwargs.items()
                 if name not in _DROPPED_OPTIONS
             }
-        self._arguments = ([self._keep(one) for one in args], kwargs)
+        self._arguments = ([self._keep(argument) for argument in args], kwargs)
 
     def _keep(self, value: Any) -> Any:
         kind = type(value)
@@ -68,7 +68,7 @@ class Call:
             # A subclass on the device could not be copied, and must not be kept alive.
             return self._snapshot(value) if value.is_cpu else None
         if isinstance(value, tuple | list):
-            return (list if kind is list else tuple)([self._keep(one) for one in value])
+            return (list if kind is list else tuple)([self._keep(item) for item in value])
         if kind is slice:
             return slice(*self._keep((value.start, value.stop, value.step)))
         if kind.__name__ == "ndarray":  # which the job may refill
@@ -84,20 +84,26 @@ class Call:
 
     @property
     def doubt(self) -> Doubt:
-        return max([one.doubt for one in self.operands], default=Doubt.NONE)
+        return max([operand.doubt for operand in self.operands], default=Doubt.NONE)
 
     @property
     def depth(self) -> int:
-        known = [one.contents.depth for one in self.operands if isinstance(one.contents, Contents)]
+        known = [
+            operand.contents.depth
+            for operand in self.operands
+            if isinstance(operand.contents, Contents)
+        ]
         return 1 + max(known, default=0)
 
     @property
     def reads_unknown_reals(self) -> bool:
-        return any(one.contents is None and is_real(one.layout.dtype) for one in self.operands)
+        return any(
+            operand.contents is None and is_real(operand.layout.dtype) for operand in self.operands
+        )
 
     @property
     def is_known(self) -> bool:
-        return all(is_known(one.contents) for one in self.operands)
+        return all(is_known(operand.contents) for operand in self.operands)
 
     def part(self, index: int | None) -> Any:
         return self.run() if index is None else self.run()[index]
@@ -108,7 +114,7 @@ class Call:
             args, kwargs = self._arguments
             with on_the_host(), torch.autocast("cpu", enabled=False):
                 values = [*_values(args)] if first is None else [first, *_values(args[1:])]
-                named = {name: _values(one) for name, one in kwargs.items()}
+                named = {name: _values(option) for name, option in kwargs.items()}
                 # Random operators must repeat when a block is recomputed.
                 with torch.random.fork_rng(devices=[]):
                     torch.default_generator.manual_seed(self._seed)
@@ -121,7 +127,7 @@ def _values(kept: Any) -> Any:
     if kind is Operand:
         return kept.value()
     if kind is tuple or kind is list:
-        return kind([_values(one) for one in kept])
+        return kind([_values(item) for item in kept])
     if kind is slice:
         return slice(*_values((kept.start, kept.stop, kept.step)))
     return kept

@@ -168,8 +168,11 @@ def starts_unknown(args: Any) -> bool:
 
 
 def any_unknown(args: Any, kwargs: dict[str, Any]) -> bool:
-    groups = (one if type(one) in (list, tuple) else [one] for one in (*args, *kwargs.values()))
-    return any(starts_unknown([one]) for group in groups for one in group)
+    groups = (
+        argument if type(argument) in (list, tuple) else [argument]
+        for argument in (*args, *kwargs.values())
+    )
+    return any(starts_unknown([item]) for group in groups for item in group)
 
 
 def _is_view(tensor: Tensor, args: Any) -> bool:

@@ -75,7 +75,7 @@ class Reads(abc.ABC):
             self._counted(source, call.doubt)
             if isinstance(results, Tensor):
                 return _upload(results, source.device, call.doubt)
-            return tuple(_upload(one, source.device, call.doubt) for one in results)
+            return tuple(_upload(tensor, source.device, call.doubt) for tensor in results)
 
     def _repeat_interleave(self, repeats: Tensor, output_size: int | None = None) -> Any:
         if output_size is not None:

@@ -30,8 +30,10 @@ def assess(
 
 def count_parameters(recorder: Recorder) -> tuple[int, int]:
     """All of them, and the trainable ones."""
-    every = {one for root in recorder.roots for one in root.parameters()}
-    sizes = [(one.numel(), one.requires_grad) for one in every if one.is_cuda]
+    every = {parameter for root in recorder.roots for parameter in root.parameters()}
+    sizes = [
+        (parameter.numel(), parameter.requires_grad) for parameter in every if parameter.is_cuda
+    ]
     return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
 
 

@@ -26,14 +26,16 @@ class Batch:
 
     def describe(self) -> str:
         first = Tree(self.args[:1], "inputs").leaves
-        named = [*(("input", one) for one in first), *self.kwargs.items()]
+        named = [*(("input", leaf) for leaf in first), *self.kwargs.items()]
         return ", ".join(
-            f"{name} {'x'.join(map(str, one.shape))}" for name, one in named if torch.is_tensor(one)
+            f"{name} {'x'.join(map(str, value.shape))}"
+            for name, value in named
+            if torch.is_tensor(value)
         )
 
 
 def reals(model: nn.Module, *shape: int) -> Tensor:
-    weights = (one for one in model.parameters() if one.is_floating_point())
+    weights = (parameter for parameter in model.parameters() if parameter.is_floating_point())
     return torch.rand(shape, dtype=next(weights, torch.empty(0)).dtype, device="cuda")
 
 
@@ -50,7 +52,7 @@ def guess(model: Any, request: Request, size: int, trains: bool) -> Batch:
 
 def _arguments(model: Any, sizing: Sizing, size: int, trains: bool) -> tuple[Any, ...]:
     """The first layer tells what goes in."""
-    first = next((one for one in model.modules() if isinstance(one, _TAKES_INPUT)), None)
+    first = next((module for module in model.modules() if isinstance(module, _TAKES_INPUT)), None)
     shape = sizing.shape
     if isinstance(first, nn.Embedding) and len(shape or ()) < 3:  # else it holds an image's places
         usual = getattr(getattr(model, "config", None), "block_size", LENGTH)
@@ -112,10 +114,10 @@ def loss_for(batch: Batch) -> Callable[[Any], Tensor]:
         if torch.is_tensor(own := getattr(outputs, "loss", None)):
             return own.mean() if own.dim() else own
         leaves = Tree(outputs, "model's output").leaves
-        results = [one for one in leaves if torch.is_tensor(one) and one.requires_grad]
+        results = [leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.requires_grad]
         if not results:
             raise InvalidInput("the model's output has no gradient. Did you mean --inference?")
-        if numbers := [one for one in results if one.dim() == 0]:
+        if numbers := [result for result in results if result.dim() == 0]:
             return sum(numbers[1:], numbers[0])
         batch.notes.append(_MADE_UP_LOSS)
         scores = results[0] if takes_images else results[0].reshape(-1, results[0].shape[-1])
@@ -123,6 +125,6 @@ def loss_for(batch: Batch) -> Callable[[Any], Tensor]:
             scores = scores[:, None]
         targets = integers(0, len(scores), *scores.shape[2:])
         total = nn.functional.cross_entropy(scores, targets)
-        return sum((one.mean() for one in results[1:]), total)
+        return sum((result.mean() for result in results[1:]), total)
 
     return loss

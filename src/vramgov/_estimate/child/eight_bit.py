@@ -20,16 +20,18 @@ class Adam(torch.optim.Optimizer):
         super().__init__(parameters, {})
 
     def step(self, closure: Any = None) -> Any:
-        for one in self.param_groups[0]["params"]:
-            if one.grad is None or self.state[one]:
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is None or self.state[parameter]:
                 continue
-            is_large = one.numel() >= _LEAST_8_BIT_ELEMENTS
+            is_large = parameter.numel() >= _LEAST_8_BIT_ELEMENTS
             for moment in "12":
                 dtype = torch.uint8 if is_large else torch.float32
-                self.state[one]["state" + moment] = torch.empty_like(one, dtype=dtype)
+                self.state[parameter]["state" + moment] = torch.empty_like(parameter, dtype=dtype)
             for moment in "12" if is_large else "":
-                scales = -(-one.numel() // _ELEMENTS_PER_SCALE)
-                self.state[one]["absmax" + moment] = one.new_empty(scales, dtype=torch.float32)
+                scales = -(-parameter.numel() // _ELEMENTS_PER_SCALE)
+                self.state[parameter]["absmax" + moment] = parameter.new_empty(
+                    scales, dtype=torch.float32
+                )
 
 
 class _Product(torch.autograd.Function):

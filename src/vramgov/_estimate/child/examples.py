@@ -41,9 +41,13 @@ def _require_batch_first(model: nn.Module, tensors: list[Tensor]) -> None:
                 "Give inputs of the full size, without batch_size."
             )
     first = tensors[0]
-    for one in tensors:
-        if len(first) > 1 and one.shape != first.shape and one.shape == (len(first), len(first)):
+    for tensor in tensors:
+        if (
+            len(first) > 1
+            and tensor.shape != first.shape
+            and tensor.shape == (len(first), len(first))
+        ):
             raise InvalidInput(
-                f"the inputs cannot be resized: one is {len(one)}x{len(one)}, and may be a mask "
+                f"the inputs cannot be resized: one is {len(tensor)}x{len(tensor)}, and may be a mask "
                 "without a batch. Give inputs whose batch size differs from their other sizes."
             )

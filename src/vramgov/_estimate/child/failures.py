@@ -35,9 +35,9 @@ def message_for(error: BaseException) -> dict[str, Any]:
 
 def _describe(error: BaseException) -> str:
     frames = [
-        one
-        for one in traceback.extract_tb(error.__traceback__)
-        if not one.filename.startswith((_OURS, "<frozen")) and "/torch/" not in one.filename
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((_OURS, "<frozen")) and "/torch/" not in frame.filename
     ]
     where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {str(error).strip()[:1000]}{where}"

@@ -22,7 +22,7 @@ def generate(model: Any, batch: Batch, new_tokens: int) -> Any:
     """The prompt; then the cache grows to nearly its last length; then the last tokens."""
     if not getattr(model, "can_generate", lambda: False)():
         raise InvalidInput(f"{type(model).__name__} is no transformers model that generates.")
-    inputs = {key: one for key, one in batch.kwargs.items() if key != "decoder_input_ids"}
+    inputs = {key: value for key, value in batch.kwargs.items() if key != "decoder_input_ids"}
     size = len(next(iter(inputs.values())))
     fixed: dict[str, Any] = {"use_cache": True}
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
@@ -71,12 +71,12 @@ def _stretches(cache: Any, tokens: int) -> list[int]:
 def _extend(cache: Any, tokens: int) -> bool:
     """False for a cache with more than keys and values, which only the model can fill."""
     layers = _layers(cache)
-    if not layers or not {type(one).__name__ for one in layers} <= _PLAIN_LAYERS:
+    if not layers or not {type(layer).__name__ for layer in layers} <= _PLAIN_LAYERS:
         return False
-    for layer in (one for one in layers if one.get_seq_length()):
+    for layer in (layer for layer in layers if layer.get_seq_length()):
         room = getattr(layer, "sliding_window", sys.maxsize) - layer.keys.shape[-2]
         if count := min(tokens, room):
-            layer.update(*[_filler(one, count) for one in (layer.keys, layer.values)])
+            layer.update(*[_filler(cached, count) for cached in (layer.keys, layer.values)])
     return True
 
 

@@ -25,7 +25,9 @@ def _skip_triton_kernels(triton: Any) -> None:
 def _refuse_rnns(refuse: Callable[[str], NoReturn]) -> None:
     def check(rnn: torch.nn.RNNBase) -> None:
         """In place of the first call to cuDNN, which an RNN makes when it reaches the device."""
-        if torch.backends.cudnn.enabled and any(one.is_cuda for one in rnn.parameters()):
+        if torch.backends.cudnn.enabled and any(
+            parameter.is_cuda for parameter in rnn.parameters()
+        ):
             refuse(
                 f"RNNs such as this {type(rnn).__name__} cannot be estimated: cuDNN sizes their "
                 "memory on a real GPU. With torch.backends.cudnn.enabled = False they can."

@@ -24,8 +24,8 @@ def spread(model: nn.Module, job: Job, recorder: Recorder, has_unused: bool) -> 
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh("cuda", (job.world_size,))
-        for one in *repeated_blocks(model), model:
-            fully_shard(one, mesh=mesh)
+        for module in *repeated_blocks(model), model:
+            fully_shard(module, mesh=mesh)
         return model
     model.to("cuda")
     return (
@@ -41,8 +41,8 @@ def join(recorder: Recorder) -> int:
     """For a script's process. Returns the number of its ranks."""
     given = int(os.environ.get(torchrun.WORLD_SIZE, 0))
 
-    def become_first(hosts: int, each: int, command: list[str]) -> NoReturn:
-        os.environ.update({} if given else torchrun.environ(hosts, each))
+    def become_first(hosts: int, ranks_per_host: int, command: list[str]) -> NoReturn:
+        os.environ.update({} if given else torchrun.environ(hosts, ranks_per_host))
         os.execvp(command[0], command)
 
     _torch.instead_of_torchrun(become_first)

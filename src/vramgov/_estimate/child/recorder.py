@@ -82,7 +82,7 @@ class Recorder:
         """Call it right before the last reference to the model's outputs goes."""
         self.enter(Phase.let_go)
         leaves = Tree(outputs, "model's output", into_objects=True).leaves
-        self.recording.label_outputs([one.data_ptr() for one in leaves if _has_memory(one)])
+        self.recording.label_outputs([leaf.data_ptr() for leaf in leaves if _has_memory(leaf)])
 
     def before_update(self, parameters: Iterable[Tensor]) -> None:
         self.label_gradients(Phase.optimizer, parameters)
@@ -91,7 +91,10 @@ class Recorder:
         self.enter(phase)
         with _torch.without_function_modes():
             owners = self._owners()
-            self._label(Kind.gradients, ((one.grad, owners.get(id(one))) for one in parameters))
+            self._label(
+                Kind.gradients,
+                ((parameter.grad, owners.get(id(parameter))) for parameter in parameters),
+            )
 
     def label_bucket(self, bucket: Tensor) -> None:
         with _torch.without_function_modes():
@@ -101,11 +104,13 @@ class Recorder:
         self.enter(Phase.optimizer)
         with _torch.without_function_modes():
             owners = self._owners()
-            weights = (one for group in optimizer.param_groups for one in group["params"])
-            self._label(Kind.parameters, ((one, owners.get(id(one))) for one in weights))
+            weights = (
+                parameter for group in optimizer.param_groups for parameter in group["params"]
+            )
+            self._label(Kind.parameters, ((weight, owners.get(id(weight))) for weight in weights))
             states = (
-                (value, owners.get(id(one)))
-                for one, state in optimizer.state.items()
+                (value, owners.get(id(parameter)))
+                for parameter, state in optimizer.state.items()
                 for value in (state.values() if isinstance(state, dict) else ())
             )
             self._label(Kind.optimizer_state, states)
@@ -135,12 +140,14 @@ class Recorder:
     def describe(self, layers: list[int]) -> dict[int, tuple[str, str, int]]:
         """Each layer's name, type and own parameters. One that is gone has no name."""
         named = {layer: ("", self._types[layer], 0) for layer in layers}
-        inner = {one for module in self.idle for one in module.children()}
-        roots = [*self.roots, *(one for one in self.idle if one not in inner)]
+        inner = {child for module in self.idle for child in module.children()}
+        roots = [*self.roots, *(module for module in self.idle if module not in inner)]
         for modules in sorted((list(root.named_modules()) for root in roots), key=len):
             for name, module in modules:  # the outermost root names it last
                 if (layer := self._layers.get(module)) in named:
-                    parameters = sum(one.numel() for one in module.parameters(recurse=False))
+                    parameters = sum(
+                        parameter.numel() for parameter in module.parameters(recurse=False)
+                    )
                     named[layer] = (name, self._types[layer], parameters)
         return named
 
@@ -165,7 +172,7 @@ class Recorder:
         return layer
 
     def _weights(self) -> Iterator[tuple[Tensor | None, int]]:
-        used = (one for root in self.roots for one in root.modules())
+        used = (module for root in self.roots for module in root.modules())
         for module in dict.fromkeys([*used, *self.idle]):
             for table in _torch.tensor_tables(module):
                 if table:
@@ -179,8 +186,8 @@ class Recorder:
         return self._owner_layers
 
     def _label(self, kind: Kind, tensors: Iterable[tuple[Any, int | None]]) -> None:
-        shards = ((_torch.own_shard(one), layer) for one, layer in tensors)
-        found = {one.data_ptr(): layer for one, layer in shards if _has_memory(one)}
+        shards = ((_torch.own_shard(tensor), layer) for tensor, layer in tensors)
+        found = {shard.data_ptr(): layer for shard, layer in shards if _has_memory(shard)}
         layers = [_core.NO_LAYER if layer is None else layer for layer in found.values()]
         self.recording.label(list(found), layers, kind)
 

@@ -79,7 +79,7 @@ class _Watch:
 
     def _after_backward(self) -> None:
         recorder = self._recorder
-        weights = (one for root in recorder.roots for one in root.parameters())
+        weights = (parameter for root in recorder.roots for parameter in root.parameters())
         recorder.label_gradients(Phase.backward, weights)
         if self._made_optimizer or self._has_stepped:
             return
@@ -94,7 +94,9 @@ class _Watch:
         self._stepping.append(optimizer)
         if self._recorder.is_recording and not _torch.in_backward():
             groups = optimizer.param_groups
-            self._recorder.before_update(one for group in groups for one in group["params"])
+            self._recorder.before_update(
+                parameter for group in groups for parameter in group["params"]
+            )
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._stepping.pop()
@@ -139,7 +141,7 @@ class _Watch:
                 "went on. The figures are for what it did then."
             )
         # Modules that never ran, such as an average of the weights, hold parameters too.
-        recorder.idle = [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]
+        recorder.idle = [value for value in gc.get_objects() if issubclass(type(value), nn.Module)]
         try:
             answer = answers.assess(
                 recorder,

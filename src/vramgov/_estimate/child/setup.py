@@ -41,16 +41,18 @@ class Host:
     def model_for(self, job: Job) -> Built:
         key = (job.dtype, job.checkpointing, job.lora_rank)
         built = self._built.pop(key, None) or on_host(self._build, job, self._lora_targets)
-        tables = (table for one in built.model.modules() for table in _torch.tensor_tables(one))
+        tables = (
+            table for module in built.model.modules() for table in _torch.tensor_tables(module)
+        )
         slots = [
             (table, *item) for table in tables for item in table.items() if item[1] is not None
         ]
         self._built, self._tensors = {}, []
-        is_plain = not any(nn.parameter.is_lazy(one) or one.is_cuda for _, _, one in slots)
+        is_plain = not any(nn.parameter.is_lazy(tensor) or tensor.is_cuda for _, _, tensor in slots)
         # FSDP2 replaces the tensors by shards, and the whole ones would stay on the device.
         if is_plain and not built.loose and not job.parallel:
             self._built = {key: built}
-            self._tensors = [(table, name, one, one.data) for table, name, one in slots]
+            self._tensors = [(table, name, tensor, tensor.data) for table, name, tensor in slots]
         return built
 
     def take_back(self, is_unchanged: bool) -> None:
@@ -80,11 +82,11 @@ def on_host(build: Builder, job: Job, lora_targets: tuple[str, ...]) -> Built:
 
 
 def name_of(dtype: torch.dtype) -> str:
-    return next((name for name, one in DTYPES.items() if one == dtype), str(dtype))
+    return next((name for name, known in DTYPES.items() if known == dtype), str(dtype))
 
 
 def optimizer_for(model: nn.Module, job: Job) -> Optimizer | None:
-    trainable = [one for one in model.parameters() if one.requires_grad]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable and not job.inference:
         raise InvalidInput("the model has no trainable parameters. Did you mean --inference?")
     return None if job.optimizer == "none" else _OPTIMIZERS[job.optimizer](trainable)
@@ -114,15 +116,15 @@ def _add_lora(model: Any, rank: int, targets: tuple[str, ...]) -> None:
         head = output_layer(model)
         names = [
             name
-            for name, one in model.named_modules()
-            if one is not head and type(one).__name__ in ("Linear", "Int8Linear", "Conv1D")
+            for name, module in model.named_modules()
+            if module is not head and type(module).__name__ in ("Linear", "Int8Linear", "Conv1D")
         ]
     peft.inject_adapter_in_model(
         peft.LoraConfig(r=rank, target_modules=[*names], init_lora_weights=False), model
     )
-    for one in model.parameters():
-        if one.requires_grad:
-            one.data = one.data.float()  # as get_peft_model does
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()  # as get_peft_model does
 
 
 def output_layer(model: Any) -> nn.Module | None:

@@ -95,7 +95,7 @@ def _fill_in_token_ids(config: Any) -> None:
 def _stop_skipping_layers(fields: dict[str, Any]) -> bool:
     skipping = [key for key, value in fields.items() if str(key).endswith("layerdrop") and value]
     fields.update(dict.fromkeys(skipping, 0.0))
-    inner = [_stop_skipping_layers(one) for one in fields.values() if isinstance(one, dict)]
+    inner = [_stop_skipping_layers(value) for value in fields.values() if isinstance(value, dict)]
     return bool(skipping) or any(inner)
 
 
@@ -104,8 +104,8 @@ def _from_factory(name: str) -> Builder:
     path, bracket, arguments = rest.partition("(")
     try:
         call: Any = ast.parse(f"factory({arguments if bracket else ')'}", mode="eval").body
-        args = [ast.literal_eval(one) for one in call.args]
-        kwargs = {one.arg: ast.literal_eval(one.value) for one in call.keywords}
+        args = [ast.literal_eval(argument) for argument in call.args]
+        kwargs = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     except (SyntaxError, ValueError, AttributeError):
         raise InvalidInput(
             f"the arguments in {name} must be plain values, as in f(8, a='b')."

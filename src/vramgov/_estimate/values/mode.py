@@ -40,7 +40,8 @@ class EstimatedValues(Values):
             return kept
         if rule is Rule.HOST_LENGTHS:  # the kernel would fetch them itself
             lengths = (
-                reads.read(Tensor.clone, one) if is_on_device(one) else one for one in args[2:]
+                reads.read(Tensor.clone, argument) if is_on_device(argument) else argument
+                for argument in args[2:]
             )
             args = (*args[:2], *lengths)
         elif rule is Rule.EMBEDDING and func is torch.nn.functional.embedding:
@@ -54,7 +55,9 @@ class EstimatedValues(Values):
                 self._write(Tensor.copy_, (part, own), {}, Rule.COPY)
         elif rule is Rule.CONVOLUTION and result.is_cuda:
             operands = filter(is_on_device, (*args[:2], *kwargs.values(), result))
-            self.on_convolution(sum(one.numel() for one in operands) * result.element_size())
+            self.on_convolution(
+                sum(operand.numel() for operand in operands) * result.element_size()
+            )
         return result
 
     def _has_room_for(self, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -62,7 +62,7 @@ class EstimatedReads(Reads):
                 self.doubt(call.doubt)
             # The results that a job logs are no cause for doubt.
             elif call.doubt is Doubt.UNKNOWN or not all(
-                is_real(one.layout.dtype) for one in call.operands
+                is_real(operand.layout.dtype) for operand in call.operands
             ):
                 self.branch(call.doubt)
             return result
