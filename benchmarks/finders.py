@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 from common import dense_tokens, gpt2, plain_step
-from loops import LOOPS, Job, Way, rows_of
+from loops import LOOPS, Way, Workload, rows_of
 from torch import Tensor
 
 import vramgov
@@ -89,7 +89,7 @@ def main(device: str) -> None:
                 with Pressure(None if way == "plain" else limit_bytes, device) as pressure:
                     try:
                         weights[way] = _flat(
-                            loop(Job(build, rows, BATCH, device, pressure.after_step), way)
+                            loop(Workload(build, rows, BATCH, device, pressure.after_step), way)
                         )
                     except RuntimeError as error:
                         if not is_out_of_memory(error, refused=False):

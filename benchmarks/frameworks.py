@@ -15,7 +15,7 @@ from functools import partial
 import torch
 import transformers
 from common import Batch, dense_tokens, gpt2, paragraphs
-from loops import LOOPS, Job, Way, rows_of
+from loops import LOOPS, Way, Workload, rows_of
 from turns import sides
 
 from vramgov import dryrun
@@ -59,7 +59,7 @@ def _serve(way: Way, device: str) -> None:
         rows = rows_of(CASES[case][0]())
         build = partial(gpt2, "cpu", use_cache=False, **sizes)
         with contextlib.suppress(_OtherCase):
-            LOOPS[framework](Job(build, rows * 999, len(rows), device, after_step), way)
+            LOOPS[framework](Workload(build, rows * 999, len(rows), device, after_step), way)
 
 
 def _compare(device: str, env: Mapping[str, str], cases: list[str]) -> None:

@@ -12,17 +12,19 @@ import vramgov
 from vramgov import _core, dryrun
 from vramgov._core import format_size
 
-Job = tuple[nn.Module, tuple[int, int]]
+ModelAndBatch = tuple[nn.Module, tuple[int, int]]
 
 
 class Case(NamedTuple):
-    build: Callable[[], Job]
+    build: Callable[[], ModelAndBatch]
     budget: str
     card: dict[str, Any]
 
 
-def gpt2(width: int, layers: int, heads: int, batch: tuple[int, int]) -> Callable[[], Job]:
-    def build() -> Job:
+def gpt2(
+    width: int, layers: int, heads: int, batch: tuple[int, int]
+) -> Callable[[], ModelAndBatch]:
+    def build() -> ModelAndBatch:
         config = transformers.GPT2Config(n_embd=width, n_layer=layers, n_head=heads)
         with torch.device("meta"):
             model = transformers.GPT2LMHeadModel(config)
@@ -32,7 +34,7 @@ def gpt2(width: int, layers: int, heads: int, batch: tuple[int, int]) -> Callabl
     return build
 
 
-def qlora() -> Job:
+def qlora() -> ModelAndBatch:
     """Llama 3's 8B, with rank 32 on all linear layers and no checkpointing of its own."""
     import peft
     from bitsandbytes.functional import quantize_4bit
@@ -101,7 +103,7 @@ def measure(name: str) -> None:
 
 
 def main(device: str) -> None:
-    print("| Job | Stored | Pinned | Pageable | Most held, first step included |")
+    print("| ModelAndBatch | Stored | Pinned | Pageable | Most held, first step included |")
     print("|---|---|---|---|---|", flush=True)
     for name, case in CASES.items():
         with dryrun.Card(**{"memory": "80GiB"} | case.card) as card:

@@ -18,7 +18,7 @@ from vramgov import _core
 KILLS = round(1000 * float(os.environ.get("VRAMGOV_BENCH_SHARE", "1")))
 
 
-class Run:
+class Training:
     def __init__(self, folder: str | None) -> None:
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(16, 256), nn.Dropout(), nn.Linear(256, 256))
@@ -37,7 +37,7 @@ class Run:
 def live(folder: str, pipe: int) -> None:
     """It says what it has loaded, and then each step that it knows to be committed."""
     try:
-        run = Run(folder)
+        run = Training(folder)
         os.write(pipe, f"{run.gov.resume()} {run.digest()}\n".encode())
         while True:
             run.step()
@@ -50,7 +50,7 @@ def live(folder: str, pipe: int) -> None:
 def main(device: str) -> None:
     threads, chance = torch.get_num_threads(), random.Random(0)
     torch.set_num_threads(1)  # so that it may fork
-    with Run(None).gov as gov:  # and children need not import what a step does
+    with Training(None).gov as gov:  # and children need not import what a step does
         gov.step(torch.ones(2, 16), lambda batch: gov._rig.model(batch).sum())
     loaded, committed, counts = [], 0, Counter()
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
@@ -70,7 +70,7 @@ def main(device: str) -> None:
             counts["mid-save"] += any(Path(folder).glob("checkpoints/.unfinished-*"))
             found = _core.list_checkpoints(Path(folder))
             counts["damaged"] += any(map(_core.find_problem, found))
-    unbroken = Run(None)
+    unbroken = Training(None)
     with unbroken.gov:
         for step, digest in loaded:
             while unbroken.gov.steps < step:

@@ -24,7 +24,7 @@ RATE = 1e-4
 
 
 @dataclass
-class Job:
+class Workload:
     build: Callable[[], nn.Module]
     rows: list[Batch]  # for one epoch
     batch_size: int
@@ -38,7 +38,7 @@ def rows_of(batch: Batch) -> list[Batch]:
     ]
 
 
-def with_trainer(job: Job, way: Way) -> nn.Module:
+def with_trainer(job: Workload, way: Way) -> nn.Module:
     class Watch(transformers.TrainerCallback):
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
             job.after_step(state.train_batch_size)
@@ -62,7 +62,7 @@ def with_trainer(job: Job, way: Way) -> nn.Module:
 
 
 class _Module(lightning.LightningModule):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Workload) -> None:
         super().__init__()
         self.net, self.batch_size, self._rows = job.build(), job.batch_size, lambda: job.rows
 
@@ -78,7 +78,7 @@ class _Module(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), RATE)
 
 
-def with_lightning(job: Job, way: Way) -> nn.Module:
+def with_lightning(job: Workload, way: Way) -> nn.Module:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     module = _Module(job)
     callbacks: list[Any] = [  # the finder's trials run without them
@@ -109,7 +109,7 @@ def with_lightning(job: Job, way: Way) -> nn.Module:
     return module.net
 
 
-def with_accelerate(job: Job, way: Way) -> nn.Module:
+def with_accelerate(job: Workload, way: Way) -> nn.Module:
     accelerator = accelerate.Accelerator(cpu=job.device == "cpu")
 
     def train(batch_size: int) -> nn.Module:

@@ -37,7 +37,7 @@ _LOSS_SCALE = 256.0  # the default's first steps overflow, and float64 would not
 
 
 @dataclass(frozen=True)
-class Job:
+class FineTuning:
     make_model: Callable[[], nn.Module]  # with the same weights at every call
     rows: list[dict[str, Tensor]]
     budgets: Sequence[str]  # for each step "ample", "split" or "offload"; the first is "ample"
@@ -84,7 +84,7 @@ class _Recorder(transformers.TrainerCallback):
 
 
 class _MovingBudget(transformers.TrainerCallback):
-    def __init__(self, trainer: transformers.Trainer, job: Job) -> None:
+    def __init__(self, trainer: transformers.Trainer, job: FineTuning) -> None:
         self._trainer, self._job = trainer, job
         self._memory = _memory.attach(torch.device(job.device))
         self._weight_bytes = sum(weight.nbytes for weight in trainer.model.parameters())
@@ -135,7 +135,7 @@ def _fast_fp16_products() -> Iterator[None]:
         library._destroy()
 
 
-def train(job: Job, precision: str, governed: bool = False) -> TrainingRun:
+def train(job: FineTuning, precision: str, governed: bool = False) -> TrainingRun:
     """`precision` is "bf16", "fp16" or "float64"."""
     AcceleratorState._reset_state(True)
     gc.collect()
@@ -193,7 +193,7 @@ def _distances(run: TrainingRun, exact: TrainingRun) -> dict[str, float]:
     return {name: distance(*pair) for name, pair in zip(names, pairs, strict=True)}
 
 
-def _adaptation_faults(job: Job, steps: list[dict[str, Any]]) -> Iterator[str]:
+def _adaptation_faults(job: FineTuning, steps: list[dict[str, Any]]) -> Iterator[str]:
     for number, (name, step) in enumerate(zip(job.budgets, steps, strict=True), 1):
         is_finer = step["micro_batch"] < steps[0]["micro_batch"]
         if name == "split" and (step["savings"] or not is_finer):
@@ -205,7 +205,7 @@ def _adaptation_faults(job: Job, steps: list[dict[str, Any]]) -> Iterator[str]:
             yield f"step {number} went over its budget"
 
 
-def check(job: Job, precision: str, exact: TrainingRun | None) -> dict[str, Any]:
+def check(job: FineTuning, precision: str, exact: TrainingRun | None) -> dict[str, Any]:
     """The figures of a governed run, and its "faults". `exact` is the run in float64, which the
     dry-run GPU cannot make."""
     plain = exact and train(job, precision)
@@ -248,7 +248,7 @@ def main() -> int:
     tokenize = transformers.AutoTokenizer.from_pretrained(options.model).encode
     budgets = options.budgets.split(",")
     rows = padded_rows(tokenize, len(budgets), options.samples, options.width)
-    job = Job(load, rows, budgets, options.device)
+    job = FineTuning(load, rows, budgets, options.device)
     exact = None if options.device == "cuda" and dryrun.active() else train(job, "float64")
     has_faults = False
     for precision in options.precisions.split(","):

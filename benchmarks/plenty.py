@@ -75,7 +75,8 @@ def main(device: str) -> None:
             if "attention_mask" in batch
         ]
         if masks:
-            case += f", {sum(mask.sum() for mask in masks) / sum(mask.numel() for mask in masks):.0%} full"
+            full = sum(mask.sum() for mask in masks) / sum(mask.numel() for mask in masks)
+            case += f", {full:.0%} full"
         print(
             f"| {case} | {plain:.3f} s | {ours:.3f} s | {plain / ours:.2f}x | {firsts} |",
             flush=True,

@@ -95,6 +95,7 @@ def main(device: str) -> None:
         print(f"| {name} | {steps * SAMPLES / total:.1f} | {total / elapsed['vramgov']:.2f}x |")
     lost = steps * SAMPLES - sum(sum(result.pieces) for result in results)
     print(
-        f"\n{steps} steps, {lost} samples lost, {sum(result.retries for result in results)} retries; "
+        f"\n{steps} steps, {lost} samples lost, "
+        f"{sum(result.retries for result in results)} retries; "
         f"full size at most {slowest_recovery} steps after relief."
     )

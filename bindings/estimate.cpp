@@ -27,19 +27,19 @@ void bind_job(nb::module_& module) {
   module.def("known_gpus", known_gpus);
   module.def("find_gpu", find_gpu);
 
-  nb::class_<Job>(module, "Job")
+  nb::class_<JobOptions>(module, "JobOptions")
       .def(nb::init<>())
-      .def_rw("batch_size", &Job::batch_size)
-      .def_rw("accumulation", &Job::accumulation)
-      .def_rw("dtype", &Job::dtype)
-      .def_rw("autocast", &Job::autocast)
-      .def_rw("optimizer", &Job::optimizer)
-      .def_rw("inference", &Job::inference)
-      .def_rw("checkpointing", &Job::checkpointing)
-      .def_rw("lora_rank", &Job::lora_rank)
-      .def_rw("expandable_segments", &Job::expandable_segments)
-      .def_rw("world_size", &Job::world_size)
-      .def_rw("parallel", &Job::parallel)
+      .def_rw("batch_size", &JobOptions::batch_size)
+      .def_rw("accumulation", &JobOptions::accumulation)
+      .def_rw("dtype", &JobOptions::dtype)
+      .def_rw("autocast", &JobOptions::autocast)
+      .def_rw("optimizer", &JobOptions::optimizer)
+      .def_rw("inference", &JobOptions::inference)
+      .def_rw("checkpointing", &JobOptions::checkpointing)
+      .def_rw("lora_rank", &JobOptions::lora_rank)
+      .def_rw("expandable_segments", &JobOptions::expandable_segments)
+      .def_rw("world_size", &JobOptions::world_size)
+      .def_rw("parallel", &JobOptions::parallel)
       .def("checked", checked);
   module.def("parse_count", parse_count);
 }

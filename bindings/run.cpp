@@ -5,17 +5,17 @@
 
 #include "bindings.h"
 #include "launch/chaos.h"
-#include "launch/member.h"
+#include "launch/job_process.h"
+#include "launch/launcher.h"
 #include "launch/restart.h"
-#include "launch/run.h"
 
 namespace {
 
 // Arguments and variables need not be UTF-8.
-std::vector<std::string> as_texts(const std::vector<nanobind::bytes>& all) {
+std::vector<std::string> as_texts(const std::vector<nanobind::bytes>& words) {
   std::vector<std::string> texts;
-  texts.reserve(all.size());
-  for (const nanobind::bytes& each : all) texts.emplace_back(each.c_str(), each.size());
+  texts.reserve(words.size());
+  for (const nanobind::bytes& word : words) texts.emplace_back(word.c_str(), word.size());
   return texts;
 }
 
@@ -46,23 +46,27 @@ void vramgov::bindings::bind_run(nb::module_& module) {
       .def_ro("signal", &Ending::signal);
   module.def("end_by_signal", end_by_signal);
   module.def("check_neighbour_ram", check_neighbour_ram);
-  nb::class_<Run>(module, "Run")
+  nb::class_<Launcher>(module, "Launcher")
       .def("__init__",
-           [](Run* run, const std::vector<nb::bytes>& command, const DeviceChoice& choice,
-              const Allowance& allowance) { new (run) Run(as_texts(command), choice, allowance); })
-      .def_prop_ro("terms", [](const Run& run) { return run.terms().text(); })
-      .def_prop_ro("board_path", [](const Run& run) { return run.terms().board_path; })
-      .def("record_in", [](Run& run, const nb::bytes& run_dir) { run.record_in(run_dir.c_str()); })
-      .def("reserve", &Run::reserve, WithoutGil())
-      .def("allow_restarts", &Run::allow_restarts, WithoutGil())
-      .def("execute", [](Run& run, const std::vector<nb::bytes>& environment) {
-        return run.execute(as_texts(environment));
+           [](Launcher* launcher, const std::vector<nb::bytes>& command, const DeviceChoice& choice,
+              const Allowance& allowance) {
+             new (launcher) Launcher(as_texts(command), choice, allowance);
+           })
+      .def_prop_ro("limits", [](const Launcher& launcher) { return launcher.limits().text(); })
+      .def_prop_ro("status_path",
+                   [](const Launcher& launcher) { return launcher.limits().status_path; })
+      .def("record_in", [](Launcher& launcher,
+                           const nb::bytes& run_dir) { launcher.record_in(run_dir.c_str()); })
+      .def("reserve", &Launcher::reserve, WithoutGil())
+      .def("allow_restarts", &Launcher::allow_restarts, WithoutGil())
+      .def("execute", [](Launcher& launcher, const std::vector<nb::bytes>& environment) {
+        return launcher.execute(as_texts(environment));
       });
 
-  nb::class_<Member>(module, "Member")
-      .def_static("join", &Member::join, nb::rv_policy::reference)
-      .def_prop_ro("is_on_cpu", &Member::is_on_cpu)
-      .def("enlist", &Member::enlist)
-      .def("leave_autopsy", &Member::leave_autopsy)
-      .def("note_failure", &Member::note_failure);
+  nb::class_<JobProcess>(module, "JobProcess")
+      .def_static("join", &JobProcess::join, nb::rv_policy::reference)
+      .def_prop_ro("is_on_cpu", &JobProcess::is_on_cpu)
+      .def("apply_limits", &JobProcess::apply_limits)
+      .def("post_oom_report", &JobProcess::post_oom_report)
+      .def("note_failure", &JobProcess::note_failure);
 }

@@ -22,10 +22,12 @@ void bind_reading(nb::module_& module) {
       .def_ro("path", &Checkpoint::path)
       .def_ro("number", &Checkpoint::number)
       .def_ro("problem", &Checkpoint::problem)
-      .def_prop_ro("step", [](const Checkpoint& one) { return one.manifest.step; })
-      .def_prop_ro("unix_seconds", [](const Checkpoint& one) { return one.manifest.unix_seconds; })
-      .def_prop_ro("size_bytes", [](const Checkpoint& one) { return one.manifest.size_bytes(); })
-      .def_prop_ro("files", [](const Checkpoint& one) { return one.manifest.files; });
+      .def_prop_ro("step", [](const Checkpoint& saved) { return saved.manifest.step; })
+      .def_prop_ro("unix_seconds",
+                   [](const Checkpoint& saved) { return saved.manifest.unix_seconds; })
+      .def_prop_ro("size_bytes",
+                   [](const Checkpoint& saved) { return saved.manifest.size_bytes(); })
+      .def_prop_ro("files", [](const Checkpoint& saved) { return saved.manifest.files; });
   nb::class_<Choice>(module, "CheckpointChoice")
       .def_ro("chosen", &Choice::chosen, nb::rv_policy::copy)
       .def_ro("skipped", &Choice::skipped, nb::rv_policy::copy);
@@ -34,8 +36,9 @@ void bind_reading(nb::module_& module) {
   module.def("find_problem", find_problem, WithoutGil());
   module.def("choose_checkpoint", choose_checkpoint, WithoutGil(),
              nb::sig("def choose_checkpoint(path: pathlib.Path, /) -> CheckpointChoice"));
-  module.def("export_file", export_file, WithoutGil(),
-             nb::sig("def export_file(one: Checkpoint, name: str, to: pathlib.Path, /) -> None"));
+  module.def(
+      "export_file", export_file, WithoutGil(),
+      nb::sig("def export_file(checkpoint: Checkpoint, name: str, to: pathlib.Path, /) -> None"));
 }
 
 void bind_writing(nb::module_& module) {

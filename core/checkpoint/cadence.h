@@ -7,7 +7,7 @@ namespace vramgov::store {
 // When a checkpoint is due. Pure, with time passed in.
 class Cadence {
  public:
-  // Zero is never.
+  // An interval of zero means never.
   Cadence(std::int64_t every_steps, double every_seconds, double now_seconds)
       : every_steps_(every_steps), every_seconds_(every_seconds), last_seconds_(now_seconds) {}
 
@@ -18,7 +18,7 @@ class Cadence {
     return every_seconds_ > 0 && now_seconds - last_seconds_ >= every_seconds_;
   }
 
-  // That step has been saved or loaded.
+  // Records that this step has been saved or loaded.
   void restart(std::int64_t step, double now_seconds) {
     last_step_ = step;
     last_seconds_ = now_seconds;

@@ -12,7 +12,7 @@ namespace vramgov::store {
 namespace {
 
 constexpr std::string_view kStepMark = "-step-";
-// It stays in the processor's cache between the read and the sum.
+// A chunk of this size stays in the processor's cache between the read and the sum.
 constexpr Bytes kReadBytes = 512 * kKiB;
 constexpr Bytes kLeastForAThread = 16 * kMiB;
 constexpr Bytes kMostThreads = 8;

@@ -23,7 +23,7 @@ struct Checkpoint {
 
 std::string checkpoint_name(std::int64_t number, std::int64_t step);
 
-// Those of a run's folder or of its `checkpoints`, newest first; or the one that `path` is. It
+// The checkpoints in a run's folder or its `checkpoints`, newest first, or the one at `path`. It
 // reads their manifests alone.
 std::vector<Checkpoint> list_checkpoints(const Path& path);
 
@@ -35,7 +35,8 @@ struct Choice {
   std::vector<Checkpoint> skipped;
 };
 
-// The newest that is whole. Throws CheckpointError if none is, or if a newer format comes first.
+// The newest intact checkpoint. Throws CheckpointError if none is, or if a newer format comes
+// first.
 Choice choose_checkpoint(const Path& path);
 
 // Writes a checked copy of one of its files, atomically. It does not replace what exists.

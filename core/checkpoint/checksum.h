@@ -9,9 +9,9 @@
 
 namespace vramgov::store {
 
-// Of what `before` covers, followed by `data`.
+// The checksum of the bytes that `before` covers, followed by `data`.
 std::uint32_t checksum(std::span<const std::byte> data, std::uint32_t before = 0);
-// Of two parts that were summed apart.
+// Combines the checksums of two consecutive parts.
 std::uint32_t joined_checksum(std::uint32_t first, std::uint32_t second, Bytes second_bytes);
 
 }  // namespace vramgov::store

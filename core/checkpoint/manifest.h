@@ -17,7 +17,7 @@ struct CheckpointError : Error {
   using Error::Error;
 };
 
-// It may well be whole, so it is neither skipped nor removed.
+// A checkpoint in a newer format. It may be intact, so it is neither skipped nor removed.
 struct NewerFormat : CheckpointError {
   using CheckpointError::CheckpointError;
 };

@@ -27,7 +27,7 @@ struct Saved {
 // use the store meanwhile. Everything throws CheckpointError. Without a commit, nothing stays.
 class Save {
  public:
-  // Of `files`, the names and sizes count. It takes 4 MiB however little it is allowed.
+  // Only the names and sizes of `files` are used. It takes at least 4 MiB of RAM.
   Save(Store& store, std::int64_t step, std::vector<FileEntry> files, Bytes most_staged_bytes);
   Save(const Save&) = delete;
   Save& operator=(const Save&) = delete;
@@ -41,7 +41,7 @@ class Save {
   void append(std::span<const std::byte> data);
   // Makes the files durable, and gives them with their checksums. A follower goes no further.
   std::vector<FileEntry> finish();
-  // With the files that followers have finished.
+  // Commits the checkpoint, including the files that followers have finished.
   Saved commit(const std::vector<FileEntry>& others = {});
   void abandon() noexcept;
 
@@ -70,12 +70,12 @@ class Save {
   Bytes slab_bytes_ = 0;
   Bytes slabs_left_ = 0;
   bool is_over_ = false;
-  // The caller's.
+  // Used by the calling thread.
   Slab filling_;
   std::chrono::steady_clock::duration making_time_{};  // of a slab
   std::size_t claimed_files_ = 0;
   Bytes claimed_bytes_ = 0;  // of the file after those
-  // The writer's.
+  // Used by the writer thread.
   std::vector<NewFile> open_files_;
   Bytes written_bytes_ = 0;  // of the last of them
 

@@ -21,13 +21,13 @@ class Store {
   // Makes and locks the folder, and leaves what is in it as it is. `run_folder` is absolute.
   Store(const Path& run_folder, int keep, Disk& disk = Disk::real());
 
-  // That of another rank, which has made the folder. This one only adds files to that rank's saves.
+  // A follower's store. Another rank has made the folder, and this one adds files to its saves.
   struct Follower {};
   Store(const Path& run_folder, Follower /*tag*/, Disk& disk = Disk::real());
 
-  // Names the save that is staged, to followers. A double holds it exactly.
+  // Identifies the staged save to followers. It fits a double exactly.
   std::int64_t ticket() const { return ticket_; }
-  // Before a follower's save.
+  // A follower calls this before it saves.
   void follow(std::int64_t ticket);
 
   const Path& folder() const { return folder_; }

@@ -24,7 +24,7 @@ Need measure(const Trace& trace, Allocator& allocator, int strides, Bytes allowa
   const std::optional<Peaks> peaks = replay(trace, allocator, kPlenty);
   if (!peaks) throw Error("the job takes more than " + format_size(kPlenty) + " of GPU memory.");
   Bytes least_bytes = least_room_bytes(trace, allocator, *peaks, strides);
-  // The walk may have stepped over a failure at the card's own size.
+  // The search goes in strides, and may have missed a failure at the GPU's own size.
   const Bytes room_bytes = gpu ? gpu->usable_bytes - allowance_bytes : kPlenty;
   if (room_bytes >= least_bytes && room_bytes < peaks->reserved_bytes &&
       !replay(trace, allocator, room_bytes)) {
@@ -123,7 +123,7 @@ std::optional<Answer> assess(const Recording& recording, const Question& questio
   return answer;
 }
 
-Floor assess_floor(const Job& job, std::int64_t parameters, std::int64_t trainable,
+Floor assess_floor(const JobOptions& job, std::int64_t parameters, std::int64_t trainable,
                    const std::optional<Gpu>& gpu) {
   Floor floor{.bytes = floor_bytes(job, parameters, trainable),
               .context_bytes = context_bytes(gpu),

@@ -7,7 +7,7 @@
 
 #include "estimate/breakdown.h"
 #include "estimate/gpus.h"
-#include "estimate/job.h"
+#include "estimate/job_options.h"
 #include "estimate/recording.h"
 #include "estimate/replay.h"
 
@@ -69,7 +69,7 @@ struct Floor {
   std::optional<bool> fits;
 };
 
-Floor assess_floor(const Job& job, std::int64_t parameters, std::int64_t trainable,
+Floor assess_floor(const JobOptions& job, std::int64_t parameters, std::int64_t trainable,
                    const std::optional<Gpu>& gpu);
 
 }  // namespace vramgov::estimate

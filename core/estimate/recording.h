@@ -25,7 +25,7 @@ class Recording {
   // The history after this mark only shows which blocks are libraries' workspaces, by freeing them.
   int end();
 
-  // These speak of the blocks that hold the addresses when the latest mark is set.
+  // These label the blocks that contain the addresses at the time of the latest mark.
   void label(const std::vector<Address>& addresses, const std::vector<int>& layers, Kind kind);
   void label_outputs(const std::vector<Address>& addresses);
   // One convolution's input, weights and output together.

@@ -53,7 +53,7 @@ Bytes least_room_bytes(const Trace& trace, Allocator& allocator, const Peaks& pl
   Bytes least_bytes = plenty.reserved_bytes;
   for (bool has_failed = false; stride > 0;) {
     const auto peaks = replay(trace, allocator, least_bytes - stride * kGranule);
-    // Every room from the peak up behaves alike.
+    // Any amount of memory from the peak up gives the same result.
     if (peaks) least_bytes = peaks->reserved_bytes;
     has_failed |= !peaks;
     if (has_failed) stride = stride == 1 ? 0 : (stride + 1) / 2;

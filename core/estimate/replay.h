@@ -25,7 +25,7 @@ class Allocator {
   virtual std::optional<Handle> allocate(Bytes bytes, int stream) = 0;
   virtual void free(Handle handle) = 0;
   virtual void empty_cache() = 0;
-  // Tells one layout of the memory from another.
+  // A fingerprint of the memory's layout.
   virtual std::int64_t fingerprint() = 0;
   // Frees what is left.
   virtual Peaks finish() = 0;
@@ -36,10 +36,10 @@ class Allocator {
 // several steps.
 std::optional<Peaks> replay(const Trace& trace, Allocator& allocator, Bytes room_bytes);
 
-// The least room in which the job runs, as it does in any larger one. torch gives its cache back
+// The least memory in which the job runs, as it does in any more. torch gives its cache back
 // before it fails, so this is less than what the job reserves with `plenty`.
 //
-// A job that runs in one room can fail in a larger one, where blocks are cut differently. So this
+// A job that runs in some memory can fail in more, where blocks are cut differently. So this
 // walks down from the top, in at most `strides`, to the first failure.
 Bytes least_room_bytes(const Trace& trace, Allocator& allocator, const Peaks& plenty, int strides);
 

@@ -13,10 +13,10 @@ struct Change {
   std::string words;
   std::string options;
   bool is_exact;
-  Job job;
+  JobOptions job;
 };
 
-std::vector<Change> changes_to(const Job& job, const Gpu& gpu, bool is_fragmented) {
+std::vector<Change> changes_to(const JobOptions& job, const Gpu& gpu, bool is_fragmented) {
   std::vector<Change> changes;
   const auto add = [&](bool applies, std::string words, std::string options, bool is_exact,
                        const auto& change) {
@@ -30,27 +30,28 @@ std::vector<Change> changes_to(const Job& job, const Gpu& gpu, bool is_fragmente
   const std::string half = gpu.major >= 8 ? "bf16" : "fp16";
   add(is_fragmented && !job.expandable_segments, "expandable segments",
       "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", true,
-      [](Job& other) { other.expandable_segments = true; });
+      [](JobOptions& other) { other.expandable_segments = true; });
   add(trains && !job.checkpointing, "gradient checkpointing", "--checkpointing", true,
-      [](Job& other) { other.checkpointing = true; });
+      [](JobOptions& other) { other.checkpointing = true; });
   add(job.parallel == "ddp" && job.dtype != "int8", "FSDP2", "--parallel fsdp2", true,
-      [](Job& other) { other.parallel = "fsdp2"; });
+      [](JobOptions& other) { other.parallel = "fsdp2"; });
   const std::string fused = job.optimizer + "-fused";
   add(is_adam, "a fused optimizer", "-o " + fused, true,
-      [&](Job& other) { other.optimizer = fused; });
+      [&](JobOptions& other) { other.optimizer = fused; });
   add(trains && is_fp32 && job.autocast.empty(), "autocast to " + half, "--autocast " + half, false,
-      [&](Job& other) { other.autocast = half; });
+      [&](JobOptions& other) { other.autocast = half; });
   add(job.optimizer.starts_with("adam"), "8-bit Adam", "-o 8-bit", false,
-      [](Job& other) { other.optimizer = "8-bit"; });
-  add(is_fp32, half + " weights", "-d " + half, false, [&](Job& other) { other.dtype = half; });
+      [](JobOptions& other) { other.optimizer = "8-bit"; });
+  add(is_fp32, half + " weights", "-d " + half, false,
+      [&](JobOptions& other) { other.dtype = half; });
   add(trains && job.lora_rank == 0, "LoRA of rank 8", "--lora 8", false,
-      [](Job& other) { other.lora_rank = 8; });
+      [](JobOptions& other) { other.lora_rank = 8; });
   add((!trains || job.lora_rank > 0) && job.dtype != "int8" && job.parallel != "fsdp2",
-      "int8 weights", "-d int8", false, [](Job& other) { other.dtype = "int8"; });
+      "int8 weights", "-d int8", false, [](JobOptions& other) { other.dtype = "int8"; });
   return changes;
 }
 
-Remedy accumulated(const Job& job, Bytes needed_bytes) {
+Remedy accumulated(const JobOptions& job, Bytes needed_bytes) {
   const std::string batch = std::to_string(job.batch_size);
   const std::string times = std::to_string(job.accumulation);
   return {times + " accumulated batches of " + batch, "-b " + batch + " --accumulation " + times,
@@ -58,9 +59,10 @@ Remedy accumulated(const Job& job, Bytes needed_bytes) {
 }
 
 // Gradients stay through the later forward passes, so the largest batch may be too large.
-std::optional<Remedy> accumulate(const Job& job, std::int64_t largest_batch, const Run& run) {
+std::optional<Remedy> accumulate(const JobOptions& job, std::int64_t largest_batch,
+                                 const Evaluate& run) {
   for (std::int64_t size = largest_batch; size >= 1; size = std::min(size - 1, size * 3 / 4)) {
-    Job split = job;
+    JobOptions split = job;
     const std::int64_t pieces = (job.batch_size + size - 1) / size;
     size = split.batch_size = (job.batch_size + pieces - 1) / pieces;
     split.accumulation = pieces * job.accumulation;
@@ -79,8 +81,8 @@ bool take_the_same(const Answer& one, const Answer& other) {
 
 }  // namespace
 
-Largest largest_batch(const Job& job, const Answer& asked, const Gpu& gpu, int exact_up_to,
-                      const Run& run) {
+Largest largest_batch(const JobOptions& job, const Answer& asked, const Gpu& gpu, int exact_up_to,
+                      const Evaluate& run) {
   const BytesByKind& most = asked.breakdown.most;
   const auto of = [&](Kind kind) { return most[static_cast<int>(kind)]; };
   if (of(Kind::kParameters) + of(Kind::kOptimizerState) > gpu.usable_bytes) return {.size = 0};
@@ -101,7 +103,7 @@ Largest largest_batch(const Job& job, const Answer& asked, const Gpu& gpu, int e
     if (tries >= kGuesses || last_bytes == 0) {
       guess = std::min(2.0 * fits + 1, fits + (fails - fits) / 2.0);
     }
-    Job other = job;
+    JobOptions other = job;
     // A guess right beside what is known would not close the range.
     const std::int64_t least_move = std::max<std::int64_t>(1, fits / exact_up_to);
     other.batch_size =
@@ -128,8 +130,8 @@ Largest largest_batch(const Job& job, const Answer& asked, const Gpu& gpu, int e
   return {.size = fits};
 }
 
-std::vector<Remedy> remedies(const Job& job, const Answer& asked, const Gpu& gpu,
-                             const Model& model, std::int64_t largest_batch, const Run& run) {
+std::vector<Remedy> remedies(const JobOptions& job, const Answer& asked, const Gpu& gpu,
+                             const Model& model, std::int64_t largest_batch, const Evaluate& run) {
   std::vector<Remedy> found;
   if (asked.as_run.fits == true) {
     found.push_back({"dropping the model's outputs before the backward pass", "", true,
@@ -144,7 +146,7 @@ std::vector<Remedy> remedies(const Job& job, const Answer& asked, const Gpu& gpu
       gpu.usable_bytes;
   for (const Change& change : changes_to(job, gpu, is_fragmented)) {
     // Weights that are left as they are may be narrower than fp32.
-    Job narrowest = change.job;
+    JobOptions narrowest = change.job;
     if (narrowest.dtype.empty()) {
       const Bytes bytes = asked.breakdown.most[static_cast<int>(Kind::kParameters)];
       narrowest.dtype = bytes >= 4 * model.parameters ? "fp32" : "int8";

@@ -11,7 +11,7 @@
 namespace vramgov::estimate {
 
 // Runs a job for the card in question. Nothing if the model cannot run that way.
-using Run = std::function<std::optional<Answer>(const Job&)>;
+using Evaluate = std::function<std::optional<Answer>(const JobOptions&)>;
 
 struct Largest {
   std::optional<std::int64_t> size;  // 0 if not even one sample fits; nothing if unknown
@@ -19,8 +19,8 @@ struct Largest {
 };
 
 // Exact up to `exact_up_to`, and within one part in that many above. `asked` is `job`'s run.
-Largest largest_batch(const Job& job, const Answer& asked, const Gpu& gpu, int exact_up_to,
-                      const Run& run);
+Largest largest_batch(const JobOptions& job, const Answer& asked, const Gpu& gpu, int exact_up_to,
+                      const Evaluate& run);
 
 struct Remedy {
   std::string change;   // in words
@@ -35,7 +35,7 @@ struct Model {
 };
 
 // The single changes that make `job` fit, the exact ones first.
-std::vector<Remedy> remedies(const Job& job, const Answer& asked, const Gpu& gpu,
-                             const Model& model, std::int64_t largest_batch, const Run& run);
+std::vector<Remedy> remedies(const JobOptions& job, const Answer& asked, const Gpu& gpu,
+                             const Model& model, std::int64_t largest_batch, const Evaluate& run);
 
 }  // namespace vramgov::estimate

@@ -19,7 +19,7 @@ std::span<const Event> last_step(const Trace& trace) {
           trace.events.end()};
 }
 
-// For each older block that the step frees, the one of its own that takes that block's place.
+// For each older block that the step frees, the step's own block that replaces it.
 std::optional<std::vector<Succession>> successions(const Trace& trace,
                                                    std::span<const Event> step) {
   std::vector<bool> left(trace.blocks.size());

@@ -14,8 +14,8 @@ namespace vramgov::journal {
 enum Setting : std::size_t { kBudget, kMinMicroBatch, kMaxMicroBatch, kKeepFree, kMaxWait };
 inline constexpr std::size_t kSettings = 5;
 
-// Bytes, samples or milliseconds, in which more means more. kUnlimited is "none", a budget of 0 is
-// "min", and kDeviceDefault is the `keep_free` of a policy that names none.
+// Bytes, samples or milliseconds; a larger value allows more. kUnlimited is "none", a budget of 0
+// is "min", and kDeviceDefault is the `keep_free` of a policy that names none.
 using Settings = std::array<std::int64_t, kSettings>;
 inline constexpr std::int64_t kDeviceDefault = -1;
 

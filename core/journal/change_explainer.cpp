@@ -64,7 +64,7 @@ ChangeExplainer::Reason ChangeExplainer::explain(const Moment& before, const Mom
   const Bytes old_bytes = before.circumstances.planned_bytes;
   const Bytes new_bytes = now.circumstances.planned_bytes;
   const bool room_agrees = fell ? new_bytes < old_bytes : new_bytes > old_bytes;
-  // Free memory is never still, and far above the peak it decides nothing.
+  // Free memory always fluctuates. Far above the peak, a change in it has no effect on the plan.
   const bool room_matters =
       std::abs(new_bytes - old_bytes) > old_bytes / 50 &&
       std::min(old_bytes, new_bytes) < 2 * std::max(before.step.peak_bytes, now.step.peak_bytes);

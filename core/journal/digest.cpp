@@ -10,7 +10,7 @@ namespace vramgov::journal {
 namespace {
 
 constexpr std::size_t kMostKinds = 32;
-// Of a time or a step: beyond it, a whole number of millionths overflows.
+// The largest time or step. Beyond it, a whole number of millionths overflows.
 constexpr double kLargest = 9e12;
 
 struct Parsed {

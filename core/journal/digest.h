@@ -1,4 +1,4 @@
-// What a track's lines come to: curves, and events by kind.
+// A summary of a track's lines: curves, and events by kind.
 #pragma once
 
 #include <array>

@@ -38,7 +38,7 @@ std::vector<LogFile> open_parts(const Path& track);
 inline constexpr Bytes kLongestLineBytes = kMiB;
 
 // The lines that start at `offset` or later, without their line feeds, until `visit` returns false.
-// Of a longer line than the longest, only a part is given.
+// A line over the length limit is truncated.
 void for_each_line(const LogFile& file, Bytes offset,
                    const std::function<bool(std::string_view)>& visit);
 

@@ -10,7 +10,7 @@ namespace {
 
 bool is_blank(char letter) { return letter == ' ' || letter == '\t' || letter == '\r'; }
 
-// Of the UTF-8 character that `text` starts with, or 0 if there is none.
+// The length of the UTF-8 character that `text` starts with, or 0 if there is none.
 std::size_t character_length(std::string_view text) {
   const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
   const unsigned lead = byte(0);

@@ -55,7 +55,7 @@ class TrackReader {
 };
 
 Track read_track(const Path& folder, const Extent& extent) {
-  // Asked first, since a writer that lets go has written all that it will.
+  // Check the lock first: a writer that has released it has written everything.
   const std::optional<bool> is_running = FileLock::is_taken(lock_of(folder));
   const std::vector<LogFile> files = open_parts(folder);
   Bytes skipped_bytes = -extent.last_bytes;

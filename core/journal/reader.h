@@ -29,7 +29,7 @@ struct Track {
   std::int64_t newer_lines = 0;  // of a later version of the format
 };
 
-// All tracks together keep to these.
+// Limits for all tracks together.
 struct Extent {
   std::size_t points = 0;         // of a curve
   std::size_t events = 0;         // of a kind

@@ -10,7 +10,7 @@ namespace {
 constexpr double kSampleSeconds = 1;
 // The host may be so many steps ahead of the card before a loss goes unrecorded.
 constexpr std::size_t kSlots = 256;
-// A program that takes no news for long still finds the latest.
+// If the program does not fetch its log lines, only the latest are kept.
 constexpr std::size_t kMostNews = 64;
 
 // A card holds what torch has reserved. The CPU's budget counts tensors, not the arena's cache.
@@ -69,7 +69,7 @@ bool Recorder::begin_step(std::int64_t number) {
   return has_news();
 }
 
-bool Recorder::end_step(const Outcome& outcome, const Usage& usage, const Room& room) {
+bool Recorder::end_step(const StepSummary& outcome, const Usage& usage, const Room& room) {
   const double now_seconds = steady_seconds();
   total_retries_ += outcome.retries;
   Step step = {

@@ -15,7 +15,7 @@
 namespace vramgov::journal {
 
 // What the framework knows of a step that has ended.
-struct Outcome {
+struct StepSummary {
   std::optional<double> loss;  // with none, that of `request_loss`
   std::span<const int> pieces;
   int retries = 0;
@@ -31,8 +31,8 @@ struct News {
   std::string text;
 };
 
-// Until it is opened it writes nothing, and only has news. It serves one thread, though any may
-// call `note` and `set_budget`.
+// Until it is opened it writes nothing, and only gives log lines. It serves one thread, though any
+// may call `note` and `set_budget`.
 class Recorder {
  public:
   // `limit_bytes` gives the budget of `vramgov.limit` or `vramgov run`, on any thread.
@@ -48,9 +48,9 @@ class Recorder {
   // Has the card send the float at `loss` when `stream` gets there, for the next `end_step`.
   void request_loss(Address loss, Address stream);
 
-  // Each returns whether there is a change to take, or news.
+  // Each returns whether a change of settings or a log line is waiting.
   bool begin_step(std::int64_t number);
-  bool end_step(const Outcome& outcome, const Usage& usage, const Room& room);
+  bool end_step(const StepSummary& outcome, const Usage& usage, const Room& room);
   // For a step that waits. It records a sample now and then.
   bool wait(const Usage& usage, const Room& room);
 

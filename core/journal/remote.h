@@ -13,10 +13,10 @@ namespace vramgov::journal {
 // Answers on a thread of its own, so a long step does not keep the caller waiting.
 class Listener {
  public:
-  // Gets a valid change, and returns what is granted of it.
+  // Is given a valid change, and returns the part of it that is granted.
   using Handler = std::function<Change(const Change&)>;
 
-  // It can be called from now on, and answers once it has started.
+  // The socket accepts calls at once. They are answered after `start`.
   Listener();
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
@@ -32,7 +32,7 @@ class Listener {
   std::unique_ptr<State> state_;
 };
 
-// Who a `start` record says that the job is.
+// The job's identity, as its `start` record gives it.
 struct Recipient {
   std::string address;
   std::string host;

@@ -38,11 +38,11 @@ class Writer {
   void add(std::string_view kind, const Fields& fields, double time = wall_seconds());
   std::size_t late_steps() const;
 
-  // Each waits for what is queued, but not for long.
+  // Each waits briefly for the queued records to be written.
   void flush();
   void close();
 
-  // Why the journal has stopped. It is told once.
+  // Why the journal has stopped. Only the first call returns it.
   std::optional<std::string> take_failure();
 
  private:

@@ -33,7 +33,7 @@ Trouble Chaos::at(std::int64_t step) const {
   };
   const std::int64_t window = step / window_steps;
   const std::int64_t offset = step % window_steps;
-  // A level lasts from its place in one window to the next one's place.
+  // The neighbour keeps a size from its random step in one window until that of the next.
   const auto level = [&](Draw draw, std::int64_t end) {
     return below(end, draw, window + (offset >= below(window_steps, draw, window, 1) ? 1 : 0));
   };

@@ -7,7 +7,7 @@
 
 namespace vramgov {
 
-// What befalls one step.
+// The disturbances of one step.
 struct Trouble {
   Bytes neighbour_bytes = 0;  // held from its start
   Bytes spike_bytes = 0;      // on top of that
@@ -32,7 +32,7 @@ struct Chaos {
   std::uint64_t life = 0;
 };
 
-// A card refuses a neighbour what it lacks, but without RAM the kernel kills somebody. Throws
+// A full GPU refuses an allocation, but when RAM runs out the kernel kills a process. Throws
 // InvalidInput if this much is not safe to take.
 void check_neighbour_ram(Bytes size_bytes);
 

@@ -28,14 +28,14 @@ char isolating_flag(const std::vector<std::string>& command) {
   return 0;
 }
 
-std::vector<Escapee> EscapeMonitor::look(double now_seconds, bool afresh) {
+std::vector<Escapee> EscapeMonitor::poll(double now_seconds, bool afresh) {
   const std::vector<int> alive = processes_.list();
   const auto is_gone = [&](int pid) { return !std::ranges::binary_search(alive, pid); };
   std::erase_if(settled_, [&](int pid) { return afresh || is_gone(pid); });
   for (const int pid : alive) {
     if (settled_.contains(pid) || reported_.contains(pid)) continue;
     const std::string mappings = mappings_of(pid);
-    if (mappings.find(board_name_) != std::string::npos) {
+    if (mappings.find(status_name_) != std::string::npos) {
       settled_.insert(pid);
       suspects_.erase(pid);
     } else if (mappings.find("/libtorch_python.so") != std::string::npos) {

@@ -19,16 +19,16 @@ struct Escapee {
   std::optional<int> pid;  // if it is still there
 };
 
-// Every Python that we reach maps the board as it starts, so one that has torch mapped and not the
-// board has escaped, as it does when its environment is cleared.
+// Every Python that we reach maps the status page as it starts, so one that has torch mapped and
+// not the status page has escaped, as it does when its environment is cleared.
 class EscapeMonitor {
  public:
-  EscapeMonitor(int root_pid, std::string board_name)
-      : processes_(root_pid), board_name_(std::move(board_name)) {}
+  EscapeMonitor(int root_pid, std::string status_name)
+      : processes_(root_pid), status_name_(std::move(status_name)) {}
 
-  // Those newly found. `afresh` also looks at processes that were in order, since one may have
-  // replaced itself with another program.
-  std::vector<Escapee> look(double now_seconds, bool afresh);
+  // The newly found ones. `afresh` also checks processes that have passed before, since one may
+  // have replaced itself with another program.
+  std::vector<Escapee> poll(double now_seconds, bool afresh);
 
  private:
   struct Suspect {
@@ -38,7 +38,7 @@ class EscapeMonitor {
   };
 
   Descendants processes_;
-  std::string board_name_;
+  std::string status_name_;
   std::set<int> settled_;
   std::set<int> reported_;
   std::map<int, Suspect> suspects_;

@@ -22,11 +22,11 @@ class Holder {
   Holder(const Holder&) = delete;
   Holder& operator=(const Holder&) = delete;
 
-  // So much of each device. If it throws, nothing is held.
+  // Reserves this much on each device. If it throws, nothing is held.
   void take(const Request& request, const Pause& pause);
-  // The same, less what the user's holders have for any job.
+  // Like `take`, but counts what the user's `vramgov hold` processes have already.
   void top_up(const Request& request, const Pause& pause);
-  // Answers jobs. Returns after one, a signal, `wake` or the time.
+  // Serves jobs' requests. Returns after one request, a signal, `wake` or the timeout.
   void serve(double seconds, const Descriptor& wake = Descriptor());
 
   const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }
@@ -47,7 +47,7 @@ struct Hold {
   std::optional<Bytes> bytes;
 };
 
-// Those of this user, on the device with that identity.
+// This user's holds on the device with that identity.
 std::vector<Hold> list_holds(const std::string& identity);
 
 // The job's side. They throw Error if a holder fails them.

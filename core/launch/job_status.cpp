@@ -9,61 +9,61 @@ namespace vramgov {
 namespace {
 
 constexpr int kBeingTaken = -1;
-enum AutopsyState : int { kNone, kBeingWritten, kWritten };
+enum OomReportState : int { kNone, kBeingWritten, kWritten };
 
 }  // namespace
 
-std::string Terms::text() const {
+std::string JobLimits::text() const {
   std::ostringstream out;
-  out << name << ' ' << board_path << ' ' << allowance.budget_bytes << ' ' << allowance.spill_bytes
+  out << name << ' ' << status_path << ' ' << allowance.budget_bytes << ' ' << allowance.spill_bytes
       << ' ' << std::quoted(allowance.spill_folder) << ' ' << any_card;
   for (const std::string& device : devices) out << ' ' << device;
   return out.str();
 }
 
-Terms Terms::from_text(const std::string& text) {
-  Terms terms;
-  Allowance& allowed = terms.allowance;
+JobLimits JobLimits::from_text(const std::string& text) {
+  JobLimits limits;
+  Allowance& allowed = limits.allowance;
   std::istringstream in(text);
-  in >> terms.name >> terms.board_path >> allowed.budget_bytes >> allowed.spill_bytes >>
-      std::quoted(allowed.spill_folder) >> terms.any_card;
-  for (std::string device; in >> device;) terms.devices.push_back(device);
-  if (terms.devices.empty()) throw Error("VRAMGOV_RUN is not as `vramgov run` has set it");
-  return terms;
+  in >> limits.name >> limits.status_path >> allowed.budget_bytes >> allowed.spill_bytes >>
+      std::quoted(allowed.spill_folder) >> limits.any_card;
+  for (std::string device; in >> device;) limits.devices.push_back(device);
+  if (limits.devices.empty()) throw Error("VRAMGOV_RUN is not as `vramgov run` has set it");
+  return limits;
 }
 
-void JobStatus::Seat::vacate() {
+void JobStatus::ProcessEntry::release() {
   gauge.show(0, 0);
   pid = 0;
 }
 
-Gauge* JobStatus::take_seat(std::size_t device) {
-  for (Seat& seat : seats) {
-    if (int free = 0; !seat.pid.compare_exchange_strong(free, kBeingTaken)) continue;
-    seat.device = device;
-    seat.pid = own_pid();
-    return &seat.gauge;
+Gauge* JobStatus::add_process(std::size_t device) {
+  for (ProcessEntry& entry : processes) {
+    if (int free = 0; !entry.pid.compare_exchange_strong(free, kBeingTaken)) continue;
+    entry.device = device;
+    entry.pid = own_pid();
+    return &entry.gauge;
   }
   return nullptr;
 }
 
-void JobStatus::leave(const Autopsy& autopsy) {
-  const std::string both = autopsy.text + '\0' + autopsy.json + '\0';
+void JobStatus::post_oom_report(const OomReport& report) {
+  const std::string both = report.text + '\0' + report.json + '\0';
   int state = kNone;
-  if (both.size() > autopsy_texts.size() ||
-      !autopsy_state.compare_exchange_strong(state, kBeingWritten)) {
+  if (both.size() > oom_report_texts.size() ||
+      !oom_report_state.compare_exchange_strong(state, kBeingWritten)) {
     return;
   }
-  both.copy(autopsy_texts.data(), both.size());
-  autopsy_state = kWritten;
+  both.copy(oom_report_texts.data(), both.size());
+  oom_report_state = kWritten;
 }
 
-std::optional<JobStatus::Autopsy> JobStatus::take_autopsy() {
-  if (autopsy_state != kWritten) return std::nullopt;
-  Autopsy autopsy = {autopsy_texts.data(), {}};
-  autopsy.json = &autopsy_texts.at(autopsy.text.size() + 1);
-  autopsy_state = kNone;
-  return autopsy;
+std::optional<JobStatus::OomReport> JobStatus::take_oom_report() {
+  if (oom_report_state != kWritten) return std::nullopt;
+  OomReport report = {oom_report_texts.data(), {}};
+  report.json = &oom_report_texts.at(report.text.size() + 1);
+  oom_report_state = kNone;
+  return report;
 }
 
 }  // namespace vramgov

@@ -11,26 +11,26 @@
 
 namespace vramgov {
 
-// Goes down in the environment, so a limit holds even in a process that outlives `run`.
-struct Terms {
+// Passed to the job in its environment, so they hold even in a process that outlives `run`.
+struct JobLimits {
   std::string text() const;
-  static Terms from_text(const std::string& text);
+  static JobLimits from_text(const std::string& text);
 
-  std::string name;  // of the board, and the scope of the job's own reservation
-  std::string board_path;
+  std::string name;  // of the status page, and the scope of the job's own reservation
+  std::string status_path;
   Allowance allowance;
-  // The identities of the devices, in the order of the board's tallies.
+  // The identities of the devices, in the order of the status page's tallies.
   std::vector<std::string> devices;
   bool any_card = false;  // whether cards that are not listed are covered too
 };
 
-// Comes back in shared memory, so that it survives a process that is killed.
+// The status page: what the job reports. It is in shared memory, which outlives a killed process.
 struct JobStatus {
   static constexpr std::size_t kMostDevices = 64;
 
   // One process on one device.
-  struct Seat {
-    void vacate();
+  struct ProcessEntry {
+    void release();
 
     std::atomic<int> pid;  // 0 while it is free
     std::atomic<std::size_t> device;
@@ -38,24 +38,24 @@ struct JobStatus {
   };
 
   // Why a process ran out of memory.
-  struct Autopsy {
+  struct OomReport {
     std::string text;
     std::string json;
   };
 
   // Null if all are taken.
-  Gauge* take_seat(std::size_t device);
+  Gauge* add_process(std::size_t device);
   // Does nothing if one is there already, or if it is too long.
-  void leave(const Autopsy& autopsy);
-  std::optional<Autopsy> take_autopsy();
+  void post_oom_report(const OomReport& report);
+  std::optional<OomReport> take_oom_report();
 
   std::atomic<bool> python_started;  // first, where sitecustomize.py sets it
-  std::atomic<int> members;          // that have imported torch
+  std::atomic<int> attached;         // that have imported torch
   std::atomic<int> failures;
   std::array<Tally, kMostDevices + 1> tallies;  // the last is for cards that are not listed
-  std::array<Seat, 1024> seats;
-  std::atomic<int> autopsy_state;
-  std::array<char, 64 * kKiB> autopsy_texts;  // each ends with a zero
+  std::array<ProcessEntry, 1024> processes;
+  std::atomic<int> oom_report_state;
+  std::array<char, 64 * kKiB> oom_report_texts;  // each ends with a zero
 };
 
 }  // namespace vramgov

@@ -7,7 +7,7 @@ std::string lower_tier(bool on_cpu) { return on_cpu ? "on disk" : "in host memor
 
 }  // namespace
 
-std::string describe_terms(const Allowance& allowance, const std::string& where, bool on_cpu) {
+std::string describe_limits(const Allowance& allowance, const std::string& where, bool on_cpu) {
   const bool has_budget = allowance.budget_bytes < kUnlimited;
   std::string text = "caps apply per process and device: each process may take " +
                      (has_budget ? format_size(allowance.budget_bytes) : "what is free") + " on " +

@@ -26,7 +26,7 @@ struct Rig {
     return all;
   }
   void give_back(const std::vector<Taken>& all) {
-    for (const Taken& each : all) each.give_back(heap, card);
+    for (const Taken& taken : all) taken.give_back(heap, card);
   }
 
   FakeCard card;

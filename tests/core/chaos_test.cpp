@@ -45,7 +45,8 @@ TEST(another_life_changes_the_kills_alone) {
 
 TEST(a_job_comes_back_unless_it_failed_by_itself_or_was_stopped_through_us) {
   const auto restarts = [](int status, int received = 0) {
-    return reason_to_restart({status, 0}, [&](int one) { return one == received; }).has_value();
+    return reason_to_restart({status, 0}, [&](int signal) { return signal == received; })
+        .has_value();
   };
   CHECK(restarts(128 + SIGKILL) && restarts(128 + SIGSEGV) && restarts(kLostContextStatus));
   CHECK(restarts(kSavedStatus) && restarts(128 + SIGKILL, SIGUSR1));

@@ -69,8 +69,8 @@ TEST(copies_and_fills_agree_with_real_memory) {
 }
 
 TEST(contents_keep_only_the_pages_used_last) {
-  constexpr std::size_t kPage = Contents::kPageBytes;
-  Contents contents(4 * kPage);
+  constexpr std::size_t kPage = ShadowMemory::kPageBytes;
+  ShadowMemory contents(4 * kPage);
   const std::byte one{1};
   std::byte read{};
   for (Address page = 0; page < 100; ++page) {

@@ -203,7 +203,7 @@ TEST(the_largest_batch_is_found_in_few_runs) {
     const auto need = [&](std::int64_t size) {
       return std::max(flat_bytes, flat_bytes * 3 / 5 + size * sample_bytes);
     };
-    const Run run = [&](const Job& job) {
+    const Evaluate run = [&](const JobOptions& job) {
       Answer answer;
       answer.needed_bytes = need(job.batch_size);
       answer.fits = answer.needed_bytes <= gpu.usable_bytes;
@@ -212,7 +212,7 @@ TEST(the_largest_batch_is_found_in_few_runs) {
       ++runs;
       return answer;
     };
-    Job job;
+    JobOptions job;
     job.batch_size = 1 + random() % 64;
     const std::int64_t size =
         largest_batch(job, run(job).value_or(Answer{}), gpu, 1000, run).size.value_or(-1);
@@ -225,7 +225,7 @@ TEST(the_largest_batch_is_found_in_few_runs) {
 TEST(there_is_no_largest_batch_where_memory_stops_growing_or_runs_have_gaps) {
   int runs = 0;
   std::optional<bool> verdict = true;
-  const Run run = [&](const Job& job) {
+  const Evaluate run = [&](const JobOptions& job) {
     Answer answer;
     answer.needed_bytes = std::min<Bytes>(job.batch_size, 500) * kMiB;
     answer.breakdown.most[static_cast<int>(Kind::kActivations)] = answer.needed_bytes;
@@ -233,7 +233,7 @@ TEST(there_is_no_largest_batch_where_memory_stops_growing_or_runs_have_gaps) {
     ++runs;
     return answer;
   };
-  Job job;
+  JobOptions job;
   job.batch_size = 8;
   Answer asked = run(job).value_or(Answer{});
   const Largest flat = largest_batch(job, asked, find_gpu("8G"), 32, run);
@@ -244,7 +244,7 @@ TEST(there_is_no_largest_batch_where_memory_stops_growing_or_runs_have_gaps) {
 }
 
 TEST(names_and_counts_as_people_type_them) {
-  Job job;
+  JobOptions job;
   job.dtype = " torch.BFloat16\r\n";
   job.optimizer = "AdamW_8bit";
   CHECK(checked(job).dtype == "bf16" && checked(job).optimizer == "8-bit");

@@ -68,7 +68,7 @@ TEST(a_block_takes_the_rest_of_both_tiers_from_a_file_full_of_holes) {
   heap.set_allowance({kMiB, kMiB});
   const Block ballast = take(heap, kMiB);
   std::vector<Block> small(16);
-  for (Block& each : small) std::ranges::fill(each = take(heap, 64 * kKiB), 1);
+  for (Block& slot : small) std::ranges::fill(slot = take(heap, 64 * kKiB), 1);
   for (std::size_t i = 0; i < small.size(); i += 2) heap.deallocate(small[i].data());
   heap.deallocate(ballast.data());
   CHECK(take(heap, 3 * kMiB / 2 + 1).empty());

@@ -74,8 +74,8 @@ TEST(what_the_driver_keeps_is_not_shown_as_used) {
 
 TEST(processes_are_read_right_from_any_driver) {
   const auto card = NvmlDevice::find("abc");
-  for (const Driver each : {Driver{true, 32}, Driver{false, 24}}) {
-    driver = each;
+  for (const Driver version : {Driver{true, 32}, Driver{false, 24}}) {
+    driver = version;
     const auto tenants = (card ? card->tenants() : std::nullopt).value_or(std::vector<Tenant>{});
     CHECK(tenants.size() == kProcesses && !tenants[0].used_bytes);
     for (int index = 1; index < std::ssize(tenants); ++index) {

@@ -55,7 +55,7 @@ Recipient recipient_in(const FakeRoot& run) {
 
 void end_step(Recorder& recorder) {
   const std::array pieces = {4};
-  Outcome outcome;
+  StepSummary outcome;
   outcome.pieces = pieces;
   recorder.end_step(outcome, {}, {});
 }

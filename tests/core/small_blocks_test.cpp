@@ -26,7 +26,7 @@ TEST(blocks_are_aligned_apart_and_counted_to_the_byte) {
       std::swap(live[random() % live.size()], live.back());
       const std::span<char> block = live.back();
       const auto mark = static_cast<char>(reinterpret_cast<Address>(block.data()) >> 6);
-      CHECK(std::ranges::all_of(block, [&](char one) { return one == mark; }));
+      CHECK(std::ranges::all_of(block, [&](char byte) { return byte == mark; }));
       blocks.deallocate(block.data());
       total_bytes -= std::ssize(block);
       live.pop_back();

@@ -45,9 +45,9 @@ Saved save(Store& store, std::int64_t step) {
 // The newest step, after checking that every checkpoint is whole and is its own step's.
 std::int64_t newest_step(const Path& folder) {
   const std::vector<Checkpoint> all = list_checkpoints(folder);
-  for (const Checkpoint& one : all) {
-    CHECK(find_problem(one).empty());
-    CHECK(read(one.path / "b") == contents_of(one.manifest.step, 1));
+  for (const Checkpoint& checkpoint : all) {
+    CHECK(find_problem(checkpoint).empty());
+    CHECK(read(checkpoint.path / "b") == contents_of(checkpoint.manifest.step, 1));
   }
   return all.empty() ? 0 : all.front().manifest.step;
 }
@@ -109,9 +109,9 @@ TEST(the_checksum_is_crc32c_however_the_bytes_are_cut) {
   CHECK(sum_of("123456789") == 0xE3069283);
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::string text(200000, 0);
-  for (char& one : text) one = static_cast<char>(random());
+  for (char& byte : text) byte = static_cast<char>(random());
   std::uint32_t by_byte = 0;
-  for (const char& one : text) by_byte = sum_of({&one, 1}, by_byte);
+  for (const char& byte : text) by_byte = sum_of({&byte, 1}, by_byte);
   for (int round = 0; round < 50; ++round) {
     const std::size_t cut = random() % text.size();
     const std::string_view first(text.data(), cut);
@@ -297,7 +297,7 @@ TEST(a_followers_files_count_only_once_the_first_rank_commits) {
     Save own(first, 5, {{"a", std::ssize(text)}}, 0);
     second.follow(first.ticket());
     Save other(second, 5, {{"b", std::ssize(text)}}, 0);
-    for (Save* one : {&own, &other}) one->append(std::as_bytes(std::span(text)));
+    for (Save* rank : {&own, &other}) rank->append(std::as_bytes(std::span(text)));
     const std::vector<FileEntry> files = other.finish();
     other.abandon();
     CHECK(newest_step(root.path()) == 0);

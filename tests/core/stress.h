@@ -28,7 +28,7 @@ void stress(int operations, const Take& take, const Give& give) {
           held.push_back(*taken);
         }
       }
-      for (const auto& each : held) give(each);
+      for (const auto& block : held) give(block);
     });
   }
 }

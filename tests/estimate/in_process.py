@@ -7,10 +7,10 @@ import torch
 
 from vramgov import _core, _torch, dryrun
 from vramgov._estimate.child import batches, setup, sources, tasks
+from vramgov._estimate.child.estimator import ModelEstimator
 from vramgov._estimate.child.recorder import Recorder
-from vramgov._estimate.child.study import Study
+from vramgov._estimate.pickling import pack
 from vramgov._estimate.request import Request, settings_of
-from vramgov._estimate.shipping import pack
 
 PLENTY = 32 << 40
 
@@ -23,7 +23,7 @@ class Estimator:
         self.recorder = Recorder()
 
     def request(self, model, search=False, inputs=None, loss=None, **options):
-        job = _core.Job()
+        job = _core.JobOptions()
         for name in settings_of(job).keys() & options.keys():
             setattr(job, name, options.pop(name))
         if isinstance(model, torch.nn.Module):
@@ -34,7 +34,7 @@ class Estimator:
         return request, {} if isinstance(model, str) else model.to_dict()
 
     def __call__(self, model, **options):
-        *_, last = Study(self.recorder, *self.request(model, **options)).answers()
+        *_, last = ModelEstimator(self.recorder, *self.request(model, **options)).answers()
         return last
 
 

@@ -194,7 +194,7 @@ def test_a_joined_encoder_and_decoder_trains_without_its_token_ids(estimate):
     assert "labels 1x128" in estimate(config)["settings"]["inputs"]
 
 
-def test_a_live_module_with_habits(estimate):
+def test_a_live_module_with_unusual_code(estimate):
     class Shifted(nn.Module):
         def __init__(self):
             super().__init__()
@@ -271,7 +271,7 @@ def test_fusing_adam_leaves_it_adam(estimate):
 
 
 @pytest.mark.parametrize("name", ["Remembering", "Sized", "lazy"])
-def test_models_with_habits(estimate, name):
+def test_models_with_unusual_code(estimate, name):
     shape = (1, 28, 28) if name == "Sized" else (1024,)
     found = estimate(f"estimate.models:{name}", batch_size=512, input_shape=shape)
     assert found["at_most"]["optimizer_state_bytes"] == 8 * found["parameters"] > 0

@@ -10,7 +10,7 @@ import pytest
 
 import vramgov
 from vramgov._cli.main import main
-from vramgov._estimate.scripts import Script
+from vramgov._estimate.scripts import ScriptEstimator
 
 MIB = 2**20
 START = """
@@ -57,7 +57,7 @@ def test_the_figures_are_those_that_the_script_would_see(script, make_gpu):
     assert [(layer["name"], layer["type"]) for layer in found.heaviest_layers][2] == ("1", "ReLU")
 
 
-def test_a_script_with_all_the_usual_habits_changes_nothing(script, capfd):
+def test_a_script_with_all_the_usual_side_effects_changes_nothing(script, capfd):
     with socket.create_server(("127.0.0.1", 0)) as tracker:
         tracker.setblocking(False)
         command = script(f"""
@@ -115,7 +115,7 @@ def test_a_script_that_does_not_fit_shows_its_need_and_its_largest_batch(script)
 
 
 def test_a_search_that_runs_out_of_time_keeps_its_best(script, monkeypatch):
-    launch, outcomes = Script._launch, []
+    launch, outcomes = ScriptEstimator._launch, []
 
     def launch_once_and_repeat_it_once(self, job, room_bytes):
         if len(outcomes) == 2:
@@ -124,7 +124,7 @@ def test_a_search_that_runs_out_of_time_keeps_its_best(script, monkeypatch):
         outcomes[0].messages[0]["fields"]["smallest_bytes"] += 1  # as a larger batch would
         return outcomes[0]
 
-    monkeypatch.setattr(Script, "_launch", launch_once_and_repeat_it_once)
+    monkeypatch.setattr(ScriptEstimator, "_launch", launch_once_and_repeat_it_once)
     command = [*script("import torch\ntorch.empty(2**28, device='cuda')"), "{batch}"]
     found = vramgov.estimate(command=command, gpu="1.75GiB", batch_size=100)
     assert found.largest_batch > 100 and "too late" in found.notes[-1]

@@ -122,11 +122,11 @@ def hand_over_again_and_again():
     tolerance = 0 if dryrun.active() else 64 * MIB
     memory = _memory.attach(torch.device("cuda"))
     memory.supply()
-    member = _core.Member.join(os.environ["VRAMGOV_RUN"])
+    process = _core.JobProcess.join(os.environ["VRAMGOV_RUN"])
     with greedy_neighbour() as ask:
         for _ in range(100):
             with holding("512M") as holder:
-                member.enlist(memory.native)  # the holder gives up its context
+                process.apply_limits(memory.native)  # the holder gives up its context
                 time.sleep(0 if dryrun.active() else 0.2)
                 before = ask("grab")
                 tensor = torch.empty(480 * MIB, dtype=torch.uint8, device="cuda")

@@ -33,10 +33,10 @@ def test_a_plain_program_is_recorded_and_its_death_explained(gpu, tmp_path):
     assert min(own[spike : spike + 4]) <= own[spike] - 900 * MIB
     assert 1024 * MIB <= samples[spike + 1]["neighbour_bytes"] < 2200 * MIB
     assert samples[spike]["budget_bytes"] == 2048 * MIB
-    *_, refused, autopsy, end = (
+    *_, refused, oom, end = (
         record for record in records(tmp_path, None, "run-cuda0") if "text" in record
     )
-    assert (refused["kind"], autopsy["report"]["module"], end["status"]) == ("refused", "1", 1)
+    assert (refused["kind"], oom["report"]["module"], end["status"]) == ("refused", "1", 1)
 
 
 @pytest.mark.whole_gpu

@@ -30,7 +30,7 @@ struct Options {
   char** command = nullptr;
 };
 
-struct Outcome {
+struct ExitReport {
   int status = 0;
   std::string problem;
   std::vector<std::string> changed;
@@ -61,7 +61,7 @@ void require_paths() {
   }
 }
 
-Outcome supervise(const Options& options) {
+ExitReport supervise(const Options& options) {
   require_paths();
   std::vector<char*> environment;
   for (char** variable = environ; *variable != nullptr; ++variable) {
@@ -73,17 +73,17 @@ Outcome supervise(const Options& options) {
 
   Scratch scratch(options.temp_folder, options.limit);
   report("scratch", scratch.path());
-  World world(scratch, options.shared, options.online);
+  SandboxState sandbox(scratch, options.shared, options.online);
   const std::vector<Rule> rules = all_rules();
   const std::string probe = joined(scratch.path(), "probe");
   const pid_t child = launch(command, rules, probe);
 
-  Outcome outcome;
+  ExitReport outcome;
   try {
-    Tracer tracer(world, rules, child);
+    Tracer tracer(sandbox, rules, child);
     const Watchdog watchdog(options.parent, child, scratch, outcome.problem);
     outcome.status = tracer.run([&] {
-      if (status_of(probe) || !status_of(world.files.tree().copy_of(probe))) {
+      if (status_of(probe) || !status_of(sandbox.files.tree().copy_of(probe))) {
         throw Error("a trial write was not redirected. This system's ptrace is incomplete.");
       }
       report("started", "");
@@ -91,8 +91,8 @@ Outcome supervise(const Options& options) {
   } catch (const Error& error) {
     outcome.problem = error.what();
   }
-  outcome.changed = world.files.tree().changes(kMostReported);
-  outcome.blocked = world.blocked;
+  outcome.changed = sandbox.files.tree().changes(kMostReported);
+  outcome.blocked = sandbox.blocked;
   return outcome;
 }
 
@@ -103,7 +103,7 @@ int main(int count, char** words) {
   using namespace vramgov::sandbox;
   try {
     // Nobody may be reading, so all is cleared away before the long reports.
-    const Outcome outcome = supervise(parse(count, words));
+    const ExitReport outcome = supervise(parse(count, words));
     for (const std::string& path : outcome.changed) report("changed", path);
     for (const std::string& address : outcome.blocked) report("blocked", address);
     if (!outcome.problem.empty()) report("error", outcome.problem);

@@ -27,7 +27,7 @@ _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _ItemResult:
     status: str
     reason: str
     output: str
@@ -100,13 +100,13 @@ class Runner:
         results.begin(item.name, item.limit_seconds * self._time_factor)
         missing = [name for name in item.libraries if importlib.util.find_spec(name) is None]
         if reason := item.skips.get(self._device) or (missing and f"it needs {missing[0]}"):
-            outcome = _Outcome("skipped", reason, "")
+            outcome = _ItemResult("skipped", reason, "")
         else:
             outcome = self._launch(item, "smoke.child", lambda new: results.record(item.name, new))
         seconds = time.monotonic() - began
         results.end(item.name, outcome.status, outcome.reason, seconds, outcome.output)
 
-    def _launch(self, item: Item, module: str, record: Callable[[Any], None]) -> _Outcome:
+    def _launch(self, item: Item, module: str, record: Callable[[Any], None]) -> _ItemResult:
         limit_seconds = item.limit_seconds * self._time_factor
         folder = self._folder / item.name
         folder.mkdir()
@@ -115,7 +115,7 @@ class Runner:
         arguments = item.function, self._device, folder, str(limit_seconds)
         with self._lock, output.open("wb") as log:
             if self._is_stopped:
-                return _Outcome("interrupted", "", "")
+                return _ItemResult("interrupted", "", "")
             process = subprocess.Popen(
                 [sys.executable, "-u", "-m", module, *arguments],
                 env=self._environment_of(item, folder),
@@ -137,12 +137,12 @@ class Runner:
                 process.wait(5)
         text = output.read_text(errors="replace")
         if code is None:
-            return _Outcome("timed out", f"it was killed after {limit_seconds:g} s", text)
+            return _ItemResult("timed out", f"it was killed after {limit_seconds:g} s", text)
         if code or not verdict:
             status = "interrupted" if self._is_stopped else "failed"
             reasons = verdict.get("reason"), f"its process ended with status {code}"
-            return _Outcome(status, "; ".join(filter(None, reasons)), text)
-        return _Outcome(verdict["status"], verdict["reason"], text)
+            return _ItemResult(status, "; ".join(filter(None, reasons)), text)
+        return _ItemResult(verdict["status"], verdict["reason"], text)
 
     def _environment_of(self, item: Item, folder: Path) -> Mapping[str, str]:
         paths = _TOOLS, _TOOLS.parent / "benchmarks", self.environment.get("PYTHONPATH")

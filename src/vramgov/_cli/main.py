@@ -48,13 +48,13 @@ def parse(words: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if words[:1] == [name]:  # the others' imports would only cost time
+        if words[:1] == [name]:  # import only the chosen command, to start quickly
             module = importlib.import_module(f".commands.{name}", __package__)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     # What follows "--" is the user's own command, which argparse must not read.
     end = words.index("--") if "--" in words else len(words)
-    is_all_ours = "--" in words or words[:1] != ["run"]  # whose command may follow without one
+    is_all_ours = "--" in words or words[:1] != ["run"]  # the "--" may be left out
     options = parser.parse_args(_join_units(words[:end]) if is_all_ours else words)
     options.command = words[end + 1 :] if end < len(words) else None
     return options

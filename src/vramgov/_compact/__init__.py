@@ -11,7 +11,7 @@ __all__ = ["make_compact", "state_bytes", "step_bytes", "undo_compact"]
 
 
 def make_compact(model: nn.Module, optimizer: Optimizer) -> None:
-    """In place. A refusal comes before any change."""
+    """Converts the model and optimizer in place. If it raises, nothing has changed."""
     check_training(model, optimizer, None, None, None)
     adam.check(optimizer)
     for device in {

@@ -27,7 +27,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def step_bytes(device: torch.device) -> int:
-    """A slice of weights and one of gradients in float32, and what may come on top of each."""
+    """A step's temporary memory: float32 slices of weights and gradients, and their scratch."""
     return 2 * (4 * _SLICE_ELEMENTS[device.type] + (1 << 20))
 
 
@@ -55,7 +55,7 @@ def check_size(parameter: Tensor, state: State) -> None:
 
 
 def pack(parameter: Tensor, given: State, seed: int) -> State:
-    """From torch's state or from ours, which may be empty or on another device."""
+    """Makes compact state from plain or compact state, which may be empty or on another device."""
     elements, device = parameter.numel(), parameter.device
     step = torch.tensor(float(given.get("step", 0)), dtype=torch.float32, device="cpu")
     state: State = {"step": step, "seed": given.get("seed", seed)}
@@ -102,7 +102,7 @@ def update(states: dict[Tensor, State], group: dict[str, Any], factor: float) ->
         else:
             _update_large(parameter, state, group, factor)
     for (_, device, _), alike in small.items():
-        # Together they take ten floats an element at most, where a slice takes two.
+        # Updating small parameters together takes up to ten floats an element; a slice takes two.
         most_elements, elements, batch = _SLICE_ELEMENTS[device.type] // 5, 0, list[Tensor]()
         for member in alike:
             batch.append(member)
@@ -130,7 +130,7 @@ def _adjusted(gradient: Tensor, weights: Tensor, group: dict[str, Any], factor: 
 def _update_small(
     parameters: list[Any], states: list[State], group: dict[str, Any], factor: float
 ) -> None:
-    """All in one call, since the calls are what takes their time."""
+    """Updates them all in one call, since call overhead dominates for small tensors."""
     sizes = [parameter.numel() for parameter in parameters]
     remainders, parts = ([state[key] for state in states] for key in ("remainder", "moments"))
     weights = (

@@ -36,14 +36,14 @@ def install() -> torch.library.Library:
     kernels[_UNSCALE] = _around(_UNSCALE, _unscale)
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that kernels are being overridden
+        warnings.simplefilter("ignore")  # torch warns when a kernel is overridden
         for name, kernel in kernels.items():
             library.impl(name, kernel, "CPU", with_keyset=True)
     return library
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:
-    """torch calls this kernel too often for it to be replaced."""
+    """Used instead of `copy_`, whose kernel torch calls too often for it to be replaced."""
     result: Tensor = _write(Tensor.copy_, target, source)
     return result
 

@@ -97,11 +97,11 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
         request.name = f"{count:,} parameters"
         return _floor(request.job(), count, card), request
     if asked.command is not None:
-        from .scripts import Script
+        from .scripts import ScriptEstimator
 
         _refuse(given - _FOR_SCRIPTS, "a script, which sets its own")
         words = _describe_script(request, asked)
-        return Script(request, words, *limits).estimate(), request
+        return ScriptEstimator(request, words, *limits).estimate(), request
     from .models import estimate_model
 
     _refuse(given & {"steps"}, "a model")
@@ -115,8 +115,8 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
     return estimate_model(request, *limits), request
 
 
-def _job(asked: SimpleNamespace) -> _core.Job:
-    job = _core.Job()
+def _job(asked: SimpleNamespace) -> _core.JobOptions:
+    job = _core.JobOptions()
     size, times = (
         1 if count is None else count for count in (asked.batch_size, asked.accumulation)
     )
@@ -205,7 +205,7 @@ def _name_model(request: Request, model: Any, inputs: Any, loss: Any, batch_size
         if not request.name:
             raise InvalidInput("the model's name is empty.")
     elif "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from .shipping import pack, samples_in
+        from .pickling import pack, samples_in
 
         if inputs is not None and batch_size is None:
             request.settings["batch_size"] = samples_in(inputs)
@@ -217,7 +217,7 @@ def _name_model(request: Request, model: Any, inputs: Any, loss: Any, batch_size
         )
 
 
-def _floor(job: _core.Job, parameters: int, card: _core.Gpu | None) -> dict[str, Any]:
+def _floor(job: _core.JobOptions, parameters: int, card: _core.Gpu | None) -> dict[str, Any]:
     floor = _core.assess_floor(job, parameters, parameters, card)
     weights_bytes, gradients_bytes, state_bytes = floor.bytes[:3]
     notes = [

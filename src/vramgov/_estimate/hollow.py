@@ -43,7 +43,7 @@ def is_large(value: Any) -> bool:
     )
 
 
-class _Hollow(torch.overrides.TorchFunctionMode):
+class _HollowMode(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -89,6 +89,6 @@ def building() -> Iterator[None]:
         mock.patch.object(nn.init, "orthogonal_", leave),
         mock.patch.object(nn.init, _torch.TRUNCATED_NORMAL, leave),
         nn.modules.module.register_module_module_registration_hook(count),
-        _Hollow(),
+        _HollowMode(),
     ):
         yield

@@ -1,4 +1,4 @@
-"""What the user's code is told of the sandbox that it runs in, and the user of what it missed."""
+"""The sandbox's environment variables, and a hint for code that needed the network."""
 
 from collections.abc import Mapping, Sequence
 

@@ -29,7 +29,7 @@ _TAIL_LINES = 15
 
 
 @dataclass
-class Outcome:
+class ChildResult:
     messages: list[dict[str, Any]]  # the last of each process
     status: int | None  # None if it was stopped
     is_late: bool
@@ -54,7 +54,7 @@ class Outcome:
             return f"was killed by {signal.Signals(-self.status).name}"
         return f"exited with status {self.status}"
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         words = f" Its last output:\n{self.output}" if self.output else ""
         return self._network_hint(words) + words
 
@@ -71,7 +71,7 @@ def launch(
     is_isolated: bool,
     room_bytes: int | None = None,
     network: bool = False,
-) -> Outcome:
+) -> ChildResult:
     gpu = request.card()
     capability = (8, 6) if gpu is None else (gpu.major, gpu.minor)
     # A budget covers the context too.
@@ -89,12 +89,12 @@ def launch(
         env = env if request.on_real_gpu else dry
         (folder / "request").write_bytes(pickle.dumps(request))
         env["VRAMGOV_ESTIMATE"] = str(folder)
-        process: Sandboxed | _Plain
+        process: Sandboxed | _ChildProcess
         if is_isolated:
             env = isolation.environ(env, network)
             process = Sandboxed(command, env, shared=[folder], network=network, output=output)
         else:
-            process = _Plain(command, env, output)
+            process = _ChildProcess(command, env, output)
         is_late = False
         try:
             while (status := process.wait(_POLL_SECONDS)) is None and not is_late:
@@ -105,7 +105,7 @@ def launch(
             process.stop()
         output.seek(max(0, output.seek(0, os.SEEK_END) - _SEARCHED_BYTES))
         text = output.read().decode(errors="replace").strip()
-        return Outcome(
+        return ChildResult(
             [*_messages(folder)],
             status,
             is_late=is_late and status is None,
@@ -142,7 +142,7 @@ def _messages(folder: Path) -> Iterator[dict[str, Any]]:
     return (json.loads(path.read_bytes()) for path in folder.glob("*.json"))
 
 
-class _Plain:
+class _ChildProcess:
     """Our own child, which ends when its stdin closes, as it does if this process is killed."""
 
     def __init__(self, command: Sequence[str], env: dict[str, str], output: IO[bytes]) -> None:

@@ -12,7 +12,7 @@ from .request import Request
 def estimate_model(request: Request, deadline: float, limit: str, network: bool) -> dict[str, Any]:
     paths = [os.getcwd(), *sys.path]  # so that the child finds the modules that we would
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths)))}
-    outcome = launch(
+    child = launch(
         request,
         [sys.executable, "-m", "vramgov._estimate.child"],
         env,
@@ -20,14 +20,14 @@ def estimate_model(request: Request, deadline: float, limit: str, network: bool)
         is_isolated=_runs_users_code(request) and not request.on_real_gpu,
         network=network,
     )
-    outcome.raise_its_error()
-    if not outcome.messages and outcome.is_late:
+    child.raise_its_error()
+    if not child.messages and child.is_late:
         raise Error(f"{request.name} gave no answer within {limit}. Raise --timeout.")
-    if not outcome.messages:
-        raise Error(f"the dry run of {request.name} {outcome.ending()}.{outcome.last_words()}")
-    fields: dict[str, Any] = outcome.messages[0]["fields"]
-    if outcome.status != 0:
-        cause = f"did not end within {limit}" if outcome.is_late else outcome.ending()
+    if not child.messages:
+        raise Error(f"the dry run of {request.name} {child.ending()}.{child.last_output()}")
+    fields: dict[str, Any] = child.messages[0]["fields"]
+    if child.status != 0:
+        cause = f"did not end within {limit}" if child.is_late else child.ending()
         fields["notes"].append(f"The search for what fits {cause}.")
     return fields
 

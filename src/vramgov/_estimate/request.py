@@ -30,7 +30,7 @@ _JOB_FIELDS = (
 class Request:
     source: Source
     name: str
-    settings: dict[str, Any]  # a Job's fields
+    settings: dict[str, Any]  # the fields of a JobOptions
     gpu: str | None = None
     seq_len: int | None = None
     input_shape: tuple[int, ...] | None = None
@@ -49,14 +49,14 @@ class Request:
     def card(self) -> _core.Gpu | None:
         return None if self.gpu is None else _core.find_gpu(self.gpu)
 
-    def job(self) -> _core.Job:
-        job = _core.Job()
+    def job(self) -> _core.JobOptions:
+        job = _core.JobOptions()
         for name, value in self.settings.items():
             setattr(job, name, value)
         return job.checked()
 
 
-def settings_of(job: _core.Job) -> dict[str, Any]:
+def settings_of(job: _core.JobOptions) -> dict[str, Any]:
     return {name: getattr(job, name) for name in _JOB_FIELDS}
 
 

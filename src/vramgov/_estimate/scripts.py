@@ -8,7 +8,7 @@ from typing import Any
 from .. import _attach, _core
 from .._core import Error, InvalidInput
 from . import torchrun
-from .launch import Outcome, launch
+from .launch import ChildResult, launch
 from .request import Request
 from .result import largest_fields, remedy_fields
 
@@ -16,7 +16,7 @@ BATCH = "{batch}"
 _EXACT_UP_TO = 32  # each try starts the script again
 
 
-class Script:
+class ScriptEstimator:
     def __init__(
         self, request: Request, command: Sequence[str], deadline: float, limit: str, network: bool
     ) -> None:
@@ -37,7 +37,7 @@ class Script:
             return fields
         fitting = [job.batch_size] if fields["fits"] else []
 
-        def run(other: _core.Job) -> _core.Answer | None:
+        def run(other: _core.JobOptions) -> _core.Answer | None:
             changed = {
                 key for key, value in self._request.settings.items() if getattr(other, key) != value
             }
@@ -64,16 +64,16 @@ class Script:
             fields["notes"].append(note)
         return fields
 
-    def _measure(self, job: _core.Job) -> dict[str, Any]:
+    def _measure(self, job: _core.JobOptions) -> dict[str, Any]:
         """On a card of the real size, since scripts adapt to it; if that fails, on a roomy one."""
         gpu = self._gpu
         has_room = gpu is not None and gpu.usable_bytes > gpu.context_bytes
-        outcome = self._launch(job, gpu.usable_bytes if gpu and has_room else None)
-        starved = [message for message in outcome.messages if message.get("out_of_memory")]
+        child = self._launch(job, gpu.usable_bytes if gpu and has_room else None)
+        starved = [message for message in child.messages if message.get("out_of_memory")]
         if not starved or not has_room:
-            return self._fields(outcome)
-        if outcome.has_ended_well() and all("fields" in message for message in starved):
-            fields = self._fields(outcome)
+            return self._fields(child)
+        if child.has_ended_well() and all("fields" in message for message in starved):
+            fields = self._fields(child)
             fields["notes"].append(self._on_a_roomy_card(job))
             return fields
         fields = self._fields(self._launch(job, None))
@@ -84,14 +84,14 @@ class Script:
             )
         return fields
 
-    def _on_a_roomy_card(self, job: _core.Job) -> str:
+    def _on_a_roomy_card(self, job: _core.JobOptions) -> str:
         try:
             size_bytes = self._fields(self._launch(job, None))["smallest_bytes"]
         except Error as error:
             return f"On a roomy card, {str(error).splitlines()[0]}"
         return f"Given a roomy card, it needs {_core.format_size(size_bytes)}."
 
-    def _launch(self, job: _core.Job, room_bytes: int | None) -> Outcome:
+    def _launch(self, job: _core.JobOptions, room_bytes: int | None) -> ChildResult:
         env = dict(os.environ) | (torchrun.environ(1, job.world_size) if job.parallel else {})
         if job.expandable_segments and not self._request.settings["expandable_segments"]:
             env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
@@ -105,16 +105,16 @@ class Script:
             network=self._network,
         )
 
-    def _fields(self, outcome: Outcome) -> dict[str, Any]:
-        outcome.raise_its_error()
-        results = [message for message in outcome.messages if "fields" in message]
-        if not results or not outcome.has_ended_well():
-            raise self._failure(outcome)
+    def _fields(self, child: ChildResult) -> dict[str, Any]:
+        child.raise_its_error()
+        results = [message for message in child.messages if "fields" in message]
+        if not results or not child.has_ended_well():
+            raise self._failure(child)
         largest = max(results, key=lambda result: result["fields"]["smallest_bytes"])
         fields: dict[str, Any] = largest["fields"]
         gaps = [gap for result in results for gap in result["fields"]["gaps"]]
-        if outcome.has_traceback and not any(result["has_worked"] for result in results):
-            cause = outcome.output.splitlines()[-1]
+        if child.has_traceback and not any(result["has_worked"] for result in results):
+            cause = child.output.splitlines()[-1]
             gaps.append(
                 f"The script printed a traceback, and ran no module. It ended with: {cause}"
             )
@@ -125,23 +125,23 @@ class Script:
                 fields["margin_bytes"] = None
         if len(results) > 1:
             fields["notes"].append(f"{len(results)} processes used the GPU; this is the largest.")
-        fields["notes"] += _notes_on_the_end(largest, outcome.was_stopped())
+        fields["notes"] += _notes_on_the_end(largest, child.was_stopped())
         return fields
 
-    def _failure(self, outcome: Outcome) -> Error:
+    def _failure(self, child: ChildResult) -> Error:
         name = shlex.join(self._command)
-        hint = outcome.last_words()
-        if outcome.is_late:
+        hint = child.last_output()
+        if child.is_late:
             steps = self._request.steps
             return Error(
                 f"`{name}` did not finish {steps} optimizer steps on the GPU within {self._limit}. "
                 f"If it needs longer, raise --timeout.{hint}"
             )
-        if outcome.status:
-            return InvalidInput(f"`{name}` {outcome.ending()}.{hint}")
-        if any(message.get("never_stepped") for message in outcome.messages):
+        if child.status:
+            return InvalidInput(f"`{name}` {child.ending()}.{hint}")
+        if any(message.get("never_stepped") for message in child.messages):
             return InvalidInput(f"`{name}` made an optimizer, but ended without a step.{hint}")
-        if outcome.messages:
+        if child.messages:
             return InvalidInput(
                 f"`{name}` ended without an optimizer step, or any memory, on the GPU. An estimate "
                 f"shows it one device, cuda:0.{hint}"

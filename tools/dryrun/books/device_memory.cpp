@@ -68,7 +68,7 @@ void DeviceMemory::free(Address start) {
   const auto at = reservations_.find(start);
   require(at != reservations_.end() && at->second.from_allocate);
   mappings_.erase(start);
-  contents_.clear(start, at->second.bytes);
+  shadow_.clear(start, at->second.bytes);
   munmap(pointer(start), at->second.bytes);
   reservations_.erase(at);
 }
@@ -115,7 +115,7 @@ void DeviceMemory::map(Address start, std::size_t bytes, Handle handle) {
 void DeviceMemory::unmap(Address start, std::size_t bytes) {
   const auto [first, end] = whole_mappings(start, bytes);
   mappings_.erase(first, end);
-  contents_.clear(start, bytes);
+  shadow_.clear(start, bytes);
 }
 
 void DeviceMemory::set_access(Address start, std::size_t bytes, int index, Access access) {
@@ -167,20 +167,20 @@ void DeviceMemory::copy(Address to, Address from, std::size_t bytes) {
   if (bytes == 0) return;
   const bool to_device = on_device(to, bytes, Access::kReadWrite);
   const bool from_device = on_device(from, bytes, Access::kRead);
-  if (from_device && is_stale_number(from, bytes)) contents_.clear(from, bytes);
+  if (from_device && is_stale_number(from, bytes)) shadow_.clear(from, bytes);
   if (to_device) written_since_kernel_[to] = std::max(written_since_kernel_[to], bytes);
   if (!to_device && !from_device) {
     std::memmove(pointer(to), pointer(from), bytes);
   } else if (bytes > kLongestCopyBytes) {
-    if (to_device) contents_.clear(to, bytes);
+    if (to_device) shadow_.clear(to, bytes);
   } else if (!from_device) {
-    contents_.write(to, pointer(from), bytes);
+    shadow_.write(to, pointer(from), bytes);
   } else if (!to_device) {
-    contents_.read(pointer(to), from, bytes);
+    shadow_.read(pointer(to), from, bytes);
   } else {
     std::vector<std::byte> staged(bytes);
-    contents_.read(staged.data(), from, bytes);
-    contents_.write(to, staged.data(), bytes);
+    shadow_.read(staged.data(), from, bytes);
+    shadow_.write(to, staged.data(), bytes);
   }
 }
 
@@ -188,9 +188,9 @@ void DeviceMemory::fill(Address start, std::byte value, std::size_t bytes) {
   require(backed(start, bytes, Access::kReadWrite));
   written_since_kernel_[start] = std::max(written_since_kernel_[start], bytes);
   if (value == std::byte{0} || bytes > kLongestCopyBytes) {
-    contents_.clear(start, bytes);
+    shadow_.clear(start, bytes);
   } else {
-    contents_.write(start, std::vector(bytes, value).data(), bytes);
+    shadow_.write(start, std::vector(bytes, value).data(), bytes);
   }
 }
 

@@ -7,9 +7,9 @@
 #include <memory>
 #include <optional>
 
-#include "dryrun/books/contents.h"
 #include "dryrun/books/ledger.h"
 #include "dryrun/books/ranges.h"
+#include "dryrun/books/shadow_memory.h"
 
 namespace vramgov::dryrun {
 
@@ -91,7 +91,7 @@ class DeviceMemory {
   auto whole_mappings(Address start, std::size_t bytes);
 
   Ledger& ledger_;
-  Contents contents_{kKeptBytes};
+  ShadowMemory shadow_{kKeptBytes};
   std::map<Address, std::size_t> written_since_kernel_;
   Ranges<Reservation> reservations_;
   Ranges<Mapping> mappings_;

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "dryrun/books/contents.h"
+#include "dryrun/books/shadow_memory.h"
 
 namespace vramgov::dryrun {
 

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <map>
 
-#include "dryrun/books/contents.h"
+#include "dryrun/books/shadow_memory.h"
 
 namespace vramgov::dryrun {
 

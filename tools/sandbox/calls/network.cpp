@@ -30,8 +30,8 @@ bool is_this_machine(const IpAddress& address) {
   ifaddrs* interfaces = nullptr;
   if (getifaddrs(&interfaces) != 0) return false;
   bool found = false;
-  for (const ifaddrs* each = interfaces; each != nullptr && !found; each = each->ifa_next) {
-    const sockaddr* own = each->ifa_addr;
+  for (const ifaddrs* entry = interfaces; entry != nullptr && !found; entry = entry->ifa_next) {
+    const sockaddr* own = entry->ifa_addr;
     if (own != nullptr && own->sa_family == AF_INET) {
       found = Endpoint::of(*reinterpret_cast<const sockaddr_in*>(own)).address == address;
     } else if (own != nullptr && own->sa_family == AF_INET6) {

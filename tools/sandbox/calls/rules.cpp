@@ -8,7 +8,7 @@
 
 namespace vramgov::sandbox {
 
-void World::block(const std::string& address, int error) {
+void SandboxState::block(const std::string& address, int error) {
   const bool known = std::find(blocked.begin(), blocked.end(), address) != blocked.end();
   if (!known && blocked.size() < kMostReported) blocked.push_back(address);
   throw Failure(error);

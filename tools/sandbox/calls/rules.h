@@ -8,15 +8,15 @@
 #include "sandbox/calls/listings.h"
 #include "sandbox/calls/network.h"
 #include "sandbox/files/overlay.h"
-#include "sandbox/trace/call.h"
+#include "sandbox/trace/syscall.h"
 
 namespace vramgov::sandbox {
 
 constexpr std::size_t kMostReported = 100;
 
 // All that the supervisor remembers for the command.
-struct World {
-  World(const Scratch& folder, std::vector<std::string> shared, bool is_online)
+struct SandboxState {
+  SandboxState(const Scratch& folder, std::vector<std::string> shared, bool is_online)
       : scratch(folder), files(folder, std::move(shared)), online(is_online) {}
 
   // Notes what the command was kept from, and fails its call.
@@ -31,7 +31,7 @@ struct World {
   std::vector<std::string> blocked;
 };
 
-using Handler = void (*)(World&, Call&);
+using Handler = void (*)(SandboxState&, Syscall&);
 
 // The call goes ahead unseen if these bits of an argument have this value.
 struct Exemption {

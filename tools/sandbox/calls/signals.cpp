@@ -26,16 +26,16 @@ void require_group_inside(pid_t group) {
   throw Failure(EPERM);
 }
 
-void signal_thread(World& /*world*/, Call& call) { require_inside(call.integer(0)); }
+void signal_thread(SandboxState& /*sandbox*/, Syscall& call) { require_inside(call.integer(0)); }
 
-void signal_processes(World& /*world*/, Call& call) {
+void signal_processes(SandboxState& /*sandbox*/, Syscall& call) {
   const pid_t target = call.integer(0);
   if (target > 0) return require_inside(target);
   if (target == -1 || target == std::numeric_limits<pid_t>::min()) throw Failure(EPERM);
   require_group_inside(target == 0 ? checked(getpgid(call.thread())) : -target);
 }
 
-void signal_by_descriptor(World& /*world*/, Call& call) {
+void signal_by_descriptor(SandboxState& /*sandbox*/, Syscall& call) {
   const std::string info = proc_path(call.thread(), "fdinfo/" + std::to_string(call.integer(0)));
   require_inside(static_cast<pid_t>(field(text_of(info), "Pid:").value_or(0)));
 }

@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t kPathAt = offsetof(sockaddr_un, sun_path);
 
 struct Address {
-  Address(const Call& call, Word where, Word bytes) : length(static_cast<socklen_t>(bytes)) {
+  Address(const Syscall& call, Word where, Word bytes) : length(static_cast<socklen_t>(bytes)) {
     if (length > sizeof storage) throw Failure(EINVAL);
     if (length > 0) call.read(where, &storage, length);
   }
@@ -40,14 +40,14 @@ struct Address {
 };
 
 // The copy's paths are often too long for an address, so they go through a folder that we hold.
-sockaddr_un address_of(World& world, std::string host) {
+sockaddr_un address_of(SandboxState& sandbox, std::string host) {
   sockaddr_un address{AF_UNIX, {}};
   if (host.size() >= sizeof address.sun_path) {
     const std::string folder = parent_of(host);
     Descriptor opened(open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
     struct stat status{};
     checked(fstat(opened.get(), &status));
-    const auto held = world.socket_folders.try_emplace(status.st_ino, std::move(opened)).first;
+    const auto held = sandbox.socket_folders.try_emplace(status.st_ino, std::move(opened)).first;
     host = joined(descriptor_link(getpid(), held->second.get()), name_of(host));
   }
   if (host.size() >= sizeof address.sun_path) throw Failure(ENAMETOOLONG);
@@ -55,89 +55,92 @@ sockaddr_un address_of(World& world, std::string host) {
   return address;
 }
 
-void require_inside(World& world, Receiver receiver, const std::string& address) {
+void require_inside(SandboxState& sandbox, Receiver receiver, const std::string& address) {
   if (receiver == Receiver::nobody) throw Failure(ECONNREFUSED);
-  if (receiver == Receiver::outside) world.block(address, ECONNREFUSED);
-  if (receiver == Receiver::other_machine) world.block(address, ENETUNREACH);
+  if (receiver == Receiver::outside) sandbox.block(address, ECONNREFUSED);
+  if (receiver == Receiver::other_machine) sandbox.block(address, ENETUNREACH);
 }
 
 // Throws if the command may not send to `address`. Returns another one if it must use that.
-std::optional<sockaddr_un> route(World& world, const Call& call, const Address& address,
+std::optional<sockaddr_un> route(SandboxState& sandbox, const Syscall& call, const Address& address,
                                  bool connecting = false) {
   if (const std::string path = address.path(); !path.empty()) {
     const Place place =
-        world.files.resolver().resolve(call.thread(), AT_FDCWD, path, Follow::always);
+        sandbox.files.resolver().resolve(call.thread(), AT_FDCWD, path, Follow::always);
     if (!place.exists()) throw Failure(ENOENT);
     if (!place.is(S_IFSOCK)) throw Failure(ECONNREFUSED);
     const bool ours = place.area == Area::copy || place.area == Area::shared;
-    if (!ours && !world.online) world.block(path, ECONNREFUSED);
-    return place.detour ? std::optional(address_of(world, place.host)) : std::nullopt;
+    if (!ours && !sandbox.online) sandbox.block(path, ECONNREFUSED);
+    return place.detour ? std::optional(address_of(sandbox, place.host)) : std::nullopt;
   }
-  if (world.online || address.length == 0) return std::nullopt;
+  if (sandbox.online || address.length == 0) return std::nullopt;
   // Sending gives a socket an address, at which it may get an answer.
-  world.network.claim(call.thread(), call.integer(0));
+  sandbox.network.claim(call.thread(), call.integer(0));
   const int family = address.storage.ss_family;
   // No family means to disconnect, but UDP sends to such an address as to one of IPv4.
   if (family == AF_INET || family == AF_INET6 || (family == AF_UNSPEC && !connecting)) {
     const Endpoint endpoint = family == AF_INET6 ? Endpoint::of(address.as<sockaddr_in6>())
                                                  : Endpoint::of(address.as<sockaddr_in>());
-    require_inside(world, world.network.receiver(endpoint), endpoint.text());
+    require_inside(sandbox, sandbox.network.receiver(endpoint), endpoint.text());
   } else if (std::string name = address.name(); !name.empty()) {
     std::replace(name.begin(), name.end(), '\0', '@');
-    require_inside(world, world.network.abstract_receiver(name), name);
+    require_inside(sandbox, sandbox.network.abstract_receiver(name), name);
   }
   return std::nullopt;
 }
 
-void set_address(Call& call, int index, const sockaddr_un& address) {
+void set_address(Syscall& call, int index, const sockaddr_un& address) {
   call.set(index, call.stage(bytes_of(address)));
   call.set(index + 1, sizeof address);
 }
 
-void reach(World& world, Call& call, int index, bool connecting) {
+void reach(SandboxState& sandbox, Syscall& call, int index, bool connecting) {
   if (call.word(index) == 0) return;
   const Address address(call, call.word(index), call.word(index + 1));
-  if (const auto other = route(world, call, address, connecting)) set_address(call, index, *other);
+  if (const auto other = route(sandbox, call, address, connecting))
+    set_address(call, index, *other);
 }
 
-std::optional<sockaddr_un> route(World& world, const Call& call, const msghdr& message) {
+std::optional<sockaddr_un> route(SandboxState& sandbox, const Syscall& call,
+                                 const msghdr& message) {
   if (message.msg_name == nullptr) return std::nullopt;
   const Address address(call, reinterpret_cast<Word>(message.msg_name), message.msg_namelen);
-  return route(world, call, address);
+  return route(sandbox, call, address);
 }
 
-void send_message(World& world, Call& call) {
+void send_message(SandboxState& sandbox, Syscall& call) {
   msghdr message{};
   call.read(call.word(1), &message, sizeof message);
-  if (const auto other = route(world, call, message)) {
+  if (const auto other = route(sandbox, call, message)) {
     message.msg_name = reinterpret_cast<void*>(call.stage(bytes_of(*other)));
     message.msg_namelen = sizeof *other;
     call.set(1, call.stage(bytes_of(message)));
   }
 }
 
-void send_messages(World& world, Call& call) {
+void send_messages(SandboxState& sandbox, Syscall& call) {
   const Word count = std::min<Word>(static_cast<unsigned>(call.word(2)), UIO_MAXIOV);
   for (Word index = 0; index < count; ++index) {
     msghdr message{};
     call.read(call.word(1) + index * sizeof(mmsghdr), &message, sizeof message);
     // The kernel writes into these headers, so a copy will not do. Callers fall back to sendmsg.
-    if (route(world, call, message)) throw Failure(ENOSYS);
+    if (route(sandbox, call, message)) throw Failure(ENOSYS);
   }
 }
 
-void bind_address(World& world, Call& call) {
-  world.network.claim(call.thread(), call.integer(0));
+void bind_address(SandboxState& sandbox, Syscall& call) {
+  sandbox.network.claim(call.thread(), call.integer(0));
   const std::string path = Address(call, call.word(1), call.word(2)).path();
   if (path.empty()) return;
-  const Place place = world.files.resolver().resolve(call.thread(), AT_FDCWD, path, Follow::never);
+  const Place place =
+      sandbox.files.resolver().resolve(call.thread(), AT_FDCWD, path, Follow::never);
   if (place.exists()) throw Failure(EADDRINUSE);
-  set_address(call, 1, address_of(world, world.files.to_create(place)));
+  set_address(call, 1, address_of(sandbox, sandbox.files.to_create(place)));
 }
 
-void make_socket(World& world, Call& call) {
+void make_socket(SandboxState& sandbox, Syscall& call) {
   const int family = call.integer(0);
-  if (world.online || family == AF_UNIX || family == AF_NETLINK) return;
+  if (sandbox.online || family == AF_UNIX || family == AF_NETLINK) return;
   if (family != AF_INET && family != AF_INET6) throw Failure(EAFNOSUPPORT);
   const int protocol = call.integer(2);
   const bool usual = protocol == 0 || protocol == IPPROTO_TCP || protocol == IPPROTO_UDP;
@@ -153,9 +156,9 @@ std::vector<Rule> socket_rules() {
   return {
       {SYS_socket, make_socket},
       {SYS_bind, bind_address},
-      {SYS_listen, [](World& w, Call& c) { w.network.claim(c.thread(), c.integer(0)); }},
-      {SYS_connect, [](World& w, Call& c) { reach(w, c, 1, true); }},
-      {SYS_sendto, [](World& w, Call& c) { reach(w, c, 4, false); }, kWithoutAddress},
+      {SYS_listen, [](SandboxState& w, Syscall& c) { w.network.claim(c.thread(), c.integer(0)); }},
+      {SYS_connect, [](SandboxState& w, Syscall& c) { reach(w, c, 1, true); }},
+      {SYS_sendto, [](SandboxState& w, Syscall& c) { reach(w, c, 4, false); }, kWithoutAddress},
       {SYS_sendmsg, send_message},
       {SYS_sendmmsg, send_messages},
   };

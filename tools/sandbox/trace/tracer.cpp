@@ -19,8 +19,8 @@ void skip(pid_t id, Registers registers, long result) {
 
 }  // namespace
 
-Tracer::Tracer(World& world, const std::vector<Rule>& rules, pid_t command)
-    : world_(world), command_(command) {
+Tracer::Tracer(SandboxState& sandbox, const std::vector<Rule>& rules, pid_t command)
+    : world_(sandbox), command_(command) {
   for (const Rule& rule : rules) {
     if (rule.handle != nullptr) handlers_[rule.number] = rule.handle;
   }
@@ -73,7 +73,7 @@ int Tracer::run(const std::function<void()>& on_start) {
 void Tracer::enter(pid_t id, Thread& thread) {
   Registers original;
   if (!original.load(id)) return;
-  Call call(id, original, thread.buffer);
+  Syscall call(id, original, thread.buffer);
   bool maps_buffer = false;
   try {
     const auto handler = handlers_.find(original.number());
@@ -81,7 +81,7 @@ void Tracer::enter(pid_t id, Thread& thread) {
     handler->second(world_, call);
     maps_buffer = !call.staged().empty() && thread.buffer == 0;
     if (maps_buffer) {
-      call.become(SYS_mmap, {0, Call::kBufferBytes, PROT_READ | PROT_WRITE,
+      call.become(SYS_mmap, {0, Syscall::kBufferBytes, PROT_READ | PROT_WRITE,
                              MAP_PRIVATE | MAP_ANONYMOUS, static_cast<Word>(-1), 0});
     } else if (!call.staged().empty()) {
       call.write(thread.buffer, call.staged());

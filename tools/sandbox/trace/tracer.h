@@ -13,7 +13,7 @@ namespace vramgov::sandbox {
 // Only the thread that attached to the command may use it.
 class Tracer {
  public:
-  Tracer(World& world, const std::vector<Rule>& rules, pid_t command);
+  Tracer(SandboxState& sandbox, const std::vector<Rule>& rules, pid_t command);
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
   // Kills every process, and waits until all are gone.
@@ -39,7 +39,7 @@ class Tracer {
   void enter(pid_t id, Thread& thread);
   void leave(pid_t id, Thread& thread, Pending& pending);
 
-  World& world_;
+  SandboxState& world_;
   std::unordered_map<long, Handler> handlers_;
   pid_t command_;
   std::unordered_map<pid_t, Thread> threads_;

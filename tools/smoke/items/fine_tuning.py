@@ -16,7 +16,7 @@ def fine_tune(probe: Probe) -> None:
         budgets = ["ample", "split", "split", "offload", "offload", "ample"]
     samples, width = (16, 96) if probe.on_card else (6, 48)
     rows = main_job.padded_rows(text.tokenize, len(budgets), samples, width)
-    job = main_job.Job(partial(copy.deepcopy, model.cpu()), rows, budgets, probe.device.type)
+    job = main_job.FineTuning(partial(copy.deepcopy, model.cpu()), rows, budgets, probe.device.type)
     exact = main_job.train(job, "float64") if probe.has_values else None
     for precision in main_job.PRECISIONS:
         with probe.part(precision):

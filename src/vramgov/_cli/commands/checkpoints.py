@@ -59,7 +59,8 @@ def run(options: argparse.Namespace) -> int:
             size = _core.format_size(checkpoint.size_bytes) if checkpoint.files else ""
             state = problem or ("whole" if options.verify else "not verified")
             print(
-                f"{checkpoint.step:>10}  {when!s:19}  {size:>10}  {checkpoint.path.name:22}  {state}"
+                f"{checkpoint.step:>10}  {when!s:19}  {size:>10}  "
+                f"{checkpoint.path.name:22}  {state}"
             )
     return int(any(problem for _, problem in rows))
 

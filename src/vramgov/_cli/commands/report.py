@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     if options.serve:
         from ..._telemetry.server import Server
 
-        reading.read(options.run_dir, reading.RECENT)  # a wrong folder is told now
+        reading.read(options.run_dir, reading.RECENT)  # so that a wrong folder is reported at once
         port = _PORT if options.port is None else options.port
         with Server(options.run_dir, port) as server, suppress(KeyboardInterrupt):
             print(f"Serving {server.url} and {server.url}metrics. Ctrl-C stops.", flush=True)

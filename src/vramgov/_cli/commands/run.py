@@ -45,27 +45,27 @@ def run(options: argparse.Namespace) -> int:
     if "VRAMGOV_RUN" in os.environ:
         raise InvalidInput("This is already under `vramgov run`, whose limit it must keep to.")
 
-    job = _core.Run(
+    launcher = _core.Launcher(
         list(map(os.fsencode, command)), _core.choose_devices(options.device), allowance
     )
-    base = {**os.environ, "VRAMGOV_RUN": job.terms}
+    base = {**os.environ, "VRAMGOV_RUN": launcher.limits}
     if options.run_dir is not None:
         base["VRAMGOV_RUN_DIR"] = read_folder(options.run_dir, "--run-dir")
-        job.record_in(os.fsencode(base["VRAMGOV_RUN_DIR"]))
+        launcher.record_in(os.fsencode(base["VRAMGOV_RUN_DIR"]))
     if request is not None:
-        job.reserve(request, _holding.pause)
-    job.allow_restarts(options.restart)
-    variables = _attach.environ(base, "vramgov._launch.member:join", job.board_path)
+        launcher.reserve(request, _holding.pause)
+    launcher.allow_restarts(options.restart)
+    variables = _attach.environ(base, "vramgov._launch.job_process:join", launcher.status_path)
     if options.restart:
         variables = _attach.environ(variables, "vramgov._launch.lost_context:report_at_exit")
-    ending = job.execute([os.fsencode(f"{name}={value}") for name, value in variables.items()])
+    ending = launcher.execute([os.fsencode(f"{name}={value}") for name, value in variables.items()])
     if ending.signal:
         _core.end_by_signal(ending.signal)
     return ending.status
 
 
 def _read_command(before: list[str], after: list[str] | None) -> list[str]:
-    """`before` and `after` a "--", which may be left out, or be the command's own."""
+    """Joins the words `before` and `after` a "--". It may be missing, or be part of the command."""
     command = (after or []) if not before else before if after is None else [*before, "--", *after]
     if not command:
         raise InvalidInput("No command to run. Write it like `vramgov run -- python train.py`.")

@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _read_change(options: argparse.Namespace) -> list[int | None]:
-    """In the order of the core's settings."""
+    """The requested values, in the order of the core's settings."""
 
     def count(text: str) -> int:
         if not text.isdecimal() or len(text) > 9:

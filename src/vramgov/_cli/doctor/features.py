@@ -52,7 +52,7 @@ def try_all(names: Sequence[str], devices: Sequence[str]) -> Iterator[Finding]:
 
 
 def _python(*words: str) -> tuple[str, str, str | None]:
-    """Its output and errors, and how it failed if it did."""
+    """Runs Python. Returns its output, its errors, and how it failed if it did."""
     try:
         done = subprocess.run(
             [sys.executable, *words],

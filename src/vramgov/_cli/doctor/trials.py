@@ -48,7 +48,7 @@ def _has_values(device: torch.device) -> bool:
 
 
 def _tight_budget(device: torch.device) -> int:
-    """With room for 32 MiB more."""
+    """A budget that leaves 32 MiB beyond what is allocated now."""
     memory = _memory.attach(device, may_fall_back=False)
     _block(device, 1)  # which loads the kernels
     memory.release_cache()

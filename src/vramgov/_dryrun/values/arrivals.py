@@ -26,7 +26,7 @@ class _Arrival(NamedTuple):
 def deliver(target: Tensor, values: Tensor | None) -> None:
     """Corrects the copy that was just made to `target`, if its `values` are known."""
     if torch.empty_like(target, device="meta").stride() != target.stride():
-        # It has gaps, so torch has waited for a temporary.
+        # The target is not contiguous, so torch has copied through a temporary and waited.
         if values is not None:
             target.data.copy_(values)
         return

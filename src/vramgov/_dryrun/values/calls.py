@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..._torch.layout import layout_of
 from .contents import (
-    Contents,
     Doubt,
     Operand,
     StandIn,
+    StorageValues,
     contents_of,
     is_known,
     is_on_device,
@@ -25,7 +25,7 @@ _DROPPED_OPTIONS = ("device", "generator", "pin_memory", "out")
 
 
 class Assumptions(Protocol):
-    """What a call takes for the things that it cannot look up later."""
+    """What a deferred call assumes for values that will be gone when it runs."""
 
     @property
     def stand_in(self) -> StandIn: ...
@@ -33,7 +33,7 @@ class Assumptions(Protocol):
     def snapshot(self, on_host: Tensor) -> Tensor | Operand: ...
 
 
-class Call:
+class DeferredCall:
     __slots__ = ("_arguments", "_assumptions", "_function", "_results", "_seed", "operands")
 
     def __init__(
@@ -91,7 +91,7 @@ class Call:
         known = [
             operand.contents.depth
             for operand in self.operands
-            if isinstance(operand.contents, Contents)
+            if isinstance(operand.contents, StorageValues)
         ]
         return 1 + max(known, default=0)
 

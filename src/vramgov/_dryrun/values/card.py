@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import dryrun
 from ..._torch import modes, patches
 from .arrivals import deliver
-from .calls import Call
+from .calls import DeferredCall
 from .card_reads import CardReads, is_worth_following, true_value
 from .contents import MOST_ELEMENTS, forget, is_known, is_on_device, on_the_host
 from .mode import Values
@@ -54,7 +54,7 @@ class CardValues(Values):
     def _has_room_for(self, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
         return is_worth_following(tensor)
 
-    def _loses_track(self, tensor: Tensor, call: Call, rule: Rule) -> bool:
+    def _loses_track(self, tensor: Tensor, call: DeferredCall, rule: Rule) -> bool:
         sources = call.operands[1:] if rule is Rule.COPY else call.operands
         if rule in _COPIES and not all(is_known(source.contents) for source in sources):
             return True  # the card has moved the real bytes, which are better than zeros
@@ -64,7 +64,7 @@ class CardValues(Values):
         if func is Tensor.copy_:
             self._download(*args[:2])
         elif func is Tensor.__setitem__:
-            call = Call(func, (None, *args[1:]), kwargs, self.reads)
+            call = DeferredCall(func, (None, *args[1:]), kwargs, self.reads)
             if call.is_known:
                 call.run(args[0])
 

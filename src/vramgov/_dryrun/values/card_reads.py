@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._torch import modes
 from ..._torch.layout import layout_of
 from .arrivals import in_stream_order
-from .calls import Call
+from .calls import DeferredCall
 from .contents import Doubt, Operand, StandIn, contents_of, is_known, is_real, on_the_host
 from .reads import SMALL_BYTES, Reads
 
@@ -43,7 +43,7 @@ class CardReads(Reads):
     def read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         with on_the_host():
-            call = Call(func, args, kwargs, self)
+            call = DeferredCall(func, args, kwargs, self)
             if not call.is_known:
                 return result
             result = call.run()

@@ -19,7 +19,7 @@ _DEEPEST = 60
 _evaluating = threading.RLock()
 _followed: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
-# Gives what is taken for the unknown floats of a shape and type.
+# Returns placeholder values for an unknown float tensor of a shape and type.
 StandIn = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
@@ -33,7 +33,7 @@ class Doubt(enum.IntEnum):
 
 
 class Dropped:
-    """In place of the contents of floats that do not come from the weights, but are too many."""
+    """Marks a float tensor whose values could be known, but which is too large to keep."""
 
 
 DROPPED = Dropped()
@@ -48,8 +48,8 @@ class Origin(Protocol):
     def depth(self) -> int: ...
 
 
-class Contents:
-    """The bytes of a tensor's storage at one time. A write in place makes new Contents."""
+class StorageValues:
+    """The bytes of a tensor's storage at one time. A write in place makes new StorageValues."""
 
     __slots__ = ("_data", "_fill", "_origin", "_size_bytes", "depth", "doubt", "is_blank")
 
@@ -63,7 +63,7 @@ class Contents:
         self.is_blank = False  # as `torch.empty` left it
         self.doubt: Doubt = max(doubt, origin.doubt) if origin else doubt
         self.depth: int = origin.depth if origin else 0
-        if self.depth > _DEEPEST:  # or a running total would outgrow the stack
+        if self.depth > _DEEPEST:  # otherwise a long chain of sums would overflow the stack
             self.data()
 
     def data(self) -> Tensor:
@@ -89,20 +89,20 @@ class Contents:
 class Operand(NamedTuple):
     """A device tensor as it was when an operator read it. It keeps no device memory alive."""
 
-    contents: Contents | Dropped | bool | None  # a bool is the value of every element
+    contents: StorageValues | Dropped | bool | None  # a bool is the value of every element
     layout: _torch.Layout
     stand_in: StandIn
 
     @property
     def doubt(self) -> Doubt:
-        if isinstance(self.contents, Contents):
+        if isinstance(self.contents, StorageValues):
             return self.contents.doubt
         if self.contents is None:
             return Doubt.RANKED if is_real(self.layout.dtype) else Doubt.UNKNOWN
         return Doubt.UNKNOWN if self.contents is DROPPED else Doubt.NONE
 
     def value(self) -> Tensor:
-        if isinstance(self.contents, Contents):
+        if isinstance(self.contents, StorageValues):
             return self.layout.over(self.contents.data())
         shape, dtype = self.layout.shape, self.layout.dtype
         if is_real(dtype):
@@ -112,7 +112,7 @@ class Operand(NamedTuple):
 
 @contextmanager
 def on_the_host() -> Iterator[None]:
-    """For working values out, which the job's modes must neither see nor change."""
+    """A context for computing values on the CPU, hidden from the job's own torch modes."""
     with _evaluating, _torch.without_function_modes(), _torch.unobserved():
         yield
 
@@ -121,14 +121,16 @@ def is_real(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def contents_of(tensor: Tensor) -> Contents | Dropped | bool | None:
+def contents_of(tensor: Tensor) -> StorageValues | Dropped | bool | None:
     if tensor.requires_grad or (type(tensor) is torch.nn.Parameter and is_real(tensor.dtype)):
         return None
     return getattr(_followed.get(_torch.storage_address(tensor)), "vramgov", None)
 
 
-def is_known(contents: Contents | Dropped | bool | None) -> bool:
-    return not contents.is_blank if isinstance(contents, Contents) else isinstance(contents, bool)
+def is_known(contents: StorageValues | Dropped | bool | None) -> bool:
+    return (
+        not contents.is_blank if isinstance(contents, StorageValues) else isinstance(contents, bool)
+    )
 
 
 def forget(value: Any) -> None:
@@ -137,14 +139,14 @@ def forget(value: Any) -> None:
             set_contents(tensor, None)
 
 
-def set_contents(tensor: Tensor, contents: Contents | Dropped | bool | None) -> None:
+def set_contents(tensor: Tensor, contents: StorageValues | Dropped | bool | None) -> None:
     set_storage_contents(tensor.untyped_storage(), contents)
 
 
 def set_storage_contents(
-    storage: torch.UntypedStorage, contents: Contents | Dropped | bool | None
+    storage: torch.UntypedStorage, contents: StorageValues | Dropped | bool | None
 ) -> None:
-    """On the storage, so that views share it and it goes when the memory does."""
+    """Attaches the values to the storage, so that views share them and they are freed with it."""
     storage.vramgov = contents  # type: ignore[attr-defined]
     _followed[_torch.storage_address(storage)] = storage
 
@@ -154,7 +156,7 @@ def remember(
 ) -> None:
     layout = _torch.layout_of(tensor)
     set_contents(
-        tensor, Contents(tensor, lambda data: layout.over(data).copy_(value()), doubt, origin)
+        tensor, StorageValues(tensor, lambda data: layout.over(data).copy_(value()), doubt, origin)
     )
 
 

@@ -15,12 +15,12 @@ from torch.compiler import is_dynamo_compiling
 
 from ... import _torch
 from ..._torch import modes
-from .calls import Call
+from .calls import DeferredCall
 from .contents import (
     DROPPED,
     MOST_ELEMENTS,
-    Contents,
     Doubt,
+    StorageValues,
     contents_of,
     forget,
     is_on_device,
@@ -37,7 +37,7 @@ _PLAIN, _IGNORE = Rule.PLAIN, Rule.IGNORE
 
 
 class Values(torch.overrides.TorchFunctionMode, abc.ABC):
-    """Make one in a process. A subclass says what becomes of values that cannot be known."""
+    """One for each process. A subclass decides what to do about values that cannot be known."""
 
     def __init__(self, reads: Reads) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class Values(torch.overrides.TorchFunctionMode, abc.ABC):
             self._follow(result, partial(_like, func, result.shape, result.dtype), args[1:], kwargs)
         elif rule is Rule.EMPTY:
             self._follow(result, partial(torch.zeros, ()), (), {})
-            if is_on_device(result) and isinstance(contents := contents_of(result), Contents):
+            if is_on_device(result) and isinstance(contents := contents_of(result), StorageValues):
                 contents.is_blank = True
         else:
             self._follow(result, func, args, kwargs, rule)
@@ -112,16 +112,16 @@ class Values(torch.overrides.TorchFunctionMode, abc.ABC):
         parts = enumerate(result) if isinstance(result, tuple | list) else ((None, result),)
         for part, tensor in parts:
             if not is_on_device(tensor):
-                return  # the rest of a long list is no different
+                return  # the first items stand for the rest of a long list
             if is_real(tensor.dtype) and (tensor.requires_grad or starts_unknown(args)):
                 continue
             if _is_view(tensor, args):
                 return
             if self._has_room_for(tensor, args, kwargs):
-                call = call or Call(func, args, kwargs, self.reads)
+                call = call or DeferredCall(func, args, kwargs, self.reads)
                 self._remember(tensor, call, part, rule)
 
-    def _remember(self, tensor: Tensor, call: Call, part: int | None, rule: Rule) -> None:
+    def _remember(self, tensor: Tensor, call: DeferredCall, part: int | None, rule: Rule) -> None:
         is_guess = call.reads_unknown_reals
         if is_guess and rule in (Rule.FINITE, Rule.NOT_FINITE):
             set_contents(tensor, rule is Rule.FINITE)
@@ -129,7 +129,7 @@ class Values(torch.overrides.TorchFunctionMode, abc.ABC):
             doubt = Doubt.COMPARED if is_guess and rule is Rule.COMPARE else Doubt.NONE
             remember(tensor, partial(call.part, part), doubt, call)
 
-    def _loses_track(self, tensor: Tensor, call: Call, rule: Rule) -> bool:
+    def _loses_track(self, tensor: Tensor, call: DeferredCall, rule: Rule) -> bool:
         return is_real(tensor.dtype) and call.reads_unknown_reals
 
     def _write(self, func: Any, args: Any, kwargs: dict[str, Any], rule: Rule) -> None:
@@ -139,13 +139,13 @@ class Values(torch.overrides.TorchFunctionMode, abc.ABC):
                 self._write_to_host(func, args, kwargs)
         elif not is_on_device(target) or target.requires_grad:
             forget(target if args else kwargs.get("tensor"))  # which is how nn.init passes it
-        elif isinstance(before := contents_of(target), Contents):
-            call = Call(func, args, kwargs, self.reads)
+        elif isinstance(before := contents_of(target), StorageValues):
+            call = DeferredCall(func, args, kwargs, self.reads)
             if self._loses_track(target, call, rule):
                 forget(target)
             else:
                 fill = partial(_fill_in_place, call, before, _torch.layout_of(target))
-                set_contents(target, Contents(target, fill, Doubt.NONE, call))
+                set_contents(target, StorageValues(target, fill, Doubt.NONE, call))
         elif before is not None and (before is not DROPPED or any_unknown(args, kwargs)):
             forget(target)
 
@@ -190,6 +190,8 @@ def _like(func: Any, shape: torch.Size, dtype: torch.dtype, /, *args: Any, **kwa
     return func(torch.empty(shape, dtype=dtype), *args, **kwargs)
 
 
-def _fill_in_place(call: Call, before: Contents, layout: _torch.Layout, data: Tensor) -> None:
+def _fill_in_place(
+    call: DeferredCall, before: StorageValues, layout: _torch.Layout, data: Tensor
+) -> None:
     data.copy_(before.data())
     call.run(layout.over(data))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._core import Error
-from .calls import Call
+from .calls import DeferredCall
 from .contents import Doubt, Operand, StandIn, on_the_host, remember
 
 SMALL_BYTES = 1 << 20
@@ -20,7 +20,7 @@ _SIZED_OPERATORS = ("_unique2", "unique_dim", "unique_consecutive", "bincount")
 
 
 class Reads(abc.ABC):
-    """Answers the job when it reads from the device. Make one in a process."""
+    """Answers the job when it reads from the device. One for each process."""
 
     _is_made = False
 
@@ -38,7 +38,7 @@ class Reads(abc.ABC):
             kernels[name] = partial(self._sized, getattr(torch.ops.aten, name))
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that kernels are being overridden
+            warnings.simplefilter("ignore")  # torch warns when a kernel is overridden
             for name, kernel in kernels.items():
                 self._library.impl(name, kernel, "CUDA")
 
@@ -70,7 +70,7 @@ class Reads(abc.ABC):
 
     def _sized(self, func: Any, source: Tensor, *args: Any, **kwargs: Any) -> Any:
         with on_the_host():
-            call = Call(func, (source, *args), kwargs, self)
+            call = DeferredCall(func, (source, *args), kwargs, self)
             results = call.run()
             self._counted(source, call.doubt)
             if isinstance(results, Tensor):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ... import _torch
-from .contents import Contents, Doubt, on_the_host, remember
+from .contents import Doubt, StorageValues, on_the_host, remember
 
 _MOST_BYTES = 1 << 16  # generators' states and counters, but few weights
 _BEFORE_CUDA = 19  # torch's own deserializer has priority 20
@@ -23,7 +23,7 @@ def save_true_storages() -> None:
 
     def to_host_with_values(storage: torch.UntypedStorage) -> Any:
         moved, contents = to_host(storage), getattr(storage, "vramgov", None)
-        if isinstance(contents, Contents) and not contents.is_blank:
+        if isinstance(contents, StorageValues) and not contents.is_blank:
             with on_the_host():
                 if len(data := contents.data()) == moved.nbytes():  # or it has been resized
                     _torch.bytes_of(moved).copy_(data)

@@ -1,4 +1,4 @@
-"""How each torch function bears on the values of tensors, by its name."""
+"""How each torch function affects the values of tensors, by its name."""
 
 import enum
 from typing import Any

@@ -26,9 +26,9 @@ def main(folder: Path) -> None:
     import torch
 
     from . import answers, kernels, setup
+    from .estimator import ModelEstimator
     from .recorder import Recorder
-    from .study import Study
-    from .trial import Trial
+    from .step_benchmark import StepBenchmark
 
     def refuse(cause: str) -> NoReturn:
         raise Error(cause)
@@ -36,12 +36,14 @@ def main(folder: Path) -> None:
     answers.require_cuda_build()
     if request.on_real_gpu:
         gc.enable()
-        send(folder, {"fields": next(Trial(request, config).answers())})
+        send(folder, {"fields": next(StepBenchmark(request, config).answers())})
         return
     kernels.prepare(refuse)
     recorder = Recorder()
-    trial = Trial(request, config, recorder.values) if request.budget else None
-    study = trial if trial and request.is_bench else Study(recorder, request, config)
+    benchmark = StepBenchmark(request, config, recorder.values) if request.budget else None
+    estimator = (
+        benchmark if benchmark and request.is_bench else ModelEstimator(recorder, request, config)
+    )
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of torch
     if request.job().lora_rank:
         setup.import_lora()
@@ -49,14 +51,15 @@ def main(folder: Path) -> None:
     gc.enable()
     began = time.perf_counter()
     seconds: list[float] = []
-    for fields in study.answers():
+    for fields in estimator.answers():
         seconds.append(time.perf_counter() - began)
         timings = {"run": seconds[0], "searches": seconds[-1] - seconds[0]}
         send(folder, {"fields": fields | {"seconds": timings}})
-    if trial and not request.is_bench:
+    if benchmark and not request.is_bench:
         dryrun.leave_room(answers.PLENTY_BYTES)
         send(
-            folder, {"fields": fields | {"seconds": timings, "wrapped": trial.run(is_wrapped=True)}}
+            folder,
+            {"fields": fields | {"seconds": timings, "wrapped": benchmark.run(is_wrapped=True)}},
         )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._batch.tree import Tree
 from ..._core import InvalidInput
 from ..request import Request
-from .sizing import LENGTH, Sizing
+from .sizing import LENGTH, ShapeOptions
 
 _CLIP = (16, 112, 112)
 _TAKES_INPUT = nn.Embedding | nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.MultiheadAttention
@@ -19,7 +19,7 @@ _MADE_UP_LOSS = "The loss is a stand-in: cross-entropy on the first output. Your
 
 
 @dataclass
-class Batch:
+class ModelInputs:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     notes: list[str] = field(default_factory=list)
@@ -43,15 +43,15 @@ def integers(value: int, *shape: int) -> Tensor:
     return torch.full(shape, value, dtype=torch.long, device="cuda")
 
 
-def guess(model: Any, request: Request, size: int, trains: bool) -> Batch:
-    sizing = Sizing(request)
+def guess(model: Any, request: Request, size: int, trains: bool) -> ModelInputs:
+    sizing = ShapeOptions(request)
     args = _arguments(model, sizing, size, trains)
     sizing.refuse_unused(model)
-    return Batch(args, {}, sizing.notes)
+    return ModelInputs(args, {}, sizing.notes)
 
 
-def _arguments(model: Any, sizing: Sizing, size: int, trains: bool) -> tuple[Any, ...]:
-    """The first layer tells what goes in."""
+def _arguments(model: Any, sizing: ShapeOptions, size: int, trains: bool) -> tuple[Any, ...]:
+    """Guesses the inputs from the model's first layer."""
     first = next((module for module in model.modules() if isinstance(module, _TAKES_INPUT)), None)
     shape = sizing.shape
     if isinstance(first, nn.Embedding) and len(shape or ()) < 3:  # else it holds an image's places
@@ -68,7 +68,7 @@ def _arguments(model: Any, sizing: Sizing, size: int, trains: bool) -> tuple[Any
     return tuple(reals(model, *sizes) for _ in range(1 + isinstance(model, _TAKES_TWO)))
 
 
-def _shape_for(model: Any, first: nn.Module | None, sizing: Sizing) -> tuple[int, ...]:
+def _shape_for(model: Any, first: nn.Module | None, sizing: ShapeOptions) -> tuple[int, ...]:
     if shape := getattr(model, "pretrained_cfg", {}).get("input_size"):
         return tuple(shape)
     if isinstance(first, nn.Conv2d):
@@ -105,7 +105,7 @@ def _detection(
     return (reals(model, size, *shape), *([[target] * size] if trains else []))
 
 
-def loss_for(batch: Batch) -> Callable[[Any], Tensor]:
+def loss_for(batch: ModelInputs) -> Callable[[Any], Tensor]:
     """The model's own loss; else cross-entropy on its first output, plus the mean of the others."""
     first = batch.args[0] if batch.args else None
     takes_images = torch.is_tensor(first) and first.dim() >= 4

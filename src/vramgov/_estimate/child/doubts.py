@@ -1,4 +1,4 @@
-"""Says in words what a run could not know: as notes, or as gaps that leave the verdict open."""
+"""Reports what a dry run could not know: as notes, or as gaps that leave the verdict open."""
 
 import ctypes
 

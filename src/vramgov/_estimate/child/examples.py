@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from ..._batch.tree import Tree
 from ..._core import InvalidInput
-from ..shipping import batched_tensors, samples_in
-from .batches import Batch
+from ..pickling import batched_tensors, samples_in
+from .batches import ModelInputs
 
 
-def from_example(model: nn.Module, example: Any, size: int, dtype: torch.dtype | None) -> Batch:
+def from_example(
+    model: nn.Module, example: Any, size: int, dtype: torch.dtype | None
+) -> ModelInputs:
     """The example with `size` samples in each tensor that has as many as its first."""
     tree = Tree(example, "inputs")
     samples = samples_in(example)
@@ -29,8 +31,8 @@ def from_example(model: nn.Module, example: Any, size: int, dtype: torch.dtype |
 
     inputs = tree.build([resized(leaf) for leaf in tree.leaves])
     if isinstance(inputs, Mapping):
-        return Batch((), dict(inputs))
-    return Batch(tuple(inputs) if isinstance(inputs, tuple) else (inputs,), {})
+        return ModelInputs((), dict(inputs))
+    return ModelInputs(tuple(inputs) if isinstance(inputs, tuple) else (inputs,), {})
 
 
 def _require_batch_first(model: nn.Module, tensors: list[Tensor]) -> None:
@@ -48,6 +50,7 @@ def _require_batch_first(model: nn.Module, tensors: list[Tensor]) -> None:
             and tensor.shape == (len(first), len(first))
         ):
             raise InvalidInput(
-                f"the inputs cannot be resized: one is {len(tensor)}x{len(tensor)}, and may be a mask "
-                "without a batch. Give inputs whose batch size differs from their other sizes."
+                f"the inputs cannot be resized: one is {len(tensor)}x{len(tensor)}, and may be "
+                "a mask without a batch. Give inputs whose batch size differs from their other "
+                "sizes."
             )

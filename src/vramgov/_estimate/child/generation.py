@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..._core import InvalidInput
-from .batches import Batch, integers
+from .batches import ModelInputs, integers
 
 NOTE = (
     "Reserved and total memory are not predicted for generation: growing token by token, it fills "
@@ -18,7 +18,7 @@ _PARTS = 2
 _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
-def generate(model: Any, batch: Batch, new_tokens: int) -> Any:
+def generate(model: Any, batch: ModelInputs, new_tokens: int) -> Any:
     """The prompt; then the cache grows to nearly its last length; then the last tokens."""
     if not getattr(model, "can_generate", lambda: False)():
         raise InvalidInput(f"{type(model).__name__} is no transformers model that generates.")
@@ -59,7 +59,7 @@ def _layers(cache: Any) -> list[Any]:
 
 
 def _stretches(cache: Any, tokens: int) -> list[int]:
-    """The token that fills a sliding window can take more than any later one."""
+    """The lengths to measure. The token that fills a sliding window can be the peak."""
     for layer in _layers(cache):
         if type(layer).__name__ == "DynamicSlidingWindowLayer":
             until_full = layer.sliding_window - layer.get_seq_length()

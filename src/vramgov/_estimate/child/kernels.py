@@ -1,4 +1,4 @@
-"""What becomes of kernels that the dry-run GPU does not know: Triton's, compiled ones and RNNs."""
+"""Handles kernels that the dry-run GPU does not know: Triton's, compiled ones and RNNs."""
 
 import importlib.util
 import os
@@ -37,7 +37,7 @@ def _refuse_rnns(refuse: Callable[[str], NoReturn]) -> None:
 
 
 def _refuse_compiled_code(refuse: Callable[[str], NoReturn]) -> None:
-    """A function at its first call, since libraries compile some that most jobs never use."""
+    """Refuses a compiled function only when it is called: libraries compile some in advance."""
 
     def stop(*args: Any, **kwargs: Any) -> NoReturn:
         refuse(

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ... import _torch
-from ..._core import Job
-from .batches import Batch
+from ..._core import JobOptions
+from .batches import ModelInputs
 from .generation import generate
 from .recorder import Recorder
 from .setup import DTYPES
@@ -18,8 +18,10 @@ from .setup import DTYPES
 _ACCUMULATED = 2
 
 
-class Loop:
-    def __init__(self, recorder: Recorder, model: nn.Module, job: Job, batch: Batch) -> None:
+class TrainingLoop:
+    def __init__(
+        self, recorder: Recorder, model: nn.Module, job: JobOptions, batch: ModelInputs
+    ) -> None:
         self._recorder = recorder
         self._model = model
         self._job = job
@@ -42,7 +44,7 @@ class Loop:
         if optimizer is not None:
             if self._scaler.is_enabled():
                 self._scaler.unscale_(optimizer)
-            with _torch.without_function_modes():  # it has no values worth the time
+            with _torch.without_function_modes():  # its values are not worth tracking
                 self._scaler.step(optimizer)
             self._scaler.update()
             self._recorder.after_update(optimizer)

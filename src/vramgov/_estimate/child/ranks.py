@@ -8,13 +8,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import _torch
-from ..._core import Job
+from ..._core import JobOptions
 from ..._savings.blocks import repeated_blocks
 from .. import torchrun
 from .recorder import Recorder
 
 
-def spread(model: nn.Module, job: Job, recorder: Recorder, has_unused: bool) -> nn.Module:
+def spread(model: nn.Module, job: JobOptions, recorder: Recorder, has_unused: bool) -> nn.Module:
     """Moves a model to the device, or this rank's part of it. Returns what the loop calls."""
     if job.parallel and not dist.is_initialized():
         _torch.imagine_other_ranks(job.world_size, recorder.label_bucket)

@@ -21,7 +21,7 @@ _MARKS_PER_READING = 20_000
 
 
 class Recorder:
-    """Make one in a process. It records one job at a time, from `start` to `finish`."""
+    """One for each process. It records one job at a time, from `start` to `finish`."""
 
     def __init__(self) -> None:
         self.values = EstimatedValues()

@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 from ... import _torch
 from ..._core import Error, Phase
 from ..request import Request
-from ..values import jobs_line
+from ..values import user_frame
 from . import answers, kernels, ranks
 from .failures import message_for, send
 from .recorder import Recorder
@@ -32,10 +32,10 @@ _PATIENCE = 10
 
 
 def attach() -> None:
-    _Watch(Path(os.environ["VRAMGOV_ESTIMATE"]))
+    _ScriptMonitor(Path(os.environ["VRAMGOV_ESTIMATE"]))
 
 
-class _Watch:
+class _ScriptMonitor:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._request: Request = pickle.loads((folder / "request").read_bytes())
@@ -69,7 +69,7 @@ class _Watch:
         def initialise_and_count(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             initialise(optimizer, *args, **kwargs)
             self._steps[optimizer] = 0
-            self._made_at[optimizer] = jobs_line()
+            self._made_at[optimizer] = user_frame()
             self._made_optimizer = True
 
         Optimizer.__init__ = initialise_and_count  # type: ignore[method-assign, assignment]
@@ -166,7 +166,7 @@ class _Watch:
         self._end(message_for(Error(cause)))
 
     def _end(self, outcome: dict[str, Any]) -> NoReturn:
-        """No exception, which the script could catch, and none of its own clearing up."""
+        """Exits at once, without an exception that the script could catch, and without its cleanup."""
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
             if not stream.closed:
                 stream.flush()

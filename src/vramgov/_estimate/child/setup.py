@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from ... import _torch
-from ..._core import InvalidInput, Job
+from ..._core import InvalidInput, JobOptions
 from ..._savings.blocks import repeated_blocks
 from ..hollow import building
 from . import eight_bit
-from .sources import Builder, Built
+from .sources import Builder, BuiltModel
 
 # Beside int8 weights, the rest of a model is in fp16.
 DTYPES = {"fp32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16, "int8": torch.half}
@@ -29,16 +29,16 @@ _OPTIMIZERS: dict[str, Any] = {
 }
 
 
-class Host:
+class HostModelCache:
     """Keeps the last model's host side, since a search mostly changes only the batch."""
 
     def __init__(self, build: Builder, lora_targets: tuple[str, ...]) -> None:
         self._build = build
         self._lora_targets = lora_targets
-        self._built: dict[tuple[object, ...], Built] = {}
+        self._built: dict[tuple[object, ...], BuiltModel] = {}
         self._tensors: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
 
-    def model_for(self, job: Job) -> Built:
+    def model_for(self, job: JobOptions) -> BuiltModel:
         key = (job.dtype, job.checkpointing, job.lora_rank)
         built = self._built.pop(key, None) or on_host(self._build, job, self._lora_targets)
         tables = (
@@ -63,7 +63,7 @@ class Host:
             self._built, self._tensors = {}, []
 
 
-def on_host(build: Builder, job: Job, lora_targets: tuple[str, ...]) -> Built:
+def on_host(build: Builder, job: JobOptions, lora_targets: tuple[str, ...]) -> BuiltModel:
     dtype = DTYPES.get(job.dtype)
     with building():
         built = build(dtype)
@@ -85,7 +85,7 @@ def name_of(dtype: torch.dtype) -> str:
     return next((name for name, known in DTYPES.items() if known == dtype), str(dtype))
 
 
-def optimizer_for(model: nn.Module, job: Job) -> Optimizer | None:
+def optimizer_for(model: nn.Module, job: JobOptions) -> Optimizer | None:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable and not job.inference:
         raise InvalidInput("the model has no trainable parameters. Did you mean --inference?")

@@ -7,7 +7,7 @@ LENGTH = 512
 _IMAGE_SIDE = 224
 
 
-class Sizing:
+class ShapeOptions:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._unused = {name for name in ("seq_len", "padded") if getattr(request, name)}

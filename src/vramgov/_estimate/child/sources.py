@@ -17,12 +17,12 @@ from torch import nn
 
 from ... import _torch
 from ..._core import InvalidInput
+from ..pickling import unpack
 from ..request import Request
-from ..shipping import unpack
 
 
 @dataclass
-class Built:
+class BuiltModel:
     model: nn.Module
     inputs: Any = None  # an example batch
     loss: Callable[[Any], torch.Tensor] | None = None
@@ -31,20 +31,20 @@ class Built:
 
 
 # It takes the dtype that is asked for, and may ignore it.
-Builder = Callable[[torch.dtype | None], Built]
+Builder = Callable[[torch.dtype | None], BuiltModel]
 
 
 def builder(request: Request, config: dict[str, Any]) -> Builder:
     """Does the imports, so that the function is quick."""
     if request.source == "live":
         unpack(request.live)
-        return lambda dtype: Built(*unpack(request.live))
+        return lambda dtype: BuiltModel(*unpack(request.live))
     if request.source == "factory":
         return _from_factory(request.name)
     if "model_type" not in config:
         timm = importlib.import_module("timm")
         options = {"num_classes": config.get("num_classes"), **config.get("model_args", {})}
-        return lambda dtype: Built(timm.create_model(config["architecture"], **options))
+        return lambda dtype: BuiltModel(timm.create_model(config["architecture"], **options))
     return _from_transformers(request.name, config)
 
 
@@ -79,7 +79,7 @@ def _from_transformers(name: str, fields: dict[str, Any]) -> Builder:
             f"transformers {transformers.__version__} has no class {config.architectures[0]!r}, "
             f'which "architectures" names in the config of {name}.'
         )
-    return lambda dtype: Built(
+    return lambda dtype: BuiltModel(
         _torch.module_from_config(model_class, config, dtype or torch.float32), notes=list(notes)
     )
 
@@ -122,11 +122,11 @@ def _from_factory(name: str) -> Builder:
     ):
         kwargs.setdefault("weights_backbone", None)  # which it would download
 
-    def build(dtype: torch.dtype | None) -> Built:
+    def build(dtype: torch.dtype | None) -> BuiltModel:
         model = factory(*args, **kwargs)
         if not isinstance(model, nn.Module):
             raise InvalidInput(f"{name} gave a {type(model).__name__}, not a torch.nn.Module.")
-        return Built(model)
+        return BuiltModel(model)
 
     return build
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..._core import InvalidInput
 from ..request import Request
-from .batches import Batch, integers, reals
-from .sizing import LENGTH, Sizing
+from .batches import ModelInputs, integers, reals
+from .sizing import LENGTH, ShapeOptions
 
 _TRANSCRIPT_LENGTH = 128
 _OTHER_MEDIA = ("pixel_values", "input_features")
@@ -23,14 +23,14 @@ def is_transformers(model: Any) -> bool:
     return hasattr(model, "main_input_name") and hasattr(model, "config")
 
 
-def batch_for(model: Any, request: Request, size: int, trains: bool) -> Batch:
+def batch_for(model: Any, request: Request, size: int, trains: bool) -> ModelInputs:
     config, name = model.config, type(model).__name__
     takes = inspect.signature(model.forward).parameters
     main = model.main_input_name
     if main not in takes:
         main = next(iter(takes))
     inputs: dict[str, Any] = {}
-    sizing = Sizing(request)
+    sizing = ShapeOptions(request)
     if main == "input_ids":
         choices = [2] if name.endswith("MultipleChoice") else []
         shape = sizing.shape or (*choices, sizing.length() or _default_length(config))
@@ -57,7 +57,7 @@ def batch_for(model: Any, request: Request, size: int, trains: bool) -> Batch:
     if has_decoder and "labels" not in inputs:
         inputs["decoder_input_ids"] = text
     sizing.refuse_unused(model)
-    return Batch((), inputs, sizing.notes + _notes_on(takes, inputs))
+    return ModelInputs((), inputs, sizing.notes + _notes_on(takes, inputs))
 
 
 def _labels(model: Any, takes: Any, main: Tensor, text: Tensor | None) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _tokens(config: Any, *shape: int) -> Tensor:
 
 
 def _tokens_of_an_image(config: Any) -> int:
-    """Too many for any text, unless the model takes images of one size as so many tokens."""
+    """How many tokens an image takes. Without a fixed number, more than any text has."""
     count = getattr(config, "image_seq_length", getattr(config, "mm_tokens_per_image", None))
     has_tiles = hasattr(config, "image_grid_pinpoints")
     return count if count and hasattr(config, "image_token_id") and not has_tiles else 1 << 62
@@ -111,7 +111,7 @@ def _default_length(config: Any) -> int:
     return min(LENGTH, positions) if positions > 0 else LENGTH
 
 
-def _image_shape(config: Any, sizing: Sizing) -> tuple[int, ...]:
+def _image_shape(config: Any, sizing: ShapeOptions) -> tuple[int, ...]:
     config = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     side = getattr(config, "image_size", None) or sizing.guess_image_side()
     sides = (side, side) if isinstance(side, int) else tuple(side)
@@ -119,7 +119,7 @@ def _image_shape(config: Any, sizing: Sizing) -> tuple[int, ...]:
     return (*frames, getattr(config, "num_channels", 3), *sides)
 
 
-def _shape(config: Any, main: str, sizing: Sizing) -> tuple[int, ...]:
+def _shape(config: Any, main: str, sizing: ShapeOptions) -> tuple[int, ...]:
     if main.startswith("pixel_values"):
         return _image_shape(config, sizing)
     if main == "input_values" and hasattr(config, "num_mel_bins"):

@@ -9,7 +9,7 @@ from ..values import EstimatedValues
 
 
 def watch_threads(values: EstimatedValues, on_failure: Callable[[str], None]) -> None:
-    """A thread's failure leaves the exit status at 0."""
+    """Reports exceptions in threads, which would leave the exit status at 0."""
 
     @contextmanager
     def watched() -> Iterator[None]:

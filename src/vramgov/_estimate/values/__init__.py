@@ -2,6 +2,6 @@
 
 from ..._dryrun.values.contents import Doubt
 from .mode import EstimatedValues
-from .reads import EstimatedReads, jobs_line
+from .reads import EstimatedReads, user_frame
 
-__all__ = ["Doubt", "EstimatedReads", "EstimatedValues", "jobs_line"]
+__all__ = ["Doubt", "EstimatedReads", "EstimatedValues", "user_frame"]

@@ -1,4 +1,4 @@
-"""Follows a job's tensors, and takes the costlier path where their values are not known."""
+"""Tracks a job's tensors. Where values are unknown, it takes the path with more memory."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._dryrun.values.calls import Call
+from ..._dryrun.values.calls import DeferredCall
 from ..._dryrun.values.contents import (
     DROPPED,
     MOST_ELEMENTS,
@@ -67,14 +67,14 @@ class EstimatedValues(Values):
             set_contents(tensor, DROPPED)
         return False
 
-    def _remember(self, tensor: Tensor, call: Call, part: int | None, rule: Rule) -> None:
+    def _remember(self, tensor: Tensor, call: DeferredCall, part: int | None, rule: Rule) -> None:
         if rule is Rule.COMPARE and tensor.numel() > 1 and call.reads_unknown_reals:
             remember(tensor, partial(torch.ones, ()), Doubt.COMPARED)
         else:
             super()._remember(tensor, call, part, rule)
 
     def _write_to_host(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        Call(func, (None, *args[1:]), kwargs, self.reads).run(args[0])
+        DeferredCall(func, (None, *args[1:]), kwargs, self.reads).run(args[0])
 
     def _download(self, result: Tensor, source: Tensor) -> None:
         if source.numel() <= MOST_ELEMENTS:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ..._dryrun.values.calls import Call
+from ..._dryrun.values.calls import DeferredCall
 from ..._dryrun.values.contents import (
     DROPPED,
     MOST_ELEMENTS,
-    Contents,
     Doubt,
     Operand,
     StandIn,
+    StorageValues,
     contents_of,
     is_on_device,
     is_real,
@@ -28,7 +28,7 @@ from ..._torch.layout import layout_of
 from .stand_ins import scores
 
 _OWN_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
-# Or a job that uploads a checkpoint tensor by tensor would have all of it in RAM once more.
+# Without a limit, a job that uploads a checkpoint tensor by tensor would have it in RAM twice.
 _MOST_COPIED_BYTES = 512 << 20
 
 
@@ -56,7 +56,7 @@ class EstimatedReads(Reads):
     def read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """What `func` gives on the CPU."""
         with _torch.without_function_modes():
-            call = Call(func, args, kwargs, self)
+            call = DeferredCall(func, args, kwargs, self)
             result = call.run()
             if call.doubt is Doubt.UNKNOWN and _may_be_a_size(result):
                 self.doubt(call.doubt)
@@ -83,8 +83,8 @@ class EstimatedReads(Reads):
     def check_indices(self, indices: Tensor, rows: int) -> None:
         """A real GPU stops at these with a device-side assert."""
         contents = contents_of(indices) if is_on_device(indices) and indices.numel() else None
-        if isinstance(contents, Contents) and contents.doubt is Doubt.NONE:
-            call = Call(Tensor.max, (indices,), {}, self)
+        if isinstance(contents, StorageValues) and contents.doubt is Doubt.NONE:
+            call = DeferredCall(Tensor.max, (indices,), {}, self)
             if (largest := int(call.run())) >= rows and call.doubt is Doubt.NONE:
                 raise IndexError(
                     f"index {largest} is out of range for an embedding of {rows} rows. Is the "
@@ -105,7 +105,7 @@ class EstimatedReads(Reads):
 
     def _nonzero(self, mask: Tensor) -> Any:
         with _torch.without_function_modes():
-            call = Call(torch.nonzero, (mask,), {}, self)
+            call = DeferredCall(torch.nonzero, (mask,), {}, self)
             if contents_of(mask) is not None and call.doubt < Doubt.COMPARED:
                 return self._sized(torch.nonzero, mask)
             self.doubt(Doubt.COMPARED)
@@ -118,7 +118,7 @@ class EstimatedReads(Reads):
             return every
 
 
-def jobs_line() -> str:
+def user_frame() -> str:
     """The innermost caller outside torch and vramgov."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
@@ -129,7 +129,7 @@ def jobs_line() -> str:
 
 def _note(lines: dict[Doubt, str], doubt: Doubt) -> None:
     if doubt is not Doubt.NONE and doubt not in lines:
-        lines[doubt] = jobs_line()
+        lines[doubt] = user_frame()
 
 
 def _may_be_a_size(value: Any) -> bool:

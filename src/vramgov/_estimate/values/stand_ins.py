@@ -1,4 +1,4 @@
-"""What an estimate takes the results of a model to be."""
+"""Placeholder values for a model's outputs in an estimate."""
 
 import torch
 from torch import Tensor

@@ -14,11 +14,11 @@ inline std::byte* pointer(Address address) { return reinterpret_cast<std::byte*>
 
 // The bytes that were copied to the device. Only the pages used last are kept, so that the RAM
 // this takes does not grow with the card or with time. Everything else reads as zero.
-class Contents {
+class ShadowMemory {
  public:
   static constexpr std::size_t kPageBytes = 4096;
 
-  explicit Contents(std::size_t kept_bytes) : kept_pages_(kept_bytes / kPageBytes) {}
+  explicit ShadowMemory(std::size_t kept_bytes) : kept_pages_(kept_bytes / kPageBytes) {}
 
   void write(Address to, const std::byte* from, std::size_t bytes);
   void read(std::byte* to, Address from, std::size_t bytes);

@@ -1,4 +1,4 @@
-#include "sandbox/trace/call.h"
+#include "sandbox/trace/syscall.h"
 
 #include <array>
 #include <climits>
@@ -8,21 +8,21 @@
 
 namespace vramgov::sandbox {
 
-void Call::read(Word address, void* into, std::size_t bytes) const {
+void Syscall::read(Word address, void* into, std::size_t bytes) const {
   const iovec here{into, bytes};
   const iovec there{reinterpret_cast<void*>(address), bytes};
   const std::size_t moved = checked(process_vm_readv(thread_, &here, 1, &there, 1, 0));
   if (moved != bytes) throw Failure(EFAULT);
 }
 
-void Call::write(Word address, std::string_view bytes) const {
+void Syscall::write(Word address, std::string_view bytes) const {
   const iovec here{const_cast<char*>(bytes.data()), bytes.size()};
   const iovec there{reinterpret_cast<void*>(address), bytes.size()};
   const std::size_t moved = checked(process_vm_writev(thread_, &here, 1, &there, 1, 0));
   if (moved != bytes.size()) throw Failure(EFAULT);
 }
 
-std::string Call::path(int index) const {
+std::string Syscall::path(int index) const {
   std::string text;
   std::array<char, 4096> part;
   while (text.size() < PATH_MAX) {
@@ -38,7 +38,7 @@ std::string Call::path(int index) const {
   return text;
 }
 
-Word Call::stage(std::string_view bytes) {
+Word Syscall::stage(std::string_view bytes) {
   const std::size_t offset = (staged_.size() + sizeof(Word) - 1) / sizeof(Word) * sizeof(Word);
   if (offset + bytes.size() > kBufferBytes) throw Failure(ENAMETOOLONG);
   staged_.resize(offset);
@@ -46,14 +46,14 @@ Word Call::stage(std::string_view bytes) {
   return buffer_ + offset;
 }
 
-Word Call::stage_path(const std::string& path) { return stage({path.c_str(), path.size() + 1}); }
+Word Syscall::stage_path(const std::string& path) { return stage({path.c_str(), path.size() + 1}); }
 
-void Call::set(int index, Word value) {
+void Syscall::set(int index, Word value) {
   registers_.set_argument(index, value);
   changed_ = true;
 }
 
-void Call::become(long number, std::initializer_list<Word> arguments) {
+void Syscall::become(long number, std::initializer_list<Word> arguments) {
   registers_.set_number(number);
   int index = 0;
   for (const Word argument : arguments) set(index++, argument);

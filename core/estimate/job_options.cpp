@@ -1,4 +1,4 @@
-#include "estimate/job.h"
+#include "estimate/job_options.h"
 
 #include <algorithm>
 #include <array>
@@ -73,7 +73,7 @@ void require_range(std::int64_t value, std::int64_t least, std::int64_t most, co
                      std::to_string(most) + ", not " + std::to_string(value) + ".");
 }
 
-void check_ranks(Job& job) {
+void check_ranks(JobOptions& job) {
   require_range(job.world_size, 1, kMaxWorldSize, "the world size");
   if (job.world_size == 1 && job.parallel.empty()) return;
   job.parallel = choose(kParallels, job.parallel.empty() ? "ddp" : job.parallel, "parallel").name;
@@ -92,7 +92,7 @@ void check_ranks(Job& job) {
 
 }  // namespace
 
-Job checked(Job job) {
+JobOptions checked(JobOptions job) {
   require_range(job.batch_size, 1, kMaxBatchSize, "the batch size");
   require_range(job.accumulation, 1, kMaxAccumulation, "accumulation");
   require_range(job.lora_rank, 0, 1 << 16, "LoRA's rank");
@@ -129,7 +129,7 @@ std::int64_t parse_count(std::string_view text) {
                      (unit.starts_with(',') ? ", without commas." : "."));
 }
 
-BytesByKind floor_bytes(const Job& job, std::int64_t parameters, std::int64_t trainable) {
+BytesByKind floor_bytes(const JobOptions& job, std::int64_t parameters, std::int64_t trainable) {
   const int width = choose(kDtypes, job.dtype.empty() ? "fp32" : job.dtype, "dtype").amount;
   if (job.inference || job.lora_rank > 0) trainable = 0;
   const int gradient_width = std::max(width, 2);  // there are no 8-bit gradients

@@ -45,7 +45,7 @@ def unpack(packed: bytes) -> list[Any]:
 
 
 def _loose_in(model: nn.Module, tensors: list[Tensor]) -> list[Tensor]:
-    """Those that are on a GPU, and plain attributes that are where the weights are."""
+    """Tensors that `to()` misses: those on a GPU, and plain attributes on the weights' device."""
     moved = {*model.parameters(), *model.buffers()}
     homes = {tensor.device for tensor in moved}
     attributes = {id(value) for module in model.modules() for value in vars(module).values()}
@@ -63,7 +63,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._tensors: list[Tensor] = []
 
     def take_tensors(self) -> list[Tensor]:
-        """Those first met since the last call."""
+        """The tensors that were first seen since the last call."""
         tensors, self._tensors = self._tensors, []
         return tensors
 

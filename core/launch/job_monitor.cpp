@@ -1,4 +1,4 @@
-#include "launch/watcher.h"
+#include "launch/job_monitor.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -19,19 +19,19 @@ bool has_moved(const journal::Levels& now, const journal::Levels& before) {
 
 }  // namespace
 
-Watcher::Watcher(journal::Path run_dir, const Terms& terms,
-                 const std::vector<std::string>& device_names,
-                 const std::vector<std::string>& command)
+JobMonitor::JobMonitor(journal::Path run_dir, const JobLimits& limits,
+                       const std::vector<std::string>& device_names,
+                       const std::vector<std::string>& command)
     : run_dir_(std::move(run_dir)),
       program_(short_name(command)),
-      budget_bytes_(terms.allowance.budget_bytes) {
+      budget_bytes_(limits.allowance.budget_bytes) {
   for (std::size_t slot = 0; slot < device_names.size(); ++slot) {
-    devices_.push_back({device_names[slot], terms.devices.at(slot)});
+    devices_.push_back({device_names[slot], limits.devices.at(slot)});
   }
   open(devices_.front());
 }
 
-void Watcher::open(Watched& device) {
+void JobMonitor::open(MonitoredDevice& device) {
   std::string track = "run-" + device.name;
   std::erase(track, ':');
   journal::Fields identity;
@@ -41,10 +41,10 @@ void Watcher::open(Watched& device) {
   device.writer = std::make_unique<journal::Writer>(run_dir_, track, identity);
 }
 
-void Watcher::look(JobStatus& board) {
+void JobMonitor::poll(JobStatus& job_status) {
   for (std::size_t slot = 0; slot < devices_.size() && !has_failed_; ++slot) {
     try {
-      look_at(slot, board);
+      poll_device(slot, job_status);
     } catch (const Error& error) {
       failure_ = journal::stopped_by(error.what());
       has_failed_ = true;
@@ -52,19 +52,19 @@ void Watcher::look(JobStatus& board) {
   }
 }
 
-void Watcher::look_at(std::size_t slot, JobStatus& board) {
-  Watched& device = devices_[slot];
+void JobMonitor::poll_device(std::size_t slot, JobStatus& job_status) {
+  MonitoredDevice& device = devices_[slot];
   journal::Levels levels;
   std::set<int> pids;
-  for (JobStatus::Seat& seat : board.seats) {
-    const int pid = seat.pid;
-    if (pid <= 0 || seat.device != slot) continue;
-    const Bytes own_bytes = seat.gauge.on_device.take_peak();
-    const Bytes spill_bytes = seat.gauge.spilled.take_peak();
+  for (JobStatus::ProcessEntry& entry : job_status.processes) {
+    const int pid = entry.pid;
+    if (pid <= 0 || entry.device != slot) continue;
+    const Bytes own_bytes = entry.gauge.on_device.take_peak();
+    const Bytes spill_bytes = entry.gauge.spilled.take_peak();
     levels.own_bytes += own_bytes;
     levels.spill_bytes += spill_bytes;
     if (own_bytes + spill_bytes > 0) pids.insert(pid);
-    if (!ram_of(pid)) seat.vacate();
+    if (!ram_of(pid)) entry.release();
   }
   if (!device.writer && pids.empty()) return;
   if (!device.writer) open(device);
@@ -75,7 +75,7 @@ void Watcher::look_at(std::size_t slot, JobStatus& board) {
   add_neighbours(device, pids, levels);
 
   write(device, levels);
-  const Tally& tally = board.tallies.at(slot);
+  const Tally& tally = job_status.tallies.at(slot);
   if (const std::int64_t count = tally.refusals; count > device.refusals) {
     const std::int64_t more = count - std::exchange(device.refusals, count);
     const std::string text = std::to_string(more) + (more == 1 ? " request" : " requests") +
@@ -86,21 +86,21 @@ void Watcher::look_at(std::size_t slot, JobStatus& board) {
 }
 
 // A sample holds for the time since the one before, so a quiet stretch is ended before a change.
-void Watcher::write(Watched& device, const journal::Levels& levels) {
+void JobMonitor::write(MonitoredDevice& device, const journal::Levels& levels) {
   const double time = wall_seconds();
-  const double looked_time = std::exchange(device.looked_time, time);
+  const double polled_time = std::exchange(device.polled_time, time);
   const bool is_new = has_moved(levels, device.written);
   if (!is_new && std::abs(time - device.written_time) < kQuietSeconds) return;
-  if (is_new && looked_time != device.written_time) {
-    device.writer->add("sample", device.written.fields(), looked_time);
+  if (is_new && polled_time != device.written_time) {
+    device.writer->add("sample", device.written.fields(), polled_time);
   }
   device.writer->add("sample", levels.fields(), time);
   device.written = levels;
   device.written_time = time;
 }
 
-void Watcher::add_neighbours(const Watched& device, const std::set<int>& pids,
-                             journal::Levels& levels) {
+void JobMonitor::add_neighbours(const MonitoredDevice& device, const std::set<int>& pids,
+                                journal::Levels& levels) {
   if (device.identity == "cpu") {
     Bytes others_bytes = host_.read().neighbour_bytes;
     for (const int pid : pids) others_bytes -= ram_of(pid).value_or(0);
@@ -120,20 +120,21 @@ void Watcher::add_neighbours(const Watched& device, const std::set<int>& pids,
       std::max<Bytes>(used_bytes - (ours_bytes > 0 ? ours_bytes : levels.own_bytes), 0);
 }
 
-void Watcher::note(std::string_view kind, const std::string& text, const journal::Fields& fields) {
+void JobMonitor::note(std::string_view kind, const std::string& text,
+                      const journal::Fields& fields) {
   devices_.front().writer->add(kind, journal::Fields().add("text", text).merge(fields));
 }
 
-void Watcher::close(const std::string& text, const journal::Fields& fields) {
-  for (const Watched& device : devices_) {
+void JobMonitor::close(const std::string& text, const journal::Fields& fields) {
+  for (const MonitoredDevice& device : devices_) {
     if (!device.writer) continue;
     device.writer->add("end", journal::Fields().add("text", text).merge(fields));
     device.writer->close();
   }
 }
 
-std::optional<std::string> Watcher::take_failure() {
-  for (const Watched& device : devices_) {
+std::optional<std::string> JobMonitor::take_failure() {
+  for (const MonitoredDevice& device : devices_) {
     const auto failure = device.writer ? device.writer->take_failure() : std::nullopt;
     if (failure && !std::exchange(has_failed_, true)) return failure;
   }

@@ -1,11 +1,11 @@
-#include "dryrun/books/contents.h"
+#include "dryrun/books/shadow_memory.h"
 
 #include <algorithm>
 #include <cstring>
 
 namespace vramgov::dryrun {
 
-void Contents::write(Address to, const std::byte* from, std::size_t bytes) {
+void ShadowMemory::write(Address to, const std::byte* from, std::size_t bytes) {
   for (std::size_t done = 0; done < bytes;) {
     const std::size_t offset = (to + done) % kPageBytes;
     const std::size_t part = std::min(bytes - done, kPageBytes - offset);
@@ -21,7 +21,7 @@ void Contents::write(Address to, const std::byte* from, std::size_t bytes) {
   }
 }
 
-void Contents::read(std::byte* to, Address from, std::size_t bytes) {
+void ShadowMemory::read(std::byte* to, Address from, std::size_t bytes) {
   static constexpr std::array<std::byte, kPageBytes> kZeros{};
   for (std::size_t done = 0; done < bytes;) {
     const std::size_t offset = (from + done) % kPageBytes;
@@ -36,7 +36,7 @@ void Contents::read(std::byte* to, Address from, std::size_t bytes) {
   }
 }
 
-void Contents::clear(Address start, std::size_t bytes) {
+void ShadowMemory::clear(Address start, std::size_t bytes) {
   const Address end = start + bytes;
   auto at = pages_.lower_bound(start - start % kPageBytes);
   while (at != pages_.end() && at->first < end) {
@@ -52,7 +52,7 @@ void Contents::clear(Address start, std::size_t bytes) {
   }
 }
 
-Contents::Page* Contents::touch(Address start) {
+ShadowMemory::Page* ShadowMemory::touch(Address start) {
   const auto at = pages_.find(start);
   if (at == pages_.end()) return nullptr;
   oldest_first_.splice(oldest_first_.end(), oldest_first_, at->second);

@@ -1,4 +1,4 @@
-#include "launch/run.h"
+#include "launch/launcher.h"
 
 #include <cstdio>
 #include <random>
@@ -21,51 +21,52 @@ constexpr const char* kHowToAttach =
 
 void say(const std::string& line) { std::fprintf(stderr, "vramgov: %s\n", line.c_str()); }
 
-Terms named_terms() {
+JobLimits named_terms() {
   std::random_device random;
-  Terms terms;
-  terms.name = "vramgov-run-" + std::to_string(random()) + "-" + std::to_string(random());
-  return terms;
+  JobLimits limits;
+  limits.name = "vramgov-run-" + std::to_string(random()) + "-" + std::to_string(random());
+  return limits;
 }
 
 }  // namespace
 
-Run::Run(std::vector<std::string> command, const DeviceChoice& choice, const Allowance& allowance)
+Launcher::Launcher(std::vector<std::string> command, const DeviceChoice& choice,
+                   const Allowance& allowance)
     : command_(std::move(command)),
-      terms_(named_terms()),
-      page_(SharedPage::create(terms_.name, sizeof(JobStatus))),
-      holder_(terms_.name, open_devices(choice)) {
+      limits_(named_terms()),
+      page_(SharedPage::create(limits_.name, sizeof(JobStatus))),
+      holder_(limits_.name, open_devices(choice)) {
   if (const char flag = isolating_flag(command_)) {
     throw InvalidInput(std::string("Cannot attach to a Python that is started with -") + flag +
                        ", so the limit would not hold. Leave that flag out.");
   }
-  terms_.board_path = page_.path();
-  terms_.allowance = holder_.devices().front()->completed(allowance);
-  terms_.any_card = choice.any_card;
+  limits_.status_path = page_.path();
+  limits_.allowance = holder_.devices().front()->completed(allowance);
+  limits_.any_card = choice.any_card;
   for (const auto& device : holder_.devices()) {
     device->check(allowance);
     device->bound({.budget_bytes = allowance.budget_bytes});
-    terms_.devices.push_back(device->identity());
+    limits_.devices.push_back(device->identity());
     device_names_.push_back(device->name());
   }
   const int cards =
       choice.any_card ? std::min<int>(CudaDevice::count(), JobStatus::kMostDevices) : 0;
   for (int index = 1; index < cards; ++index) {
-    terms_.devices.push_back(uuid_text(CudaDevice(index).uuid()));
+    limits_.devices.push_back(uuid_text(CudaDevice(index).uuid()));
     device_names_.push_back("cuda:" + std::to_string(index));
   }
 }
 
-void Run::record_in(const journal::Path& run_dir) {
-  watcher_.emplace(run_dir, terms_, device_names_, command_);
+void Launcher::record_in(const journal::Path& run_dir) {
+  monitor_.emplace(run_dir, limits_, device_names_, command_);
 }
 
-void Run::reserve(const Request& request, const Pause& pause) {
+void Launcher::reserve(const Request& request, const Pause& pause) {
   holder_.top_up(request, pause);
   reserves_ = true;
 }
 
-void Run::allow_restarts(int count) {
+void Launcher::allow_restarts(int count) {
   most_restarts_ = count;
   if (count == 0) return;
   adopt_orphans();
@@ -76,17 +77,17 @@ void Run::allow_restarts(int count) {
   }
 }
 
-std::string Run::where() const {
-  if (terms_.any_card && device_names_.size() > 1) return "each card";
+std::string Launcher::where() const {
+  if (limits_.any_card && device_names_.size() > 1) return "each card";
   std::string names;
   for (const std::string& name : device_names_) names += (names.empty() ? "" : " and ") + name;
   return names;
 }
 
-Ending Run::execute(const std::vector<std::string>& environment) {
-  const Allowance& allowance = terms_.allowance;
+Ending Launcher::execute(const std::vector<std::string>& environment) {
+  const Allowance& allowance = limits_.allowance;
   const bool limits = allowance.budget_bytes < kUnlimited || allowance.spill_bytes > 0;
-  if (limits) say(describe_terms(allowance, where(), device_names_.front() == "cpu"));
+  if (limits) say(describe_limits(allowance, where(), device_names_.front() == "cpu"));
   if (const std::string held = holder_.holdings(); !held.empty()) say("reserved " + held + ".");
 
   Ending ending = run_once(environment, 0);
@@ -103,55 +104,55 @@ Ending Run::execute(const std::vector<std::string>& environment) {
     const std::string held = holder_.holdings();
     say("the job " + *reason + ". Restart " + counts +
         (held.empty() ? "." : ", with " + held + "."));
-    if (watcher_) watcher_->note("restart", "The job " + *reason + ". Restart " + counts + ".");
+    if (monitor_) monitor_->note("restart", "The job " + *reason + ". Restart " + counts + ".");
     if (!reason_to_restart(ending, has_received)) break;  // taking RAM back takes a while
     ending = run_once(environment, restarts);
   }
-  if (!autopsy_.empty()) say(autopsy_);
-  if (board().members > 0) {
+  if (!oom_report_.empty()) say(oom_report_);
+  if (job_status().attached > 0) {
     report_use();
-  } else if (board().python_started && board().failures == 0) {
+  } else if (job_status().python_started && job_status().failures == 0) {
     say("the command never imported torch, so there was nothing to limit.");
-  } else if (ending.signal == 0 && board().failures++ == 0) {
+  } else if (ending.signal == 0 && job_status().failures++ == 0) {
     say("could not attach to " + command_.front() + ", so no limit was in force. " + kHowToAttach);
   }
-  if (ending.status == 0 && board().failures > 0) ending.status = kFailed;
+  if (ending.status == 0 && job_status().failures > 0) ending.status = kFailed;
   close_journal(ending);
   return ending;
 }
 
-Ending Run::run_once(std::vector<std::string> environment, int restarts) {
+Ending Launcher::run_once(std::vector<std::string> environment, int restarts) {
   if (most_restarts_ > 0) {
     environment.insert(environment.begin(), "VRAMGOV_RESTARTS=" + std::to_string(restarts));
   }
-  autopsy_.clear();
+  oom_report_.clear();
   Child child(command_, environment);
   return watch(child);
 }
 
-void Run::record() {
-  if (watcher_) watcher_->look(board());
-  if (const auto autopsy = board().take_autopsy()) {
-    autopsy_ = autopsy->text;
-    if (watcher_) {
-      watcher_->note("out_of_memory", autopsy_.substr(0, autopsy_.find('\n')),
-                     journal::Fields().add_json("report", autopsy->json));
+void Launcher::record() {
+  if (monitor_) monitor_->poll(job_status());
+  if (const auto report = job_status().take_oom_report()) {
+    oom_report_ = report->text;
+    if (monitor_) {
+      monitor_->note("out_of_memory", oom_report_.substr(0, oom_report_.find('\n')),
+                     journal::Fields().add_json("report", report->json));
     }
   }
-  if (const auto failure = watcher_ ? watcher_->take_failure() : std::nullopt) say(*failure);
+  if (const auto failure = monitor_ ? monitor_->take_failure() : std::nullopt) say(*failure);
 }
 
-void Run::close_journal(const Ending& ending) {
-  if (!watcher_) return;
-  watcher_->close(ending.signal != 0
+void Launcher::close_journal(const Ending& ending) {
+  if (!monitor_) return;
+  monitor_->close(ending.signal != 0
                       ? "The job was killed by signal " + std::to_string(ending.signal) + "."
                       : "The job ended with status " + std::to_string(ending.status) + ".",
                   journal::Fields().add("status", ending.status).add("signal", ending.signal));
-  if (const auto failure = watcher_->take_failure()) say(*failure);
+  if (const auto failure = monitor_->take_failure()) say(*failure);
 }
 
-Ending Run::watch(Child& child) {
-  EscapeMonitor lookout(child.pid(), terms_.name);
+Ending Launcher::watch(Child& child) {
+  EscapeMonitor escapes(child.pid(), limits_.name);
   bool stopped = false;
   double next_look_seconds = steady_seconds() + kLookSeconds;
   while (true) {
@@ -160,12 +161,12 @@ Ending Run::watch(Child& child) {
     if (!ending && steady_seconds() < next_look_seconds) continue;
     next_look_seconds = steady_seconds() + kLookSeconds;
     record();
-    const bool unattached = board().members == 0;
-    for (const auto& [command, pid] : lookout.look(steady_seconds(), unattached)) {
+    const bool unattached = job_status().attached == 0;
+    for (const auto& [command, pid] : escapes.poll(steady_seconds(), unattached)) {
       say("cannot attach to `" + command.substr(0, 200) +
           "`, which uses torch without the limit. " + kHowToAttach);
-      ++board().failures;
-      // Where the job proper is under its limit, a stray helper is no reason to lose it.
+      ++job_status().failures;
+      // If the job itself is under its limit, an escaped helper process is no reason to end it.
       if (!unattached || ending) continue;
       if (pid) terminate(*pid);
       terminate(child.pid());
@@ -175,20 +176,21 @@ Ending Run::watch(Child& child) {
   }
 }
 
-void Run::report_use() const {
+void Launcher::report_use() const {
   bool used = false;
-  for (std::size_t slot = 0; slot < board().tallies.size(); ++slot) {
+  for (std::size_t slot = 0; slot < job_status().tallies.size(); ++slot) {
     const std::string name = slot < device_names_.size() ? device_names_[slot] : "other cards";
-    for (const std::string& line : describe_use(board().tallies[slot], terms_.allowance, name)) {
+    for (const std::string& line :
+         describe_use(job_status().tallies[slot], limits_.allowance, name)) {
       say(line);
       used = true;
     }
   }
-  if (!used && board().failures == 0)
+  if (!used && job_status().failures == 0)
     say("the job put no tensor on " + where() + ". Name another device with --device.");
   if (!reserves_) return;
   for (std::size_t slot = 0; slot < holder_.devices().size(); ++slot) {
-    if (board().tallies.at(slot).reservation.get() > 0) continue;
+    if (job_status().tallies.at(slot).reservation.get() > 0) continue;
     say("no process of the job took over the reservation on " + device_names_[slot] + ".");
   }
 }

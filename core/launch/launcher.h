@@ -7,20 +7,21 @@
 
 #include "launch/devices.h"
 #include "launch/holder.h"
+#include "launch/job_monitor.h"
 #include "launch/job_status.h"
-#include "launch/watcher.h"
 #include "os/child.h"
 #include "os/shared_page.h"
 
 namespace vramgov {
 
-// Says what it has to say on stderr. Not thread-safe.
-class Run {
+// Prints its messages to stderr. Not thread-safe.
+class Launcher {
  public:
   // Throws InvalidInput if the job cannot be run so. Takes nothing.
-  Run(std::vector<std::string> command, const DeviceChoice& choice, const Allowance& allowance);
+  Launcher(std::vector<std::string> command, const DeviceChoice& choice,
+           const Allowance& allowance);
 
-  const Terms& terms() const { return terms_; }
+  const JobLimits& limits() const { return limits_; }
   // Journals the job's memory there. Throws InvalidInput if it cannot write to the folder.
   void record_in(const journal::Path& run_dir);
   // Takes the memory now, and keeps it until the job's first use of each device.
@@ -28,11 +29,11 @@ class Run {
   // The job is brought back so many times at most, and what is held for it is only lent. That
   // includes what the user's holders have now. Call it after `reserve`.
   void allow_restarts(int count);
-  // Runs the command to its end, and reports. A job that escaped its terms does not end with 0.
+  // Runs the command to its end, and reports. A job that escaped its limits does not end with 0.
   Ending execute(const std::vector<std::string>& environment);
 
  private:
-  JobStatus& board() const { return *static_cast<JobStatus*>(page_.data()); }
+  JobStatus& job_status() const { return *static_cast<JobStatus*>(page_.data()); }
   std::string where() const;
   Ending run_once(std::vector<std::string> environment, int restarts);
   Ending watch(Child& child);
@@ -41,12 +42,12 @@ class Run {
   void close_journal(const Ending& ending);
 
   std::vector<std::string> command_;
-  Terms terms_;
-  std::vector<std::string> device_names_;  // as in `terms_.devices`
+  JobLimits limits_;
+  std::vector<std::string> device_names_;  // as in `limits_.devices`
   SharedPage page_;
   Holder holder_;
-  std::optional<Watcher> watcher_;
-  std::string autopsy_;  // of the last run
+  std::optional<JobMonitor> monitor_;
+  std::string oom_report_;  // of the last run
   bool reserves_ = false;
   int most_restarts_ = 0;
 };

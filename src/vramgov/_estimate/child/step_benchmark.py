@@ -1,4 +1,4 @@
-"""Really takes a model's steps, plainly and under `wrap`, on the dry-run GPU or a real one."""
+"""Runs a model's steps, plainly and under `wrap`, on the dry-run GPU or a real one."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,8 @@ from ... import dryrun, wrapping
 from ..._core import DoesNotFit, InvalidInput
 from ..request import Request
 from . import batches, setup, sources
-from .loop import Loop
-from .study import batch_for
+from .estimator import batch_for
+from .loop import TrainingLoop
 
 _WARM_UP_STEPS = 2  # one is measured by `wrap`, and the next moves tensors to their places
 _TIMED_STEPS = 5
@@ -26,8 +26,8 @@ class _Unrecorded:
         return lambda *args: None
 
 
-class Trial:
-    """`values` is the dry-run GPU's mode for them; a real GPU has its own."""
+class StepBenchmark:
+    """`values` is the mode that supplies values on the dry-run GPU. A real GPU needs none."""
 
     def __init__(self, request: Request, config: dict[str, Any], values: Any = None) -> None:
         self._request = request
@@ -52,7 +52,7 @@ class Trial:
         except (torch.OutOfMemoryError, DoesNotFit) as error:
             return {"fits": False, "cause": str(error).partition(". GPU ")[0]}
 
-    def _steps(self, built: sources.Built, is_wrapped: bool) -> dict[str, Any]:
+    def _steps(self, built: sources.BuiltModel, is_wrapped: bool) -> dict[str, Any]:
         request, model = self._request, built.model.train()
         if not is_wrapped:
             model.to("cuda")
@@ -68,7 +68,7 @@ class Trial:
                 compact=request.compact,
             )
         batch = batch_for(built, request, self._job)
-        loop = Loop(_Unrecorded(), model, self._job, batch)  # type: ignore[arg-type]
+        loop = TrainingLoop(_Unrecorded(), model, self._job, batch)  # type: ignore[arg-type]
         torch.cuda.reset_peak_memory_stats()
         seconds = []
         for _ in range(_WARM_UP_STEPS + (0 if dryrun.active() else _TIMED_STEPS)):

@@ -7,25 +7,25 @@ from typing import Any
 import torch
 
 from ... import _core, _torch, dryrun
-from ..._core import Error, InvalidInput, Job
+from ..._core import Error, InvalidInput, JobOptions
 from ..request import Request, settings_of
 from ..result import largest_fields, remedy_fields
 from ..values import Doubt
 from . import answers, batches, doubts, examples, generation, ranks, setup, sources, tasks
 from .failures import message_for
-from .loop import Loop
+from .loop import TrainingLoop
 from .recorder import Recorder
 
 _EXACT_UP_TO = 1000
 _BATCH_NORMS_REFUSAL = "Expected more than 1 value per channel"
 
 
-class Study:
+class ModelEstimator:
     def __init__(self, recorder: Recorder, request: Request, config: dict[str, Any]) -> None:
         self._recorder = recorder
         self._request = request
         self._gpu = request.card()
-        self._host = setup.Host(sources.builder(request, config), request.lora_targets)
+        self._host = setup.HostModelCache(sources.builder(request, config), request.lora_targets)
         self._fields: dict[str, Any] = {}
         self._stage = "while it was built"
         # The core works out the next ones, where the first allows. DDP's second makes new buckets.
@@ -58,7 +58,7 @@ class Study:
             found = _core.remedies(job, asked, self._gpu, size, most, self._try_change)
             yield fields | {"remedies": remedy_fields(found)}
 
-    def _run_asked(self, job: Job) -> _core.Answer:
+    def _run_asked(self, job: JobOptions) -> _core.Answer:
         try:
             return self._run(job, is_asked=True)
         except RuntimeError as error:
@@ -69,7 +69,7 @@ class Study:
         self._fields["notes"].append("DDP needs find_unused_parameters=True for this model.")
         return answer
 
-    def _try_size(self, job: Job) -> _core.Answer | None:
+    def _try_size(self, job: JobOptions) -> _core.Answer | None:
         try:
             return self._run(job, is_asked=False)
         except torch.OutOfMemoryError:
@@ -81,7 +81,7 @@ class Study:
                 return None
             raise Error(f"the model failed with a batch of {job.batch_size}") from error
 
-    def _try_change(self, job: Job) -> _core.Answer | None:
+    def _try_change(self, job: JobOptions) -> _core.Answer | None:
         is_new = job.expandable_segments != self._request.job().expandable_segments
         if is_new:
             _torch.configure_allocator("expandable_segments:True")
@@ -93,7 +93,7 @@ class Study:
             if is_new:
                 _torch.configure_allocator("expandable_segments:False")
 
-    def _run(self, job: Job, is_asked: bool) -> _core.Answer:
+    def _run(self, job: JobOptions, is_asked: bool) -> _core.Answer:
         self._host.take_back(is_unchanged=self._steps == 1)
         gc.collect()
         _torch.free_cublas_workspaces()
@@ -112,7 +112,7 @@ class Study:
                 _move(built.loose.pop())
             batch = batch_for(built, request, job)
             self._stage = f"on {batch.describe() or 'its inputs'}{self._hint(built)}"
-            loop = Loop(recorder, called, job, batch)
+            loop = TrainingLoop(recorder, called, job, batch)
             if any(map(torch.nn.parameter.is_lazy, model.parameters())):
                 loop.infer(new_tokens=0)
             optimizer = setup.optimizer_for(model, job)
@@ -150,7 +150,7 @@ class Study:
             }
         return answer
 
-    def _hint(self, built: sources.Built) -> str:
+    def _hint(self, built: sources.BuiltModel) -> str:
         if isinstance(built.inputs, list):
             return " (a list is one argument; a tuple is several)"
         if len(self._request.input_shape or ()) > 1:
@@ -158,7 +158,7 @@ class Study:
         return ""
 
 
-def batch_for(built: sources.Built, request: Request, job: Job) -> batches.Batch:
+def batch_for(built: sources.BuiltModel, request: Request, job: JobOptions) -> batches.ModelInputs:
     if built.inputs is not None:
         dtype = setup.DTYPES.get(job.dtype)
         return examples.from_example(built.model, built.inputs, job.batch_size, dtype)
@@ -170,5 +170,5 @@ def batch_for(built: sources.Built, request: Request, job: Job) -> batches.Batch
 
 
 def _move(tensor: torch.Tensor) -> None:
-    """In place, since there is no telling who refers to it."""
+    """Moves the tensor in place, since other objects may refer to it."""
     tensor.data = tensor.to("cuda")

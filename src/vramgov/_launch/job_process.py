@@ -10,33 +10,33 @@ from .. import _core, _memory, _torch
 
 
 def join() -> None:
-    member = _core.Member.join(os.environ["VRAMGOV_RUN"])
+    process = _core.JobProcess.join(os.environ["VRAMGOV_RUN"])
     memories: list[_memory.Memory] = []
-    _report_at_death(member, memories)
+    _report_at_death(process, memories)
 
-    def enlist() -> None:
+    def apply_limits() -> None:
         try:
-            if member.is_on_cpu:
+            if process.is_on_cpu:
                 memories.append(_memory.attach_new_cpu())
             else:
                 memories.extend(_memory.attach_chosen("cuda", every_card=True))
             for memory in memories:
-                member.enlist(memory.native)
+                process.apply_limits(memory.native)
         except Exception as error:
             # A program may catch anything, and would go on without its limit.
-            member.note_failure()
+            process.note_failure()
             print(f"vramgov: {error}", file=sys.stderr, flush=True)
             os._exit(2)
 
-    if member.is_on_cpu:
-        enlist()
+    if process.is_on_cpu:
+        apply_limits()
     else:
         # Starting CUDA now would break programs that fork, or that choose their cards later.
-        _torch.when_cuda_starts(enlist)
+        _torch.when_cuda_starts(apply_limits)
 
 
-def _report_at_death(member: _core.Member, memories: list[_memory.Memory]) -> None:
-    """Leaves `run` the out-of-memory report, if the program does not catch that error."""
+def _report_at_death(process: _core.JobProcess, memories: list[_memory.Memory]) -> None:
+    """Sends `vramgov run` the out-of-memory report, if the program does not catch that error."""
     earlier_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -45,7 +45,7 @@ def _report_at_death(member: _core.Member, memories: list[_memory.Memory]) -> No
             from .._telemetry.oom_report.wording import format_report
 
             if report := report_on(error, memories):
-                member.leave_autopsy(format_report(report), json.dumps(report))
+                process.post_oom_report(format_report(report), json.dumps(report))
         earlier_hook(kind, error, trace)
 
     sys.excepthook = hook

@@ -16,13 +16,13 @@ std::string_view bytes_of(const Value& value) {
 }
 
 // Left alone, it goes ahead as it is. Access to the thread's memory throws Failure.
-class Call {
+class Syscall {
  public:
   // Enough for two paths.
   static constexpr std::size_t kBufferBytes = 16384;
 
   // `buffer` is memory of ours in the thread's process, or zero if there is none yet.
-  Call(pid_t thread, const Registers& registers, Word buffer)
+  Syscall(pid_t thread, const Registers& registers, Word buffer)
       : thread_(thread), registers_(registers), buffer_(buffer) {}
 
   pid_t thread() const { return thread_; }

@@ -13,7 +13,7 @@ inline constexpr std::int64_t kMaxBatchSize = std::int64_t{1} << 30;
 inline constexpr int kMaxAccumulation = 1 << 20;
 inline constexpr int kMaxWorldSize = 1 << 14;
 
-struct Job {
+struct JobOptions {
   std::int64_t batch_size = 1;
   std::int64_t accumulation = 1;
   std::string dtype;     // of the weights; empty leaves them as they are
@@ -28,12 +28,12 @@ struct Job {
 };
 
 // The job with its names spelled one way ("BFloat16" is "bf16"). Throws InvalidInput.
-Job checked(Job job);
+JobOptions checked(JobOptions job);
 
 // "7e9", "7B", "350 M". Throws InvalidInput.
 std::int64_t parse_count(std::string_view text);
 
 // A rank's weights, gradients and optimizer state alone. With LoRA, only the frozen weights.
-BytesByKind floor_bytes(const Job& job, std::int64_t parameters, std::int64_t trainable);
+BytesByKind floor_bytes(const JobOptions& job, std::int64_t parameters, std::int64_t trainable);
 
 }  // namespace vramgov::estimate
