@@ -16,7 +16,6 @@ void bind_control(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_split(nb::module_& module);
 void bind_trimming(nb::module_& module);
-void bind_parking(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_transfer(nb::module_& module);
 void bind_estimate(nb::module_& module);

@@ -4,9 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "step/controller.h"
-#include "step/escalation.h"
-#include "step/homing.h"
+#include "step/step_policy.h"
 
 namespace vramgov::bindings {
 namespace {
@@ -40,35 +38,73 @@ void bind_work(nb::module_& module) {
       .def_prop_ro("is_whole", &Plan::is_whole);
 }
 
-void bind_escalation(nb::module_& module) {
-  nb::enum_<Move>(module, "Move")
-      .value("run", Move::kRun)
-      .value("plan", Move::kPlan)
-      .value("tighten", Move::kTighten)
-      .value("leave", Move::kLeave)
-      .value("refuse", Move::kRefuse);
+void bind_step_policy(nb::module_& module) {
+  nb::enum_<Action>(module, "Action")
+      .value("ATTEMPT", Action::kAttempt)
+      .value("PROFILE", Action::kProfile)
+      .value("RELEASE_CACHE", Action::kReleaseCache)
+      .value("FREE_CUDA_GRAPHS", Action::kFreeCudaGraphs)
+      .value("DROP_GRADIENTS", Action::kDropGradients)
+      .value("COLLECT_GARBAGE", Action::kCollectGarbage)
+      .value("ANALYSE", Action::kAnalyse)
+      .value("PLAN_SAVINGS", Action::kPlanSavings)
+      .value("TIGHTEN_SAVINGS", Action::kTightenSavings)
+      .value("OFFLOAD", Action::kOffload)
+      .value("WAIT", Action::kWait)
+      .value("PARK_GRADIENTS", Action::kParkGradients)
+      .value("AWAIT_SAVE", Action::kAwaitSave)
+      .value("TAKE_BACK_BUDGET", Action::kTakeBackBudget)
+      .value("REFUSE", Action::kRefuse);
   nb::enum_<Planned>(module, "Planned")
-      .value("nothing", Planned::kNothing)
-      .value("no_fit", Planned::kNoFit)
-      .value("same", Planned::kSame)
-      .value("other", Planned::kOther);
-  nb::class_<Escalation>(module, "Escalation")
-      .def(nb::init<bool, bool>())
-      .def("begin", &Escalation::begin)
-      .def("fell_short", &Escalation::fell_short)
-      .def("planned", &Escalation::planned)
-      .def_static("tightened", &Escalation::tightened)
-      .def("left", &Escalation::left)
-      .def("claim_survey", &Escalation::claim_survey)
-      .def_prop_ro("reports_shortage", &Escalation::reports_shortage)
-      .def_prop_ro("reports_relief", &Escalation::reports_relief);
+      .value("NOTHING", Planned::kNothing)
+      .value("NO_FIT", Planned::kNoFit)
+      .value("SAME", Planned::kSame)
+      .value("OTHER", Planned::kOther)
+      .value("NEEDS_REAL_CALL", Planned::kNeedsRealCall);
+  nb::class_<StepReadings>(module, "StepReadings")
+      .def(nb::init<Work, Room, Usage, double, std::string, bool, bool, bool, Bytes>(), "work"_a,
+           "room"_a, "usage"_a, "now_seconds"_a, "obstacle"_a, "smallest"_a, "has_savings"_a,
+           "has_cuda_graphs"_a, "accumulated_bytes"_a);
+  nb::class_<Order>(module, "Order")
+      .def_ro("action", &Order::action)
+      .def_ro("plan", &Order::plan)
+      .def_ro("room_bytes", &Order::room_bytes)
+      .def_ro("wait_seconds", &Order::wait_seconds)
+      .def_ro("reason", &Order::reason)
+      .def_ro("starts_wait", &Order::starts_wait)
+      .def_ro("ends_wait", &Order::ends_wait);
+  nb::class_<StepPolicy>(module, "StepPolicy")
+      .def(nb::init<const Policy&, bool, bool>())
+      .def("set_policy", &StepPolicy::set_policy)
+      .def("forget_savings", &StepPolicy::forget_savings)
+      .def("begin_step", &StepPolicy::begin_step)
+      .def("next", &StepPolicy::next)
+      .def_prop_ro("controller", &StepPolicy::controller)
+      .def_prop_ro("obstacle", &StepPolicy::obstacle)
+      .def_prop_ro("may_trim", &StepPolicy::may_trim)
+      .def_prop_ro("fewest_samples", &StepPolicy::fewest_samples)
+      .def_prop_ro("is_repeatable", &StepPolicy::is_repeatable)
+      .def("succeeded", &StepPolicy::succeeded)
+      .def("ran_out", &StepPolicy::ran_out)
+      .def("optimizer_lacks", &StepPolicy::optimizer_lacks)
+      .def("had_effect", &StepPolicy::had_effect)
+      .def("should_start_again", &StepPolicy::should_start_again)
+      .def("refused", &StepPolicy::refused)
+      .def("may_split", &StepPolicy::may_split)
+      .def("claim_profile", &StepPolicy::claim_profile)
+      .def("planned", &StepPolicy::planned)
+      .def("follows_plan", &StepPolicy::follows_plan)
+      .def("tightened", &StepPolicy::tightened)
+      .def("freed", &StepPolicy::freed)
+      .def("would_have_effect", &StepPolicy::would_have_effect)
+      .def("does_not_fit", &StepPolicy::does_not_fit)
+      .def("should_move_back", &StepPolicy::should_move_back);
 }
 
 }  // namespace
 
 void bind_control(nb::module_& module) {
   bind_work(module);
-  bind_escalation(module);
   nb::class_<Policy>(module, "Policy")
       .def(nb::init<int, std::optional<int>, std::optional<Bytes>, double>(), "min_micro_batch"_a,
            "max_micro_batch"_a.none(), "keep_free_bytes"_a.none(), "max_wait_seconds"_a)
@@ -81,31 +117,19 @@ void bind_control(nb::module_& module) {
       .def_rw("calm_bytes", &Room::calm_bytes)
       .def_rw("now_bytes", &Room::now_bytes)
       .def_prop_ro("on_device_bytes", &Room::on_device_bytes);
-  nb::class_<Homing>(module, "Homing").def(nb::init<>()).def("is_due", &Homing::is_due);
+  module.def("fits_with_margin", fits_with_margin);
+  module.def("outputs_must_leave", outputs_must_leave);
   nb::class_<RoomGauge>(module, "RoomGauge")
       .def(nb::init<const Policy&>())
       .def("set_policy", &RoomGauge::set_policy)
       .def("leave_room_for_nccl", &RoomGauge::leave_room_for_nccl)
       .def("read", &RoomGauge::read)
       .def("cap", &RoomGauge::cap);
-  nb::class_<Decision>(module, "Decision")
-      .def_ro("plan", &Decision::plan)
-      .def_ro("wait_seconds", &Decision::wait_seconds)
-      .def_ro("reason", &Decision::reason);
   nb::class_<Controller>(module, "Controller")
-      .def(nb::init<const Policy&>())
-      .def("set_policy", &Controller::set_policy)
-      .def("limit_samples", &Controller::limit_samples)
-      .def("begin_step", &Controller::begin_step)
-      .def("decide", &Controller::decide)
       .def("holds_up_collective", &Controller::holds_up_collective)
       .def("spread", &Controller::spread)
-      .def("succeeded", &Controller::succeeded)
-      .def("failed", &Controller::failed)
-      .def("spilled", &Controller::spilled)
-      .def("rule_out", &Controller::rule_out)
-      .def("forget_shortfall", &Controller::forget_shortfall)
-      .def("lacks", &Controller::lacks);
+      .def("succeeded", &Controller::succeeded);
+  bind_step_policy(module);
   module.def("endangers_collective", endangers_collective);
 }
 

@@ -13,7 +13,6 @@ NB_MODULE(_core, module) {
   bind_ranks(module);
   bind_split(module);
   bind_trimming(module);
-  bind_parking(module);
   bind_plan(module);
   bind_transfer(module);
   bind_estimate(module);

@@ -5,8 +5,8 @@
 
 #include "bindings.h"
 #include "split/agreement.h"
+#include "split/outline.h"
 #include "split/separation.h"
-#include "split/trimming_numeric.h"
 #include "torch_abi/operator_hash.h"
 
 namespace vramgov::bindings {
@@ -23,9 +23,13 @@ void bind_trace(nb::module_& module) {
   nb::class_<Argument>(module, "Argument").def(nb::init<std::string, int, bool, TensorView>());
   nb::class_<Operator>(module, "Operator")
       .def(nb::init<std::string, bool, bool, bool, bool, std::vector<Argument>, Views,
-                    std::map<std::string, Sizes>, std::vector<double>, std::vector<double>>());
+                    std::map<std::string, Sizes>, std::vector<double>>());
   nb::class_<Trace>(module, "Trace")
-      .def(nb::init<int, Views, std::vector<std::uint64_t>, std::vector<Operator>, Views, Views>());
+      .def(nb::init<int, Views, std::vector<std::uint64_t>, std::vector<Operator>, Views, Views, Views>());
+  nb::class_<Outline>(module, "Outline")
+      .def(nb::init<int, Sizes, Sizes, std::vector<double>>());
+  module.def("number_powers", number_powers);
+  module.def("departure", departure);
 }
 
 }  // namespace
@@ -43,16 +47,13 @@ void bind_split(nb::module_& module) {
   nb::class_<Separation>(module, "Separation")
       .def_ro("obstacle", &Separation::obstacle)
       .def_ro("culprit", &Separation::culprit)
-      .def_ro("other_samples_may_do", &Separation::other_samples_may_do)
       .def_ro("sites", &Separation::sites)
       .def_ro("count_depth", &Separation::count_depth)
       .def_ro("one_mean_of_targets", &Separation::one_mean_of_targets)
-      .def_ro("python_reads_numbers", &Separation::python_reads_numbers)
       .def_ro("output_axes", &Separation::output_axes);
   nb::class_<Question>(module, "Question").def(nb::init<bool, bool>());
   module.def("separate", separate);
   module.def("rounding_tolerance", rounding_tolerance);
-  module.def("ignores_padding", ignores_padding);
   module.def("agrees", agrees);
   nb::class_<OperatorHash>(module, "OperatorHash")
       .def(nb::init<const std::string&>())

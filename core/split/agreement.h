@@ -4,9 +4,9 @@
 namespace vramgov {
 
 // The largest relative error that rounding explains, given the coarsest floating-point type in use
-// (its distance from 1 to the next number). Nothing in the operators proves that trimming padding
-// is exact, and refusing it only costs time, so it gets the tighter bound.
-double rounding_tolerance(double epsilon, bool trimmed);
+// (its distance from 1 to the next number). Where the numbers are the only evidence, the bound is
+// tighter.
+double rounding_tolerance(double epsilon, bool is_only_evidence);
 
 // Whether a difference of norm `error` is within `tolerance` of a quantity of norm `scale`.
 // A quantity that is not finite shows nothing, so it does not agree.

@@ -54,7 +54,6 @@ void inherit(Value& result, const Value& input) {
     result.culprit = input.culprit;
     result.obstacle = input.obstacle;
     result.countable = input.countable;
-    result.other_samples_may_do = input.other_samples_may_do;
   }
 }
 
@@ -226,7 +225,6 @@ std::optional<Placement> Flow::combine_rows(const Operator& op, const Operator& 
       return Placement{axes[0], 1, spaces_.back()};
     }
     couple(result, "picks nothing from the samples that were checked");
-    result.other_samples_may_do = true;
   } else if (effect != Effect::kKeepsApart) {
     reduce(op, effect, *common, result);
   }

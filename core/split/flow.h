@@ -26,7 +26,6 @@ class Flow {
 
   const std::map<int, Site>& sites() const { return sites_; }
   bool has_learned_factor() const { return has_learned_factor_; }
-  bool python_reads_numbers() const { return python_reads_numbers_; }
   // Values that changed the model's state or steered the function.
   const std::vector<Value>& side_effects() const { return side_effects_; }
 
@@ -59,7 +58,6 @@ class Flow {
   std::map<int, Site> sites_;
   std::vector<Escape> escapes_;
   std::vector<Value> unused_counts_;  // read by Python since the last operator that took a number
-  bool python_reads_numbers_ = false;
   bool has_learned_factor_ = false;  // on a sum over the samples
   std::vector<Value> side_effects_;
 };

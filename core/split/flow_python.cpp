@@ -55,7 +55,6 @@ void Flow::escape_size(const Operator& op, const Operator& small, const Value& r
 }
 
 void Flow::account_for_numbers(const Operator& op, const Operator& small, Value& result) {
-  python_reads_numbers_ = python_reads_numbers_ || !escapes_.empty();
   if (!op.scalars.empty()) {
     // Whatever Python makes of a count is right if the count is the whole batch's.
     for (Value& count : unused_counts_) {
@@ -76,7 +75,6 @@ void Flow::account_for_numbers(const Operator& op, const Operator& small, Value&
       if (read.value.kind == Kind::kShared) return;
       if (result.kind == Kind::kCoupled) return;
       couple(result, "takes a Python number that depends on the batch");
-      result.other_samples_may_do = true;  // the match may be chance
       return;
     }
     const double growth = 1.0 * spaces_.front().rows / spaces_.front().small_rows;

@@ -40,8 +40,13 @@ std::vector<Value> find_results(const Flow& flow, const Trace& large, const Trac
     const auto [value, rows] = flow.read(large.kept[i], small.kept[i]);
     results.push_back(value);
     if (value.kind != Kind::kShared || value.random) {
-      refuse("the model keeps a tensor made from the batch, or at random, for later steps");
+      refuse("the function keeps a tensor that is made from the batch, or at random");
     }
+  }
+  for (std::size_t i = 0; i < large.votes.size(); ++i) {
+    const auto [value, rows] = flow.read(large.votes[i], small.votes[i]);
+    results.push_back(value);
+    if (!rows && value.kind != Kind::kShared) refuse("Python branches on a value of the whole batch");
   }
   results.insert(results.end(), flow.side_effects().begin(), flow.side_effects().end());
   return results;
@@ -74,12 +79,9 @@ Separation separate(const Trace& large, const Trace& small, const Question& ques
     }
     if (counted.size() > counted_before) continue;
     if (coupled != nullptr && !question.trusting) {
-      separation = refusal(coupled->obstacle, coupled->culprit);
-      separation.other_samples_may_do = coupled->other_samples_may_do;
-      return separation;
+      return refusal(coupled->obstacle, coupled->culprit);
     }
 
-    separation.python_reads_numbers = flow.python_reads_numbers();
     for (const int op : reached) {
       const auto site = flow.sites().find(op);
       if (site == flow.sites().end()) continue;  // a mean over the samples

@@ -32,14 +32,12 @@ struct Site {
 struct Separation {
   std::string obstacle;  // what `culprit` does to prevent splitting; empty if nothing does
   int culprit = -1;      // an operator, or -1
-  bool other_samples_may_do = false;  // whether the obstacle may come from these samples' values
 
   std::vector<Site> sites;
   int count_depth = 0;  // the longest chain of whole-batch counts, each needing the one before
   // Whether the only reduction is one mean over targets. Then no operator need be corrected: w can
   // be the piece's share of the targets.
   bool one_mean_of_targets = false;
-  bool python_reads_numbers = false;  // from the batch, and may pass them to later operators
   // For each output, the axis to join the pieces' along, or -1 to add them, weighted by w.
   std::vector<int> output_axes;
 };
@@ -50,7 +48,7 @@ struct Question {
   bool trusting = false;
 };
 
-// `large` holds the samples of `small` and one more, which repeats the first.
+// `large` has more samples than `small`, and Python has taken the same branches for both.
 Separation separate(const Trace& large, const Trace& small, const Question& question);
 
 }  // namespace vramgov

@@ -48,7 +48,6 @@ struct Operator {
   std::vector<TensorView> outputs;
   std::map<std::string, Sizes> options;  // dimensions, flags and modes, with their defaults
   std::vector<double> scalars;           // Python numbers that it computes with, or returns
-  std::vector<double> norms;             // of the outputs, where a trace has them
 
   std::int64_t option(const std::string& key, std::int64_t otherwise) const {
     const auto found = options.find(key);
@@ -62,7 +61,8 @@ struct Trace {
   std::vector<std::uint64_t> parameters;  // storages of the trained ones
   std::vector<Operator> operators;
   std::vector<TensorView> outputs;  // in training, the loss comes first
-  std::vector<TensorView> kept;     // tensors that it stored in the model
+  std::vector<TensorView> kept;     // tensors that it stored outside itself
+  std::vector<TensorView> votes;    // whose any() or all() Python read, for each piece on its own
 };
 
 // Nothing if the traces can be read side by side; else the first of `left`'s operators that has

@@ -35,7 +35,6 @@ struct Value {
   std::set<int> countable;
   int culprit = -1;  // kCoupled
   std::string obstacle;
-  bool other_samples_may_do = false;
 };
 
 }  // namespace vramgov

@@ -55,11 +55,6 @@ void Controller::failed(const Shape& shape, const Usage& usage, const std::strin
   step_.failure = {shape, usage, phase};
 }
 
-void Controller::rule_out(const Shape& shape, const Usage& usage) {
-  if (usage.refused_bytes == 0 || shape.samples == 0) return;
-  setbacks_.add(shape, std::max(usage.refused_bytes - 1, step_.limit_bytes) - step_.held_bytes);
-}
-
 void Controller::lacks(Bytes needed_bytes, const std::string& phase) {
   step_.shortfall = {.phase = phase,
                      .held_bytes = step_.held_bytes,
@@ -80,7 +75,7 @@ void Controller::learn_from(const Failure& failure, const Room& room) {
 
   if (refused && shape.samples > 0) {
     slack_bytes_ = std::max(slack_bytes_, limit - std::max(usage.refused_bytes, expected));
-    rule_out(shape, usage);
+    setbacks_.add(shape, std::max(usage.refused_bytes - 1, limit) - held);
   } else if (unexplained && shape.samples > 0) {
     setbacks_.add(shape, (limit - held) + (limit - held) / 10);
   }
@@ -146,6 +141,12 @@ Plan Controller::pack_into(const Work& work, Bytes limit_bytes) const {
   return within(limit_bytes - step_.held_bytes - work.wide_sum_bytes);
 }
 
+int Controller::pieces_within(const Work& work, Bytes limit_bytes) const {
+  Controller fresh = *this;
+  fresh.step_.most_elements = Step{}.most_elements;
+  return std::ssize(fresh.pack_into(work, limit_bytes).pieces);
+}
+
 Decision Controller::decide(const Work& work, const Room& room, Bytes held_bytes,
                             double now_seconds, const std::string& obstacle) {
   if (const std::optional<Failure> failure = std::exchange(step_.failure, std::nullopt)) {
@@ -176,7 +177,8 @@ Decision Controller::decide(const Work& work, const Room& room, Bytes held_bytes
   // A batch that the smallest size does not divide has pieces that are larger, yet cannot shrink.
   const int smallest = smallest_piece(work, policy_);
   const int most_pieces = work.samples / smallest;
-  Plan plan = pack_into(work, room.calm_bytes);
+  planned_bytes_ = room.calm_bytes;
+  Plan plan = pack_into(work, planned_bytes_);
   step_.floor_samples = std::ssize(plan.pieces) >= most_pieces ? work.samples : smallest;
   return {.plan = std::move(plan), .wait_seconds = 0, .reason = {}};
 }

@@ -51,11 +51,15 @@ class Controller {
   // The plan in `count` pieces, as far as that is allowed, to keep pace with another rank.
   Plan spread(const Plan& plan, const Work& work, int count) const;
 
+  // How many pieces the work would take with this much room, whatever has failed in this step.
+  int pieces_within(const Work& work, Bytes limit_bytes) const;
+
+  // The room that the last plan was made for.
+  Bytes planned_bytes() const { return planned_bytes_; }
+
   void succeeded(const Shape& shape, Bytes peak_bytes);
   // A piece ran out of memory; or, with a shape of no samples, something between the pieces.
   void failed(const Shape& shape, const Usage& usage, const std::string& phase);
-  // A piece of a check ran out of memory, which does not end the try.
-  void rule_out(const Shape& shape, const Usage& usage);
   // The step, which had this peak, has put something into the lower tier.
   void spilled(Bytes peak_bytes) { spilled_peak_bytes_ = peak_bytes; }
   // Something that no split makes smaller needs `needed_bytes`, which are not there.
@@ -101,6 +105,7 @@ class Controller {
   Bytes slack_bytes_ = 0;  // the most that torch's allocator was seen to lose to fragmentation
   std::int64_t steady_steps_ = 0;  // since the limit last moved
   Bytes on_device_bytes_ = 0;      // the last try's limit, less spill
+  Bytes planned_bytes_ = 0;
   std::optional<Bytes> spilled_peak_bytes_;
   Step step_;
 };

@@ -26,6 +26,17 @@ struct Room {
   Bytes on_device_bytes() const { return now_bytes - spill_bytes; }
 };
 
+// Whether so many bytes fit, with a tenth left for fragments and for a batch that is larger.
+inline bool fits_with_margin(Bytes bytes, Bytes room_bytes) {
+  return bytes <= room_bytes - room_bytes / 10;
+}
+
+// Whether the outputs that an evaluation has kept, since so many bytes were allocated, should go to
+// the host. Appending copies them, so they take twice as much. The other half is for the batches.
+inline bool outputs_must_leave(Bytes allocated_bytes, Bytes first_bytes, const Room& room) {
+  return allocated_bytes - first_bytes > (room.calm_bytes - first_bytes) / 4;
+}
+
 // Less room counts at once. More room counts when it has lasted a whole step, or up to
 // `kLongestPatience` steps when a neighbour keeps coming back. A budget counts at once, and so does
 // a reservation, which no neighbour can lower the room below.

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "base/backoff.h"
 #include "step/work.h"
 
 namespace vramgov {
@@ -18,20 +19,16 @@ class Setbacks {
   void next_step();
 
   bool remembers(const Shape& shape, Bytes room_bytes) const;
-  bool forgiven() const { return steps_left_ == 0; }
+  bool forgiven() const { return backoff_.is_ready(); }
 
  private:
-  static constexpr int kShortestHold = 6;
-  static constexpr int kLongestHold = 1024;
-
   struct Setback {
     Shape shape;
     Bytes room_bytes;
   };
 
   std::vector<Setback> setbacks_;
-  int hold_steps_ = kShortestHold;
-  int steps_left_ = 0;
+  Backoff backoff_{6, 1024};
 };
 
 }  // namespace vramgov

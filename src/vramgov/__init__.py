@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from . import dryrun as dryrun
     from . import hf as hf
     from . import lightning as lightning
-    from ._engine.stepper import HalfUpdated, StepResult
+    from ._engine.update import HalfUpdated
     from ._estimate.api import estimate
     from ._estimate.result import Estimate
     from ._savings.summary import Plan
-    from .governor import Governor
+    from .governor import Governor, StepResult
     from .limits import Limit, limit
     from .reservations import Reservation, reserve
     from .wrapping import plan_of, unwrap, wrap
@@ -49,8 +49,8 @@ __all__ = [
 _LAZY = {
     "_estimate.api": ("Estimate", "estimate"),
     "_savings.summary": ("Plan",),
-    "governor": ("Governor",),
-    "_engine.stepper": ("HalfUpdated", "StepResult"),
+    "governor": ("Governor", "StepResult"),
+    "_engine.update": ("HalfUpdated",),
     "limits": ("Limit", "limit"),
     "reservations": ("Reservation", "reserve"),
     "wrapping": ("plan_of", "unwrap", "wrap"),

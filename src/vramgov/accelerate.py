@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ._adapters.guest import Guest, check_options, unsupported
+from ._adapters.framework_governor import FrameworkGovernor, check_options, unsupported
 
 Accelerator = Any  # it has no types
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
@@ -37,31 +37,32 @@ class Governor:
         check_options(options)
         check_engine(accelerator)
         self._accelerator = accelerator
-        self._guest = Guest(model, optimizer, accelerator.scaler, options)
+        self._governor = FrameworkGovernor(model, optimizer, accelerator.scaler, options)
 
     def loss(self, batch: Any, function: Callable[[Any], Any]) -> Any:
         """What `function(batch)` returns: a loss for `accelerator.backward`, or it and extras."""
-        loss, extras = self._guest.loss(batch, function)
+        weight = 1 / self._accelerator.gradient_accumulation_steps
+        loss, extras = self._governor.loss(batch, function, weight)
         return loss if extras is None else (loss, extras)
 
     def map(self, batch: Any, function: Callable[[Any], Any]) -> Any:
-        """What `function(batch)` returns under `no_grad`, computed in pieces if need be."""
-        return self._guest.map(batch, function)
+        """What `function(batch)` returns under `no_grad`, computed in micro-batches if need be."""
+        return self._governor.map(batch, function)
 
     def log(self, values: dict[str, Any], step: int | None = None) -> None:
         """As `accelerator.log`, with the governor's figures added."""
-        self._accelerator.log({**values, **self._guest.figures()}, step)
+        self._accelerator.log({**values, **self._governor.figures()}, step)
 
     @property
     def budget(self) -> int | str | None:
-        return self._guest.budget
+        return self._governor.budget
 
     @budget.setter
     def budget(self, value: Any) -> None:
-        self._guest.budget = value
+        self._governor.budget = value
 
     def close(self) -> None:
-        self._guest.close()
+        self._governor.close()
 
     def __enter__(self) -> "Governor":
         return self

@@ -1,21 +1,20 @@
 """Training steps that fit the memory that is there."""
 
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import _arguments, _core, _memory
-from ._batch.batch import Batch, CustomBatch
+from . import _arguments, _torch
+from ._batch.batch import Batch
 from ._checkpoint.arguments import open_store, read_cadence
 from ._checkpoint.contents import Contents
 from ._checkpoint.distributed_manager import DistributedCheckpointManager
@@ -25,36 +24,36 @@ from ._checkpoint.position import Position
 from ._checkpoint.save_group import Ranks, SaveGroup
 from ._core import Error, InvalidInput
 from ._distributed.choice import data_parallel_of
-from ._engine.engine import Engine
-from ._engine.gradients import Gradients
-from ._engine.job import Rig
-from ._engine.placement import Placement
-from ._engine.spill import lasting_tensors
-from ._engine.stepper import HalfUpdated, Stepper, StepResult
-from ._engine.update import Update
-from ._memory.limit import Limit
-from ._memory.transfers import finish_uploads
-from ._savings.executor import take_over
-from ._savings.host_budget import HostBudget, read_host_budget
-from ._savings.manager import SavingsManager
-from ._savings.summary import Plan, summarise
-from ._state.forward_state import ForwardState
-from ._telemetry.oom_report.reporter import OomReporter
-from ._telemetry.telemetry import Telemetry
-from .policy import Always, Policy, Size, SplitFunction, read_budget, read_folder
+from ._engine.engine import GradientEngine
+from ._engine.options import read_options
+from ._engine.retry_loop import Outcome
+from ._engine.update import HalfUpdated, Update
+from ._memory.oom import is_out_of_memory
+from ._savings.summary import Plan
+from .policy import Always, Policy, Size, SplitFunction, read_folder
 
 T = TypeVar("T")
-Action = Callable[[Batch, Any], Any]
+_UNSAVED = nullcontext()
+
+
+@dataclass(slots=True)
+class StepResult:
+    loss: Tensor  # of the whole batch; reading its value waits for the GPU
+    pieces: list[int]  # the samples in each micro-batch
+    retries: int  # attempts that ran out of memory
+    peak_bytes: int  # the most that tensors took on the device
+    extras: Any  # what the loss function returned beside the loss, for the whole batch
+    grad_norm: Tensor | None  # before clipping, if `max_grad_norm` is set
+    note: str  # how the batch was run, and why it was not split if it could not be
+    spilled_bytes: int = 0  # the most that had spilled to host memory
 
 
 class Governor:
-    """Runs each batch as one optimizer update, in as many pieces as memory requires.
+    """Runs each batch as one optimizer update, in as many micro-batches as memory requires.
 
     See docs/governor.md for the arguments. It serves one thread at a time, though any thread may
     set `budget`.
     """
-
-    _keeps_checkpoints = True
 
     def __init__(
         self,
@@ -76,79 +75,44 @@ class Governor:
         keep_checkpoints: int | None = 3,
     ) -> None:
         parallel = data_parallel_of(model)
-        model, is_sharded = parallel.module, parallel.is_sharded
-        _arguments.check_training(model, optimizer, scheduler, scaler, max_grad_norm, is_sharded)
-        mode, self._split_function = _arguments.read_split(split)
-        core_policy = _arguments.read_policy(policy)
-        self._budget = read_budget(budget)
-        host = read_host_budget(host_budget, spill_dir)
+        model = parallel.module
+        _arguments.check_training(
+            model, optimizer, scheduler, scaler, max_grad_norm, parallel.is_sharded
+        )
+        options = read_options(budget, host_budget, spill_dir, policy, split, savings)
         cadence = read_cadence(checkpoint_every)
-        saves_in = run_dir if self._keeps_checkpoints else None
-        save_group = (
-            Ranks(parallel) if parallel.is_distributed and saves_in is not None else SaveGroup()
-        )
-        store = open_store(saves_in, checkpoint_every, keep_checkpoints, save_group)
-        take_over(model)
-        if is_sharded and device is not None:
-            raise InvalidInput("A sharded model computes on its mesh's device: leave out device=.")
-        must_move = device is not None
-        device = _arguments.read_device(model, parallel.device if is_sharded else device)
-
-        self._host_budget = HostBudget(device, host)
-        memory = _memory.attach(device)
-        gradients = Gradients(model, optimizer)
-        memory.adopt(lasting_tensors(model, gradients, optimizer))
-        limit = Limit(memory, core_policy.keep_free_bytes)
-        self._close = weakref.finalize(self, limit.close)
-        self._close.atexit = False
-        self._parallel = parallel
-        gradients.parallel = parallel if parallel.is_distributed else None
-        parallel.start(device, gradients.trained, limit.lifted, memory.release_cache)
-        manager = SavingsManager(model, optimizer, device, memory)
-        state = ForwardState(model, device)
-        telemetry = Telemetry(memory, policy or Policy(), self._follow)
-        oom_reporter = OomReporter(model, optimizer, device, memory)
-        self._rig = Rig(
-            model, device, memory, limit, state, gradients, scaler, manager, telemetry, oom_reporter
-        )
-        may_save = savings and optimizer is not None and memory.exact and not is_sharded
-        self._engine = Engine(self._rig, core_policy, mode, may_save)
-        self._update = Update(self._rig, optimizer, max_grad_norm) if optimizer else None
-        if self._update and self._update.needs_closure and scaler and scaler.is_enabled():
+        is_shared = parallel.is_distributed and run_dir is not None
+        save_group = Ranks(parallel) if is_shared else SaveGroup()
+        store = open_store(run_dir, checkpoint_every, keep_checkpoints, save_group)
+        self._engine = engine = GradientEngine(parallel, optimizer, scaler, options, device)
+        self._update = engine.new_update(optimizer, max_grad_norm) if optimizer else None
+        scaler = scaler if scaler and scaler.is_enabled() else None
+        if self._update and self._update.needs_closure and scaler:
             raise InvalidInput("A GradScaler cannot drive an optimizer that needs a closure.")
-        self._placement = Placement(self._engine, optimizer)
-        self.budget = budget
-        if must_move:
-            self._placement.move_in()
-
-        parts = {
-            "scheduler": scheduler,
-            "scaler": scaler if scaler and scaler.is_enabled() else None,
-        }
+        self._scheduler = scheduler
+        parts = {"scheduler": scheduler, "scaler": scaler}
         self._contents = Contents(
-            model, optimizer, {k: v for k, v in parts.items() if v is not None}
+            model, optimizer, {name: part for name, part in parts.items() if part is not None}
         )
-        self._position = Position(run_generators(model, device), save_group.size)
-        self._stepper = Stepper(self._engine, self._contents, self._position, scheduler)
+        self._position = Position(run_generators(model, engine.device), save_group.size)
         self._checkpoints: CheckpointManager | None = None
-        telemetry.open(run_dir, device)
+        engine.telemetry.open(run_dir, engine.device)
         if store is not None:
-            run = device, limit, self._placement, self._contents, self._position
-            self._checkpoints = (
-                DistributedCheckpointManager if parallel.is_distributed else CheckpointManager
-            )(*run, save_group, store, cadence, telemetry.note_checkpoint)
-            self._stepper.writer = self._checkpoints.writer
+            run = engine.device, engine.limit, engine.placement, self._contents, self._position
+            self._checkpoints = (DistributedCheckpointManager if is_shared else CheckpointManager)(
+                *run, save_group, store, cadence, engine.telemetry.note_checkpoint
+            )
+            engine.await_save = self._checkpoints.await_copy
 
     @property
     def plan(self) -> Plan | None:
         """The savings in use; nothing while splitting is enough."""
-        executor = self._rig.savings.executor
-        return summarise(executor) if executor else None
+        return self._engine.plan
 
     @property
     def device(self) -> torch.device:
         """Where it computes."""
-        return self._rig.device
+        return self._engine.device
 
     @property
     def steps(self) -> int:
@@ -163,51 +127,61 @@ class Governor:
     @property
     def budget(self) -> int | str | None:
         """Bytes, "min" for the smallest pieces, or None to follow what is free."""
-        return self._budget
+        return self._engine.budget.value
 
     @budget.setter
     def budget(self, value: Size | None) -> None:
-        budget = read_budget(value)
-        self._rig.telemetry.set_budget(budget)
-        self._set_budget(budget)
-
-    def _follow(self, budget: int | str | None, policy: _core.Policy) -> None:
-        """What `vramgov set` has given."""
-        self._engine.set_policy(policy)
-        self._set_budget(budget)
-
-    def _set_budget(self, budget: int | str | None) -> None:
-        self._budget = budget
-        self._engine.smallest = budget == "min"
-        self._engine.budget_bytes = budget if isinstance(budget, int) else _core.UNLIMITED
-        if not self._rig.limit.in_step and self._close.alive:
-            self._placement.hold_budget()
+        self._engine.set_budget(value)
 
     def step(self, batch: Any, loss_function: Callable[[Any], Any]) -> StepResult:
         """One update from the whole of `batch`.
 
-        `loss_function` gets a piece of the batch on the model's device, and returns its loss or
-        `(loss, extras)`. It may be called several times, so it should have no side effects.
+        `loss_function` gets the batch on the model's device, and returns its loss or
+        `(loss, extras)`. It gets micro-batches instead only where that cannot be told apart.
         """
-        update = self._update
+        engine, update, checkpoints = self._engine, self._update, self._checkpoints
         if update is None:
             raise InvalidInput("This governor has no optimizer, so it can only map().")
-        train = partial(self._stepper.train, update)
-        result: StepResult = self._run(batch, loss_function, train, True)
-        return result
+        self._require_ready()
+        with checkpoints.around(trains=True) if checkpoints else _UNSAVED:
+            with engine.step(batch, loss_function, self.steps + 1, trains=True) as parts:
+                if update.needs_closure:
+                    outcome = self._apply_with_closure(update, parts, loss_function)
+                else:
+                    outcome = self._apply(update, engine.compute(parts, loss_function, update))
+                self._position.stepped(is_saved=checkpoints is not None)
+                if self._scheduler is not None:
+                    self._scheduler.step()
+                outcome = engine.end_step(outcome, parts)
+            if checkpoints:
+                checkpoints.stepped(outcome.peak_bytes)
+        assert outcome.loss is not None
+        return StepResult(
+            outcome.loss,
+            outcome.pieces,
+            outcome.retries,
+            outcome.peak_bytes,
+            outcome.value,
+            outcome.grad_norm,
+            outcome.note,
+            outcome.spilled_bytes,
+        )
 
     def map(self, batch: Any, function: Callable[[Any], T]) -> T:
-        """What `function(batch)` returns under `no_grad`, computed in pieces if need be."""
-        with torch.no_grad():
-            output: T = self._run(batch, function, self._stepper.evaluate, False)
-            return output
+        """What `function(batch)` returns under `no_grad`, computed in micro-batches if need be."""
+        engine, checkpoints = self._engine, self._checkpoints
+        self._require_ready()
+        with torch.no_grad(), checkpoints.around(trains=False) if checkpoints else _UNSAVED:
+            with engine.step(batch, function, self.steps, trains=False) as parts:
+                output: T = engine.end_step(engine.compute(parts, function), parts).value
+        return output
 
     def batches(self, loader: Iterable[T], epochs: float | None = None) -> Iterator[T]:
         """The loader's batches from where the run stands, until it has done `epochs` in all.
 
         Without `epochs`, to the end of one epoch.
         """
-        self._require_idle()
+        self._engine.require_idle()
         return self._position.batches(loader, epochs)
 
     def register(self, **objects: Any) -> None:
@@ -220,7 +194,7 @@ class Governor:
     def save(self, wait: bool = False) -> None:
         """Saves the run as it is now. Unless it is to `wait`, the disk's part is done meanwhile."""
         checkpoints = self._require_checkpoints("save")
-        self._stepper.require_whole()
+        self._require_ready()
         checkpoints.save(wait)
 
     def resume(self, source: str | os.PathLike[str] | None = None) -> int:
@@ -233,81 +207,76 @@ class Governor:
 
     def close(self) -> None:
         """Waits for a save, lifts the budget and stops the sensors. Closing twice is harmless."""
-        if self._rig.limit.in_step:
+        if self._engine.limit.in_step:
             raise Error("A governor cannot be closed within its own step.")
         try:
             if self._checkpoints:
                 self._checkpoints.close()
         finally:
-            self._close()
-            self._rig.telemetry.close()
-            self._rig.savings.disengage()
-            self._host_budget.close()
+            self._engine.close()
             self._position.close()
-            self._parallel.close()
 
     def __enter__(self) -> "Governor":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._rig.telemetry.note_failure(error)
+        self._engine.telemetry.note_failure(error)
         self.close()
 
-    def _require_idle(self) -> None:
-        if not self._close.alive:
-            raise Error("This governor is closed.")
-        if self._rig.limit.in_step:
-            raise Error("A governor runs one step() or map() at a time, and one is running.")
+    def _require_ready(self) -> None:
+        self._engine.require_idle()
+        if not self._contents.is_whole:
+            raise self._half_updated()
 
     def _require_checkpoints(self, what: str) -> CheckpointManager:
-        self._require_idle()
+        self._engine.require_idle()
         if self._checkpoints is None:
             raise InvalidInput(f"To {what}, the governor needs a folder: Governor(run_dir=...).")
         return self._checkpoints
 
-    def _run(self, batch: Any, function: Any, action: Action, trains: bool) -> Any:
-        self._require_idle()
-        self._stepper.require_whole()
-        if not callable(function):
-            kind = type(function).__name__
-            raise InvalidInput(f"Expected a function of the batch after the batch, not a {kind}.")
-        govern = partial(self._govern, batch, function, action, trains)
-        try:
-            return self._checkpoints.run(govern, trains) if self._checkpoints else govern()
-        except Exception as error:
-            self._rig.oom_reporter.explain(error, batch, self._engine.budget_bytes)
-            self._rig.telemetry.note_failure(error)
-            raise
+    def _apply(self, update: Update, outcome: Outcome) -> Outcome:
+        with self._updating([outcome]), _torch.without_autocast():
+            peak_bytes = update.apply()
+        return outcome._replace(peak_bytes=max(peak_bytes, outcome.peak_bytes))
 
-    def _read(self, batch: Any, trains: bool) -> Batch:
-        split = self._split_function
-        try:
-            return CustomBatch(batch, split) if split else Batch(batch)
-        except Exception as error:
-            self._parallel.fail(error, trains)
-            raise
+    def _apply_with_closure(
+        self, update: Update, batch: Batch, loss_function: Callable[[Any], Any]
+    ) -> Outcome:
+        outcomes: list[Outcome] = []
 
-    def _govern(self, batch: Any, function: Any, action: Action, trains: bool) -> Any:
-        rig = self._rig
-        rig.telemetry.begin_step(self.steps + trains)
-        rig.oom_reporter.evidence = None
-        fits = True
+        def closure() -> Any:
+            with self._engine.limit.lifted():
+                outcomes.append(self._engine.compute(batch, loss_function, update))
+            return outcomes[-1].loss
+
+        with self._updating(outcomes):
+            update.apply_with(closure)
+        return outcomes[0]._replace(
+            retries=sum(outcome.retries for outcome in outcomes),
+            peak_bytes=max(outcome.peak_bytes for outcome in outcomes),
+            spilled_bytes=max(outcome.spilled_bytes for outcome in outcomes),
+        )
+
+    @contextmanager
+    def _updating(self, outcomes: list[Outcome]) -> Iterator[None]:
+        """The weights may change as soon as there is an outcome."""
+        if self._checkpoints:
+            self._checkpoints.writer.settle()
+        self._contents.is_whole = False
         try:
-            with rig.limit.step():
-                if rig.gradients.refresh():
-                    rig.state.rescan()
-                    self._engine.forget_savings()
-                return action(self._read(batch, trains), function)
-        except (_core.DoesNotFit, HalfUpdated):
-            fits = False
-            # The other ranks have raised already, so this one cannot try again.
-            if (
-                not (self._contents.is_whole and rig.telemetry.take_back())
-                or self._parallel.is_distributed
-            ):
-                raise
-        finally:
-            self._placement.hold_budget(fits)
-            with suppress(RuntimeError):  # after a device fault, whose own error says more
-                finish_uploads()
-        return self._govern(batch, function, action, trains)
+            with self._engine.limit.scope(self._engine.update_limit_bytes):
+                yield
+        except BaseException as error:
+            self._contents.is_whole = not outcomes
+            if outcomes and is_out_of_memory(error, refused=False):
+                raise self._half_updated() from error
+            raise
+        self._contents.steps += 1
+        self._contents.is_whole = True
+
+    def _half_updated(self) -> HalfUpdated:
+        return HalfUpdated(
+            f"The optimizer failed in the middle of step {self.steps + 1}, so some weights may be "
+            "updated and others not. Do not save this state: call resume(), or load your last "
+            "checkpoint and make a new Governor."
+        )

@@ -1,6 +1,5 @@
 """The governor for Hugging Face's `Trainer` and its subclasses. See docs/frameworks.md."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,9 +8,8 @@ from typing import Any, TypeVar
 import torch
 from transformers import Trainer
 
-from ._adapters.effects import Joiner
-from ._adapters.guest import Guest, check_options, unsupported
-from ._batch.batch import Batch, Cut
+from ._adapters.deferred import DeferredLog, make_calls
+from ._adapters.framework_governor import FrameworkGovernor, check_options, unsupported
 from ._core import InvalidInput
 from ._torch import replaced
 from .accelerate import check_engine
@@ -44,22 +42,21 @@ def govern(trainer: T, **options: Any) -> T:
     return trainer
 
 
-def governor_of(trainer: Trainer) -> Guest | None:
+def governor_of(trainer: Trainer) -> FrameworkGovernor | None:
     """While it trains or evaluates. Its `budget` may be set."""
     adapter = vars(trainer).get(_MARK)
-    return adapter and adapter.guest
+    return adapter and adapter.governor
 
 
 class _Adapter:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.options: dict[str, Any] = {}
-        self.guest: Guest | None = None
+        self.governor: FrameworkGovernor | None = None
         self._is_inside = False
         # Of the evaluation that is running:
         self._outputs_leave_every: int | None = None
         self._first_bytes: int | None = 0
-        self._joiners = {trains: Joiner(trainer, trains) for trains in (True, False)}
         for name in _METHODS:
             method = getattr(trainer, name)
             ours = functools.partial(getattr(self, f"_{name}"), method)
@@ -68,13 +65,13 @@ class _Adapter:
     @contextmanager
     def _scope(self) -> Iterator[None]:
         """A governor that is opened within it is closed at its end."""
-        outer = self.guest
+        outer = self.governor
         try:
             yield
         finally:
-            if self.guest is not None and outer is None:
-                guest, self.guest = self.guest, None
-                guest.close()
+            if self.governor is not None and outer is None:
+                governor, self.governor = self.governor, None
+                governor.close()
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._scope():
@@ -89,16 +86,13 @@ class _Adapter:
         ):
             return self._train(evaluate, *args, **kwargs)
 
-    def _open(self, model: torch.nn.Module, trains: bool) -> Guest:
-        if self.guest is None:
+    def _open(self, model: torch.nn.Module, trains: bool) -> FrameworkGovernor:
+        if self.governor is None:
             trainer = self._trainer
             optimizer = trainer.optimizer if trains else None
-            # TRL's own kernel for the output layer hides its operators.
-            is_sft = any(
-                one.__module__ == "trl.trainer.sft_trainer" for one in type(trainer).__mro__
-            )
-            self.guest = Guest(model, optimizer, trainer.accelerator.scaler, self.options, is_sft)
-        return self.guest
+            scaler = trainer.accelerator.scaler
+            self.governor = FrameworkGovernor(model, optimizer, scaler, self.options)
+        return self.governor
 
     def _compute_loss(
         self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -108,14 +102,35 @@ class _Adapter:
         if self._is_inside or wants_outputs or not is_training:
             return compute(model, inputs, *args, **kwargs)
 
-        def on_piece(piece: Any) -> tuple[Any, None]:
-            return compute(model, piece, *args, **kwargs), None
+        log = DeferredLog()
 
-        return self._run(self._open(model, trains=True), True, inputs, on_piece)[0]
+        def function(batch: Any) -> tuple[Any, Any]:
+            log.take()
+            return compute(model, batch, *args, **kwargs), log.take()
+
+        governor, weight = self._open(model, trains=True), self._weight_of_loss(kwargs)
+        with replaced(self, _is_inside=True):
+            with replaced(self._trainer, log=log):
+                roots = compute, model, *args, *kwargs.values()
+                loss, calls = governor.loss(inputs, function, weight, roots)
+            make_calls(self._trainer.log, calls)
+        return loss
+
+    def _weight_of_loss(self, kwargs: dict[str, Any]) -> float:
+        """What the Trainer will multiply it by."""
+        trainer = self._trainer
+        is_divided = getattr(trainer, "loss_is_scaled_for_ga", None)
+        if is_divided is None:
+            has_count = kwargs.get("num_items_in_batch") is not None
+            is_divided = trainer.compute_loss_func or (
+                trainer.model_accepts_loss_kwargs and has_count
+            )
+        batches = 1 if is_divided else getattr(trainer, "current_gradient_accumulation_steps", 1)
+        return float(1 / (batches * trainer.accelerator.gradient_accumulation_steps))
 
     def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = step(*args, **kwargs)
-        if self.guest is None and self._trainer.is_in_train:
+        if self.governor is None and self._trainer.is_in_train:
             raise unsupported(
                 "a training_step that does not ask self.compute_loss for the loss alone"
             )
@@ -127,91 +142,29 @@ class _Adapter:
         trainer = self._trainer
         count = trainer._get_num_items_in_batch([inputs], trainer.args.device)
 
-        def on_piece(piece: Any) -> tuple[Any, Any]:
-            loss, *rest = predict(model, piece, *args, **kwargs)
-            return loss, rest
+        log = DeferredLog()
+
+        def function(batch: Any) -> tuple[Any, Any]:
+            log.take()
+            return predict(model, batch, *args, **kwargs), log.take()
 
         with self._scope(), replaced(trainer, _get_num_items_in_batch=lambda *_: count):
-            guest = self._open(model, trains=False)
+            governor = self._open(model, trains=False)
             if self._first_bytes is None:
-                self._first_bytes = guest.allocated_bytes
-            loss, rest = self._run(guest, False, inputs, on_piece)
+                self._first_bytes = governor.allocated_bytes
+            with replaced(self, _is_inside=True):
+                with replaced(trainer, log=log):
+                    roots = predict, model, count, *args, *kwargs.values()
+                    outputs, calls = governor.map(inputs, function, roots)
+                make_calls(trainer.log, calls)
             if self._first_bytes:  # the Trainer keeps all outputs on the device, unless told
-                is_crowded = guest.is_crowded(self._first_bytes)
+                is_crowded = governor.is_crowded(self._first_bytes)
                 trainer.args.eval_accumulation_steps = (
                     1 if is_crowded else self._outputs_leave_every
                 )
-        return loss, *rest
-
-    def _run(self, guest: Guest, trains: bool, batch: Any, function: Callable[[Any], Any]) -> Any:
-        """A subclass's own metrics are what it has passed through `gather_for_metrics`."""
-        trainer, joiner = self._trainer, self._joiners[trains]
-        accelerator, before = trainer.accelerator, _Tallies(trainer)
-        gather, gathered = accelerator.gather_for_metrics, []
-
-        def note(value: Any, *_: Any, **__: Any) -> Any:
-            gathered.append(value)
-            return value
-
-        def on_piece(piece: Any) -> tuple[Any, Any]:
-            before.restore()
-            try:
-                loss, rest = function(piece)
-                return loss, (rest, [[one] for one in gathered])
-            finally:
-                gathered.clear()
-
-        log = functools.partial(joiner.put_off, trainer.log)
-        with replaced(self, _is_inside=True), replaced(trainer, log=log):
-            with replaced(accelerator, gather_for_metrics=note):
-                loss, (rest, whole) = joiner.run(guest, batch, on_piece)
-            if whole and (guest.is_split or accelerator.num_processes > 1):
-                # One more call, on one sample, does the bookkeeping with the whole batch's values.
-                before.restore()
-                values = iter(whole)
-                with (
-                    replaced(accelerator, gather_for_metrics=lambda *_: gather(next(values)[0])),
-                    guest.without_trace(),
-                    joiner.collecting(),
-                ):
-                    function(_first_sample(batch))
-        return loss, rest
+        return outputs
 
     def _log(self, log: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if self.guest is not None and "loss" in logs and not self._is_inside:
-            logs.update(self.guest.figures())
+        if self.governor is not None and "loss" in logs and not self._is_inside:
+            logs.update(self.governor.figures())
         return log(logs, *args, **kwargs)
-
-
-class _Tallies:
-    """A trainer's counters and tables of metrics, as they were."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._attributes = attributes = vars(trainer)
-        self._before = attributes.copy()
-        self._tables = {
-            key: _copied(one)
-            for key, one in attributes.items()
-            if isinstance(one, dict) and key.endswith("metrics")
-        }
-        self._is_touched = False
-
-    def restore(self) -> None:
-        if self._is_touched:
-            before = self._before.items()
-            self._attributes.update({key: one for key, one in before if type(one) in (int, float)})
-            self._attributes.update({key: _copied(one) for key, one in self._tables.items()})
-        self._is_touched = True
-
-
-def _copied(table: Any) -> Any:
-    twin = copy.copy(table)
-    for key, one in table.items():
-        twin[key] = _copied(one) if isinstance(one, dict) else copy.copy(one)
-    return twin
-
-
-def _first_sample(root: Any) -> Any:
-    batch = Batch(root)
-    tree = (batch if batch.obstacle else batch.part(Cut(range(1), {}))).tree
-    return tree.build(tree.leaves)

@@ -1,29 +1,27 @@
 """The governor for PyTorch Lightning. See docs/frameworks.md."""
 
+import dis
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from torchmetrics import Metric, MetricCollection
 
-from ._adapters.effects import Joiner, Samples
-from ._adapters.guest import Guest, check_options, unsupported
+from ._adapters.deferred import DeferredLog, make_calls
+from ._adapters.framework_governor import FrameworkGovernor, check_options, unsupported
 from ._torch import replaced
 
-_METRICS = Metric, MetricCollection
 _STEPS = {
     "training_step": "train_step_context",
     "validation_step": "val_step_context",
     "test_step": "test_step_context",
     "predict_step": "predict_step_context",
 }
-
-
-class _Skipped(BaseException):
-    """`training_step` has returned nothing."""
 
 
 class GovernorCallback(Callback):
@@ -35,10 +33,8 @@ class GovernorCallback(Callback):
         self._options = options
         self._exits = ExitStack()
         #: From the first step of `fit`, `validate`, `test` or `predict` to its end.
-        self.governor: Guest | None = None
+        self.governor: FrameworkGovernor | None = None
         self._optimizer: object = None
-        self._metrics: list[_Metric] = []
-        self._own_sizes: set[str] = set()  # logged with a batch_size that is not the samples'
         self._logged = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -47,10 +43,7 @@ class GovernorCallback(Callback):
             raise unsupported(f"Lightning's {type(strategy).__name__}")
         if stage == "fit" and not pl_module.automatic_optimization:
             raise unsupported("manual optimization (use a vramgov.Governor in training_step)")
-        steps = {
-            name: partial(self._step, trainer, name, Joiner(pl_module, name == "training_step"))
-            for name in _STEPS
-        }
+        steps = {name: partial(self._step, trainer, name) for name in _STEPS}
         step_optimizer = partial(_step_after_closure, strategy.optimizer_step)
 
         def leave(teardown: Callable[[], None] = strategy.teardown) -> None:
@@ -76,90 +69,78 @@ class GovernorCallback(Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(self.governor.figures(), step - 1)
 
-    def _open(self, trainer: Trainer) -> Guest:
+    def _open(self, trainer: Trainer) -> FrameworkGovernor:
         optimizer = next(iter(trainer.optimizers), None) if trainer.state.fn == "fit" else None
         if self.governor is None or optimizer is not self._optimizer:
             self._close()
             assert trainer.strategy.model is not None
             scaler = getattr(trainer.precision_plugin, "scaler", None)
-            self.governor = Guest(trainer.strategy.model, optimizer, scaler, self._options)
+            self.governor = FrameworkGovernor(
+                trainer.strategy.model, optimizer, scaler, self._options
+            )
             self._optimizer = optimizer
-            modules = trainer.lightning_module.modules()
-            self._metrics = [_Metric(one) for one in modules if isinstance(one, _METRICS)]
         return self.governor
 
     def _close(self) -> None:
-        governor, self.governor, self._optimizer, self._metrics = self.governor, None, None, []
+        governor, self.governor, self._optimizer = self.governor, None, None
         if governor is not None:
             governor.close()
 
-    def _step(self, trainer: Trainer, name: str, joiner: Joiner, batch: Any, *rest: Any) -> Any:
+    def _step(self, trainer: Trainer, name: str, batch: Any, *indices: Any) -> Any:
         if isinstance(batch, Iterator):
             raise unsupported(f"a {name} that takes dataloader_iter")
-        guest, module = self._open(trainer), trainer.lightning_module
-        trains, log = name == "training_step", module.log
-        if trains and trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches == 0:
-            guest.drop_gradients()  # which Lightning does only after the forward pass
+        governor, module = self._open(trainer), trainer.lightning_module
+        step, log = getattr(module, name), DeferredLog()
+        precision = getattr(trainer.precision_plugin, _STEPS[name])
+        roots = step, *_used_indices(step, indices)
 
-        def log_later(name: str, *args: Any, batch_size: Any = None, **kwargs: Any) -> None:
-            if batch_size is None or batch_size != joiner.samples:
-                self._own_sizes.add(name)
-            size = batch_size if name in self._own_sizes else Samples
-            joiner.put_off(log, name, *args, batch_size=size, **kwargs)
+        def evaluate(part: Any) -> tuple[Any, Any]:
+            log.take()
+            with precision():
+                return step(part, *indices), log.take()
 
-        def on_piece(piece: Any) -> tuple[Any, Any]:
-            with ExitStack() as stack:
-                stack.enter_context(replaced(module, log=log_later))
-                for metric in self._metrics:
-                    stack.enter_context(metric.put_off(joiner))
-                stack.enter_context(getattr(trainer.precision_plugin, _STEPS[name])())
-                output = getattr(module, name)(piece, *rest)
-            if trains and output is None:
-                raise _Skipped
-            loss = output.get("loss") if isinstance(output, Mapping) else output
-            return loss if trains else None, output
+        def train(part: Any) -> tuple[Any, Any]:
+            log.take()
+            with precision():
+                output = step(part, *indices)
+            if not isinstance(output, Mapping):
+                return output, (None, log.take())
+            return output.get("loss"), ({**output, "loss": None}, log.take())
 
-        try:
-            return joiner.run(guest, batch, on_piece)[1]
-        except _Skipped:
-            return None
+        with replaced(module, log=log):
+            if name != "training_step":
+                output, calls = governor.map(batch, evaluate, roots, identity=name)
+            else:
+                if trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches == 0:
+                    governor.drop_gradients()  # which Lightning does only after the forward pass
+                weight = 1 / trainer.accumulate_grad_batches
+                loss, (output, calls) = governor.loss(batch, train, weight, roots)
+                output = loss if output is None else output | {"loss": loss}
+        make_calls(module.log, calls)
+        return output
 
 
-class _Metric:
-    """Its calls wait for the whole batch. Until then a twin gives the piece's own values."""
+def _used_indices(step: Any, indices: tuple[Any, ...]) -> list[Any]:
+    """Most steps ignore `batch_idx`, and so need not be traced again for each new value of it."""
+    if not inspect.ismethod(step) or not inspect.isfunction(step.__func__):
+        return list(indices)
+    unused = _unused_parameters(step.__func__.__code__)
+    return [index for position, index in enumerate(indices, 2) if position not in unused]
 
-    def __init__(self, metric: Any) -> None:
-        self._metric, self._twin = metric, metric.clone()
 
-    def put_off(self, joiner: Joiner) -> AbstractContextManager[None]:
-        metric, twin, compute = self._metric, self._twin, self._metric.compute
-        updates: list[Callable[[], Any]] = []
-
-        def update(target: Any, /, *args: Any, **kwargs: Any) -> None:
-            joiner.put_off(target, *args, **kwargs)
-            updates.append(partial(twin, *args, **kwargs))
-
-        def of_piece() -> Any:
-            twin.reset()
-            return joiner.stand_in(updates[-1]())
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            update(metric.__call__, *args, **kwargs)
-            return of_piece()
-
-        def compute_later() -> Any:
-            if not updates:
-                return compute()
-            joiner.put_off(compute)
-            return of_piece()
-
-        return replaced(
-            metric,
-            forward=forward,
-            update=partial(update, metric.update),
-            compute=compute_later,
-            reset=partial(joiner.put_off, metric.reset),
-        )
+@functools.cache
+def _unused_parameters(code: CodeType) -> set[int]:
+    values = [instruction.argval for instruction in dis.get_instructions(code)]
+    names = {
+        name
+        for value in values
+        for name in (value if type(value) is tuple else [value])
+        if type(name) is str
+    }
+    if names & {"locals", "vars"}:
+        return set()
+    parameters = enumerate(code.co_varnames[: code.co_argcount])
+    return {position for position, name in parameters if name not in {*names, *code.co_cellvars}}
 
 
 def _step_after_closure(

@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "check.h"
-#include "step/homing.h"
 
 using namespace vramgov;
 
@@ -222,14 +221,4 @@ TEST(a_spill_that_fragments_caused_makes_pieces_smaller) {
     const bool neighbour_did_it = low_bytes < kGiB;
     CHECK(pieces() == (neighbour_did_it ? 1 : 2));
   }
-}
-
-TEST(moving_back_follows_a_surprise_and_grows_rare_when_it_does_not_help) {
-  Homing homing;
-  CHECK(!homing.is_due(0, kGiB) && homing.is_due(kMiB, kGiB));
-  int moves = 0;
-  for (int step = 0; step < 1000; ++step) moves += homing.is_due(kMiB, kGiB) ? 1 : 0;
-  CHECK(moves >= 3 && moves <= 15);
-  CHECK(homing.is_due(kMiB, 2 * kGiB));
-  CHECK(!homing.is_due(0, 2 * kGiB) && homing.is_due(kMiB, 2 * kGiB));
 }

@@ -1,7 +1,7 @@
 """Cuts batches into pieces."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from operator import length_hint
 from typing import Any, NamedTuple
 
@@ -24,31 +24,57 @@ class Cut(NamedTuple):
     rows: Sequence[int]
     widths: dict[int, int]  # by leaf
 
+    @property
+    def shape(self) -> Hashable:
+        return len(self.rows), *self.widths.values()
+
 
 class Batch:
     """A batch whose tensors all hold the samples along their first dimension."""
 
     custom = False
-    is_opaque = False  # the function hides operators, so numbers alone must show that it splits
 
     def __init__(self, root: Any) -> None:
-        self.tree = Tree(root, "batch")
+        self.root, self.tree = root, Tree(root, "batch")
         leaves = self.tree.leaves
         self.tensors = [
             i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim
         ]
         self.obstacle = ""
-        self.handed_out: list[Cut] = []  # by the latest call of `pieces`, so far
         self.samples = self._count_samples(root)
         if self.samples == 0:
             raise InvalidInput("The batch is empty: it needs at least one sample.")
         self.elements_per_sample = max(
             sum(leaves[i].numel() for i in self.tensors) // self.samples, 1
         )
+        #: The leaves that are lists or arrays with an item for each sample.
+        self.listings = [i for i, leaf in enumerate(leaves) if _lists(leaf, self.samples)]
 
     @property
-    def tensor_leaves(self) -> list[Tensor]:
-        return [self.tree.leaves[i] for i in self.tensors]
+    def shapes(self) -> Hashable:
+        leaves = self.tree.leaves
+        shapes = [(leaf.shape, leaf.dtype) for leaf in leaves if isinstance(leaf, Tensor)]
+        return *shapes, *self.listings
+
+    @property
+    def shared_leaves(self) -> list[Any]:
+        """Those that are no tensors, and that each micro-batch gets as they are."""
+        leaves = enumerate(self.tree.leaves)
+        return [leaf for i, leaf in leaves if not (isinstance(leaf, Tensor) or i in self.listings)]
+
+    def is_on(self, device: torch.device) -> bool:
+        leaves = self.tree.leaves
+        return all(leaves[i].device == device for i in self.tensors)
+
+    def write_back(
+        self, leaves: dict[int, Tensor], entries: dict[Any, Any], device: torch.device
+    ) -> None:
+        """What the function has done to copies of the batch, as if it had been given the batch."""
+        for i, value in leaves.items():
+            if self.tree.leaves[i].device == device:
+                self.tree.leaves[i].copy_(value)
+        if entries:
+            self.root.update(entries)
 
     def _count_samples(self, root: Any) -> int:
         leaves = self.tree.leaves
@@ -80,9 +106,7 @@ class Batch:
 
     def pieces(self, cuts: Sequence[Cut]) -> Iterator[tuple[Tree, list[Any]]]:
         """The leaves of each piece, which may share memory with the batch."""
-        self.handed_out = []
         for cut in cuts:
-            self.handed_out.append(cut)
             leaves = enumerate(self.tree.leaves)
             yield self.tree, [self._cut(leaf, cut.rows, cut.widths.get(i)) for i, leaf in leaves]
 
@@ -98,11 +122,11 @@ class Batch:
                 leaf = leaf.narrow(0, rows.start, len(rows))
                 return leaf if width is None else leaf.contiguous()
             return leaf.index_select(0, to_device(torch.tensor(rows), leaf.device))
-        if isinstance(leaf, np.ndarray) and leaf.shape[:1] == (self.samples,):
+        if not _lists(leaf, self.samples):
+            return leaf
+        if isinstance(leaf, np.ndarray):
             return leaf[list(rows)]
-        if isinstance(leaf, (list, tuple)) and len(leaf) == self.samples:
-            return type(leaf)(leaf[row] for row in rows)
-        return leaf
+        return type(leaf)(leaf[row] for row in rows)
 
 
 class CustomBatch(Batch):
@@ -111,7 +135,6 @@ class CustomBatch(Batch):
     custom = True
 
     def __init__(self, root: Any, split: SplitFunction) -> None:
-        self._root = root
         self._split = split
         super().__init__(root)
 
@@ -119,7 +142,7 @@ class CustomBatch(Batch):
         return len(list(self._split(root, 1)))
 
     def _parts(self, size: int) -> list[Any]:
-        parts = list(self._split(self._root, size))
+        parts = list(self._split(self.root, size))
         expected = -(-self.samples // size)
         if len(parts) != expected:
             raise InvalidInput(
@@ -129,15 +152,19 @@ class CustomBatch(Batch):
         return parts
 
     def pieces(self, cuts: Sequence[Cut]) -> Iterator[tuple[Tree, list[Any]]]:
-        self.handed_out = []
-        for cut, part in zip(cuts, self._parts(len(cuts[0].rows)), strict=False):
-            self.handed_out.append(cut)
+        for part in self._parts(len(cuts[0].rows))[: len(cuts)]:
             tree = Tree(part, "batch")
             yield tree, tree.leaves
 
     def part(self, cut: Cut) -> Batch:
         """The first `len(cut.rows)` samples."""
         return CustomBatch(self._parts(len(cut.rows))[0], self._split)
+
+
+def _lists(leaf: Any, samples: int) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape[:1] == (samples,)
+    return isinstance(leaf, list | tuple) and _may_list_samples(leaf) and len(leaf) == samples
 
 
 def _may_list_samples(leaf: Any) -> bool:

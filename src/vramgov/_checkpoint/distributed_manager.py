@@ -4,8 +4,8 @@ Each has its own clock, signals and disk, so what these ask for goes through a s
 """
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .._core import WISH_REPORT, WISH_SAVE, WISH_STOP, CheckpointError
 from . import signals
@@ -18,13 +18,14 @@ class DistributedCheckpointManager(CheckpointManager):
     _save_group: Ranks
     _granted = 0
     _runs_jointly = True  # a map under DDP does not
-    _saved_lately = False
 
-    def run(self, action: Callable[[], Any], trains: bool) -> Any:
+    @contextmanager
+    def around(self, trains: bool) -> Iterator[None]:
         self._runs_jointly = trains or self._save_group.is_sharded
         self._save_group.channel.wish = self._wish
         try:
-            return super().run(action, trains)
+            with super().around(trains):
+                yield
         finally:
             self._save_group.channel.wish = int
 
@@ -37,11 +38,11 @@ class DistributedCheckpointManager(CheckpointManager):
             | WISH_REPORT * writer.has_failed
         )
 
-    def _stepped(self, peak_bytes: int) -> None:
-        self._granted, self._saved_lately = self._save_group.channel.granted, False
+    def stepped(self, peak_bytes: int) -> None:
+        self._granted = self._save_group.channel.granted
         if self._granted & WISH_STOP:
             signals.agree()
-        super()._stepped(peak_bytes)
+        super().stepped(peak_bytes)
 
     def _take(self, wish: int) -> bool:
         is_granted, self._granted = self._granted & wish, self._granted & ~wish
@@ -56,15 +57,11 @@ class DistributedCheckpointManager(CheckpointManager):
 
     def _save(self, wait: bool) -> None:
         self._take(WISH_SAVE)
-        self._saved_lately = True
         super()._save(wait)
 
     def _failed_to_start(self, error: CheckpointError) -> None:
         """The others may learn of it only when they have written their files."""
         self.writer.note_failure(self._contents.steps, error)
-
-    def _may_be_copying(self) -> bool:
-        return self._saved_lately if self._runs_jointly else self.writer.is_copying
 
     def _save_before_giving_up(self) -> None:
         if self._runs_jointly:

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -73,7 +72,7 @@ class CheckpointManager:
         self._has_stopped = False
         self._pid = os.getpid()
         self._is_fresh = True  # neither resumed nor stepped
-        self._is_giving_up = False
+        self._is_giving_up = self._was_copying = False
         optimizer = contents.optimizer
         self._hook = optimizer.register_step_pre_hook(self.writer.settle) if optimizer else None
         position.between_steps = _weakly(self.between_steps)
@@ -97,17 +96,17 @@ class CheckpointManager:
             finally:
                 self._is_busy = was_busy
 
-    def run(self, action: Callable[[], Any], trains: bool) -> Any:
-        """Around a step or a map."""
+    @contextmanager
+    def around(self, trains: bool) -> Iterator[None]:
+        """A step, which ends with a call of `stepped`, or a map."""
         self._raise_failure()
         if self._has_stopped and threading.current_thread() is not threading.main_thread():
             raise SystemExit(_core.SAVED_STATUS)
         signals.watch(self)
+        self._was_copying = self.writer.is_copying
         try:
             with self.busy(), uninterruptible():
-                result = self._beside_a_save(action)
-                if trains:
-                    self._stepped(result.peak_bytes)
+                yield
         except _core.DoesNotFit:
             self._save_before_giving_up()
             raise
@@ -119,25 +118,16 @@ class CheckpointManager:
             self._is_giving_up = False
         if trains and not self.is_in_body():
             self.between_steps()
-        return result
 
     def _raise_failure(self) -> None:
         self.writer.raise_failure()
 
-    def _may_be_copying(self) -> bool:
-        return self.writer.is_copying
+    def await_copy(self) -> bool:
+        """Says whether a save has held state in this step that the savings may want to move."""
+        self.writer.settle()
+        return self._was_copying
 
-    def _beside_a_save(self, action: Callable[[], Any]) -> Any:
-        was_copying = self._may_be_copying()
-        try:
-            return action()
-        except _core.DoesNotFit:
-            if not was_copying:
-                raise
-        self.writer.settle()  # it has held state that the savings wanted off the device
-        return action()
-
-    def _stepped(self, peak_bytes: int) -> None:
+    def stepped(self, peak_bytes: int) -> None:
         self._peak_bytes = peak_bytes
         self._steps_in_body += 1
         if self._is_fresh:

@@ -1,258 +1,304 @@
-"""Runs each job with the savings that it needs, and remembers what it has learned of it."""
+"""Makes a batch's gradients, or evaluates it, in the memory that there is."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
-from .. import _core, _torch
-from .._batch.batch import Batch, Cut
-from .._core import Aim, Move, Planned
-from .._memory.oom import is_device_fault, is_out_of_memory, release_frames
-from .._savings.manager import SavingsState
-from .._split.pieces import run_whole
+import torch
+from torch.optim import Optimizer
+
+from .. import _arguments, _core, _memory, _torch
+from .._batch.batch import Batch, CustomBatch
+from .._batch.tree import tensors_in
+from .._core import DoesNotFit, Error, InvalidInput
+from .._distributed.data_parallel import DataParallel
+from .._memory.limit import Limit
+from .._memory.transfers import finish_uploads
+from .._savings.executor import take_over
+from .._savings.host_budget import HostBudget
+from .._savings.manager import SavingsManager, SavingsState
+from .._savings.summary import Plan, summarise
+from .._signals import uninterruptible
+from .._split.analysis import remember
+from .._split.calls import Refusal
+from .._split.function import BatchFunction
 from .._split.splitter import Splitter
-from .job import Habits, Job, Rig
-from .step import Outcome, Shortage, Step, Terms
+from .._state import Snapshot, StateTracker
+from .._telemetry.oom_report.reporter import OomReporter
+from .._telemetry.telemetry import Telemetry
+from ..policy import Size, read_budget
+from .accumulated import Accumulated, deliver
+from .attempt import Trainee
+from .budget import Budget
+from .gradients import Gradients
+from .options import Options
+from .placement import Placement
+from .retry_loop import Outcome, RetryLoop, Surroundings
+from .spill import SpillMover, lasting_tensors
+from .update import HalfUpdated, Update
+from .workload import Request, Workload
 
 _WORKLOADS_KEPT = 64
 
 
-@dataclass
-class _Way:
-    """What has been learned of a function with its savings, or without any."""
-
-    controller: _core.Controller
-    splitter: Splitter
-
-
-@dataclass
-class _Workload:
-    """One function on one kind of batch."""
-
-    plain: _Way
-    saving: _Way
-    habits: Habits = field(default_factory=Habits)
-    savings_state: SavingsState = field(default_factory=SavingsState)
-
-
-class Engine:
-    def __init__(self, rig: Rig, policy: _core.Policy, split: str, may_save: bool) -> None:
-        self.rig = rig
-        self.policy = policy
-        self.split = split
-        self.may_save = may_save
-        self.budget_bytes: int = _core.UNLIMITED
-        self.smallest = False
-        self._gauge = _core.RoomGauge(policy)
-        if rig.gradients.parallel and rig.gradients.parallel.uses_nccl:
-            self._gauge.leave_room_for_nccl()
-        self._workloads: dict[Hashable, _Workload] = {}
-        rig.memory.supply()  # what others saw before is not our concern
-        self.read_room(new_step=False)
-
-    @property
-    def cap_bytes(self) -> int:
-        """What the budget leaves for tensors."""
-        return self._gauge.cap(self.budget_bytes)
-
-    def read_room(self, new_step: bool) -> _core.Room:
-        self.room = self.rig.limit.read_room(self._gauge, self.budget_bytes, new_step)
-        return self.room
-
-    def run(
-        self,
-        batch: Batch,
-        function: Callable[[Any], Any],
-        finish: Callable[[int], Any] | None,
-    ) -> Outcome:
-        """Trains if there is a `finish`, which gets the limit and may still make the try fail."""
-        if self.rig.savings.is_stranded:
-            self.forget_savings()
-        inner = getattr(function, "func", function)  # a partial is made anew for each step
-        identity: Any = getattr(inner, "__code__", type(inner))
-        key: Hashable = identity, finish is None, self.rig.model.training, batch.tree.structure
-        workload = self._workloads.pop(key, None) or _Workload(self._new_way(), self._new_way())
-        self._workloads[key] = workload
-        if len(self._workloads) > _WORKLOADS_KEPT:
-            del self._workloads[next(iter(self._workloads))]
-        if parallel := self.rig.gradients.parallel:
-            function = parallel.guard(function, finish is not None)
-        return _Run(self, workload, batch, function, finish)()
-
-    def set_policy(self, policy: _core.Policy) -> None:
-        self.policy = policy
-        self._gauge.set_policy(policy)
-        for workload in self._workloads.values():
-            for way in workload.plain, workload.saving:
-                way.controller.set_policy(policy)
-
-    def forget_savings(self) -> None:
-        for workload in self._workloads.values():
-            workload.savings_state = SavingsState()
-        self.rig.savings.forget()
-
-    def _new_way(self) -> _Way:
-        return _Way(_core.Controller(self.policy), Splitter(approximate=self.split == "always"))
-
-
-class _Run:
-    """One call: steps under ever leaner plans, until one ends or none is left."""
+class GradientEngine:
+    """It takes no optimizer step. The options are a governor's: see docs/governor.md."""
 
     def __init__(
         self,
-        engine: Engine,
-        workload: _Workload,
+        parallel: DataParallel,
+        optimizer: Optimizer | None,
+        scaler: torch.amp.GradScaler | None,
+        options: Options,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self.model, self.parallel, self._optimizer = parallel.module, parallel, optimizer
+        self._options, self._policy = options, options.policy.to_core()
+        if parallel.is_sharded and device is not None:
+            raise InvalidInput("A sharded model computes on its mesh's device: leave out device=.")
+        take_over(self.model)
+        must_move = device is not None
+        self.device = device = _arguments.read_device(
+            self.model, parallel.device if parallel.is_sharded else device
+        )
+
+        self._host_budget = HostBudget(device, options.host_budget)
+        self.memory = memory = _memory.attach(device)
+        self.gradients = gradients = Gradients(self.model, optimizer, parallel)
+        memory.adopt(lasting_tensors(self.model, gradients, optimizer))
+        self.limit = limit = Limit(memory, self._policy.keep_free_bytes)
+        self._close_limit = weakref.finalize(self, limit.close)
+        self._close_limit.atexit = False
+        parallel.start(device, gradients.trained, limit.lifted, memory.release_cache)
+        self.savings = SavingsManager(self.model, optimizer, device, memory)
+        may_save = options.savings and memory.exact and not parallel.is_sharded
+        self._may_save = may_save and optimizer is not None
+        self.telemetry = Telemetry(memory, options.policy, self._follow)
+        self.budget = Budget(memory, limit, self._policy, parallel.uses_nccl)
+        self.placement = Placement(
+            device, memory, limit, self.budget, gradients, self.savings, self._may_save
+        )
+        self.accumulated = Accumulated(memory, device, self.budget.read_room)
+        #: Waits for a checkpoint that is being copied, and says whether there was one.
+        self.await_save: Callable[[], bool] = bool
+        self._oom_reporter = OomReporter(self.model, optimizer, device, memory)
+        self._trainee = Trainee(
+            device,
+            memory,
+            limit,
+            gradients,
+            scaler,
+            self.savings,
+            parallel,
+            self._oom_reporter,
+            options.spill_dir,
+        )
+        self._tracker = StateTracker(device)
+        self._workloads: dict[Hashable, Workload] = {}
+        self._last_workload: Workload | None = None
+        self.telemetry.set_budget(options.budget)
+        self._hold(options.budget)
+        if must_move:
+            self.placement.move_in(self.model, optimizer)
+
+    @property
+    def plan(self) -> Plan | None:
+        executor = self.savings.executor
+        return summarise(executor) if executor else None
+
+    @property
+    def update_limit_bytes(self) -> int:
+        """A neighbour that comes now must not make us refuse memory to the optimizer. With a spill
+        allowance its room was reckoned with host memory, which the step's limit sends it to."""
+        has_spill = self.memory.native.spill_bytes
+        return self.budget.room.on_device_bytes if has_spill else self.budget.cap_bytes
+
+    def new_update(self, optimizer: Optimizer, max_grad_norm: float | None) -> Update:
+        parts = self.gradients, self.savings, self.memory, self.device
+        return Update(optimizer, self._trainee.scaler, max_grad_norm, *parts)
+
+    def set_budget(self, value: Size | None) -> None:
+        budget = read_budget(value)
+        self.telemetry.set_budget(budget)
+        self._hold(budget)
+
+    def _follow(self, budget: int | str | None, policy: _core.Policy) -> None:
+        """What `vramgov set` has given."""
+        self._policy = policy
+        self.budget.set_policy(policy)
+        for workload in self._workloads.values():
+            workload.policy.set_policy(policy)
+        self._hold(budget)
+
+    def _hold(self, budget: int | str | None) -> None:
+        self.budget.value = budget
+        if not self.limit.in_step and self._close_limit.alive:
+            self.placement.hold_budget()
+
+    def require_idle(self) -> None:
+        if _torch.is_abstract_run():
+            raise Refusal("the function calls another governor")
+        if not self._close_limit.alive:
+            raise Error("This governor is closed.")
+        if self.limit.in_step:
+            raise Error("A governor runs one step() or map() at a time, and one is running.")
+
+    def close(self) -> None:
+        self._close_limit()
+        self.telemetry.close()
+        self.savings.disengage()
+        self._host_budget.close()
+        self.parallel.close()
+
+    @contextmanager
+    def step(self, root: Any, function: Any, number: int, trains: bool) -> Iterator[Batch]:
+        """Around the calls of `compute` for one batch, and the update that follows them."""
+        self.require_idle()
+        if not callable(function):
+            kind = type(function).__name__
+            raise InvalidInput(f"Expected a function of the batch after the batch, not a {kind}.")
+        self.telemetry.begin_step(number)
+        self._oom_reporter.evidence, fits = None, True
+        with uninterruptible():
+            try:
+                with self.limit.step():
+                    yield self._begin(root, trains)
+            except Exception as error:
+                fits = not isinstance(error, DoesNotFit | HalfUpdated)
+                self._oom_reporter.explain(error, root, self.budget.size_bytes)
+                self.telemetry.note_failure(error)
+                raise
+            finally:
+                self.placement.hold_budget(fits)
+                with suppress(RuntimeError):  # after a device fault, whose own error says more
+                    finish_uploads()
+
+    def _begin(self, root: Any, trains: bool) -> Batch:
+        try:
+            if self.gradients.refresh() or self.savings.is_stranded:
+                self._forget_savings()
+            split = self._options.split_function
+            return CustomBatch(root, split) if split else Batch(root)
+        except Exception as error:
+            self.parallel.fail(error, trains)
+            raise
+
+    def compute(
+        self,
         batch: Batch,
         function: Callable[[Any], Any],
-        finish: Callable[[int], Any] | None,
-    ) -> None:
-        self._engine = engine
-        self._rig = engine.rig
-        self._savings = engine.rig.savings
-        self._workload = workload
-        self._batch = batch
-        self._function = function
-        self._finish = finish
-        self._is_first_reading = True
-        self._escalation = _core.Escalation(engine.may_save, finish is not None)
+        update: Update | None = None,
+        loss_weight: float = 1.0,
+        roots: Sequence[Any] = (),
+        identity: Hashable = None,
+    ) -> Outcome:
+        """Leaves the batch's gradients in the parameters, and the `update` sure of its memory.
 
-    def __call__(self) -> Outcome:
-        engine, savings_state, escalation = (
-            self._engine,
-            self._workload.savings_state,
-            self._escalation,
+        Without an update it only evaluates. `roots` and `identity` are for a function that is our
+        own: they are what it reaches of the user's, and what it is known by.
+        """
+        trains, gradients = update is not None, self.gradients
+        call = BatchFunction(
+            function, self.device, trains, gradients.are_lent, batch.is_on(self.device)
         )
-        is_plain = savings_state.plan is not None and savings_state.plan.saves_nothing
-        wants_least = engine.smallest and engine.may_save and not is_plain
-        move = escalation.begin(wants_least or self._savings.executor is not None)
-        retries, refusal = 0, None
+        workload = self._workload_of(identity or _identity_of(function), trains, batch)
+        request = Request(batch, call, workload, update, loss_weight, roots)
+        never = 'the governor has split="never".' if self._options.split == "never" else ""
+        around = Surroundings(
+            self.budget,
+            self.telemetry,
+            self.accumulated,
+            self._take_snapshot,
+            self.await_save,
+            never,
+        )
+        loop = RetryLoop(self._trainee, around, request)
+        if update is None:
+            return self.parallel.run(loop.run, False)
+
+        def finish(outcome: Outcome) -> Outcome:
+            """After the attempts, since one rank alone must not repeat it."""
+            if not self.parallel.is_distributed:
+                return outcome
+            return outcome._replace(grad_norm=update.clip_on_ranks(self.parallel))
+
+        gradients.begin()
         try:
-            while move is not Move.refuse:
-                if move is Move.plan:
-                    move = escalation.planned(self._plan())
-                elif move is Move.tighten:
-                    move = escalation.tightened(
-                        bool(savings_state.planner and savings_state.planner.failed())
-                    )
-                elif move is Move.leave:
-                    self._leave()
-                    move = escalation.left()
-                else:
-                    try:
-                        outcome = self._step().run()
-                    except Shortage as shortage:
-                        retries, refusal = retries + shortage.retries, shortage.refusal
-                        move = escalation.fell_short(refusal is not None)
-                    else:
-                        return (
-                            outcome._replace(retries=outcome.retries + retries)
-                            if retries
-                            else outcome
-                        )
-            assert refusal is not None
-            raise refusal
-        except _core.DoesNotFit as error:
-            if executor := self._savings.executor:
-                executor.add_host_figures(error)
-            self._rig.limit.set(_core.UNLIMITED)
-            self._savings.disengage()
+            outcome = self.parallel.run(loop.run, True, finish)
+        except BaseException:
+            gradients.clear()
+            if not gradients.are_lent:
+                update.forget_unscaling()
             raise
         finally:
-            refusal = None  # whose traceback holds this frame
+            foreign = gradients.end()
+        if foreign and gradients.are_lent:
+            return outcome._replace(foreign_gradients=foreign)
+        if foreign:
+            deliver(foreign)
+        return outcome
 
-    def _step(self) -> Step:
-        engine, workload, executor = self._engine, self._workload, self._savings.executor
-        way = workload.saving if executor else workload.plain
-        is_whole = bool(
-            self._finish and executor and executor.plan and not executor.plan.piece_samples
+    def end_step(self, outcome: Outcome, batch: Batch) -> Outcome:
+        """Reports the step, and moves back what it has spilled. Gives the step's final figures."""
+        usage, room = self.memory.usage(), self.budget.room
+        if usage.peak_spilled_bytes > outcome.spilled_bytes:
+            outcome = outcome._replace(spilled_bytes=usage.peak_spilled_bytes)
+        assert self._last_workload is not None
+        policy = self._last_workload.policy
+        is_due = policy.should_move_back(outcome.spilled_bytes, room.on_device_bytes)
+        if is_due and usage.spilled_bytes:
+            results = tensors_in((outcome.loss, outcome.value, outcome.grad_norm))
+            lasting = lasting_tensors(self.model, self.gradients, self._optimizer)
+            with self.limit.scope(self.update_limit_bytes):
+                mover = SpillMover(self.memory, self.device)
+                mover.move_back(chain(lasting, results, self.gradients.present()))
+        if outcome.loss is not None:
+            self.telemetry.end_step(
+                loss=outcome.loss,
+                pieces=outcome.pieces,
+                retries=outcome.retries,
+                peak_bytes=outcome.peak_bytes,
+                spilled_bytes=outcome.spilled_bytes,
+                elements_per_sample=batch.elements_per_sample,
+                is_trimmed=outcome.is_trimmed,
+                obstacle=outcome.obstacle or None,
+                room=room,
+                executor=self.savings.executor,
+            )
+        return outcome
+
+    def _workload_of(self, identity: Hashable, trains: bool, batch: Batch) -> Workload:
+        key = identity, trains, self.model.training, batch.tree.structure
+        workload = self._workloads.get(key) or Workload(
+            _core.StepPolicy(self._policy, trains, self._may_save),
+            Splitter(self._options.split == "always"),
         )
-        obstacle = self._obstacle() if executor or engine.split == "never" else ""
-        if is_whole and not engine.policy.max_micro_batch:
-            obstacle = obstacle or "savings are faster than pieces."
-        reports = self._escalation.reports_shortage, self._escalation.reports_relief
-        terms = Terms(self._read_room, engine.smallest, obstacle, *reports)
-        return Step(terms, self._job(way.controller), way.splitter, self._batch, self._finish)
+        self._last_workload = remember(self._workloads, key, workload, _WORKLOADS_KEPT)
+        return workload
 
-    def _job(self, controller: _core.Controller) -> Job:
-        trains = self._finish is not None
-        return Job(self._rig, self._function, trains, controller, self._workload.habits)
+    def _take_snapshot(self, request: Request) -> Snapshot:
+        workload, gradients = request.workload, self.gradients
+        hooks = _torch.gradient_hooks(gradients.trained) if request.update else ()
+        roots = request.function.function, *request.roots, *request.batch.shared_leaves, *hooks
+        snapshot = self._tracker.snapshot((self.model, *roots))
+        if (digest := snapshot.digest) != workload.scanned_at:
+            workload.scanned_at = digest
+            if gradients.refresh(is_thorough=True):
+                if request.update:
+                    gradients.clear()
+                self._forget_savings()
+        return snapshot
 
-    def _read_room(self) -> _core.Room:
-        room = self._engine.read_room(self._is_first_reading)
-        self._is_first_reading = False
-        return room
+    def _forget_savings(self) -> None:
+        for workload in self._workloads.values():
+            workload.savings = SavingsState()
+            workload.policy.forget_savings()
+        self.savings.forget()
 
-    def _obstacle(self) -> str:
-        ways = self._workload.plain, self._workload.saving
-        never = 'the governor has split="never".' if self._engine.split == "never" else ""
-        return (
-            never or self._batch.obstacle or ways[0].splitter.obstacle or ways[1].splitter.obstacle
-        )
 
-    def _demand(self) -> _core.Demand:
-        recipe = self._workload.plain.splitter.recipe
-        fewest = max(recipe.fewest_samples if recipe else 1, self._engine.policy.min_micro_batch)
-        return _core.Demand(
-            self._batch.samples,
-            self._batch.elements_per_sample,
-            0 if self._obstacle() else fewest,
-            self._read_room().calm_bytes,
-        )
-
-    def _leave(self) -> None:
-        self._rig.limit.set(_core.UNLIMITED)
-        self._savings.engage().leave_device()
-        self._workload.savings_state.plan = None
-        self._restart_controller(int(self._finish is not None))
-
-    def _restart_controller(self, most_samples: int) -> None:
-        controller = self._workload.saving.controller = _core.Controller(self._engine.policy)
-        if most_samples:
-            controller.limit_samples(most_samples)
-
-    def _plan(self) -> Planned:
-        """Follows the best plan for the room there is now."""
-        savings_state, savings = self._workload.savings_state, self._savings
-        before, was_engaged = savings_state.plan, savings.executor is not None
-        self._rig.limit.set(_core.UNLIMITED)
-        self._rig.gradients.clear()
-        demand, aim = self._demand(), Aim.least if self._engine.smallest else Aim.fit
-        is_due = savings_state.planner is None or savings_state.profile_scaler.wants_survey(
-            demand, savings_state.piece_samples
-        )
-        if is_due and self._escalation.claim_survey():
-            savings.require_room(self._engine.room.ceiling_bytes)
-            savings.survey(savings_state, demand, aim, self._try_samples)
-            demand = self._demand()  # a survey is long enough for a neighbour to come
-        if savings_state.planner is None:
-            return Planned.nothing
-        if savings.follow(savings_state, demand, aim):
-            self._restart_controller(savings_state.piece_samples)
-        if not (savings_state.plan and savings_state.plan.fits):
-            return Planned.no_fit
-        is_same = before is not None and before.does_the_same_as(savings_state.plan)
-        return Planned.same if is_same and was_engaged == bool(savings.executor) else Planned.other
-
-    def _try_samples(self, samples: int) -> bool:
-        rig, batch = self._rig, self._batch
-        if samples < batch.samples and batch.obstacle:
-            return False
-        job = self._job(_core.Controller(self._engine.policy))
-        rig.state.save()
-        try:
-            rig.limit.set(self._read_room().now_bytes)
-            part = batch if samples == batch.samples else batch.part(Cut(range(samples), {}))
-            with _torch.suspended_hooks(rig.gradients.parameters):
-                run_whole(job, part, job.backward)
-        except Exception as error:
-            lacks = is_out_of_memory(error, refused=rig.memory.usage().refused_bytes > 0)
-            # A function may fail on a part of its batch, as one that pairs the rows does.
-            if not lacks and (samples == batch.samples or is_device_fault(error)):
-                raise
-            release_frames(error)
-            return False
-        finally:
-            rig.limit.set(_core.UNLIMITED)
-            job.undo()
-        job.check_batch_is_intact()
-        return True
+def _identity_of(function: Any) -> Hashable:
+    inner = getattr(function, "func", function)  # a partial is made anew for each step
+    identity: Hashable = getattr(inner, "__code__", type(inner))
+    return identity

@@ -1,19 +1,16 @@
 """Moves what a step has left in the lower tier back to the device."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _core, _torch
-from .._batch.tree import Tree
-from .._memory import storages_of
+from .. import _torch
+from .._memory import Memory, storages_of
 from .._memory.oom import is_out_of_memory
 from .gradients import Gradients
-from .job import Rig
-from .step import Outcome
 
 
 def lasting_tensors(
@@ -21,31 +18,18 @@ def lasting_tensors(
 ) -> Iterator[Tensor]:
     """Weights, buffers and the optimizer's state."""
     entries = optimizer.state.values() if optimizer else ()
-    state = (one for entry in entries if isinstance(entry, dict) for one in entry.values())
+    state = (value for entry in entries if isinstance(entry, dict) for value in entry.values())
     everything = chain(gradients.parameters, model.buffers(), state)
-    return (_torch.local(one) for one in everything if isinstance(one, Tensor))
+    return (_torch.local(value) for value in everything if isinstance(value, Tensor))
 
 
-class Spill:
-    def __init__(self, rig: Rig, optimizer: Optimizer | None) -> None:
-        self._rig = rig
-        self._optimizer = optimizer
-        self._homing = _core.Homing()
+class SpillMover:
+    def __init__(self, memory: Memory, device: torch.device) -> None:
+        self._memory, self._device = memory, device
 
-    def after_step(self, outcomes: Sequence[Outcome], room: _core.Room) -> int:
-        """Returns the most that the step had in the lower tier."""
-        rig = self._rig
-        usage = rig.memory.usage()
-        spilled_bytes = max(usage.peak_spilled_bytes, *(one.spilled_bytes for one in outcomes))
-        if self._homing.is_due(spilled_bytes, room.on_device_bytes) and usage.spilled_bytes:
-            results = Tree([(one.output, one.finished) for one in outcomes], "output").leaves
-            lasting = lasting_tensors(rig.model, rig.gradients, self._optimizer)
-            self._move_back(chain(lasting, results, rig.gradients.present()))
-        return spilled_bytes
-
-    def _move_back(self, candidates: Iterable[object]) -> None:
-        memory, device = self._rig.memory, self._rig.device
-        if self._rig.on_card:
+    def move_back(self, candidates: Iterable[object]) -> None:
+        memory, device = self._memory, self._device
+        if device.type == "cuda":
             memory.release_cache()
         plugs: list[torch.UntypedStorage] = []
         try:
@@ -58,12 +42,12 @@ class Spill:
             if not is_out_of_memory(error, refused=False):
                 raise
         plugs.clear()
-        if self._rig.on_card:
+        if device.type == "cuda":
             memory.release_cache()
 
     def _is_spilled(self, storage: torch.UntypedStorage) -> bool:
         size_bytes = storage.nbytes()
-        heap = self._rig.memory.native.heap
+        heap = self._memory.native.heap
         return size_bytes > 0 and heap.is_spilled(storage.data_ptr(), size_bytes)
 
     def _move(self, storage: torch.UntypedStorage, plugs: list[torch.UntypedStorage]) -> None:
@@ -71,7 +55,7 @@ class Spill:
 
         Free blocks of the lower tier in torch's cache are plugged first.
         """
-        memory = self._rig.memory
+        memory = self._memory
         while True:
             before_bytes = memory.usage().spilled_bytes
             trial = torch.UntypedStorage(storage.nbytes(), device=storage.device)

@@ -14,8 +14,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
+from .._core import Error
+from .._distributed.data_parallel import DataParallel
+from .._memory import Memory
 from .._memory.oom import release_frames
-from .job import Rig
+from .._savings.manager import SavingsManager
+from .._state.generators import GeneratorState, default_generators
+from .gradients import Gradients
 
 # Times the gradients' size: more than any of torch's optimizers takes for state and temporaries.
 _GENEROUS = 8
@@ -26,10 +31,16 @@ _REHEARSED_ELEMENTS = 1 << 21
 _SETTLING_STEPS = 8
 
 
+class HalfUpdated(Error):
+    """The optimizer failed during its step, so some weights may be updated and others not."""
+
+
 class Lack(Exception):
-    def __init__(self, needed_bytes: int, phase: str) -> None:
+    """The optimizer's step needs more memory than there is."""
+
+    def __init__(self, needed_bytes: int) -> None:
         super().__init__()
-        self.needed_bytes, self.phase = needed_bytes, phase
+        self.needed_bytes = needed_bytes
 
 
 @dataclass
@@ -44,9 +55,19 @@ class _Measurement:
 
 
 class Update:
-    def __init__(self, rig: Rig, optimizer: Optimizer, max_grad_norm: float | None) -> None:
-        self._rig = rig
-        self._optimizer = optimizer
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        scaler: torch.amp.GradScaler | None,
+        max_grad_norm: float | None,
+        gradients: Gradients,
+        savings: SavingsManager,
+        memory: Memory,
+        device: torch.device,
+    ) -> None:
+        self._optimizer, self._scaler = optimizer, scaler
+        self._gradients, self._savings, self._memory = gradients, savings, memory
+        self._device, self._is_on_gpu = device, device.type == "cuda"
         self._max_grad_norm = max_grad_norm
         self._measured: _Measurement | None = None
         self._claimed_at: int | None = None  # the count of releases when memory was last claimed
@@ -55,69 +76,98 @@ class Update:
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
 
-    def prepare(self, limit_bytes: int) -> Tensor | None:
-        """Unscales and clips the gradients, and returns their norm. Changes nothing else."""
-        self.secure(limit_bytes)
-        return self.clip()
-
     def secure(self, limit_bytes: int) -> None:
-        rig = self._rig
-        if (executor := rig.savings.executor) and executor.steps_in_slices():
+        if (executor := self._savings.executor) and executor.steps_in_slices():
             self._measured = self._claimed_at = None
             executor.sizes.require_room_for_state()
             executor.room_bytes = min(executor.room_bytes, limit_bytes)
-            self._updated = [one for one in rig.gradients.optimized if one.grad is not None]
+            self._updated = [
+                tensor for tensor in self._gradients.optimized if tensor.grad is not None
+            ]
             self._require(executor.least_step_bytes(), limit_bytes, claim=True)
         elif not self.needs_closure:
             self._secure_at_once(limit_bytes)
 
     def clip(self) -> Tensor | None:
-        rig = self._rig
+        """Unscales and clips the gradients, and returns their norm."""
         if self._max_grad_norm is None:
             return None
         try:
-            if rig.scaler is not None:
+            if self._scaler is not None:
                 with _torch.scaler_waits_for_copies():  # FSDP may offload gradients
-                    rig.scaler.unscale_(self._optimizer)
-            norm: Any = nn.utils.clip_grad_norm_(rig.gradients.optimized, self._max_grad_norm)
+                    self._scaler.unscale_(self._optimizer)
+            norm: Any = nn.utils.clip_grad_norm_(self._gradients.optimized, self._max_grad_norm)
             whole: Tensor = norm.full_tensor() if _torch.is_shard(norm) else norm
             return whole
         except BaseException:
-            if rig.scaler is not None:
-                _torch.forget_unscaling(rig.scaler, self._optimizer)
+            self.forget_unscaling()
             raise
+
+    def clip_on_ranks(self, parallel: DataParallel) -> Tensor | None:
+        """Every collective comes before the ranks commit to the update."""
+
+        def clip() -> Tensor | None:
+            norm = self.clip()
+            if norm is None and parallel.is_sharded and self._scaler:
+                self._scaler.unscale_(self._optimizer)
+            return norm
+
+        return parallel.clip(clip)
+
+    def forget_unscaling(self) -> None:
+        if self._scaler is not None:
+            _torch.forget_unscaling(self._scaler, self._optimizer)
 
     def apply(self) -> int:
         """Returns the peak of allocated bytes."""
-        rig, optimizer = self._rig, self._optimizer
-        states, stepped = len(optimizer.state), [rig.scaler is None]
-        if rig.scaler is None:
+        optimizer = self._optimizer
+        states, stepped = len(optimizer.state), [self._scaler is None]
+        if self._scaler is None:
             optimizer.step()
         else:
             with (
                 optimizer.register_step_post_hook(lambda *_: stepped.append(True)),
                 _torch.scaler_waits_for_copies(),
             ):
-                rig.scaler.step(optimizer)
-            rig.scaler.update()
-        return self.learn(states) if stepped[-1] else rig.memory.usage().peak_bytes
+                self._scaler.step(optimizer)
+            self._scaler.update()
+        return self.learn(states) if stepped[-1] else self._memory.usage().peak_bytes
+
+    def follow_steps_of_others(self) -> list[Any]:
+        """For an optimizer that a framework steps. Gives the handles of the hooks."""
+        self.needs_closure = False
+        states = [0]
+
+        def before(optimizer: Optimizer, *_: object) -> None:
+            states[0] = len(optimizer.state)
+            self._memory.restart_peak()
+
+        def after(*_: object) -> None:
+            self.learn(states[0])
+
+        return [
+            self._optimizer.register_step_pre_hook(before),
+            self._optimizer.register_step_post_hook(after),
+        ]
 
     def learn(self, states: int) -> int:
         """From the step that has just ended, which began with so many. Returns its peak."""
-        rig, optimizer = self._rig, self._optimizer
-        usage = rig.memory.usage()
-        is_sliced = (executor := rig.savings.executor) and executor.steps_in_slices()
+        optimizer = self._optimizer
+        usage = self._memory.usage()
+        is_sliced = (executor := self._savings.executor) and executor.steps_in_slices()
         # Otherwise its peak says nothing of the next.
         if len(optimizer.state) == states and not is_sliced:
             temporary_bytes = usage.peak_bytes - usage.allocated_bytes
-            if not rig.memory.exact:
-                temporary_bytes = max(temporary_bytes, rig.gradients.bytes)
+            if not self._memory.exact:
+                temporary_bytes = max(temporary_bytes, self._gradients.bytes)
             if self._measured is None:
                 complete = len(self._updated) == sum(
-                    one.requires_grad for one in rig.gradients.optimized
+                    tensor.requires_grad for tensor in self._gradients.optimized
                 )
                 updated = None if complete else set(self._updated)
-                self._measured = _Measurement(rig.gradients.scans, states, updated, temporary_bytes)
+                self._measured = _Measurement(
+                    self._gradients.scans, states, updated, temporary_bytes
+                )
             self._measured.steps += 1
             self._measured.temporary_bytes = max(self._measured.temporary_bytes, temporary_bytes)
         return usage.peak_bytes
@@ -126,14 +176,14 @@ class Update:
         self._optimizer.step(closure)
 
     def _secure_at_once(self, limit_bytes: int) -> None:
-        memory, gradients, measured = self._rig.memory, self._rig.gradients, self._measured
+        memory, gradients, measured = self._memory, self._gradients, self._measured
         if measured and (measured.scans, measured.states) != (
             gradients.scans,
             len(self._optimizer.state),
         ):
             measured = None
         if measured is None or measured.updated is not None:
-            self._updated = [one for one in gradients.optimized if one.grad is not None]
+            self._updated = [tensor for tensor in gradients.optimized if tensor.grad is not None]
             if measured and not (measured.updated or set()).issuperset(self._updated):
                 measured = None
         self._measured = measured
@@ -147,13 +197,13 @@ class Update:
         self._require(needed_bytes, limit_bytes, claim=not claimed)
 
     def _require(self, needed_bytes: int, limit_bytes: int, claim: bool) -> None:
-        memory = self._rig.memory
+        memory = self._memory
         allocated_bytes = memory.usage().allocated_bytes
         if allocated_bytes + needed_bytes > limit_bytes:
-            raise Lack(allocated_bytes + needed_bytes, "optimizer step")
+            raise Lack(allocated_bytes + needed_bytes)
         # On a card, room is not possession: blocks in torch's cache are safe from neighbours, and
         # claiming them shows whether fragmentation leaves enough.
-        if claim and self._rig.on_card:
+        if claim and self._is_on_gpu:
             self._claim(needed_bytes)
             self._claimed_at = memory.usage().releases
         memory.restart_peak()
@@ -162,36 +212,38 @@ class Update:
         return list(map(_torch.local, self._updated))
 
     def _foresee(self, room_bytes: int, guess: bool) -> int:
-        gradient_bytes = sum(one.nbytes for one in self._parts())
-        on_card = self._rig.on_card  # where a guess would be claimed for good
-        situation = self._rig.gradients.scans, len(self._updated)
-        wanted = self._rig.memory.exact and (on_card or room_bytes < _GENEROUS * gradient_bytes)
+        gradient_bytes = sum(tensor.nbytes for tensor in self._parts())
+        is_on_gpu = self._is_on_gpu  # where a guess would be claimed for good
+        situation = self._gradients.scans, len(self._updated)
+        wanted = self._memory.exact and (is_on_gpu or room_bytes < _GENEROUS * gradient_bytes)
         if wanted and self._rehearsed[0] != situation:
             self._rehearsed = situation, self._rehearse()
         peak_bytes = self._rehearsed[1] if self._rehearsed[0] == situation else None
         if peak_bytes is None:
             peak_bytes = _USUAL * gradient_bytes if guess else 0
         state, updated = self._optimizer.state, self._updated if peak_bytes else ()
-        return max(peak_bytes - sum(_bytes_in(state.get(one, {}), one) for one in updated), 0)
+        return max(
+            peak_bytes - sum(_bytes_in(state.get(tensor, {}), tensor) for tensor in updated), 0
+        )
 
     def _claim(self, needed_bytes: int) -> None:
-        sizes = sorted((one.nbytes for one in self._parts() if one.nbytes), reverse=True)
+        sizes = sorted((tensor.nbytes for tensor in self._parts() if tensor.nbytes), reverse=True)
         rounds = math.ceil(needed_bytes / max(sum(sizes), 1))
         blocks = []
         for size in sizes * rounds:
             if needed_bytes > 0:
                 size = min(size, needed_bytes)
-                blocks.append(torch.empty(size, dtype=torch.uint8, device=self._rig.device))
+                blocks.append(torch.empty(size, dtype=torch.uint8, device=self._device))
                 needed_bytes -= size
 
     def _rehearse(self) -> int | None:
         """Steps a copy of the optimizer on shrunken parameters, and scales up what that took."""
-        memory, optimizer = self._rig.memory, self._optimizer
-        elements = sum(one.numel() for one in self._parts())
+        memory, optimizer = self._memory, self._optimizer
+        elements = sum(tensor.numel() for tensor in self._parts())
         shrink = max(elements / _REHEARSED_ELEMENTS, 8)
-        random_state = self._rig.state.random_state()
+        random_state = GeneratorState(default_generators(self._device))
         try:
-            small = {id(one): _shrunken(one, shrink) for one in self._rig.gradients.optimized}
+            small = {id(tensor): _shrunken(tensor, shrink) for tensor in self._gradients.optimized}
             twin = copy.deepcopy(optimizer, small | {id(optimizer.state): defaultdict(dict)})
             before = memory.usage().allocated_bytes
             memory.restart_peak()
@@ -200,14 +252,13 @@ class Update:
                 for _ in range(_SETTLING_STEPS):
                     twin.step()
             peak_bytes = memory.usage().peak_bytes - before
-        except (
-            Exception
-        ) as error:  # a wrapper that does not survive copying, or no room even for this
+        # A wrapper that does not survive copying, or no memory even for this.
+        except Exception as error:
             release_frames(error)
             return None
         finally:
             random_state.restore()
-        small_elements = sum(small[id(one)].numel() for one in self._updated)
+        small_elements = sum(small[id(tensor)].numel() for tensor in self._updated)
         return int(peak_bytes * elements / max(small_elements, 1))
 
 
@@ -229,8 +280,10 @@ def _shrunken(parameter: Tensor, by: float) -> Tensor:
 
 
 def _bytes_in(state: dict[str, Any], parameter: Tensor) -> int:
-    tensors = [_torch.local(one) for one in state.values() if isinstance(one, Tensor)]
+    tensors = [_torch.local(tensor) for tensor in state.values() if isinstance(tensor, Tensor)]
     tensors = [
-        part for one in tensors for part in (_torch.sparse_parts(one) if one.is_sparse else [one])
+        part
+        for tensor in tensors
+        for part in (_torch.sparse_parts(tensor) if tensor.is_sparse else [tensor])
     ]
-    return sum(one.nbytes for one in tensors if one.device == parameter.device)
+    return sum(tensor.nbytes for tensor in tensors if tensor.device == parameter.device)

@@ -85,6 +85,8 @@ class Passes:
         self._copies.expect([])
 
     def call(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _torch.is_abstract_run():
+            return forward(*args, **kwargs)
         if not self._copies.users:
             return self._outermost(module, forward, args, kwargs)
         if self._in_block or module not in self.blocks:

@@ -1,96 +1,101 @@
-"""Compares a few samples run whole with the same samples run in pieces."""
+"""Compares a few samples run whole with the same samples run as micro-batches."""
 
-import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from .. import _core, _torch, dryrun
+from .. import _core, dryrun
 from .._batch.batch import Batch, Cut
-from .._engine.job import Job
-from .describe import norm
-from .neutral import forward_only, probing
-from .pieces import Run, Stale, run_whole
+from .._memory.oom import is_out_of_memory, release_frames
+from .calls import Refusal
+from .micro_batches import MicroBatches
+from .neutral import Neutral, forward_only
 from .recipe import Recipe
-from .trace import output_leaves
-
-_FLOAT16_LIFT = 256.0  # keeps small gradients from underflowing, as a GradScaler would
+from .tracer import Tracer, take_apart
 
 
 class Verdict(Enum):
     SAME = auto()
     DIFFERENT = auto()
-    NOTHING_SHOWN = auto()  # the whole's result was not finite, or its gradient was zero
+    NOTHING_SHOWN = auto()  # the loss was not finite, or the function fails on so few samples
+    NO_MEMORY = auto()
     NO_VALUES = auto()  # the dry-run GPU computes none
 
 
 def compare(
-    job: Job, recipe: Recipe, batch: Batch, cuts: Sequence[Cut], level: float, gradients: bool
+    tracer: Tracer, batch: Batch, recipe_for: Callable[[Batch], Recipe], is_proof: bool
 ) -> Verdict:
-    """Leaves the model, its gradients and the generators as it found them."""
-    try:
+    """Without gradients, and in float32 at least. If it `is_proof`, no operators support it."""
+    verdict = Verdict.NOTHING_SHOWN
+    # `squeeze()` and BatchNorm fail on a single sample, and a custom kernel may on float32.
+    for sizes, widens in (((2, 1), True), ((2, 2), True), ((2, 2), False), ((1, 1), True)):
+        if verdict is Verdict.NO_MEMORY and sizes != (1, 1):
+            continue
+        if not (widens or is_proof):
+            continue
+        rows = [0] * sizes[0] + [batch.samples // 2] * sizes[1]
+        part = batch.part(Cut(rows[: batch.samples] if batch.custom else rows, {}))
+        middle = min(sizes[0], part.samples - 1)
+        cuts = [Cut(range(middle), {}), Cut(range(middle, part.samples), {})]
         try:
-            return _compare(job, recipe, batch, cuts, level, gradients and job.training)
-        except Stale:
-            job.undo()
-            return _compare(job, recipe, batch, cuts, level, gradients and job.training)
-    finally:
-        job.undo()
+            return _compare(tracer, part, cuts, recipe_for(part), widens, is_proof)
+        except Refusal:
+            continue
+        except Exception as error:
+            if not is_out_of_memory(error, refused=False):
+                raise
+            release_frames(error)
+            verdict = Verdict.NO_MEMORY
+    return verdict
 
 
 def _compare(
-    job: Job, recipe: Recipe, batch: Batch, cuts: Sequence[Cut], level: float, gradients: bool
+    tracer: Tracer, batch: Batch, cuts: list[Cut], recipe: Recipe, widens: bool, is_proof: bool
 ) -> Verdict:
-    norms: list[float] = []
-
-    def backward(loss: Tensor, weight: float | Tensor) -> None:
-        job.backward(loss, weight * (_FLOAT16_LIFT if job.rig.scaler else 1), scaled=False)
-        norms.append(math.hypot(*map(norm, job.rig.gradients.present())))
-
-    hooks = _torch.suspended_hooks(job.rig.gradients.trained)
-    with hooks, probing(level), nullcontext() if gradients else forward_only():
-        whole = run_whole(job, batch, backward if gradients else None)
-        job.rig.state.restore()
-        # The pieces' gradients are added to the whole's negative, so no second copy is needed.
-        for gradient in job.rig.gradients.present() if gradients else ():
-            gradient.neg_()
-        run = Run(job, recipe, batch, cuts, True, backward if gradients else None, gradients)
-        split = run()
-    if job.rig.on_card and dryrun.active():
+    function = tracer.function
+    with tracer.undone(batch), Neutral(widens), forward_only():
+        placed = function.place(batch.tree.leaves)
+        placed = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in placed]
+        returned = function.call(batch.tree, placed)
+        written = [placed[leaf] for leaf in recipe.written_leaves]
+        expected = [tensor.detach() for tensor in take_apart(returned, written)[1]]
+        del returned, placed
+    with tracer.undone(batch), Neutral(widens), forward_only():
+        if (whole := recipe.evaluate(batch.tree.leaves)) is None:
+            return Verdict.NOTHING_SHOWN
+        micro_batches = MicroBatches(function, tracer.snapshot, batch, cuts, recipe, whole)
+        micro_batches.count(lambda _: None)
+        for part in micro_batches.each():
+            micro_batches.forward(part)
+        returned, joined = micro_batches.result()
+        actual = take_apart(returned, list(joined.values()))[1]
+    if function.device.type == "cuda" and dryrun.active():
         return Verdict.NO_VALUES
-
-    trimmed = any(cut.widths for cut in cuts)
-    only_evidence = trimmed or (recipe.trusting and not gradients)
-    tolerance = _core.rounding_tolerance(recipe.epsilon, only_evidence)
-    if job.training and not (whole[0].isfinite() and all(map(math.isfinite, norms[:1]))):
+    if function.trains and not expected[0].isfinite():
         return Verdict.NOTHING_SHOWN
-    if not _same_outputs(whole, split, recipe, tolerance, job.training, trimmed or recipe.trusting):
+    if [tensor.shape for tensor in expected] != [tensor.shape for tensor in actual]:
         return Verdict.DIFFERENT
-    if not gradients:
-        return Verdict.SAME
-    if not _core.agrees(norms[-1], max(norms[:-1]), tolerance):
-        return Verdict.DIFFERENT
-    return Verdict.SAME if norms[0] > 0 else Verdict.NOTHING_SHOWN
 
-
-def _same_outputs(
-    whole: Any, split: Any, recipe: Recipe, tolerance: float, training: bool, all_values: bool
-) -> bool:
-    expected, actual = (output_leaves(one)[1] for one in (whole, split))
-    if [one.shape for one in expected] != [one.shape for one in actual]:
-        return False
-    for i, (left, right) in enumerate(zip(expected, actual, strict=True)):
+    epsilon = recipe.epsilon if widens else max(recipe.epsilon, *map(_epsilon, expected))
+    tolerance = _core.rounding_tolerance(epsilon, is_proof)
+    for index, (left, right) in enumerate(zip(expected, actual, strict=True)):
         # Rounding can flip a prediction, and with it a count. The operators vouch for those.
-        smooth = left.is_floating_point() and (
-            recipe.method.output_axes[i] >= 0 or (training and i == 0)
+        is_smooth = left.is_floating_point() and (
+            recipe.method.output_axes[index] >= 0 or (function.trains and index == 0)
         )
-        if not (smooth or all_values):
-            continue
-        left, right = (one.double().nan_to_num(0, 0, 0) for one in (left, right))
-        # The floor allows for a loss whose terms cancel.
-        if not _core.agrees(norm(left - right), norm(left) + 0.01, tolerance):
-            return False
-    return True
+        if is_smooth or is_proof:
+            left, right = (tensor.double().nan_to_num(0, 0, 0) for tensor in (left, right))
+            # The floor allows for a loss whose terms cancel.
+            if not _core.agrees(_norm(left - right), _norm(left) + 0.01, tolerance):
+                return Verdict.DIFFERENT
+    return Verdict.SAME
+
+
+def _epsilon(tensor: Tensor) -> float:
+    return float(torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.0
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor))

@@ -1,64 +1,78 @@
 """Conditions under which two runs of a function can be compared."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import _torch
-from .recipe import Refusal
+from .calls import Refusal
 
 _UNIFORM_OR_NORMAL = {"rand", "rand_like", "randn", "randn_like", "uniform", "normal"}
 _POSITIVE = {"exponential", "log_normal", "cauchy", "_standard_gamma"}
 _WHOLE = {"randint", "randint_like", "random", "multinomial"}
 _DROPOUT_RATES = ("dropout_p", "dropout")
+_LEVEL = 0.5  # of its range, that each draw gives
+_NARROW = torch.float16, torch.bfloat16
 
 
 class Neutral(_torch.DispatchMode):
-    """Random operators give one constant, whatever the shape, and dropout drops nothing."""
+    """Random operators give one constant, whatever the shape, and dropout drops nothing.
 
-    def __init__(self, level: float) -> None:
+    If it `widens`, 16-bit operators run in float32. A GPU sums in an order that depends on the
+    number of samples, and in 16 bits that alone moves a trained model's results by percents.
+    """
+
+    def __init__(self, widens: bool = False) -> None:
         super().__init__()
-        self._level = level
+        self._widens = widens
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema = _torch.schema(func)
-        for rate in _DROPOUT_RATES:
-            if rate in schema.numbers:
-                given = dict(zip(schema.arguments, args, strict=False)) | (kwargs or {})
-                return func(**given | {rate: 0.0})
-        result = func(*args, **kwargs or {})
-        if not schema.random:
-            return result
-
-        given = schema.bind(args, kwargs or {})
-        if schema.name == "native_dropout" and given["train"] is not False and given["p"] < 1:
-            result[0].copy_(given["input"]).mul_(1 / (1 - given["p"]))
-            result[1].fill_(True)
-        elif schema.name == "bernoulli":
-            result.fill_(1)
-        elif schema.name in _UNIFORM_OR_NORMAL | _POSITIVE:
-            low, high = given.get("from", 0), given.get("to", 1)
-            result.fill_(low + self._level * (high - low))
-        elif schema.name in _WHOLE:
-            low = given.get("low", given.get("from", 0))
-            result.fill_(low + int(self._level * ((given.get("high") or low) - low)))
+        schema, kwargs = _torch.schema(func), kwargs or {}
+        if schema.name == "_cudnn_init_dropout_state":  # which cuDNN keeps for the real calls
+            return func(*args, **kwargs)
+        given = dict(zip(schema.arguments, args, strict=False)) | kwargs
+        if self._widens and not schema.is_view and "::" not in schema.name:
+            # An embedding's table is large, and is only looked up.
+            kept = schema.written | ({"weight"} if schema.name == "embedding" else set())
+            given = {name: it if name in kept else _widened(it) for name, it in given.items()}
+        rates = {rate: 0.0 for rate in _DROPOUT_RATES if rate in schema.numbers}
+        given |= rates
+        result = func(*[given.pop(name) for name in schema.arguments[: len(args)]], **given)
+        if self._widens and schema.name == "embedding":
+            return _widened(result)
+        if schema.random and not rates:
+            _make_constant(schema.name, schema.bind(args, kwargs), result)
         return result
 
 
-@contextmanager
-def probing(level: float) -> Iterator[None]:
-    with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"), Neutral(level):
-        warnings.simplefilter("ignore")
-        yield
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _NARROW else value
+    if type(value) in (list, tuple):
+        return [_widened(item) for item in value]
+    return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+def _make_constant(name: str, given: dict[str, Any], result: Any) -> None:
+    if name == "native_dropout" and given["train"] is not False and given["p"] < 1:
+        result[0].copy_(given["input"]).mul_(1 / (1 - given["p"]))
+        result[1].fill_(True)
+    elif name == "bernoulli":
+        result.fill_(1)
+    elif name in _UNIFORM_OR_NORMAL | _POSITIVE:
+        low, high = given.get("from", 0), given.get("to", 1)
+        result.fill_(low + _LEVEL * ((low + 2 if high is None else high) - low))
+    elif name in _WHOLE:
+        low = given.get("low", given.get("from", 0))
+        result.fill_(low + int(_LEVEL * ((given.get("high") or low) - low)))
 
 
 def forward_only() -> AbstractContextManager[Any]:
     """The operators of training, in the memory of evaluation: nothing is saved for backward."""
 
-    def refuse(_: None) -> torch.Tensor:
-        raise Refusal("the function takes gradients itself, which the check cannot follow")
+    def refuse(_: None) -> Tensor:
+        raise Refusal("the function takes gradients itself")
 
     return torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)

@@ -1,5 +1,6 @@
-"""Joins what the pieces return into what the whole batch would."""
+"""Joins what the micro-batches hand back into what the whole batch would."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,60 +9,69 @@ from torch import Tensor
 
 from .._batch.tree import Tree
 from .._memory.transfers import to_device
-from .recipe import Method, Refusal
-from .trace import output_leaves, require_same_constants
+from .calls import Refusal
+from .function import Returned
+from .recipe import Recipe
+from .tracer import take_apart
 
 
 class Outputs:
-    def __init__(self, method: Method, samples: int) -> None:
-        self._method = method
-        self._samples = samples
-        self._tree: Tree | None = None
+    def __init__(self, recipe: Recipe, samples: int) -> None:
+        self._recipe, self._samples = recipe, samples
         self._joined: list[Tensor] = []
-        self._dtypes = method.output_dtypes
+        # Python's own values are those of the whole batch's trace, if there is one.
+        self._template: Tree | None = recipe.template if recipe.is_of_batch else None
 
-    def add(self, output: Any, rows: Sequence[int], weight: float | Tensor) -> None:
-        tree, tensors, constants = output_leaves(output)
-        tensors = [one.detach() for one in tensors]
-        axes = self._method.output_axes
+    def add(
+        self, returned: Returned, written: list[Tensor], rows: Sequence[int], weight: float | Tensor
+    ) -> None:
+        tree, tensors = take_apart(returned, written)
+        tensors = [tensor.detach() for tensor in tensors]
+        axes = self._recipe.method.output_axes
         if len(tensors) != len(axes):
             raise Refusal("the function returns other values for other samples")
-        if self._tree is None:
-            self._dtypes = self._dtypes or tuple(one.dtype for one in tensors)
-            self._joined = [
-                self._blank(*pair, len(rows)) for pair in zip(tensors, axes, strict=True)
-            ]
-            tree.replace(_leaves_with(tree, self._joined))
-            self._tree, self._constants = tree, constants
-        require_same_constants(constants, self._constants)
+        if not self._recipe.is_of_batch:
+            self._require_same_values(tree)
+        if not self._joined:
+            pairs = zip(tensors, axes, strict=True)
+            self._joined = [self._blank(tensor, axis, len(rows)) for tensor, axis in pairs]
 
         for joined, tensor, axis in zip(self._joined, tensors, axes, strict=True):
             if axis >= 0:
                 self._place(joined, tensor, axis, rows)
             elif joined.shape != tensor.shape:
                 raise Refusal("the shape of an output depends on the samples")
-            elif isinstance(weight, Tensor):  # a piece without targets returns NaN
+            elif isinstance(weight, Tensor):  # a micro-batch without targets returns NaN
                 weight = to_device(weight, tensor.device)
                 joined += tensor.where(weight != 0, 0) * weight
             elif weight:
                 joined.add_(tensor, alpha=weight)
 
-    def result(self) -> Any:
-        if self._tree is None or self._dtypes is None:
-            raise Refusal("no piece was run")
-        final = [
-            (one.round() if one.dtype == torch.float64 and not dtype.is_floating_point else one).to(
-                dtype
+    def result(self) -> tuple[Returned, list[Tensor]]:
+        """With the batch's tensors that were written to."""
+        assert self._template is not None
+        final = (
+            (tensor.round() if _is_rounded(tensor, view.dtype) else tensor).to(view.dtype)
+            for tensor, view in zip(self._joined, self._recipe.outputs, strict=True)
+        )
+        leaves = [next(final) if leaf is Tensor else _own(leaf) for leaf in self._template.leaves]
+        *returned, written = self._template.build(leaves)
+        return Returned(*returned), written
+
+    def _require_same_values(self, tree: Tree) -> None:
+        tree.replace([Tensor if isinstance(leaf, Tensor) else leaf for leaf in tree.leaves])
+        self._template = self._template or tree
+        if list(map(repr, tree.leaves)) != list(map(repr, self._template.leaves)):
+            raise Refusal(
+                "the function returns Python values that differ between micro-batches: return "
+                "tensors instead"
             )
-            for one, dtype in zip(self._joined, self._dtypes, strict=True)
-        ]
-        return self._tree.build(_leaves_with(self._tree, final))
 
     def _blank(self, tensor: Tensor, axis: int, rows: int) -> Tensor:
         if axis < 0:
             return torch.zeros_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float64))
         if axis >= tensor.ndim or tensor.shape[axis] % rows:
-            raise Refusal("an output loses its dimension of samples in a small piece")
+            raise Refusal("an output loses its dimension of samples in a small micro-batch")
         shape = list(tensor.shape)
         shape[axis] = shape[axis] // rows * self._samples
         return tensor.new_empty(shape)
@@ -79,6 +89,10 @@ class Outputs:
             target.index_copy_(axis, to_device(torch.tensor(rows), joined.device), source)
 
 
-def _leaves_with(tree: Tree, tensors: list[Tensor]) -> list[Any]:
-    rest = iter(tensors)
-    return [next(rest) if isinstance(leaf, Tensor) else leaf for leaf in tree.leaves]
+def _is_rounded(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype == torch.float64 and not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _own(leaf: Any) -> Any:
+    """The template serves many steps."""
+    return copy.copy(leaf) if isinstance(leaf, list) else leaf

@@ -1,137 +1,147 @@
-"""What is known about splitting one function's batches, and when to look again."""
+"""Shows that one function's batches may be split, and remembers what has been shown."""
 
-import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from functools import partial
 
-from .. import _core
+import torch
+
 from .._batch.batch import Batch, Cut
 from .._batch.padding import Axis
-from .._engine.job import Job
-from . import check
-from .pieces import Unchecked
-from .recipe import Recipe, Refusal
+from .analysis import Analysis, Mismatch, remember, whole_values
+from .calls import Refusal
+from .compare import Verdict, compare
+from .micro_batches import MicroBatches
+from .recipe import Recipe, WholeValues
+from .tracer import Tracer
+from .vouched import candidates
 
-log = logging.getLogger("vramgov")
-
-_RECIPES_KEPT = 8
-_CHANGES_IN_A_STEP = 16
-_FIRST_REVIEW = 16
+_STATES_KEPT = 4
+_MOST_SURPRISES = 4
+# With plenty of memory, tracing a function anew for each step can cost more than trimming gains.
+_MOST_NEW_STATES = 3
 
 
 class Splitter:
-    def __init__(self, approximate: bool) -> None:
-        self._approximate = approximate
-        self._recipes: list[Recipe] = []  # the one in use is last
-        self._steps = 0
-        self._next_review = _FIRST_REVIEW
-        self._refused_at = -1
-        self._changes = 0
-        self.obstacle = ""
-        self.may_trim = True
-        self.may_use_cuda_graphs = True  # for whole batches
+    def __init__(self, is_approximate: bool) -> None:
+        self._is_approximate = is_approximate
+        self._analyses: dict[Hashable, Analysis] = {}  # by the function's state
+        self._new_states = 0  # in a row
+        self._verdicts: dict[Hashable, Verdict] = {}  # by method
+        self._surprises = 0
+        #: What the last prepared split rests on, in words.
+        self.evidence = ""
 
-    @property
-    def recipe(self) -> Recipe | None:
-        return self._recipes[-1] if self._recipes else None
+    def prepare(
+        self, tracer: Tracer, batch: Batch, cuts: Sequence[Cut], axes: list[Axis], hashes: bool
+    ) -> MicroBatches:
+        """Raises `Refusal` unless these micro-batches give what the whole batch would.
 
-    def begin_step(self) -> None:
-        self._steps += 1
-        self._changes = 0
-        if self._steps == self._next_review:
-            # Weights that start at zero can hide a dependence on padding, and reasons can pass.
-            self._next_review *= 4
-            self.obstacle, self.may_trim = "", True
-            for recipe in self._recipes:
-                recipe.trims.clear()
-
-    def memory_ran_out(self) -> None:
-        """An old refusal must not end the run, as the operators may have changed since."""
-        if self._refused_at < self._steps:
-            self.obstacle = ""
-
-    def refuse(self, refusal: Refusal, batch: Batch, trimmed: bool) -> None:
-        if trimmed:  # it may do without
-            self.may_trim = False
-            return
-        opt_in = "split=vramgov.Always(function)" if batch.custom else 'split="always"'
-        self.obstacle = (
-            f"{refusal}. Pass {opt_in} to split it anyway, which may change what is learned."
+        The generators are left after the batch's draws.
+        """
+        state = _state_of(tracer)
+        self._new_states = 0 if state in self._analyses else self._new_states + 1
+        analysis = self._analyses.get(state) or Analysis()
+        if axes and self._new_states > _MOST_NEW_STATES:
+            raise Refusal("the Python values that the function uses change in every step")
+        is_vouched = (self._is_approximate or batch.custom) and not axes
+        try:
+            if is_vouched:
+                recipe, whole = self._trust(analysis, tracer, batch)
+            else:
+                recipe, whole = self._show(analysis, tracer, batch, cuts, axes)
+        except Mismatch:
+            analysis.forget_traces()
+            tracer.snapshot.restore_generators()
+            recipe, whole = self._show(analysis, tracer, batch, cuts, axes)
+        finally:
+            # A trace adds to the digest what it has seen the function reach.
+            remember(self._analyses, _state_of(tracer), analysis, _STATES_KEPT)
+        hashes = hashes and not is_vouched and self._surprises < _MOST_SURPRISES
+        is_approximate = self._is_approximate and is_vouched
+        return MicroBatches(
+            tracer.function, tracer.snapshot, batch, cuts, recipe, whole, is_approximate, hashes
         )
-        self._refused_at = self._steps
-        log.info("The batch is not split: %s", self.obstacle)
 
-    def is_ready(self, axes: list[Axis]) -> bool:
-        return self.recipe is not None and (not axes or _kind(axes) in self.recipe.trims)
-
-    def prepare(self, job: Job, batch: Batch, axes: list[Axis]) -> None:
-        recipe = self.recipe
-        if recipe is None:
-            probes = check.probes_of_batch(batch, axes)
-            self._recipes.append(check.examine(job, batch, self._approximate, probes))
-        # Compiled code would be compiled again for new widths.
-        elif not recipe.method.has_compiled_code and check.confirm_trimming(
-            job, recipe, batch, axes
-        ):
-            recipe.trims.add(_kind(axes))
-        else:
-            self.may_trim = False
-
-    def reconsider(self, job: Job, batch: Batch, seen: Unchecked) -> None:
-        """Checks the operators that a piece has just run, before the step is tried again."""
-        self._changes += 1
-        if self._changes > _CHANGES_IN_A_STEP:
-            raise Refusal("the function runs other operators from one piece to the next")
-        current = self._recipes[-1]
-        others = [one for one in self._recipes[:-1] if seen.signature in one.signatures]
-        if seen.signature in current.signatures and seen.complete:
-            if not check.confirm_together(job, current, batch, seen.first_cut, seen.cut):
-                raise Refusal("the function takes different branches for different pieces")
-            current.compatible.add(frozenset((seen.signature, seen.first_signature)))
+    def examine(self, tracer: Tracer, batch: Batch) -> None:
+        """Raises `Refusal` if the batch cannot be split in any way."""
+        if self._is_approximate or batch.custom:
             return
-        if others and self._changes == 1:
-            self._use(others[-1])
-            return
+        analysis = self._analyses.get(_state_of(tracer)) or Analysis()
+        try:
+            analysis.recipe_for(tracer, False, batch)
+        except Mismatch:
+            analysis.recipe_for(tracer, False, batch)
+        remember(self._analyses, _state_of(tracer), analysis, _STATES_KEPT)
 
-        fresh = check.examine(job, batch, self._approximate, check.probes_of_piece(seen.cut))
-        # Operators that a trace cannot reproduce: those of compiled code, and of a lone sample.
-        traceable = not fresh.method.has_compiled_code and len(seen.cut.rows) > 1
-        if (
-            traceable
-            and fresh.traced_as_asked
-            and not fresh.trusting
-            and seen.signature not in fresh.signatures
-        ):
-            raise Refusal("the function runs other operators each time (layers dropped at random?)")
-        fresh.signatures.add(seen.signature)
-        if fresh.method == current.method:
-            fresh.signatures |= current.signatures
-            fresh.compatible, fresh.by_quick_hash = current.compatible, current.by_quick_hash
-            if current.programs is None:
-                fresh.programs = None
-            self._recipes.pop()
-        elif seen.cut is not seen.first_cut:
-            raise Refusal("the function reduces some pieces in other ways than others")
-        self._use(fresh)
+    def forget(self) -> None:
+        """The function has run other operators than before."""
+        self._analyses.clear()
+        self._surprises += 1
 
-    def _use(self, recipe: Recipe) -> None:
-        self._recipes = [one for one in self._recipes if one is not recipe][1 - _RECIPES_KEPT :]
-        self._recipes.append(recipe)
-
-
-def _kind(axes: list[Axis]) -> Hashable:
-    return tuple((axis.leaves, axis.fills) for axis in axes)
-
-
-def cuts_of(plan: _core.Plan, axes: list[Axis]) -> list[Cut]:
-    order = plan.order
-    return [
-        Cut(
-            order[piece.begin : piece.end] if order else range(piece.begin, piece.end),
-            {
-                leaf: width
-                for axis, width in zip(axes, piece.widths, strict=False)
-                for leaf in axis.leaves
-            },
+    def _show(
+        self,
+        analysis: Analysis,
+        tracer: Tracer,
+        batch: Batch,
+        cuts: Sequence[Cut],
+        axes: list[Axis],
+    ) -> tuple[Recipe, WholeValues]:
+        recipe, whole = analysis.find(tracer, batch, is_vouched=False)
+        traces = tracer.calls
+        if axes:
+            analysis.prove_trimming(tracer, batch, recipe, axes)
+        for cut in cuts:
+            if cut.shape not in recipe.admitted:
+                analysis.admit(tracer, batch, recipe, cut)
+        if (verdict := self._verdicts.get(recipe.method)) is None:
+            recipe_for = partial(analysis.recipe_for, tracer, False)
+            verdict = compare(tracer, batch, recipe_for, is_proof=False)
+            remember(self._verdicts, recipe.method, verdict)
+        if verdict is Verdict.DIFFERENT:
+            raise Refusal(
+                "its operators keep the samples apart, yet micro-batches gave another result than "
+                "the whole"
+            )
+        self.evidence = (
+            "confirmed numerically" if verdict is Verdict.SAME else "shown by its operators"
         )
-        for piece in plan.pieces
-    ]
+        if whole is None or tracer.calls > traces:
+            whole = whole_values(tracer, batch, recipe)
+        return recipe, whole
+
+    def _trust(
+        self, analysis: Analysis, tracer: Tracer, batch: Batch
+    ) -> tuple[Recipe, WholeValues]:
+        recipe = analysis.vouched or self._confirmed_candidate(analysis, tracer, batch)
+        if not recipe.is_of_batch:
+            analysis.vouched = recipe
+        verdict = self._verdicts[recipe.method, recipe.is_of_batch]
+        self.evidence = "confirmed numerically"
+        if verdict is not Verdict.SAME:
+            self.evidence = "approximately" if self._is_approximate else "values unverified"
+        return recipe, whole_values(tracer, batch, recipe)
+
+    def _confirmed_candidate(self, analysis: Analysis, tracer: Tracer, batch: Batch) -> Recipe:
+        tried = []
+        for recipe, recipe_for in candidates(analysis, tracer, batch):
+            tried.append(recipe)
+            key = recipe.method, recipe.is_of_batch
+            if (verdict := self._verdicts.get(key)) is None:
+                verdict = compare(tracer, batch, recipe_for, is_proof=True)
+            if verdict is Verdict.NO_MEMORY and not self._is_approximate:
+                raise Refusal("there is no memory to compare the first samples with their parts")
+            remember(self._verdicts, key, verdict)
+            if verdict in (Verdict.SAME, Verdict.NO_VALUES):
+                return recipe
+            # Coupled samples never agree, and the operators have shown how the loss is reduced.
+            if self._is_approximate and (recipe.is_of_batch or recipe.method.sites):
+                return recipe
+        if not self._is_approximate:
+            raise Refusal("the micro-batches from split= did not add up to the result of the whole")
+        return tried[0]
+
+
+def _state_of(tracer: Tracer) -> Hashable:
+    kind = tracer.function.device.type
+    autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    return tracer.snapshot.digest, autocast, torch.is_grad_enabled(), torch.get_default_dtype()

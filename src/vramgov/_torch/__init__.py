@@ -5,6 +5,7 @@ from .bottom_mode import *  # noqa: F403
 from .cuda_graphs import *  # noqa: F403
 from .ddp import *  # noqa: F403
 from .graph import *  # noqa: F403
+from .hollow import *  # noqa: F403
 from .layout import *  # noqa: F403
 from .loading import *  # noqa: F403
 from .lone_rank import *  # noqa: F403

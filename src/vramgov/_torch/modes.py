@@ -71,6 +71,7 @@ class Schema:
     arguments: tuple[str, ...]
     defaults: dict[str, Any]
     written: frozenset[str]
+    returned: tuple[str, ...]  # the written arguments that are its results
     tensors: tuple[str, ...]
     numbers: tuple[str, ...]  # arguments that may be Python numbers to compute with
     options: tuple[str, ...]  # dimensions, flags and modes
@@ -109,6 +110,15 @@ def _read_schema(op: Any) -> Schema:
         written=frozenset(
             one.name for one in arguments if one.alias_info and one.alias_info.is_write
         ),
+        returned=tuple(
+            argument.name
+            for result in op._schema.returns
+            for argument in arguments
+            if result.alias_info
+            and result.alias_info.is_write
+            and argument.alias_info
+            and argument.alias_info.before_set == result.alias_info.before_set
+        ),
         tensors=tuple(one.name for one in arguments if "Tensor" in str(one.type)),
         numbers=tuple(one.name for one in arguments if str(one.type) in _NUMBER_TYPES),
         options=tuple(one.name for one in arguments if str(one.type) in _OPTION_TYPES),
@@ -123,33 +133,12 @@ def dispatch_depth() -> int:
     return int(torch._C._len_torch_dispatch_stack())
 
 
-class _TrueViews(DispatchMode):
-    """Fake tensors give these views a storage of their own."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = schema(func).name
-        if name in _VIEWS_WITHOUT_ANNOTATION:
-            func = getattr(torch.ops.aten, name.partition("unsafe_")[2])
-        return func(*args, **kwargs or {})
-
-
-@contextmanager
-def shapes_only() -> Iterator[None]:
-    """Operators take no memory and compute nothing; reading a value raises."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    with FakeTensorMode(allow_non_fake_inputs=True), _TrueViews():
-        yield
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
 
 
 def without_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
-
-
-def compiled_graphs() -> int:
-    from torch._dynamo.utils import counters
-
-    return int(counters["stats"]["unique_graphs"])
 
 
 def frames() -> Iterator[FrameType]:
@@ -157,20 +146,6 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-def enters_compiled_code(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "compile_wrapper"
-
-
-def is_dispatch_plumbing(frame: FrameType) -> bool:
-    code = frame.f_code
-    return code.co_name in (
-        "__torch_dispatch__",
-        "__torch_function__",
-    ) or code.co_filename.endswith(
-        ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
-    )
 
 
 def function_modes() -> list[Any]:
@@ -203,13 +178,12 @@ def enter_when_unobserved(mode: torch.overrides.TorchFunctionMode) -> None:
 
 
 @contextmanager
-def _only_function_modes(modes: list[Any]) -> Iterator[None]:
+def only_function_modes(modes: list[Any]) -> Iterator[None]:
     hidden = [torch._C._pop_torch_function_stack() for _ in function_modes()]
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
     try:
-        with without_subclasses():
-            yield
+        yield
     finally:
         for _ in modes:
             torch._C._pop_torch_function_stack()
@@ -223,8 +197,8 @@ def unobserved() -> Iterator[None]:
     sanitizer = sys.modules.get("torch.cuda._sanitizer")
     is_checked = sanitizer is not None and sanitizer.cuda_sanitizer.enabled
     keeps_modes = _unobserved_modes and not torch._C._is_torch_function_all_disabled()
-    hiding = _only_function_modes(_unobserved_modes) if keeps_modes else without_function_modes()
-    with hiding, torch.no_grad():
+    hiding = only_function_modes(_unobserved_modes) if keeps_modes else without_function_modes()
+    with hiding, without_subclasses(), torch.no_grad():
         with nullcontext() if is_checked else torch._C._DisableTorchDispatch():
             yield
 

@@ -19,29 +19,41 @@ def forget_unscaling(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimi
 @contextmanager
 def suspended_hooks(parameters: list[Tensor]) -> Iterator[Callable[[], None]]:
     """Gives a function that runs the parameters' hooks once, on the gradients that they have."""
-    tables = [
-        (one, table, dict(table), is_post)
-        for one in parameters
-        for is_post, table in enumerate((one._backward_hooks, one._post_accumulate_grad_hooks))
-        if table
-    ]
+    tables = [*filter(None, map(_HOOKS, parameters)), *filter(None, map(_LATE_HOOKS, parameters))]
+    hooks = list(map(dict, tables))
+
+    def resume() -> None:
+        for table in tables:
+            table.update(hooks.pop(0))
+        tables.clear()
 
     def run() -> None:
-        for one, _, hooks, is_post in tables:
-            for hook in hooks.values():
-                if (gradient := one.grad) is not None:
-                    with torch.no_grad():
-                        result = hook(one if is_post else gradient)
-                    if result is not None:
-                        one.grad = result
+        resume()
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad = run_gradient_hooks(parameter, parameter.grad)
+                run_accumulation_hooks(parameter)
 
-    for _, table, _, _ in tables:
-        table.clear()
     try:
+        for table in tables:
+            table.clear()
         yield run
     finally:
-        for _, table, hooks, _ in tables:
-            table.update(hooks)
+        resume()
+
+
+@torch.no_grad()
+def run_gradient_hooks(parameter: Tensor, gradient: Tensor) -> Tensor:
+    for hook in list((_HOOKS(parameter) or {}).values()):
+        result = hook(gradient)
+        gradient = gradient if result is None else result
+    return gradient
+
+
+@torch.no_grad()
+def run_accumulation_hooks(parameter: Tensor) -> None:
+    for hook in list((_LATE_HOOKS(parameter) or {}).values()):
+        hook(parameter)
 
 
 def skip_hooks_of(accumulator: Any, parameter: Tensor) -> None:
@@ -106,5 +118,6 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
-def has_gradient_hooks(parameters: list[Tensor]) -> bool:
-    return any(map(_HOOKS, parameters)) or any(map(_LATE_HOOKS, parameters))
+def gradient_hooks(parameters: list[Tensor]) -> list[Any]:
+    tables = filter(None, (*map(_HOOKS, parameters), *map(_LATE_HOOKS, parameters)))
+    return [hook for table in tables for hook in table.values()]

@@ -1,0 +1,428 @@
+"""One attempt to run a batch, whole or as micro-batches. Exceptions about memory end here."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _core, _torch
+from .._batch.batch import Batch, Cut
+from .._batch.padding import Axis
+from .._batch.tree import map_tensors
+from .._core import Error
+from .._distributed.channel import Restart
+from .._distributed.data_parallel import DataParallel
+from .._memory import Memory
+from .._memory.limit import Limit
+from .._memory.oom import is_device_fault, is_out_of_memory, release_frames
+from .._savings.manager import SavingsManager
+from .._signals import interruptible
+from .._split.calls import Refusal
+from .._split.function import Returned
+from .._split.micro_batches import MicroBatch, MicroBatches, Stale
+from .._split.tracer import Tracer
+from .._state import Snapshot
+from .._telemetry.oom_report.reporter import OomReporter
+from .gradients import Gradients
+from .update import Lack
+from .workload import Request
+
+_UNWATCHED = nullcontext()
+_NO_SHAPE = _core.Shape(0, 0, False)
+_MICRO_BATCHES_PER_READING = 16
+
+
+class Succeeded(NamedTuple):
+    returned: Returned
+    pieces: list[int]
+    is_trimmed: bool
+    grad_norm: Tensor | None
+
+
+class RanOut(NamedTuple):
+    shape: _core.Shape
+    usage: _core.Usage
+    phase: str
+    samples: int
+
+
+class OptimizerLacks(NamedTuple):
+    needed_bytes: int
+
+
+class Refused(NamedTuple):
+    """The batch may not be run as these micro-batches."""
+
+    reason: str
+    samples: int  # of the one at fault, or 0
+
+
+class Abandoned:
+    """Through no fault of its plan."""
+
+
+Result = Succeeded | RanOut | OptimizerLacks | Refused | Abandoned
+
+
+class _StartAgain(Exception):
+    pass
+
+
+class _WouldHaveEffect(BaseException):
+    pass
+
+
+@dataclass(frozen=True)
+class Trainee:
+    """A model on its device, with all that its passes go through."""
+
+    device: torch.device
+    memory: Memory
+    limit: Limit
+    gradients: Gradients
+    scaler: torch.amp.GradScaler | None
+    savings: SavingsManager
+    parallel: DataParallel
+    oom_reporter: OomReporter
+    spill_dir: str | None
+
+
+class Attempt:
+    def __init__(self, trainee: Trainee, request: Request, snapshot: Snapshot) -> None:
+        self._trainee, self._request, self._snapshot = trainee, request, snapshot
+        self._workload, self._policy = request.workload, request.workload.policy
+        self._memory, self._gradients = trainee.memory, trainee.gradients
+        self._parallel, self._trains = trainee.parallel, request.function.trains
+        self._phase, self._samples, self._shape = "start of the step", 0, _NO_SHAPE
+        self._made: tuple[Returned, list[int], bool] | None = None
+        self._written: dict[int, Tensor] = {}
+        self._versions: list[tuple[Tensor, int]] = []
+        #: Why the function's call cannot be undone any more.
+        self.effect = ""
+        self.peak_bytes = self.peak_spilled_bytes = 0
+
+    def run(
+        self,
+        plan: _core.Plan | None,
+        work: _core.Work,
+        axes: list[Axis],
+        room: _core.Room,
+        should_start_again: Callable[[int], bool],
+    ) -> Result:
+        """Without a plan the batch runs whole. A failed attempt is undone, unless only the
+        optimizer lacks memory after a call that cannot be repeated: then run it again."""
+        result: Result
+        try:
+            with self._trainee.limit.scope(room.on_device_bytes):
+                if self._made:
+                    self._allow_spill()
+                else:
+                    self._enter("start of the step")
+                    plan = plan and self._open(plan, work, axes)
+                    if plan is None or (plan.is_whole and self._parallel.passes < 2):
+                        self._made = self._run_whole(), [work.samples], False
+                    else:
+                        self._made = self._run_micro_batches(plan, axes, should_start_again)
+                return self._finish(*self._made, room.now_bytes)
+        except Lack as lack:
+            self._trainee.oom_reporter.examine(None, "optimizer step")
+            result = OptimizerLacks(lack.needed_bytes)
+            if self.effect:
+                return result
+        except Refusal as refusal:
+            result = Refused(str(refusal), refusal.samples)
+            release_frames(refusal)
+        except (Stale, Restart, _StartAgain) as error:
+            if isinstance(error, Stale):
+                self._workload.splitter.forget()
+            release_frames(error)
+            result = Abandoned()
+        except BaseException as error:
+            usage = self._memory.usage()
+            if not is_out_of_memory(error, refused=usage.refused_bytes > 0):
+                with suppress(Exception):  # after a device fault, nothing works on that device
+                    self.undo()
+                raise
+            self._trainee.oom_reporter.examine(error, self._phase, self._samples)
+            release_frames(error)
+            result = RanOut(self._shape, usage, self._phase, self._samples)
+        self.undo()
+        if self.effect and not isinstance(result, RanOut):
+            raise Error(f"The step has to start again on all ranks, but cannot: {self.effect}.")
+        return result
+
+    def undo(self) -> None:
+        self._made = None
+        self._parallel.abandon()
+        self._trainee.savings.discard_attempt()
+        if self._trains:
+            self._gradients.clear()
+        if not self._workload.writes_batch and self._has_written_batch():
+            self._workload.writes_batch = True
+            if not self._workload.is_new:  # a first call is watched, and what it writes is copied
+                self._note_effect("it changed the batch in place for the first time")
+        self._snapshot.restore()
+        self._restart_peak()
+
+    def fits_with_savings(self, part: Batch, limit_bytes: int) -> bool | None:
+        """Runs a part of the batch, for the savings to measure it, and undoes that. None if the
+        call had to be stopped before something that could not be undone."""
+
+        def stop(_: str) -> None:
+            raise _WouldHaveEffect
+
+        function, snapshot = self._request.function, self._snapshot
+        try:
+            with (
+                self._trainee.limit.scope(limit_bytes),
+                self._parallel.apart(),
+                _torch.suspended_hooks(self._gradients.parameters),
+                _torch.without_cuda_graphs(),
+            ):
+                self._enter("forward pass", part.samples, part.elements_per_sample)
+                placed = self._place(part)
+                guard = snapshot.guard(stop, watch_tensors=self._workload.is_new)
+                if (loss := function.call(part.tree, placed, guard).loss) is None:
+                    return False
+                with snapshot.guard(stop):
+                    self._backward(loss, 1.0)
+        except _WouldHaveEffect as error:
+            release_frames(error)
+            return None
+        except Exception as error:
+            refused = self._memory.usage().refused_bytes > 0
+            # A function may fail on a part of its batch, as one that pairs the rows does.
+            if not is_out_of_memory(error, refused) and (
+                part is self._request.batch or is_device_fault(error)
+            ):
+                raise
+            release_frames(error)
+            return False
+        finally:
+            loss = None
+            self.undo()
+        return True
+
+    def _open(self, plan: _core.Plan, work: _core.Work, axes: list[Axis]) -> _core.Plan:
+        """The split is shown before the other ranks are told of it."""
+        self._micro_batches = None if plan.is_whole else self._prepare(plan, axes)
+        opened = self._parallel.open(plan, work, self._policy.controller)
+        if len(opened.pieces) != len(plan.pieces) or (self._parallel.passes > 1 and plan.is_whole):
+            self._snapshot.restore_generators()
+            self._micro_batches = None
+        return opened
+
+    def _prepare(self, plan: _core.Plan, axes: list[Axis]) -> MicroBatches:
+        request, parallel, executor = self._request, self._parallel, self._trainee.savings.executor
+        cuts = _cuts_of(plan, axes)
+        largest = max(cuts, key=lambda cut: len(cut.rows))
+        self._enter("forward pass", len(largest.rows), self._elements(largest))
+        if executor:
+            executor.expect_pieces(True)
+        tracer = Tracer(request.function, self._snapshot, parallel.apart)
+        hashes = executor is None and not parallel.is_sharded
+        micro_batches = self._workload.splitter.prepare(
+            tracer, request.batch, cuts, axes if plan.order else [], hashes
+        )
+        if executor and not executor.passes.blocks.isdisjoint(micro_batches.recipe.watched_modules):
+            raise Refusal("a block that may be recomputed depends on the whole batch")
+        return micro_batches
+
+    def _run_whole(self) -> Returned:
+        request, workload, snapshot = self._request, self._workload, self._snapshot
+        batch, executor = request.batch, self._trainee.savings.executor
+        if executor:
+            executor.expect_pieces(False)
+        # Savings move the weights, whose addresses a graph has recorded.
+        may_use_graphs = workload.may_use_cuda_graphs and executor is None
+        function = dataclasses.replace(
+            request.function, function=self._parallel.guard(request.function.function, self._trains)
+        )
+        self._enter("forward pass", batch.samples, batch.elements_per_sample)
+        with _UNWATCHED if may_use_graphs else _torch.without_cuda_graphs():
+            placed = self._place(batch)
+            is_watched = workload.is_new or self._may_have_effect()
+            guard = snapshot.guard(self._note_effect, workload.is_new) if is_watched else _UNWATCHED
+            returned = function.call(batch.tree, placed, guard)
+            workload.writes_batch |= self._has_written_batch()
+            has_graphs = may_use_graphs and _torch.has_cuda_graphs()
+            loss = returned.loss
+            if self._trains or has_graphs or returned.entries:
+                returned = map_tensors(
+                    Tensor, _detached_copy if has_graphs else Tensor.detach, returned
+                )
+            if loss is not None:
+                # A framework accumulates gradients, so they must leave the graphs' pool.
+                must_copy = has_graphs and self._gradients.are_lent
+                self._parallel.before_last_backward(not (executor or must_copy or self.effect))
+                with self._guard() if is_watched else _UNWATCHED:
+                    self._backward(loss, 1.0)
+                for parameter in self._gradients.trained if must_copy else ():
+                    parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+        workload.is_new = False
+        self._measure()
+        return returned
+
+    def _run_micro_batches(
+        self, plan: _core.Plan, axes: list[Axis], should_start_again: Callable[[int], bool]
+    ) -> tuple[Returned, list[int], bool]:
+        gradients, parallel = self._gradients, self._parallel
+        micro_batches = self._micro_batches or self._prepare(plan, axes)
+        self._micro_batches = None
+        micro_batches.guard_with(parallel.guard)
+        cuts, executor = micro_batches.cuts, self._trainee.savings.executor
+        passes = max(len(cuts), parallel.passes)
+        widens = self._trains and passes > _core.PIECES_PER_WIDE_SUM
+        mover = executor.mover if executor else None
+        # A hook on a parameter may clip its gradient, so it must see the whole batch's.
+        has_hooks = self._trains and bool(_torch.gradient_hooks(gradients.trained))
+        hooked = gradients.trained if has_hooks else []
+        # A replay would overwrite the earlier micro-batches' gradients.
+        with _torch.without_cuda_graphs(), _torch.suspended_hooks(hooked) as run_hooks:
+            micro_batches.count(self._enter_micro_batch, passes)
+            for part in micro_batches.each(passes):
+                self._enter_micro_batch(part, accumulating=part.index > 0)
+                loss, weight, _ = micro_batches.forward(part)
+                if loss is not None:
+                    if part.index == passes - 1:
+                        parallel.before_last_backward(not (widens or has_hooks or executor))
+                    parallel.is_muted = part.index >= len(cuts)
+                    self._backward(loss, 1.0 if parallel.is_muted else weight)
+                    parallel.is_muted, loss = False, None
+                self._measure()
+                done = part.index + 1
+                if widens and done % _core.PIECES_PER_WIDE_SUM == 0:
+                    gradients.widen(mover)
+                if done % _MICRO_BATCHES_PER_READING == 0 and should_start_again(passes - done):
+                    raise _StartAgain
+            if widens:
+                gradients.narrow(mover)
+            if has_hooks:
+                with self._guard():
+                    run_hooks()
+        returned, self._written = micro_batches.result()
+        return returned, [len(cut.rows) for cut in cuts], bool(plan.order)
+
+    def _finish(
+        self, returned: Returned, pieces: list[int], is_trimmed: bool, limit_bytes: int
+    ) -> Succeeded:
+        update, grad_norm = self._request.update, None
+        if update is not None and returned.loss is not None:
+            if self._trainee.device.type == "cuda" and max(pieces) > 1:
+                self._phase = "optimizer step"  # smaller micro-batches may leave it fewer fragments
+                self._restart_peak()
+            else:
+                self._enter("optimizer step")
+            update.secure(limit_bytes)
+            if not self._parallel.is_distributed:
+                grad_norm = update.clip()
+        self._parallel.conclude()
+        self._restart_peak()
+        self._request.batch.write_back(self._written, returned.entries, self._trainee.device)
+        return Succeeded(returned, pieces, is_trimmed, grad_norm)
+
+    def _place(self, batch: Batch) -> list[Any]:
+        """The function gets the user's own tensors where it can, as it would without us."""
+        leaves = batch.tree.leaves
+        placed = self._request.function.place(leaves)
+        self._versions = []
+        for leaf, tensor in zip(leaves, placed, strict=True):
+            if isinstance(leaf, Tensor):
+                if leaf is tensor:
+                    self._versions.append((leaf, _torch.version(leaf)))
+                    if self._workload.writes_batch:
+                        self._snapshot.before_write(leaf)
+                if leaf.requires_grad and leaf.is_leaf:
+                    self._gradients.set_aside(leaf)
+        return placed
+
+    def _has_written_batch(self) -> bool:
+        return any(_torch.version(leaf) != version for leaf, version in self._versions)
+
+    def _may_have_effect(self) -> bool:
+        return not self._policy.is_repeatable or bool(self._snapshot.may_be_irreversible)
+
+    def _guard(self) -> AbstractContextManager[None]:
+        return _UNWATCHED if self.effect else self._snapshot.guard(self._note_effect)
+
+    def _note_effect(self, effect: str) -> None:
+        """From here on the call must get through as it is."""
+        self.effect = effect
+        self._policy.had_effect(effect)
+        with suppress(Error):  # outside the attempt's scope there is nothing left to get through
+            self._allow_spill()
+
+    def _allow_spill(self) -> None:
+        limit, folder = self._trainee.limit, self._trainee.spill_dir
+        limit.allow_spill(limit.spill_room_bytes(folder), folder)
+
+    def _backward(self, loss: Tensor, weight: float | Tensor) -> None:
+        trainee, workload = self._trainee, self._workload
+        self._phase = "backward pass"
+        if workload.leaves_found_at != workload.scanned_at:
+            self._gradients.find_foreign(loss)
+            workload.leaves_found_at = workload.scanned_at
+        if self._request.loss_weight != 1:
+            weight = weight * self._request.loss_weight
+        if trainee.scaler is not None:
+            is_whole = not isinstance(weight, Tensor) and weight == 1
+            loss, weight = trainee.scaler.scale(loss if is_whole else loss * weight), 1.0
+        # The host waits for offloaded gradients, and must not keep kernels from being launched.
+        executor = trainee.savings.executor
+        with_threads = bool(executor and executor.mover.on_gpu and executor.has_weights_away)
+        with _torch.without_autocast(), interruptible():
+            _torch.weighted_backward(loss, weight, with_threads)
+
+    def _enter(
+        self, phase: str, samples: int = 0, elements: int = 0, accumulating: bool = False
+    ) -> None:
+        """Notes where the attempt is, in case it runs out of memory there."""
+        self._phase, self._samples = phase, samples
+        self._shape = _core.Shape(samples, elements, accumulating and self._trains)
+        self._restart_peak()
+
+    def _enter_micro_batch(self, part: MicroBatch, accumulating: bool = False) -> None:
+        self._enter("forward pass", len(part.cut.rows), self._elements(part.cut), accumulating)
+
+    def _elements(self, cut: Cut) -> int:
+        batch = self._request.batch
+        leaves = batch.tree.leaves
+        trimmed: int = sum(
+            leaves[i].numel() // leaves[i].shape[1] * (leaves[i].shape[1] - width)
+            for i, width in cut.widths.items()
+        )
+        return batch.elements_per_sample - trimmed // batch.samples
+
+    def _measure(self) -> None:
+        """Teaches the controller what the micro-batch that has just run needed."""
+        peak_bytes = self._memory.usage().peak_bytes - self._gradients.widened_bytes
+        self._policy.controller.succeeded(self._shape, peak_bytes)
+
+    def _restart_peak(self) -> None:
+        usage = self._memory.usage()
+        self.peak_bytes = max(self.peak_bytes, usage.peak_bytes)
+        self.peak_spilled_bytes = max(self.peak_spilled_bytes, usage.peak_spilled_bytes)
+        self._memory.restart_peak()
+
+
+def _detached_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def _cuts_of(plan: _core.Plan, axes: list[Axis]) -> list[Cut]:
+    order = plan.order
+    return [
+        Cut(
+            order[piece.begin : piece.end] if order else range(piece.begin, piece.end),
+            {
+                leaf: width
+                for axis, width in zip(axes, piece.widths, strict=False)
+                for leaf in axis.leaves
+            },
+        )
+        for piece in plan.pieces
+    ]

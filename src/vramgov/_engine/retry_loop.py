@@ -1,0 +1,328 @@
+"""The one loop that repeats a step: it carries out what the core's `StepPolicy` orders."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import _core, _torch
+from .._batch.batch import Cut
+from .._batch.padding import Axis, find_axes
+from .._core import Action, Aim, DoesNotFit, Planned
+from .._memory.oom import is_out_of_memory, release_frames
+from .._signals import interruptible
+from .._split.calls import Refusal
+from .._split.tracer import Tracer
+from .._state import Snapshot
+from .._telemetry.telemetry import Telemetry
+from .accumulated import Accumulated
+from .attempt import Attempt, OptimizerLacks, RanOut, Refused, Succeeded, Trainee
+from .budget import Budget
+from .workload import Request
+
+log = logging.getLogger("vramgov")
+
+
+class Outcome(NamedTuple):
+    loss: Tensor | None
+    value: Any  # the extras, or in evaluation all that the function returned
+    pieces: list[int]
+    retries: int
+    peak_bytes: int
+    spilled_bytes: int
+    grad_norm: Tensor | None
+    is_trimmed: bool
+    obstacle: str  # why the batch ran whole, if it might have been split
+    note: str
+    # For a framework: those of the loss's leaves that are not the model's.
+    foreign_gradients: Mapping[Tensor, Tensor] = MappingProxyType({})
+
+
+class Surroundings(NamedTuple):
+    """What the remedies act on, beside the model."""
+
+    budget: Budget
+    telemetry: Telemetry
+    accumulated: Accumulated
+    take_snapshot: Callable[[Request], Snapshot]
+    await_save: Callable[[], bool]
+    obstacle: str  # to splitting, from the options
+
+
+class RetryLoop:
+    def __init__(self, trainee: Trainee, around: Surroundings, request: Request) -> None:
+        self._trainee, self._around, self._request = trainee, around, request
+        self._workload, self._policy = request.workload, request.workload.policy
+        self._obstacle = around.obstacle or request.batch.obstacle
+        self._snapshot: Snapshot | None = None
+        self._attempt: Attempt | None = None  # kept only if its call cannot be repeated
+        self._axes: list[Axis] | None = None
+        self._is_first_reading = True
+        self._retries = self._peak_bytes = self._spilled_bytes = 0
+
+    def run(self) -> Outcome:
+        policy, trainee = self._policy, self._trainee
+        policy.begin_step()
+        trainee.memory.restart_peak()
+        try:
+            while True:
+                try:
+                    readings = self._read()
+                    order = policy.next(readings)
+                    if order.ends_wait:
+                        self._around.telemetry.note(
+                            "relief", "There is room again, and the step goes on."
+                        )
+                    if order.action is Action.REFUSE:
+                        break
+                    if order.action not in (Action.ATTEMPT, Action.PROFILE):
+                        self._apply(order)
+                        continue
+                    attempt = self._attempt or Attempt(trainee, self._request, self._taken())
+                    is_profile = order.action is Action.PROFILE
+                    with self._profiling(order) if is_profile else nullcontext():
+                        plan, axes = None if is_profile else order.plan, self._axes or []
+                        result = attempt.run(plan, self._work, axes, self._room, self._is_slow)
+                except DoesNotFit as refusal:
+                    if refusal.report is not None:  # of a governor within the function
+                        raise
+                    policy.does_not_fit(str(refusal))
+                    continue
+                self._peak_bytes = max(self._peak_bytes, attempt.peak_bytes)
+                self._spilled_bytes = max(self._spilled_bytes, attempt.peak_spilled_bytes)
+                if isinstance(result, Succeeded):
+                    self._attempt = None
+                    policy.succeeded(order.plan, self._peak_bytes, self._spilled_bytes)
+                    return self._outcome(result)
+                self._report(attempt, result, bool(order.plan.order))
+        finally:
+            self._snapshot = None
+            if self._attempt:
+                self._attempt.undo()
+        error = DoesNotFit(order.reason)
+        if executor := trainee.savings.executor:
+            executor.add_host_figures(error)
+        trainee.savings.disengage()
+        raise error
+
+    def _read(self) -> _core.StepReadings:
+        trainee, around = self._trainee, self._around
+        try:
+            self._taken()  # its copies count as held
+        except Exception as error:
+            self._note_lack(error)
+        self._room = around.budget.read_room(self._is_first_reading)
+        self._is_first_reading = False
+        self._work = self._describe_work()
+        return _core.StepReadings(
+            self._work,
+            self._room,
+            trainee.memory.usage(),
+            time.monotonic(),
+            self._obstacle,
+            around.budget.is_smallest,
+            trainee.savings.executor is not None,
+            _torch.has_cuda_graphs(),
+            around.accumulated.on_device_bytes,
+        )
+
+    def _taken(self) -> Snapshot:
+        if self._snapshot is None:
+            self._snapshot = self._around.take_snapshot(self._request)
+        return self._snapshot
+
+    def _note_lack(self, error: Exception) -> None:
+        if not is_out_of_memory(error, refused=False):
+            raise error
+        release_frames(error)
+
+    def _describe_work(self) -> _core.Work:
+        batch, work = self._request.batch, _core.Work()
+        work.samples, work.elements_per_sample = batch.samples, batch.elements_per_sample
+        work.even_pieces = batch.custom
+        work.on_gpu = self._trainee.device.type == "cuda"
+        self._trainee.gradients.describe(work, self._request.function.trains)
+        if self._axes is None and self._policy.may_trim and not (self._obstacle or batch.custom):
+            self._axes = self._find_axes()
+        if self._axes:
+            work.axes = [
+                _core.PaddedAxis(axis.width, axis.elements_per_position, axis.lengths)
+                for axis in self._axes
+            ]
+        return work
+
+    def _find_axes(self) -> list[Axis] | None:
+        """Trimming splits with plenty of memory, so the function must be unable to have an effect."""
+        if self._snapshot is None:
+            return None
+        try:
+            return [] if self._snapshot.may_be_irreversible else find_axes(self._request.batch)
+        except RuntimeError as error:
+            self._note_lack(error)
+            return None
+
+    def _is_slow(self, micro_batches_left: int) -> bool:
+        if self._trainee.parallel.is_sharded:
+            return False
+        room = self._around.budget.read_room()
+        return self._policy.should_start_again(self._work, room, micro_batches_left)
+
+    def _report(self, attempt: Attempt, result: object, is_trimmed: bool) -> None:
+        policy, trainee = self._policy, self._trainee
+        self._attempt = attempt if attempt.effect and isinstance(result, OptimizerLacks) else None
+        if isinstance(result, Refused):
+            self._note_refusal(result.reason, result.samples, is_trimmed)
+        elif isinstance(result, OptimizerLacks):
+            self._note_retry("optimizer step", 0)
+            policy.optimizer_lacks(result.needed_bytes)
+        elif isinstance(result, RanOut):
+            if not attempt.effect:
+                self._note_retry(result.phase, result.samples)
+            policy.ran_out(result.shape, result.usage, result.phase, trainee.gradients.are_spare)
+            if trainee.device.type == "cuda":
+                trainee.memory.release_cache()  # blocks of other sizes would fragment the next
+
+    def _note_retry(self, phase: str, samples: int) -> None:
+        self._retries += 1
+        of_samples = f" of {samples} sample{'s' * (samples > 1)}" if samples else ""
+        text = f"Out of memory in the {phase}{of_samples}; trying again."
+        self._around.telemetry.note("retry", text, phase=phase, samples=samples or None)
+
+    def _note_refusal(self, reason: str, samples: int, is_trimmed: bool) -> None:
+        opt_in = (
+            "split=vramgov.Always(function)" if self._request.batch.custom else 'split="always"'
+        )
+        text = f"{reason}. Pass {opt_in} to split it anyway, which may change what is learned."
+        log.info(
+            "The batch is not %s: %s", *(("trimmed", reason) if is_trimmed else ("split", text))
+        )
+        self._policy.refused(text, samples, is_trimmed)
+
+    def _outcome(self, result: Succeeded) -> Outcome:
+        returned, pieces, is_trimmed, grad_norm = result
+        obstacle = self._policy.obstacle
+        if len(pieces) > 1 or is_trimmed:
+            how = "split and trimmed" if is_trimmed else "split"
+            note, obstacle = f"{how}, {self._workload.splitter.evidence}", ""
+        else:
+            note = f"whole: {obstacle}" if obstacle else "whole"
+        figures = self._retries, self._peak_bytes, self._spilled_bytes
+        return Outcome(*returned[:2], pieces, *figures, grad_norm, is_trimmed, obstacle, note)
+
+    def _apply(self, order: _core.Order) -> None:
+        trainee, around, policy = self._trainee, self._around, self._policy
+        match order.action:
+            case Action.RELEASE_CACHE:
+                trainee.memory.release_cache()
+            case Action.FREE_CUDA_GRAPHS:
+                self._free_cuda_graphs()
+            case Action.DROP_GRADIENTS:
+                trainee.gradients.release()
+            case Action.COLLECT_GARBAGE:
+                gc.collect()
+            case Action.ANALYSE:
+                self._analyse()
+            case Action.PLAN_SAVINGS:
+                policy.planned(self._plan_savings(order.room_bytes))
+            case Action.TIGHTEN_SAVINGS:
+                policy.tightened(trainee.savings.tighten(self._workload.savings))
+            case Action.OFFLOAD:
+                trainee.savings.leave_device(self._workload.savings)
+            case Action.WAIT:
+                self._wait(order)
+            case Action.PARK_GRADIENTS:
+                around.accumulated.park()
+            case Action.AWAIT_SAVE:
+                policy.freed(around.await_save())
+            case Action.TAKE_BACK_BUDGET:
+                policy.freed(around.telemetry.take_back())
+
+    def _free_cuda_graphs(self) -> None:
+        """Their pool keeps all that it has ever taken, and only they can use it."""
+        self._trainee.gradients.release()
+        _torch.free_cuda_graphs()
+        gc.collect()
+        self._trainee.memory.release_cache()
+        self._workload.may_use_cuda_graphs = False
+        log.warning("Memory is short, so torch.compile starts again, without CUDA graphs.")
+
+    def _wait(self, order: _core.Order) -> None:
+        telemetry = self._around.telemetry
+        if order.starts_wait:
+            telemetry.note("wait", f"Waiting for memory: {order.reason}.", logging.WARNING)
+            self._trainee.memory.release_cache()
+        if self._attempt is None:
+            self._snapshot = None  # other threads go on meanwhile
+        telemetry.wait(self._room)
+        self._trainee.parallel.while_waiting(self._policy.controller, order.wait_seconds)
+        with interruptible():
+            time.sleep(order.wait_seconds)
+
+    def _analyse(self) -> None:
+        batch = self._request.batch
+        if batch.samples == 1:
+            return
+        try:
+            tracer = Tracer(self._request.function, self._taken(), self._trainee.parallel.apart)
+            with self._trainee.limit.scope(self._room.on_device_bytes):
+                self._workload.splitter.examine(tracer, batch)
+            self._policy.may_split()
+        except Refusal as refusal:
+            self._note_refusal(str(refusal), 0, False)
+            release_frames(refusal)
+        except Exception as error:
+            self._note_lack(error)
+
+    def _demand(self, room_bytes: int) -> _core.Demand:
+        batch, fewest = self._request.batch, 0 if self._obstacle else self._policy.fewest_samples
+        return _core.Demand(batch.samples, batch.elements_per_sample, fewest, room_bytes)
+
+    def _profiling(self, order: _core.Order) -> Any:
+        return self._trainee.savings.profiling(
+            self._workload.savings, self._demand(order.room_bytes)
+        )
+
+    def _plan_savings(self, room_bytes: int) -> Planned:
+        """Follows the best plan for the room that there is."""
+        savings, state, policy = self._trainee.savings, self._workload.savings, self._policy
+        before, was_engaged = state.plan, savings.executor is not None
+        demand, aim = (
+            self._demand(room_bytes),
+            Aim.least if self._around.budget.is_smallest else Aim.fit,
+        )
+        if savings.needs_profile(state, demand) and policy.claim_profile():
+            savings.require_room(self._room.ceiling_bytes)
+            if policy.is_repeatable:
+                savings.survey(state, demand, aim, self._fits_with_savings)
+            if not policy.is_repeatable:
+                return Planned.NEEDS_REAL_CALL
+            # A profile takes long enough for a neighbour to come.
+            demand = self._demand(min(room_bytes, self._around.budget.read_room().now_bytes))
+        if state.planner is None:
+            return Planned.NOTHING
+        if savings.follow(state, demand, aim, even_if_short=not policy.is_repeatable):
+            policy.follows_plan(state.piece_samples)
+        if not (state.plan and state.plan.fits):
+            return Planned.NO_FIT
+        is_same = before is not None and before.does_the_same_as(state.plan)
+        return Planned.SAME if is_same and was_engaged == bool(savings.executor) else Planned.OTHER
+
+    def _fits_with_savings(self, samples: int) -> bool:
+        batch = self._request.batch
+        if not self._policy.is_repeatable or (samples < batch.samples and batch.obstacle):
+            return False
+        part = batch if samples == batch.samples else batch.part(Cut(range(samples), {}))
+        try:
+            attempt = Attempt(self._trainee, self._request, self._taken())
+        except Exception as error:
+            self._note_lack(error)
+            return False
+        fits = attempt.fits_with_savings(part, self._around.budget.read_room().now_bytes)
+        if fits is None:
+            self._policy.would_have_effect()
+        return bool(fits)

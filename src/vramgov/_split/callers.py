@@ -1,0 +1,122 @@
+"""Where in the Python source an operator was called from."""
+
+import functools
+import sys
+from enum import Enum, auto
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+_TORCH = f"{Path(torch.__file__).parent}/"
+_OURS = f"{Path(__file__).parents[1]}/"
+_PLUMBING_FILES = "_ops.py", "_compile.py", "overrides.py", "_dynamo/eval_frame.py"
+_DROPOUT_NAMES = "dropout", "drop_path", "stochastic_depth"
+
+
+class _Kind(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    PLUMBING = auto()
+    DISPATCH = auto()
+    MODULE_CALL = auto()
+    FSDP = auto()
+    COMPILED = auto()
+    CHECKPOINT = auto()
+    CUSTOM_FUNCTION = auto()
+    DROPOUT = auto()
+
+
+_NOT_CALLERS = _Kind.PLUMBING, _Kind.DISPATCH
+_kinds: dict[int, tuple[_Kind, CodeType]] = {}  # code objects are slow to hash
+
+
+class Caller(NamedTuple):
+    code: CodeType | None = None
+    instruction: int = 0
+    source: tuple[str, int] | None = None  # the user's innermost file and line
+    is_compiled: bool = False
+    is_in_checkpoint: bool = False
+    is_in_dropout: bool = False
+    is_fsdp: bool = False
+    custom_function: Any = None  # the innermost autograd.Function, checkpoint's aside
+
+    @property
+    def place(self) -> tuple[int, object]:
+        return id(self.code), self.code and _position(self.code, self.instruction)
+
+    def __str__(self) -> str:
+        return " at {}:{}".format(*self.source) if self.source else ""
+
+
+def find_caller(entry: FrameType | None) -> Caller:
+    """Reads the stack as far as `entry`, the frame that called the user's function."""
+    innermost: FrameType | None = None
+    source = custom_function = None
+    is_compiled = is_in_checkpoint = is_in_dropout = is_fsdp = has_left_module = False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not entry:
+        code = frame.f_code
+        known = _kinds.get(id(code))
+        kind = known[0] if known else _classify(code)
+        if kind is _Kind.DISPATCH:
+            innermost = source = None  # all that is further in belongs to a mode
+        elif innermost is None and kind is not _Kind.PLUMBING:
+            innermost = frame
+        if kind is _Kind.USER:
+            source = source or (code.co_filename, frame.f_lineno)
+        elif kind is _Kind.MODULE_CALL:
+            has_left_module = True
+        elif kind is _Kind.LIBRARY or kind in _NOT_CALLERS:
+            pass
+        elif kind is _Kind.FSDP:
+            is_fsdp |= not has_left_module
+        elif kind is _Kind.COMPILED:
+            is_compiled = True
+        elif kind is _Kind.CHECKPOINT:
+            is_in_checkpoint = True
+        elif kind is _Kind.DROPOUT:
+            is_in_dropout |= frame is innermost
+        elif not (function := frame.f_locals["cls"]).__module__.endswith("utils.checkpoint"):
+            custom_function = custom_function or function
+        frame = frame.f_back
+    if innermost is None:
+        return Caller()
+    flags = is_compiled, is_in_checkpoint, is_in_dropout, is_fsdp
+    return Caller(innermost.f_code, innermost.f_lasti, source, *flags, custom_function)
+
+
+def _classify(code: CodeType) -> _Kind:
+    file, name = code.co_filename, code.co_name
+    within = file.removeprefix(_TORCH) if file.startswith(_TORCH) else ""
+    if name == "__torch_dispatch__":
+        kind = _Kind.DISPATCH
+    elif within and name == "compile_wrapper":
+        kind = _Kind.COMPILED
+    elif name == "__torch_function__" or within in _PLUMBING_FILES or file.startswith(_OURS):
+        kind = _Kind.PLUMBING
+    elif any(part in name for part in _DROPOUT_NAMES):
+        kind = _Kind.DROPOUT
+    elif not within:
+        kind = _Kind.USER
+    elif within == "nn/modules/module.py":
+        kind = _Kind.MODULE_CALL
+    elif within.startswith("distributed/fsdp/"):
+        kind = _Kind.FSDP
+    elif within == "utils/checkpoint.py":
+        kind = _Kind.CHECKPOINT
+    elif within == "autograd/function.py" and name == "apply" and "cls" in code.co_varnames[:1]:
+        kind = _Kind.CUSTOM_FUNCTION
+    else:
+        kind = _Kind.LIBRARY
+    _kinds[id(code)] = kind, code
+    return kind
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, instruction: int) -> object:
+    """Python 3.11 makes a call from either of two instructions, which share their place."""
+    if not hasattr(code, "co_positions"):
+        return instruction
+    return list(code.co_positions())[instruction // 2]

@@ -1,0 +1,76 @@
+"""The user's function, as it is called on a batch or on a part of one."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._batch.tree import Tree
+from .._core import InvalidInput
+from .._memory.transfers import to_device
+from .._signals import interruptible
+
+_AS_IT_IS = nullcontext()
+
+
+class Returned(NamedTuple):
+    loss: Tensor | None
+    value: Any  # the extras, or in evaluation all that was returned
+    entries: dict[Any, Any]  # that the function has set in a batch that is a dictionary
+
+
+@dataclass(slots=True)
+class BatchFunction:
+    function: Callable[[Any], Any]
+    device: torch.device
+    trains: bool
+    may_skip: bool = False  # whether a loss of None means that the batch is to be left out
+    notes_entries: bool = False
+
+    def place(self, leaves: Sequence[Any]) -> list[Any]:
+        device = self.device
+        return [to_device(leaf, device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def call(
+        self, tree: Tree, placed: Sequence[Any], watch: AbstractContextManager[Any] = _AS_IT_IS
+    ) -> Returned:
+        batch = tree.build(placed)
+        before = dict(batch) if self.notes_entries and isinstance(batch, MutableMapping) else None
+        try:
+            with watch, interruptible():
+                output = self.function(batch)
+        finally:
+            torch.clear_autocast_cache()  # it holds casts of the weights, and their graph
+        entries = {}
+        if before is not None:
+            entries = {key: it for key, it in batch.items() if before.get(key, before) is not it}
+        if not self.trains:
+            return Returned(None, output, entries)
+        loss, extras = output, None
+        if isinstance(output, tuple | list) and len(output) > 1:
+            loss, extras = output[0], output[1] if len(output) == 2 else tuple(output[1:])
+        if not (loss is None and self.may_skip):
+            _require_loss(loss)
+        return Returned(loss, extras, entries)
+
+
+def _require_loss(loss: Any) -> None:
+    if not isinstance(loss, Tensor):
+        hint = " Did you leave out the labels?" if loss is None else ""
+        raise InvalidInput(
+            "The loss function must return a scalar tensor, or (loss, extras), but its loss is of "
+            f"type {type(loss).__name__}.{hint}"
+        )
+    if loss.numel() != 1:
+        raise InvalidInput(
+            f"The loss must be a scalar, but it has shape {tuple(loss.shape)}. Reduce it with "
+            ".mean() or .sum()."
+        )
+    if not loss.requires_grad:
+        raise InvalidInput(
+            "The loss does not depend on any trainable parameter: it was detached, was computed "
+            "under no_grad, or the model is frozen."
+        )
