@@ -64,7 +64,7 @@ class Bench:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
 
     def has_room_for_a_copy(self) -> bool:
-        self.gov._rig.memory.release_cache()
+        self.gov._engine.memory.release_cache()
         return psutil.virtual_memory().available > self.size_bytes + 1.5 * GIB
 
     def stall(self, start: Callable[[], object]) -> tuple[float, object]:
@@ -98,7 +98,7 @@ class Bench:
         times = {}
         for cache in "cold", "warm":
             self.optimizer.state.clear()
-            self.gov._rig.memory.release_cache()
+            self.gov._engine.memory.release_cache()
             flush(
                 *(path for path in self.folder.rglob("*") if path.is_file()), evict=cache == "cold"
             )

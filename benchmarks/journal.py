@@ -1,6 +1,5 @@
 """The journal's cost in a step, the start of `top`, and the report of a million steps."""
 
-import dataclasses
 import json
 import os
 import random
@@ -29,9 +28,9 @@ def _step_cost(device: str, label: str) -> None:
     spent: list[float] = []
 
     def timed(method):
-        def call(*arguments):
+        def call(*arguments, **keywords):
             began = time.perf_counter()
-            method(*arguments)
+            method(*arguments, **keywords)
             spent.append(time.perf_counter() - began)
 
         return call
@@ -58,17 +57,27 @@ def write_million(folder: Path, most_bytes: int | None = None) -> set[int]:
     spikes = {at + rng.randrange(2000) for at in range(1, MILLION, MILLION // SPIKES)}
     model = nn.Linear(4, 4)
     with vramgov.Governor(model, torch.optim.SGD(model.parameters())) as governor:
-        real = governor.step(torch.ones(8, 4), lambda piece: model(piece).sum())
-        telemetry, room = governor._rig.telemetry, governor._engine.room
+        governor.step(torch.ones(8, 4), lambda piece: model(piece).sum())
+        telemetry, room = governor._engine.telemetry, governor._engine.budget.room
         telemetry._recorder.open(bytes(folder), 0, "{}", *([most_bytes] if most_bytes else []))
         telemetry._is_open = True
-        result = dataclasses.replace(real, loss=torch.zeros((), dtype=torch.float64))
-        loss = result.loss.numpy()
+        tensor = torch.zeros((), dtype=torch.float64)
+        loss = tensor.numpy()
         for step in range(1, MILLION + 1):
             loss[...] = 2 + 2e4 / (step + 1e4) + rng.random() / 4 + 5 * (step in spikes)
-            result.peak_bytes = 2**30 + rng.randrange(2**27) + 2**30 * (step in spikes)
             telemetry.begin_step(step)
-            telemetry.end_step(result, 1, room, None)
+            telemetry.end_step(
+                loss=tensor,
+                pieces=[8],
+                retries=0,
+                peak_bytes=2**30 + rng.randrange(2**27) + 2**30 * (step in spikes),
+                spilled_bytes=0,
+                elements_per_sample=1,
+                is_trimmed=False,
+                obstacle=None,
+                room=room,
+                executor=None,
+            )
             if step % 1000 == 0:
                 telemetry._recorder.flush()
         telemetry._recorder.close()

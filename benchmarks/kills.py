@@ -50,8 +50,9 @@ def live(folder: str, pipe: int) -> None:
 def main(device: str) -> None:
     threads, chance = torch.get_num_threads(), random.Random(0)
     torch.set_num_threads(1)  # so that it may fork
-    with Training(None).gov as gov:  # and children need not import what a step does
-        gov.step(torch.ones(2, 16), lambda batch: gov._rig.model(batch).sum())
+    first = Training(None)
+    with first.gov:
+        first.step()  # and children need not import what a step does
     loaded, committed, counts = [], 0, Counter()
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
         for _ in range(KILLS):

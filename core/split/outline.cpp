@@ -10,8 +10,8 @@ namespace {
 constexpr std::int64_t kLargestDimension = 4;
 
 bool is_same_number(double left, double right) {
-  return left == right || (std::isnan(left) && std::isnan(right)) ||
-         std::abs(left - right) <= 1e-12 * std::abs(right);
+  if (!std::isfinite(right)) return left == right || (std::isnan(left) && std::isnan(right));
+  return std::abs(left - right) <= 1e-12 * std::abs(right);
 }
 
 }  // namespace

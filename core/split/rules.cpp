@@ -112,19 +112,19 @@ Effect index(const Operator& op, Operands operands) {
   bool own_rows = false;
   bool varying = false;
   int skipped = 0;  // a mask indexes several dimensions
-  for (const Operand& one : operands) {
-    if (!is(one, "indices")) continue;
-    const bool is_mask = one.argument->tensor.number == Number::kBool;
-    const int first = one.argument->position + skipped;
-    const int last = first + (is_mask ? rank(one) - 1 : 0);
+  for (const Operand& index : operands) {
+    if (!is(index, "indices")) continue;
+    const bool is_mask = index.argument->tensor.number == Number::kBool;
+    const int first = index.argument->position + skipped;
+    const int last = first + (is_mask ? rank(index) - 1 : 0);
     skipped += last - first;
     const bool on_rows = first <= axis(self) && axis(self) <= last;
-    if (on_rows != one.counts_up) return Effect::kMixes;
-    if (on_rows && one.argument->tensor.elements() != self.argument->tensor.sizes[first]) {
+    if (on_rows != index.counts_up) return Effect::kMixes;
+    if (on_rows && index.argument->tensor.elements() != self.argument->tensor.sizes[first]) {
       return Effect::kMixes;
     }
     own_rows = own_rows || on_rows;
-    varying = varying || one.rows.has_value();
+    varying = varying || index.rows.has_value();
   }
   if (!self.rows) return apart_if(!writes);
   // Where a write's values land depends on how the indices broadcast, so they must come first.

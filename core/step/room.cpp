@@ -60,9 +60,12 @@ void RoomGauge::adapt_patience(Bytes low_bytes, Bytes now_bytes) {
   const bool came_back = below(now_bytes, before_bytes) && step_ - rise_step_ <= 2;
 
   if (spike && step_ - trouble_step_ <= kLongestPatience) patience_ = kLongestPatience;
-  if (came_back) patience_ = std::min(2 * patience_ + 1, kLongestPatience);
+  if (came_back) patience_ = std::max(patience_, backoff_.pause());
   if (spike || came_back) trouble_step_ = step_;
-  if (step_ - trouble_step_ > kLongestPatience) patience_ = 1;
+  if (step_ - trouble_step_ > kLongestPatience) {
+    patience_ = 1;
+    backoff_.reset();
+  }
   if (below(before_bytes, now_bytes)) rise_step_ = step_;
   ++step_;
 }

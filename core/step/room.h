@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "base/backoff.h"
 #include "base/readings.h"
 #include "step/policy.h"
 
@@ -63,7 +64,8 @@ class RoomGauge {
   bool has_nccl_ = false;
   std::deque<Bytes> lows_;  // one for each recent step, newest first
   Bytes overhead_bytes_ = 0;
-  int patience_ = 1;
+  int patience_ = 1;  // the steps that more room must last
+  Backoff backoff_{3, kLongestPatience};
   std::optional<Bytes> last_now_bytes_;
   std::int64_t step_ = kLongestPatience + 1;
   std::int64_t rise_step_ = 0;

@@ -50,11 +50,15 @@ int StepPolicy::fewest_samples() const {
 Order StepPolicy::next(StepReadings readings) {
   const bool was_waiting = step_.is_waiting;
   step_.has_savings = readings.has_savings;
-  step_.has_cuda_graphs = readings.has_cuda_graphs && !step_.has_freed_cuda_graphs;
+  // Freeing the graphs drops the gradients, which a call with an effect cannot make again.
+  step_.has_cuda_graphs =
+      readings.has_cuda_graphs && !step_.has_freed_cuda_graphs && step_.effect.empty();
   step_.accumulated_bytes = step_.has_parked ? 0 : readings.accumulated_bytes;
 
   Order order = choose(readings);
-  if (order.action == Action::kPlanSavings && !has_verdict_ && readings.obstacle.empty()) {
+  // An analysis may end without a verdict, as when it runs out of memory.
+  if (order.action == Action::kPlanSavings && !has_verdict_ && readings.obstacle.empty() &&
+      step_.last_action != Action::kAnalyse) {
     step_.queued = std::exchange(order.action, Action::kAnalyse);
   }
   if (order.action == Action::kOffload) {

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from . import _arguments, _torch
 from ._batch.batch import Batch
 from ._checkpoint.arguments import open_store, read_cadence
-from ._checkpoint.contents import Contents
+from ._checkpoint.contents import CheckpointContents
 from ._checkpoint.distributed_manager import DistributedCheckpointManager
 from ._checkpoint.generators import run_generators
 from ._checkpoint.manager import CheckpointManager
@@ -91,7 +91,7 @@ class Governor:
             raise InvalidInput("A GradScaler cannot drive an optimizer that needs a closure.")
         self._scheduler = scheduler
         parts = {"scheduler": scheduler, "scaler": scaler}
-        self._contents = Contents(
+        self._contents = CheckpointContents(
             model, optimizer, {name: part for name, part in parts.items() if part is not None}
         )
         self._position = Position(run_generators(model, engine.device), save_group.size)

@@ -54,7 +54,9 @@ def edit_manifest(checkpoint, change):
 
 
 def files_of(folder):
-    return {one: one.is_file() and one.read_bytes() for one in (folder / "checkpoints").rglob("*")}
+    return {
+        path: path.is_file() and path.read_bytes() for path in (folder / "checkpoints").rglob("*")
+    }
 
 
 def assert_refused(folder, cause, **options):
@@ -188,8 +190,8 @@ def test_a_damaged_checkpoint_is_skipped_with_its_reason(folder, damage, caplog)
     ],
 )
 def test_a_bad_manifest_changes_nothing(folder, old, new, cause):
-    for one in checkpoints(folder):
-        edit_manifest(one, lambda text: text.replace(old, new))
+    for path in checkpoints(folder):
+        edit_manifest(path, lambda text: text.replace(old, new))
     assert_refused(folder, cause)
 
 
@@ -229,10 +231,10 @@ def test_an_object_that_refuses_its_state_changes_nothing(tmp_path):
 
 
 def nodes_in(holder):
-    for key, one in holder.items() if isinstance(holder, dict) else enumerate(holder):
+    for key, child in holder.items() if isinstance(holder, dict) else enumerate(holder):
         yield holder, key
-        if isinstance(one, dict) or (isinstance(one, list) and len(one) < 100):
-            yield from nodes_in(one)
+        if isinstance(child, dict) or (isinstance(child, list) and len(child) < 100):
+            yield from nodes_in(child)
 
 
 def test_mutated_state_loads_or_is_refused(folder):
@@ -249,7 +251,7 @@ def test_mutated_state_loads_or_is_refused(folder):
             edit_manifest(
                 checkpoint,
                 lambda body, line=line: "\n".join(
-                    line if "state.json" in one else one for one in body.split("\n")
+                    line if "state.json" in other else other for other in body.split("\n")
                 ),
             )
             before = run.state()
@@ -312,8 +314,8 @@ def test_values_of_every_kind_come_back(tmp_path):
     ("options", "cause"),
     [
         *(
-            ({"checkpoint_every": one}, "checkpoint_every")
-            for one in (0, -5, 1.5, True, "soon", "")
+            ({"checkpoint_every": value}, "checkpoint_every")
+            for value in (0, -5, 1.5, True, "soon", "")
         ),
         ({"keep_checkpoints": 0}, "at least 1"),
         ({"folder": None, "checkpoint_every": 5}, "needs a run_dir"),
@@ -369,7 +371,7 @@ def test_the_command_lists_verifies_and_exports(folder, tmp_path, capsys):
     status, printed = command()
     assert status == 0 and printed.out.count("not verified") == 3
     status, printed = command("--verify", "--json")
-    rows = [(one["step"], one["verified"]) for one in json.loads(printed.out)]
+    rows = [(row["step"], row["verified"]) for row in json.loads(printed.out)]
     assert status == 1 and rows == [(4, False), (3, True), (2, True)]
 
     status, printed = command("--export", target := tmp_path / "new" / "weights.safetensors")

@@ -193,8 +193,8 @@ def test_another_budget_plan_and_a_compiled_model(tmp_path, order):
             assert (gov.plan is None) == (budget is None)
             gov.save()
             if not phase:
-                for one in model.parameters():
-                    one.data.zero_()
+                for parameter in model.parameters():
+                    parameter.data.zero_()
         del gov, optimizer
         model.zero_grad()
     if DEVICE == "cpu":
@@ -205,9 +205,9 @@ def test_another_budget_plan_and_a_compiled_model(tmp_path, order):
 def test_float32_state_beside_bfloat16_weights_and_parameters_outside_the_model(tmp_path):
     class Kahan(torch.optim.Optimizer):
         def step(self, closure=None):
-            for one in self.param_groups[0]["params"]:
-                exact = self.state[one].setdefault("exact", one.detach().float())
-                one.data.copy_(exact.sub_(one.grad, alpha=1e-3))
+            for parameter in self.param_groups[0]["params"]:
+                exact = self.state[parameter].setdefault("exact", parameter.detach().float())
+                parameter.data.copy_(exact.sub_(parameter.grad, alpha=1e-3))
 
     def train():
         model, scale = mlp(6, 3, dtype=torch.bfloat16), nn.Parameter(torch.ones((), device=DEVICE))
@@ -215,7 +215,7 @@ def test_float32_state_beside_bfloat16_weights_and_parameters_outside_the_model(
         with vramgov.Governor(model, optimizer, run_dir=tmp_path, checkpoint_every=3) as gov:
             for _ in range(gov.resume(), 5):
                 gov.step(torch.randn(4, 6).bfloat16(), lambda b: (model(b) * scale).square().sum())
-        return [one["exact"].tolist() for one in optimizer.state.values()]
+        return [state["exact"].tolist() for state in optimizer.state.values()]
 
     assert train() == train()
 

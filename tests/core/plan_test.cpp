@@ -154,31 +154,31 @@ TEST(a_survey_works_out_what_would_have_stayed) {
     usage.allocated_bytes += bytes;
     usage.peak_bytes = std::max(usage.peak_bytes, usage.allocated_bytes);
   };
-  Profiler survey({{7, 7, 14, true}}, [&] {
+  Profiler profiler({{7, 7, 14, true}}, [&] {
     const Usage lap = usage;
     usage.peak_bytes = usage.allocated_bytes;
     return lap;
   });
-  survey.begin_visit();
-  const int weight = survey.add_weight(0, 7);
-  survey.fetching(weight);
+  profiler.begin_visit();
+  const int weight = profiler.add_weight(0, 7);
+  profiler.fetching(weight);
   change(7);
   for (int storage = 1; storage <= 3; ++storage) {
     change(100);
-    survey.saved(survey.add_storage(100));
-    survey.died(storage);
+    profiler.saved(profiler.add_storage(100));
+    profiler.died(storage);
     change(-100);
   }
-  survey.end_visit(1);
-  survey.died(weight);
+  profiler.end_visit(1);
+  profiler.died(weight);
   change(-7);
-  survey.begin_backward(0);
+  profiler.begin_backward(0);
   for (int storage = 3; storage >= 1; --storage) {
-    survey.fetching(storage);
+    profiler.fetching(storage);
     change(100 + 30);
     change(-130);
   }
-  const BlockCall visit = survey.finish(false).visits.at(0);
+  const BlockCall visit = profiler.finish(false).visits.at(0);
   CHECK(visit.forward_bytes == 100 && visit.kept_forward_bytes == 200 && visit.kept_bytes == 300);
   CHECK(visit.backward_bytes == 130 && visit.kept_backward_bytes == 200);
 }
@@ -190,24 +190,24 @@ TEST(the_forecast_counts_only_what_is_on_its_way) {
     usage.allocated_bytes += bytes;
     usage.peak_bytes = std::max(usage.peak_bytes, usage.allocated_bytes);
   };
-  Profiler survey(
+  Profiler profiler(
       {}, [&] { return std::exchange(usage, {usage.allocated_bytes, 0, usage.allocated_bytes}); });
   for (int visit = 0; visit < 3; ++visit) {
-    survey.begin_visit();
+    profiler.begin_visit();
     change(100);
-    survey.saved(survey.add_storage(100));
-    survey.died(visit);
+    profiler.saved(profiler.add_storage(100));
+    profiler.died(visit);
     change(-100);
-    survey.end_visit(1);
+    profiler.end_visit(1);
   }
-  survey.end_forward();
+  profiler.end_forward();
   for (int visit = 2; visit >= 0; --visit) {
-    survey.begin_backward(visit);
-    survey.fetching(visit);
+    profiler.begin_backward(visit);
+    profiler.fetching(visit);
     change(visit == 1 ? 1100 : 100);
     change(-usage.allocated_bytes);
   }
-  const Profile profile = survey.finish(false);
+  const Profile profile = profiler.finish(false);
   const auto peak = [&](Keeping keeping, Bytes window_bytes) {
     Savings savings;
     savings.keeping.assign(3, keeping);
@@ -222,20 +222,20 @@ TEST(the_forecast_counts_only_what_is_on_its_way) {
 TEST(only_recomputation_retains_a_cache) {
   // The first visit puts 100 bytes into the second's cache. That one's backward pass takes 1,000.
   Bytes bytes = 0;
-  Profiler survey({}, [&] { return Usage{bytes, 0, bytes}; });
-  survey.begin_visit();
+  Profiler profiler({}, [&] { return Usage{bytes, 0, bytes}; });
+  profiler.begin_visit();
   bytes = 100;
-  survey.end_visit(1);
-  survey.begin_visit();
-  survey.end_visit(1);
-  survey.is_retained(survey.add_storage(100));
-  survey.end_forward();
-  survey.died(0);
+  profiler.end_visit(1);
+  profiler.begin_visit();
+  profiler.end_visit(1);
+  profiler.is_retained(profiler.add_storage(100));
+  profiler.end_forward();
+  profiler.died(0);
   bytes = 0;
-  survey.begin_backward(1);
+  profiler.begin_backward(1);
   bytes = 1000;
-  survey.begin_backward(0);
-  const Profile profile = survey.finish(false);
+  profiler.begin_backward(0);
+  const Profile profile = profiler.finish(false);
   CHECK(profile.visits[1].backward_bytes == 1100 && profile.visits[0].backward_bytes == 1000);
   const auto peak = [&](Keeping second) {
     Savings savings;
@@ -249,20 +249,20 @@ TEST(only_recomputation_retains_a_cache) {
 TEST(a_recomputed_tensor_goes_once_its_operator_has_run) {
   // The backward pass takes 100 bytes while it reads 100 that were saved, and then 50 more.
   Bytes bytes = 0;
-  Profiler survey({}, [&] { return Usage{bytes, 0, bytes}; });
-  survey.begin_visit();
+  Profiler profiler({}, [&] { return Usage{bytes, 0, bytes}; });
+  profiler.begin_visit();
   bytes = 100;
-  survey.saved(survey.add_storage(100));
-  survey.died(0);
+  profiler.saved(profiler.add_storage(100));
+  profiler.died(0);
   bytes = 0;
-  survey.end_visit(1);
-  survey.begin_backward(0);
-  survey.fetching(0);
-  CHECK(survey.unpacked(0));
+  profiler.end_visit(1);
+  profiler.begin_backward(0);
+  profiler.fetching(0);
+  CHECK(profiler.unpacked(0));
   bytes = 200;
-  survey.spent(0);
+  profiler.spent(0);
   bytes = 250;
-  const Profile profile = survey.finish(false);
+  const Profile profile = profiler.finish(false);
   const auto peak = [&](Keeping keeping) {
     Savings savings;
     savings.keeping = {keeping};

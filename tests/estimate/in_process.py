@@ -8,9 +8,9 @@ import torch
 from vramgov import _core, _torch, dryrun
 from vramgov._estimate.child import batches, setup, sources, tasks
 from vramgov._estimate.child.estimator import ModelEstimator
-from vramgov._estimate.child.recorder import Recorder
+from vramgov._estimate.child.recorder import AllocationRecorder
 from vramgov._estimate.pickling import pack
-from vramgov._estimate.request import Request, settings_of
+from vramgov._estimate.request import EstimateRequest, settings_of
 
 PLENTY = 32 << 40
 
@@ -20,7 +20,7 @@ class Estimator:
     """What the child of `vramgov.estimate` does, without its seconds of imports each time."""
 
     def __init__(self):
-        self.recorder = Recorder()
+        self.recorder = AllocationRecorder()
 
     def request(self, model, search=False, inputs=None, loss=None, **options):
         job = _core.JobOptions()
@@ -28,9 +28,11 @@ class Estimator:
             setattr(job, name, options.pop(name))
         if isinstance(model, torch.nn.Module):
             live = pack(model, inputs, loss)
-            return Request("live", "", settings_of(job), search=search, live=live, **options), {}
+            return EstimateRequest(
+                "live", "", settings_of(job), search=search, live=live, **options
+            ), {}
         source = "factory" if isinstance(model, str) else "transformers"
-        request = Request(source, str(model), settings_of(job), search=search, **options)
+        request = EstimateRequest(source, str(model), settings_of(job), search=search, **options)
         return request, {} if isinstance(model, str) else model.to_dict()
 
     def __call__(self, model, **options):

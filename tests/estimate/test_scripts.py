@@ -68,7 +68,7 @@ from torch.utils.data import DataLoader, TensorDataset
 torch.cuda.memory._record_memory_history(max_entries=10)
 model = nn.Sequential(nn.Linear(64, 4096), nn.Linear(4096, 10)).cuda()
 average = copy.deepcopy(model)
-optimizers = [torch.optim.SGD(one.parameters(), 0.1, momentum=0.9) for one in model]
+optimizers = [torch.optim.SGD(layer.parameters(), 0.1, momentum=0.9) for layer in model]
 scaler = torch.amp.GradScaler()
 data = TensorDataset(torch.rand(4096, 64), torch.randint(10, (4096,)))
 kept = []

@@ -94,7 +94,7 @@ def calls(pattern):
 def compile_against(header, *checks):
     packages = importlib.util.find_spec("nvidia")
     folders = packages.submodule_search_locations if packages else []
-    found = [path for one in folders for path in Path(one).glob(f"*/include/{header}")]
+    found = [path for folder in folders for path in Path(folder).glob(f"*/include/{header}")]
     if not found or not shutil.which("c++"):
         pytest.skip(f"needs a compiler, and NVIDIA's package with {header}")
     lines = ["#define NVML_NO_UNVERSIONED_FUNC_DEFS", f'#include "{found[0]}"', PRELUDE, *checks]

@@ -124,7 +124,7 @@ def test_training_is_bit_identical():
             optimizer.zero_grad()
             model(x).square().mean().backward()
             optimizer.step()
-        return [one.detach().cpu() for one in model.parameters()]
+        return [parameter.detach().cpu() for parameter in model.parameters()]
 
     clean()
     model = mlp(256, 512, 512, 1, dtype=torch.float32)
@@ -186,7 +186,7 @@ def test_a_reservation_serves_tensors_and_resizes():
         assert_taken(3)
         reservation.release()
         assert_taken(2)
-        assert not HAS_VALUES or all(one[-1] == 1 for one in held)
+        assert not HAS_VALUES or all(tensor[-1] == 1 for tensor in held)
     held.clear()
     clean()
     assert_taken(0)
@@ -305,7 +305,7 @@ def test_a_surprise_is_one_slow_step_and_then_back_on_the_device():
             surprise[0] = 0
             later = [step() for _ in range(5)]
     assert first.retries == 0 and first.spilled_bytes > 0
-    assert later[-1].spilled_bytes == 0 and sum(one.spilled_bytes > 0 for one in later) <= 1
+    assert later[-1].spilled_bytes == 0 and sum(result.spilled_bytes > 0 for result in later) <= 1
     assert limit.spilled_bytes == 0
     assert_match(model.parameters(), twin.parameters())
 
@@ -349,7 +349,7 @@ def test_a_governor_plans_within_the_budget_and_spills_only_if_it_must():
                 return [governor.step(x, lambda b: model(b).square().mean()) for _ in range(5)]
 
     results = steps(3, 16)
-    assert results[0].spilled_bytes > 0 and not any(one.retries for one in results)
+    assert results[0].spilled_bytes > 0 and not any(result.retries for result in results)
     assert len(results[-1].pieces) > 2 and results[-1].spilled_bytes == 0
     last = steps(0.2, 16)[-1]
     assert last.pieces == [1] * 16 and last.spilled_bytes > 0

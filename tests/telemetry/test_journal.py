@@ -35,7 +35,7 @@ def governed(run_dir, width=8, **options):
 
 
 def state_of(run_dir):
-    return [one.state for one in reading.read(run_dir, reading.RECENT)]
+    return [track.state for track in reading.read(run_dir, reading.RECENT)]
 
 
 def test_every_step_and_the_reason_for_each_change(tmp_path, caplog):
@@ -49,18 +49,18 @@ def test_every_step_and_the_reason_for_each_change(tmp_path, caplog):
     assert state_of(tmp_path) == ["ended"]
 
     steps = records(tmp_path, "step")
-    assert [one["step"] for one in steps] == [1, 2, 3, 4]
+    assert [record["step"] for record in steps] == [1, 2, 3, 4]
     for record, result in zip(steps, results, strict=True):
         assert record["loss"] == pytest.approx(float(result.loss), 1e-7)
         assert (record["pieces"], record["micro_batch"]) == (len(result.pieces), max(result.pieces))
         assert record["own_bytes"] >= record["peak_bytes"] == result.peak_bytes
         assert record["samples_per_second"] == pytest.approx(16 / record["seconds"], 1e-3)
-    assert [one["budget_bytes"] for one in steps] == [None, None, budget, budget]
+    assert [record["budget_bytes"] for record in steps] == [None, None, budget, budget]
     assert steps[3]["own_bytes"] <= budget == steps[3]["room_bytes"]
     change = records(tmp_path, "split")[0]
     assert (change["step"], change["cause"], change["from"]) == (3, "budget", 16)
     assert f"Step 3: {change['text']}" in caplog.messages
-    assert not any("\n" in one for one in caplog.messages)
+    assert not any("\n" in message for message in caplog.messages)
     assert records(tmp_path)[0]["dry_run"] == (not HAS_VALUES)
 
 
@@ -87,7 +87,9 @@ def test_savings_and_retries_are_journalled(tmp_path):
     steps, plans = records(tmp_path, "step"), records(tmp_path, "plan")
     assert steps[0]["retries"] == steps[3]["total_retries"] == len(records(tmp_path, "retry")) > 0
     assert steps[0]["plan"] == plans[0]["plan"] == 1 and plans[0]["savings"]
-    assert steps[0]["saved_bytes"] == sum(one["saved_bytes"] for one in plans[0]["savings"]) > 0
+    assert (
+        steps[0]["saved_bytes"] == sum(saving["saved_bytes"] for saving in plans[0]["savings"]) > 0
+    )
     assert (steps[3]["plan"], steps[3]["saved_bytes"], plans[-1]["savings"]) == (0, 0, [])
     assert len(plans) == 2 and 'split="never"' in records(tmp_path, "whole")[0]["text"]
 
@@ -100,8 +102,8 @@ def test_a_resumed_run_goes_on_in_its_track(tmp_path):
             step()
             governor.save()
     assert state_of(tmp_path) == ["ended"]
-    assert [one["step"] for one in records(tmp_path, "step")] == [1, 2]
-    seen = [(one["what"], one["step"]) for one in records(tmp_path, "checkpoint")]
+    assert [record["step"] for record in records(tmp_path, "step")] == [1, 2]
+    seen = [(record["what"], record["step"]) for record in records(tmp_path, "checkpoint")]
     assert seen == [("saved", 1), ("resumed", 1), ("saved", 2)]
 
 
@@ -111,14 +113,14 @@ def test_a_loss_that_is_not_finite_is_still_json(tmp_path):
     with governor:
         step(float("inf"))
         step()
-    assert [one["loss"] for one in records(tmp_path, "step")] == ["Infinity", "NaN"]
+    assert [record["loss"] for record in records(tmp_path, "step")] == ["Infinity", "NaN"]
 
 
 def test_an_error_is_journalled_once_and_a_dropped_governor_ends(tmp_path):
     governor, step = governed(tmp_path / "a")
     with pytest.raises(TypeError), governor:
         step(None)
-    assert [one["kind"] for one in records(tmp_path / "a")] == ["start", "error", "end"]
+    assert [record["kind"] for record in records(tmp_path / "a")] == ["start", "error", "end"]
     governor, step = governed(tmp_path / "b")
     step()
     del governor, step
@@ -145,7 +147,7 @@ def test_a_forked_child_neither_writes_nor_keeps_the_track(tmp_path):
     step()
     reading_end, writing_end = os.pipe()
     if (child := os.fork()) == 0:
-        governor._rig.telemetry.close()
+        governor._engine.telemetry.close()
         os.write(writing_end, b"!")
         signal.pause()
     try:
@@ -179,7 +181,7 @@ def test_set_is_clamped_by_the_policy_and_journalled(tmp_path, capsys):
     assert sets[3]["asked"] == {"budget_bytes": 0, "max_micro_batch": 1}
     assert sets[3]["granted"] == {"budget_bytes": 5 << 30, "max_micro_batch": 2}
     assert sets[5]["granted"] == {"keep_free_bytes": 1 << 30, "max_wait_ms": 300_000}
-    assert [one["cause"] for one in records(tmp_path, "split")] == ["start", *["policy"] * 3]
+    assert [record["cause"] for record in records(tmp_path, "split")] == ["start", *["policy"] * 3]
 
 
 def test_a_budget_that_nothing_fits_is_taken_back(tmp_path, caplog):
@@ -211,7 +213,7 @@ def test_a_step_that_waits_is_sampled_and_can_be_changed(tmp_path):
         step()
         helper.join()
     assert records(tmp_path, "sample")[0]["neighbour_bytes"] >= 2048 * MIB
-    kinds = [one["kind"] for one in records(tmp_path)]
+    kinds = [record["kind"] for record in records(tmp_path)]
     assert kinds.index("wait") < kinds.index("relief") and "unset" not in kinds
 
 
@@ -224,13 +226,13 @@ def test_recording_a_loss_does_not_wait_for_the_card(tmp_path):
         for _ in range(300):
             governor.step(batch, lambda x: model(x).half().sum())
         assert dryrun.synchronisations() == before
-    assert [one["loss"] for one in records(tmp_path, "step")].count(None) < 45
+    assert [record["loss"] for record in records(tmp_path, "step")].count(None) < 45
 
 
 @pytest.mark.skipif(HAS_VALUES, reason="every other test compares the loss there")
 def test_a_loss_comes_from_the_card_by_value(tmp_path):
     with governed(tmp_path)[0] as governor:
-        telemetry, room = governor._rig.telemetry, governor._engine.room
+        telemetry, room = governor._engine.telemetry, governor._engine.budget.room
         for value in range(600):
             loss = torch.tensor(value / 2).cuda()
             telemetry.end_step(
@@ -247,7 +249,7 @@ def test_a_loss_comes_from_the_card_by_value(tmp_path):
             )
             if value % 100 == 0:
                 telemetry._recorder.flush()
-    assert [one["loss"] for one in records(tmp_path, "step")] == [i / 2 for i in range(600)]
+    assert [record["loss"] for record in records(tmp_path, "step")] == [i / 2 for i in range(600)]
 
 
 @pytest.mark.parametrize(

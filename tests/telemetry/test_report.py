@@ -20,7 +20,7 @@ from vramgov._text import printable
 pytest.importorskip("plotly")
 parser = pytest.importorskip("prometheus_client.parser")
 
-AUTOPSY = {
+OOM_REPORT = {
     "device": "cpu",
     "phase": "backward pass",
     "samples": 1,
@@ -108,9 +108,14 @@ def test_whatever_the_lines_hold_there_is_a_report_and_a_view(tmp_path):
     rng = random.Random(0)
     values = [None, "", "NaN", math.nan, -math.inf, 1e308, -1e308, 10**400, -1, True, [], {"a": 1}]
     for round_ in range(40):
-        lines = [start(), step(1), event("out_of_memory", 1, "Oh.", report=dict(AUTOPSY)), step(2)]
-        for one in rng.choices([*lines, lines[2]["report"]], k=6):
-            one[rng.choice([*one])] = rng.choice(values)
+        lines = [
+            start(),
+            step(1),
+            event("out_of_memory", 1, "Oh.", report=dict(OOM_REPORT)),
+            step(2),
+        ]
+        for record in rng.choices([*lines, lines[2]["report"]], k=6):
+            record[rng.choice([*record])] = rng.choice(values)
         folder = journals.write(tmp_path / str(round_), lines, tail="\0\0\n[]\n" + "[" * 5000)
         assert main(["top", folder]) == main(["top", folder, "--json"]) == 0
         with serving(folder) as server:
@@ -122,7 +127,7 @@ def test_whatever_the_lines_hold_there_is_a_report_and_a_view(tmp_path):
 def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path, scheme, width):
     run_dir = tmp_path / ODD_NAME
     steps = [step(i, loss="NaN" if i == 30 else 2, micro_batch=8 - i // 20) for i in range(1, 50)]
-    events = [event("split", 20, ODD_NAME), event("out_of_memory", 49, "Oh.", report=AUTOPSY)]
+    events = [event("split", 20, ODD_NAME), event("out_of_memory", 49, "Oh.", report=OOM_REPORT)]
     journals.write(run_dir, [start(program=ODD_NAME), *steps, *events], tail='{"v":1,"kind":"st')
     shutil.copy(report(run_dir), tmp_path)
     options = {
@@ -131,17 +136,19 @@ def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path, scheme, w
         "offline": True,
     }
     with opened(browser, (tmp_path / "report.html").as_uri(), **options) as page:
-        for where in "h1", "#where", "#events", "#autopsy":
+        for where in "h1", "#where", "#events", "#oom-report":
             assert printable(ODD_NAME) in page.inner_text(where)
-        assert AUTOPSY["module"] in page.inner_text("#autopsy") and not page.query_selector("img")
+        assert OOM_REPORT["module"] in page.inner_text("#oom-report") and not page.query_selector(
+            "img"
+        )
         assert "killed" in page.inner_text("#notice") and "1 line" in page.inner_text("#notice")
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         paper = page.evaluate("charts.layout.paper_bgcolor")
         assert (paper == "#ffffff") == (scheme == "light")
 
-        traces = {one.get("name"): one for one in page.evaluate("charts.data")}
+        traces = {trace.get("name"): trace for trace in page.evaluate("charts.data")}
         wanted = {"ours", "neighbours", "budget", "micro-batch", "savings", "samples/s", "loss"}
-        assert wanted < set(traces) and not any("xaxis" in one for one in traces.values())
+        assert wanted < set(traces) and not any("xaxis" in trace for trace in traces.values())
         assert traces["not finite"]["x"] == [3] and traces["events"]["x"] == [0, 2, 4.9]
         page.select_option("#axis", "steps")
         page.wait_for_selector(".xtitle:has-text('step')")
@@ -171,8 +178,10 @@ def test_the_server_is_for_this_machine_and_names_stay_text_in_its_metrics(tmp_p
         text = get(server, "/metrics", Host="localhost:9")[1]
         assert main(["report", str(run_dir), "--serve", "--port", str(server.server_port)]) == 2
         assert "already in use" in capsys.readouterr().err
-    samples = [one for it in parser.text_string_to_metric_families(text) for one in it.samples]
-    values = {one.name.removeprefix("vramgov_"): one.value for one in samples}
+    samples = [
+        sample for it in parser.text_string_to_metric_families(text) for sample in it.samples
+    ]
+    values = {sample.name.removeprefix("vramgov_"): sample.value for sample in samples}
     assert (values["step"], values["own_bytes"], values["retries_total"]) == (5, 500 * MIB, 2)
     assert math.isnan(values["loss"]) and values["running"] == 0 and "budget_bytes" not in values
     assert samples[0].labels == {"run": printable(ODD_NAME), "track": "rank0", "device": "cpu"}

@@ -20,7 +20,7 @@ from .tensor_file import TensorFile
 
 
 @dataclass
-class Contents:
+class CheckpointContents:
     model: nn.Module
     optimizer: Optimizer | None
     objects: dict[str, Any] = field(default_factory=dict)  # the scheduler and scaler among them
@@ -112,7 +112,9 @@ def _merged(live: Any, saved: Any) -> Any:
 class CapturedState:
     """All but the tensors' elements is fixed once it is made."""
 
-    def __init__(self, contents: Contents, mark: ResumePoint, save_group: SaveGroup) -> None:
+    def __init__(
+        self, contents: CheckpointContents, mark: ResumePoint, save_group: SaveGroup
+    ) -> None:
         is_replica = (
             save_group.rank > 0 and not save_group.is_sharded
         )  # of the first rank's modules
@@ -134,7 +136,7 @@ class CapturedState:
         }
         self.text = json.dumps(state, separators=(",", ":")).encode()
 
-    def _optimizer(self, contents: Contents) -> dict[str, Any] | None:
+    def _optimizer(self, contents: CheckpointContents) -> dict[str, Any] | None:
         if contents.optimizer is None:
             return None
         others = dict(contents.optimizer.state_dict())

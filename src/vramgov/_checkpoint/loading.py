@@ -16,10 +16,10 @@ from .._batch.tree import map_tensors, tensors_in
 from .._core import CheckpointError
 from . import names
 from .codec import Fetch, decode
-from .contents import Contents, set_state, state_of
+from .contents import CheckpointContents, set_state, state_of
 from .files import Files
 from .generators import Generators, set_states, states_of
-from .placement import Placement
+from .placement import StatePlacement
 from .position import ResumePoint
 from .shards import joined, sharded_like
 
@@ -34,7 +34,11 @@ class LoadedCheckpoint:
     """Making one changes nothing. Its large tensors are views of the files."""
 
     def __init__(
-        self, checkpoint: _core.Checkpoint, contents: Contents, device: torch.device, rank: int
+        self,
+        checkpoint: _core.Checkpoint,
+        contents: CheckpointContents,
+        device: torch.device,
+        rank: int,
     ):
         self._path, self._contents, self._device = checkpoint.path, contents, device
         with self._reading():
@@ -160,7 +164,7 @@ class LoadedCheckpoint:
             set_states(generators, random)
             raise self._refusal(f"{name} refuses its state ({error!r})") from error
 
-    def restore_large(self, placement: Placement) -> None:
+    def restore_large(self, placement: StatePlacement) -> None:
         contents = self._contents
         if contents.optimizer is not None:
             self._restore_optimizer(contents.optimizer, placement)
@@ -171,7 +175,7 @@ class LoadedCheckpoint:
             if isinstance(value := contents.objects[name], _TAKE_ANY):
                 set_state(value, state)
 
-    def _restore_optimizer(self, optimizer: Optimizer, placement: Placement) -> None:
+    def _restore_optimizer(self, optimizer: Optimizer, placement: StatePlacement) -> None:
         optimizer.state.clear()
         dense = (tensor for tensor in tensors_in(self._state) if not tensor.is_sparse)
         placement.make_room(sum(tensor.nbytes for tensor in dense))

@@ -19,9 +19,9 @@ from .._memory import attach
 from .._memory.limit import Limit
 from .._signals import is_interruptible, uninterruptible
 from . import signals
-from .contents import CapturedState, Contents
+from .contents import CapturedState, CheckpointContents
 from .loading import LoadedCheckpoint
-from .placement import Placement
+from .placement import StatePlacement
 from .position import Position
 from .save_group import SaveGroup
 from .writer import SaveMode, Writer
@@ -48,8 +48,8 @@ class CheckpointManager:
         self,
         device: torch.device,
         limit: Limit,
-        placement: Placement,
-        contents: Contents,
+        placement: StatePlacement,
+        contents: CheckpointContents,
         position: Position,
         save_group: SaveGroup,
         store: _core.Store,

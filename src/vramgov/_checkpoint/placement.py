@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 
-class Placement(Protocol):
+class StatePlacement(Protocol):
     def spare_ram_bytes(self, peak_bytes: int) -> int:
         """The RAM that a save may take, beside a step with that peak."""
 

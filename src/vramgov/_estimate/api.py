@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _core
 from .._core import InvalidInput
 from ..policy import read_budget, read_size
-from .request import Request, read_shape, settings_of, whole_number
+from .request import EstimateRequest, read_shape, settings_of, whole_number
 from .result import Estimate, allowance_fields, gpu_fields
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def bench(model: str, **options: Any) -> dict[str, Any]:
     return {"name": request.name, "batch_size": request.settings["batch_size"], **sides}
 
 
-def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], Request]:
+def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], EstimateRequest]:
     given, asked = _given(arguments), SimpleNamespace(**arguments)
     if [asked.model is None, asked.command is None, asked.params is None].count(False) != 1:
         raise InvalidInput("give one of: a model, a command after --, or a count in --params.")
@@ -86,7 +86,7 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
     if not 0 < seconds < math.inf:
         raise InvalidInput(f"the timeout must be a positive time, not {asked.timeout}.")
     limits = time.monotonic() + seconds, f"{seconds:g} s", asked.allow_network
-    request = Request("script", "", settings_of(_job(asked)), search=bool(asked.search))
+    request = EstimateRequest("script", "", settings_of(_job(asked)), search=bool(asked.search))
     if asked.gpu is not None:
         request.gpu = f"{asked.gpu} B" if _is_bytes(asked.gpu) else str(asked.gpu)
     card = request.card()
@@ -136,7 +136,7 @@ def _job(asked: SimpleNamespace) -> _core.JobOptions:
     return job.checked()
 
 
-def _describe_script(request: Request, asked: SimpleNamespace) -> list[str]:
+def _describe_script(request: EstimateRequest, asked: SimpleNamespace) -> list[str]:
     from .scripts import BATCH
 
     command = asked.command
@@ -150,7 +150,7 @@ def _describe_script(request: Request, asked: SimpleNamespace) -> list[str]:
     return words
 
 
-def _describe_model(request: Request, asked: SimpleNamespace) -> None:
+def _describe_model(request: EstimateRequest, asked: SimpleNamespace) -> None:
     if asked.seq_len is not None:
         request.seq_len = whole_number(asked.seq_len, "the sequence length")
     request.input_shape = None if asked.input_shape is None else read_shape(asked.input_shape)
@@ -195,7 +195,9 @@ def _is_bytes(gpu: object) -> bool:
     return isinstance(gpu, int) and gpu > 1 << 20  # 4090 is a name
 
 
-def _name_model(request: Request, model: Any, inputs: Any, loss: Any, batch_size: Any) -> None:
+def _name_model(
+    request: EstimateRequest, model: Any, inputs: Any, loss: Any, batch_size: Any
+) -> None:
     if isinstance(model, str | os.PathLike):
         if inputs is not None or loss is not None:
             raise InvalidInput("inputs and loss go with a live torch.nn.Module, not with a name.")

@@ -19,7 +19,7 @@ from .._core import Error, InvalidInput
 from .._sandbox import Sandboxed
 from ..dryrun import Card
 from . import isolation
-from .request import Request
+from .request import EstimateRequest
 
 _ROOMY_BYTES = 4 << 40
 _POLL_SECONDS = 0.05
@@ -63,7 +63,7 @@ class ChildResult:
 
 
 def launch(
-    request: Request,
+    request: EstimateRequest,
     command: Sequence[str],
     env: dict[str, str],
     deadline: float,

@@ -6,10 +6,12 @@ from typing import Any
 
 from .._core import Error
 from .launch import launch
-from .request import Request
+from .request import EstimateRequest
 
 
-def estimate_model(request: Request, deadline: float, limit: str, network: bool) -> dict[str, Any]:
+def estimate_model(
+    request: EstimateRequest, deadline: float, limit: str, network: bool
+) -> dict[str, Any]:
     paths = [os.getcwd(), *sys.path]  # so that the child finds the modules that we would
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths)))}
     child = launch(
@@ -32,7 +34,7 @@ def estimate_model(request: Request, deadline: float, limit: str, network: bool)
     return fields
 
 
-def _runs_users_code(request: Request) -> bool:
+def _runs_users_code(request: EstimateRequest) -> bool:
     """Importing a training script without a main guard would run it, and save its garbage."""
     if request.source != "factory":
         return request.source == "live"

@@ -27,7 +27,7 @@ _JOB_FIELDS = (
 
 
 @dataclass
-class Request:
+class EstimateRequest:
     source: Source
     name: str
     settings: dict[str, Any]  # the fields of a JobOptions

@@ -9,7 +9,7 @@ from .. import _attach, _core
 from .._core import Error, InvalidInput
 from . import torchrun
 from .launch import ChildResult, launch
-from .request import Request
+from .request import EstimateRequest
 from .result import largest_fields, remedy_fields
 
 BATCH = "{batch}"
@@ -18,7 +18,12 @@ _EXACT_UP_TO = 32  # each try starts the script again
 
 class ScriptEstimator:
     def __init__(
-        self, request: Request, command: Sequence[str], deadline: float, limit: str, network: bool
+        self,
+        request: EstimateRequest,
+        command: Sequence[str],
+        deadline: float,
+        limit: str,
+        network: bool,
     ) -> None:
         self._request = request
         self._command = command

@@ -67,12 +67,6 @@ class Limit:
         """How much more the host budget, or on the CPU `folder`, lets spill now."""
         return max(self._memory.spill_room_bytes(folder), 0)
 
-    def set(self, limit_bytes: int) -> None:
-        """Replaces the innermost scope's limit, or else the resting one."""
-        if not self._stack.replace_limit(self._owner, limit_bytes):
-            self._stack.rest(self._owner, limit_bytes)
-        self._notify()
-
     def close(self) -> None:
         self._stack.remove_owner(self._owner)
         self._memory.close()

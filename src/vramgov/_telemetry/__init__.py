@@ -1,1 +1,1 @@
-"""Writing the journal, and presenting it. Only `scribe` imports torch."""
+"""Writing the journal, and presenting it. What presents it imports no torch."""

@@ -74,7 +74,7 @@ function showEvents(track) {
 function chooseTrack() {
   const select = byId("track"), names = data.tracks.map(entry => entry.name);
   if (names.join() !== [...select.options].map(option => option.value).join()) {
-    const before = select.value || data.tracks.find(entry => entry.autopsy)?.name;
+    const before = select.value || data.tracks.find(entry => entry.oom_report)?.name;
     select.replaceChildren(...names.map(name => new Option(name, name, false, name === before)));
   }
   byId("track-choice").hidden = names.length < 2;
@@ -86,7 +86,7 @@ async function show() {
   byId("notice").hidden = !(byId("notice").textContent = noticeOf(track));
   byId("state").hidden = !track;
   byId("axis-choice").hidden = !hasSteps;
-  byId("autopsy").hidden = !track?.autopsy;
+  byId("oom-report").hidden = !track?.oom_report;
   byId("events").hidden = !track?.events.length;
   byId("history").hidden = !track || !panelsOf(track).length;
   if (track) {
@@ -94,7 +94,7 @@ async function show() {
     byId("state").textContent = byId("state").className = track.state;
     byId("where").textContent = track.where + began;
     byId("figures").replaceChildren(...figuresOf(track));
-    byId("findings").replaceChildren(...findingsOf(track.autopsy ?? ""));
+    byId("findings").replaceChildren(...findingsOf(track.oom_report ?? ""));
     showEvents(track);
     const along = hasSteps ? byId("axis").value : "seconds";
     if (!byId("history").hidden) drawn = await drawCharts(byId("charts"), track, along);

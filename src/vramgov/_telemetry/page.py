@@ -77,7 +77,7 @@ def _track(track: Track, most_events: int) -> dict[str, Any]:
             [round(event["time"] - (begin or 0), 4), event["step"], event["kind"], event["text"]]
             for event in events
         ],
-        "autopsy": _autopsy(track),
+        "oom_report": _oom_report(track),
     }
 
 
@@ -96,7 +96,7 @@ def _curve(points: list[Point], begin: float) -> dict[str, list[Any]]:
     }
 
 
-def _autopsy(track: Track) -> str | None:
+def _oom_report(track: Track) -> str | None:
     """The last time that it ran out of memory."""
     for event in reversed(track.events):
         if event["kind"] == "out_of_memory":

@@ -39,7 +39,7 @@ class Dropped:
 DROPPED = Dropped()
 
 
-class Origin(Protocol):
+class ValueSource(Protocol):
     """What a value is worked out from."""
 
     @property
@@ -54,7 +54,11 @@ class StorageValues:
     __slots__ = ("_data", "_fill", "_origin", "_size_bytes", "depth", "doubt", "is_blank")
 
     def __init__(
-        self, tensor: Tensor, fill: Callable[[Tensor], object], doubt: Doubt, origin: Origin | None
+        self,
+        tensor: Tensor,
+        fill: Callable[[Tensor], object],
+        doubt: Doubt,
+        origin: ValueSource | None,
     ) -> None:
         self._size_bytes = tensor.untyped_storage().nbytes()
         self._fill: Callable[[Tensor], object] | None = fill
@@ -152,7 +156,7 @@ def set_storage_contents(
 
 
 def remember(
-    tensor: Tensor, value: Callable[[], Tensor], doubt: Doubt, origin: Origin | None = None
+    tensor: Tensor, value: Callable[[], Tensor], doubt: Doubt, origin: ValueSource | None = None
 ) -> None:
     layout = _torch.layout_of(tensor)
     set_contents(

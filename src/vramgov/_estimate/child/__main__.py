@@ -14,20 +14,20 @@ from typing import NoReturn
 
 from ... import dryrun
 from ..._core import Error
-from ..request import Request
+from ..request import EstimateRequest
 from .config import read_config
 from .failures import message_for, send
 
 
 def main(folder: Path) -> None:
-    request: Request = pickle.loads((folder / "request").read_bytes())
+    request: EstimateRequest = pickle.loads((folder / "request").read_bytes())
     config = read_config(request.name) if request.source == "transformers" else {}
 
     import torch
 
     from . import answers, kernels, setup
     from .estimator import ModelEstimator
-    from .recorder import Recorder
+    from .recorder import AllocationRecorder
     from .step_benchmark import StepBenchmark
 
     def refuse(cause: str) -> NoReturn:
@@ -39,7 +39,7 @@ def main(folder: Path) -> None:
         send(folder, {"fields": next(StepBenchmark(request, config).answers())})
         return
     kernels.prepare(refuse)
-    recorder = Recorder()
+    recorder = AllocationRecorder()
     benchmark = StepBenchmark(request, config, recorder.values) if request.budget else None
     estimator = (
         benchmark if benchmark and request.is_bench else ModelEstimator(recorder, request, config)

@@ -11,13 +11,13 @@ from ..._core import Kind, Phase
 from ..result import allowance_fields
 from . import doubts
 from .allocator import TorchAllocator
-from .recorder import Recorder
+from .recorder import AllocationRecorder
 
 PLENTY_BYTES = 64 << 40
 
 
 def assess(
-    recorder: Recorder, gpu: _core.Gpu | None, gaps: Sequence[str] = (), **options: int
+    recorder: AllocationRecorder, gpu: _core.Gpu | None, gaps: Sequence[str] = (), **options: int
 ) -> _core.Answer | None:
     recording = recorder.finish()
     inquiry = _core.Inquiry()
@@ -28,7 +28,7 @@ def assess(
     return _core.assess(recording, inquiry, TorchAllocator())
 
 
-def count_parameters(recorder: Recorder) -> tuple[int, int]:
+def count_parameters(recorder: AllocationRecorder) -> tuple[int, int]:
     """All of them, and the trainable ones."""
     every = {parameter for root in recorder.roots for parameter in root.parameters()}
     sizes = [
@@ -37,7 +37,7 @@ def count_parameters(recorder: Recorder) -> tuple[int, int]:
     return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
 
 
-def fields(answer: _core.Answer, recorder: Recorder) -> dict[str, Any]:
+def fields(answer: _core.Answer, recorder: AllocationRecorder) -> dict[str, Any]:
     breakdown = answer.breakdown
     at_peak = _by_kind(breakdown.at_peak)
     at_peak["workspaces_bytes"] += answer.cudnn_bytes

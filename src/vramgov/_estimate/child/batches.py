@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..._batch.tree import Tree
 from ..._core import InvalidInput
-from ..request import Request
+from ..request import EstimateRequest
 from .sizing import LENGTH, ShapeOptions
 
 _CLIP = (16, 112, 112)
@@ -43,7 +43,7 @@ def integers(value: int, *shape: int) -> Tensor:
     return torch.full(shape, value, dtype=torch.long, device="cuda")
 
 
-def guess(model: Any, request: Request, size: int, trains: bool) -> ModelInputs:
+def guess(model: Any, request: EstimateRequest, size: int, trains: bool) -> ModelInputs:
     sizing = ShapeOptions(request)
     args = _arguments(model, sizing, size, trains)
     sizing.refuse_unused(model)

@@ -8,20 +8,22 @@ import torch
 
 from ... import _core, _torch, dryrun
 from ..._core import Error, InvalidInput, JobOptions
-from ..request import Request, settings_of
+from ..request import EstimateRequest, settings_of
 from ..result import largest_fields, remedy_fields
 from ..values import Doubt
 from . import answers, batches, doubts, examples, generation, ranks, setup, sources, tasks
 from .failures import message_for
 from .loop import TrainingLoop
-from .recorder import Recorder
+from .recorder import AllocationRecorder
 
 _EXACT_UP_TO = 1000
 _BATCH_NORMS_REFUSAL = "Expected more than 1 value per channel"
 
 
 class ModelEstimator:
-    def __init__(self, recorder: Recorder, request: Request, config: dict[str, Any]) -> None:
+    def __init__(
+        self, recorder: AllocationRecorder, request: EstimateRequest, config: dict[str, Any]
+    ) -> None:
         self._recorder = recorder
         self._request = request
         self._gpu = request.card()
@@ -158,7 +160,9 @@ class ModelEstimator:
         return ""
 
 
-def batch_for(built: sources.BuiltModel, request: Request, job: JobOptions) -> batches.ModelInputs:
+def batch_for(
+    built: sources.BuiltModel, request: EstimateRequest, job: JobOptions
+) -> batches.ModelInputs:
     if built.inputs is not None:
         dtype = setup.DTYPES.get(job.dtype)
         return examples.from_example(built.model, built.inputs, job.batch_size, dtype)

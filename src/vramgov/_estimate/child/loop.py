@@ -11,7 +11,7 @@ from ... import _torch
 from ..._core import JobOptions
 from .batches import ModelInputs
 from .generation import generate
-from .recorder import Recorder
+from .recorder import AllocationRecorder
 from .setup import DTYPES
 
 # From the second batch on, the gradients are there already and every batch is the same.
@@ -20,7 +20,7 @@ _ACCUMULATED = 2
 
 class TrainingLoop:
     def __init__(
-        self, recorder: Recorder, model: nn.Module, job: JobOptions, batch: ModelInputs
+        self, recorder: AllocationRecorder, model: nn.Module, job: JobOptions, batch: ModelInputs
     ) -> None:
         self._recorder = recorder
         self._model = model

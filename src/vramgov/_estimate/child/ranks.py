@@ -11,10 +11,12 @@ from ... import _torch
 from ..._core import JobOptions
 from ..._savings.blocks import repeated_blocks
 from .. import torchrun
-from .recorder import Recorder
+from .recorder import AllocationRecorder
 
 
-def spread(model: nn.Module, job: JobOptions, recorder: Recorder, has_unused: bool) -> nn.Module:
+def spread(
+    model: nn.Module, job: JobOptions, recorder: AllocationRecorder, has_unused: bool
+) -> nn.Module:
     """Moves a model to the device, or this rank's part of it. Returns what the loop calls."""
     if job.parallel and not dist.is_initialized():
         _torch.imagine_other_ranks(job.world_size, recorder.label_bucket)
@@ -37,7 +39,7 @@ def tells_of_unused(error: Exception) -> bool:
     return "find_unused_parameters=True" in str(error)
 
 
-def join(recorder: Recorder) -> int:
+def join(recorder: AllocationRecorder) -> int:
     """For a script's process. Returns the number of its ranks."""
     given = int(os.environ.get(torchrun.WORLD_SIZE, 0))
 

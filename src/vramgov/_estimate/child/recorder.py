@@ -20,7 +20,7 @@ from ..values import EstimatedValues
 _MARKS_PER_READING = 20_000
 
 
-class Recorder:
+class AllocationRecorder:
     """One for each process. It records one job at a time, from `start` to `finish`."""
 
     def __init__(self) -> None:

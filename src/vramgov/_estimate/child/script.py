@@ -19,11 +19,11 @@ from torch.optim.optimizer import (
 
 from ... import _torch
 from ..._core import Error, Phase
-from ..request import Request
+from ..request import EstimateRequest
 from ..values import user_frame
 from . import answers, kernels, ranks
 from .failures import message_for, send
-from .recorder import Recorder
+from .recorder import AllocationRecorder
 from .threads import watch_threads
 
 # An optimizer that has not stepped by then, such as a GAN's generator's, is not waited for.
@@ -38,7 +38,7 @@ def attach() -> None:
 class _ScriptMonitor:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._request: Request = pickle.loads((folder / "request").read_bytes())
+        self._request: EstimateRequest = pickle.loads((folder / "request").read_bytes())
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._made_at: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         self._gaps: dict[str, None] = {}
@@ -50,7 +50,7 @@ class _ScriptMonitor:
         except Error as error:
             self._refuse(str(error))
         kernels.prepare(self._refuse)
-        self._recorder = Recorder()
+        self._recorder = AllocationRecorder()
         self._world_size = ranks.join(self._recorder)
         self._recorder.values.__enter__()  # type: ignore[no-untyped-call]
         self._recorder.after_backward = self._after_backward
@@ -166,7 +166,7 @@ class _ScriptMonitor:
         self._end(message_for(Error(cause)))
 
     def _end(self, outcome: dict[str, Any]) -> NoReturn:
-        """Exits at once, without an exception that the script could catch, and without its cleanup."""
+        """Exits at once, with no exception that the script could catch, and without its cleanup."""
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
             if not stream.closed:
                 stream.flush()

@@ -1,14 +1,14 @@
 """The options that shape a made-up batch. One that the model has no use for is refused."""
 
 from ..._core import InvalidInput
-from ..request import Request
+from ..request import EstimateRequest
 
 LENGTH = 512
 _IMAGE_SIDE = 224
 
 
 class ShapeOptions:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: EstimateRequest) -> None:
         self._request = request
         self._unused = {name for name in ("seq_len", "padded") if getattr(request, name)}
         self.shape = request.input_shape

@@ -18,7 +18,7 @@ from torch import nn
 from ... import _torch
 from ..._core import InvalidInput
 from ..pickling import unpack
-from ..request import Request
+from ..request import EstimateRequest
 
 
 @dataclass
@@ -34,7 +34,7 @@ class BuiltModel:
 Builder = Callable[[torch.dtype | None], BuiltModel]
 
 
-def builder(request: Request, config: dict[str, Any]) -> Builder:
+def builder(request: EstimateRequest, config: dict[str, Any]) -> Builder:
     """Does the imports, so that the function is quick."""
     if request.source == "live":
         unpack(request.live)

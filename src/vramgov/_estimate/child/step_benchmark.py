@@ -12,7 +12,7 @@ import torch
 
 from ... import dryrun, wrapping
 from ..._core import DoesNotFit, InvalidInput
-from ..request import Request
+from ..request import EstimateRequest
 from . import batches, setup, sources
 from .estimator import batch_for
 from .loop import TrainingLoop
@@ -29,7 +29,9 @@ class _Unrecorded:
 class StepBenchmark:
     """`values` is the mode that supplies values on the dry-run GPU. A real GPU needs none."""
 
-    def __init__(self, request: Request, config: dict[str, Any], values: Any = None) -> None:
+    def __init__(
+        self, request: EstimateRequest, config: dict[str, Any], values: Any = None
+    ) -> None:
         self._request = request
         self._job = request.job()
         self._build = sources.builder(request, config)

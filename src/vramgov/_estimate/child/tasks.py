@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._core import InvalidInput
-from ..request import Request
+from ..request import EstimateRequest
 from .batches import ModelInputs, integers, reals
 from .sizing import LENGTH, ShapeOptions
 
@@ -23,7 +23,7 @@ def is_transformers(model: Any) -> bool:
     return hasattr(model, "main_input_name") and hasattr(model, "config")
 
 
-def batch_for(model: Any, request: Request, size: int, trains: bool) -> ModelInputs:
+def batch_for(model: Any, request: EstimateRequest, size: int, trains: bool) -> ModelInputs:
     config, name = model.config, type(model).__name__
     takes = inspect.signature(model.forward).parameters
     main = model.main_input_name

@@ -43,7 +43,7 @@ def test_does_not_fit_says_where_what_who_and_what_would(tmp_path):
         try:
             with pytest.raises(vramgov.DoesNotFit) as raised:
                 governor.step(batch, lambda b: model(b["x"]).mean())
-            assert seen and not any(one() is not None for one in seen)
+            assert seen and not any(ref() is not None for ref in seen)
         finally:
             gc.enable()
 
@@ -52,7 +52,7 @@ def test_does_not_fit_says_where_what_who_and_what_would(tmp_path):
     assert report["requested_bytes"] == 512 * MIB and report["budget_bytes"] == governor.budget
     assert report["batch"][0] == {"name": "batch['x']", "shape": [3, 4096, 64], "dtype": "float32"}
     kinds = report["bytes_by_kind"]
-    assert kinds["weights"] == sum(one.nbytes for one in model.parameters())
+    assert kinds["weights"] == sum(weight.nbytes for weight in model.parameters())
     assert 64 * MIB <= kinds["activations"] <= 68 * MIB and ("context" in kinds) != (
         DEVICE == "cpu"
     )
@@ -61,7 +61,7 @@ def test_does_not_fit_says_where_what_who_and_what_would(tmp_path):
     assert report["neighbour_bytes"] >= 200 * MIB
     assert report["advice"].startswith("Raise the budget to") and report["advice"] in text
     assert "(3, 4096, 64)" in text and "\x1b" not in text and "<img src=x" in text
-    assert [one["report"] for one in records(tmp_path, "out_of_memory")] == [report]
+    assert [record["report"] for record in records(tmp_path, "out_of_memory")] == [report]
 
 
 def test_wrap_reports_too():
@@ -97,7 +97,7 @@ def test_a_plain_loops_failure_is_placed(phase):
             in_handler.__context__ = error
             report = report_on(in_handler if phase == "backward pass" else error, [memory])
     assert report["phase"] == phase
-    assert [rows, 4096] in [one["shape"] for one in report["batch"]]
+    assert [rows, 4096] in [tensor["shape"] for tensor in report["batch"]]
     assert report["bytes_by_kind"]["weights"] >= 64 * MIB
     assert (
         "To make it fit" in format_report(report)
