@@ -25,6 +25,7 @@ void bind_survey(nb::module_& module) {
       .def("begin_visit", &Profiler::begin_visit)
       .def("end_visit", &Profiler::end_visit)
       .def("rehearsed", &Profiler::rehearsed)
+      .def("cannot_recompute", &Profiler::cannot_recompute)
       .def("chunked", &Profiler::chunked)
       .def("retains_graph", &Profiler::retains_graph)
       .def("must_stay", &Profiler::must_stay)

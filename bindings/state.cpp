@@ -64,7 +64,7 @@ void bind_state(nb::module_& module) {
       .def("extend", &Walk::extend)
       .def("digest", &Walk::digest)
       .def("tensor_digest", &Walk::tensor_digest)
-      .def("__contains__", &Walk::has, nb::arg("value").none())
+      .def("record_of", &Walk::record_of, nb::arg("value").none())
       .def("size", &Walk::size)
       .def("changed", &Walk::changed)
       .def("describe", &Walk::describe)
@@ -91,7 +91,8 @@ void bind_state(nb::module_& module) {
       .def(nb::init<>())
       .def("start", &CallHook::start)
       .def("stop", &CallHook::stop)
-      .def("pause", &CallHook::pause);
+      .def("pause", &CallHook::pause)
+      .def_ro("seconds", &CallHook::seconds);
 }
 
 }  // namespace vramgov::bindings

@@ -2,6 +2,7 @@
 
 #include <frameobject.h>
 
+#include <chrono>
 #include <exception>
 #include <utility>
 
@@ -75,7 +76,9 @@ void CallHook::handle(PyFrameObject* frame, int event, PyObject* argument) {
     if (known != FlatMap::kAbsent && static_cast<Verdict>(known) < Verdict::ask_again) {
       return static_cast<Verdict>(known);
     }
+    const auto began = std::chrono::steady_clock::now();
     const auto verdict = nb::cast<Verdict>(ask(known == FlatMap::kAbsent));
+    seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
     verdicts_.set(address(key), static_cast<int>(verdict));
     return verdict;
   };

@@ -29,6 +29,8 @@ class CallHook {
   bool stop();
   void pause() { is_paused_ = true; }
 
+  double seconds = 0;  // spent in the callbacks
+
  private:
   static int dispatch(PyObject* object, PyFrameObject* frame, int event, PyObject* argument);
   void handle(PyFrameObject* frame, int event, PyObject* argument);

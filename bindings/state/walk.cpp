@@ -214,11 +214,9 @@ Level Walk::level_of_item(const Record& record, const Item& item) const {
 
 void Walk::follow(int index) {
   const Record record = records_[index];
-  if (record.level <= Level::appended) {
-    return;
-  }
   const bool is_collection = record.kind == Kind::dict || record.kind == Kind::sequence;
-  if (is_collection && record.level == Level::unnamed && record.count > kMostUnnamedItems) {
+  const bool is_long = record.count > kMostUnnamedItems;
+  if (is_collection && record.level <= (is_long ? Level::unnamed : Level::appended)) {
     return;
   }
   const bool is_followed = !is_collection || record.count <= kMostFollowedItems;
@@ -567,13 +565,13 @@ std::uint64_t Walk::tensor_digest() const {
   return digest;
 }
 
-bool Walk::has(nb::handle object) const {
-  for (int kind = 0; kind <= static_cast<int>(Kind::links); ++kind) {
-    if (record_of_.find(address(object.ptr()) + kind) != FlatMap::kAbsent) {
-      return true;
+int Walk::record_of(nb::handle object) const {
+  for (int kind = static_cast<int>(Kind::links); kind >= 0; --kind) {
+    if (const int index = record_of_.find(address(object.ptr()) + kind); index >= 0) {
+      return index;
     }
   }
-  return false;
+  return FlatMap::kAbsent;
 }
 
 std::vector<int> Walk::changed() const {

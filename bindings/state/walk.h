@@ -84,7 +84,8 @@ class Walk {
 
   [[nodiscard]] std::uint64_t digest() const;
   [[nodiscard]] std::uint64_t tensor_digest() const;
-  [[nodiscard]] bool has(nb::handle object) const;
+  // Negative if the walk has not reached it.
+  [[nodiscard]] int record_of(nb::handle object) const;
   // The records whose containers now hold something else.
   [[nodiscard]] std::vector<int> changed() const;
   // (kind, container, owner, parent record, key in the parent)

@@ -245,6 +245,8 @@ void Profiler::retains_graph() {
   for (BlockCall& visit : profile_.visits) visit.rehearsal.product_bytes = 0;
 }
 
+void Profiler::cannot_recompute(int visit) { profile_.visits.at(visit).rehearsal = {}; }
+
 void Profiler::must_stay(int group) { profile_.groups.at(group).is_movable = false; }
 
 void Profiler::begin_backward(int visit) {

@@ -21,6 +21,8 @@ class Profiler {
   void end_visit(double seconds);
   // Forgets the peak of the rehearsal that has just run.
   void rehearsed(const Rehearsal& rehearsal);
+  // What the visit has read changes before the backward pass.
+  void cannot_recompute(int visit);
   void chunked(int visit, const Head& head);
   // Selective recomputation allows only one backward pass.
   void retains_graph();

@@ -165,7 +165,7 @@ def test_a_weight_that_changes_before_its_block_is_recomputed_is_named():
     with models.wrapped(stack()) as (model, _, batch, loss_of):
         loss = loss_of(vramgov.wrap(model, budget="min", host_budget=0), batch)
         model[1].up.weight.data.mul_(2)
-        with pytest.raises(vramgov.Error, match=r"Block had to be recomputed.*have changed"):
+        with pytest.raises(vramgov.Error, match=r"Block had to be recomputed.*has changed"):
             loss.backward()
 
 

@@ -71,14 +71,14 @@ class Hooked(Block):
 @pytest.mark.parametrize(
     "block", [Foreign, Writing, pytest.param(Clamping, marks=needs_values), Hooked]
 )
-def test_a_block_that_recomputation_would_change_is_not_recomputed(block):
+def test_a_block_is_recomputed_unless_that_would_change_it(block):
     def loop(model, optimizer, batch, loss_of):
         random.seed(0)
         train(model, optimizer, batch, lambda model, b: loss_of(model, {**b, "x": b["x"].clone()}))
 
     prepare = forcing(Keeping.recompute, Home.streamed)
     assert_trains_alike(stack(block), "min", loop=loop, prepare=prepare)
-    assert not prepare.used
+    assert prepare.used == (block in (Foreign, Hooked))
 
 
 def test_a_write_to_a_saved_tensor_is_still_an_error():
@@ -232,20 +232,22 @@ def test_a_side_effect_outside_a_block_happens_once(make):
         forcing(Keeping.recompute)(model)
         train(model, *rest, steps=2)
         assert [*executor_of(model).orders.keeping.values()][:2] == [
-            Keeping.keep,
+            Keeping.keep if make in (in_an_iterator, in_a_file, in_a_log) else Keeping.recompute,
             Keeping.recompute,
         ]
     assert read() - before == 2
 
 
 def test_a_side_effect_that_starts_late_happens_once_or_is_refused():
-    seen, due = set(), {}
+    seen, due, total, large = set(), {}, torch.zeros(()), torch.zeros(1 << 19)
 
     def action(x):
         if "add" in due:
             seen.add(len(seen))
         if "write" in due:
-            TOTAL.add_(1)
+            total.add_(1)
+        if "write much" in due:
+            large.add_(1)
 
     with wrapped(pair(action)) as (model, *rest):
         forcing(Keeping.recompute)(model)
@@ -256,7 +258,10 @@ def test_a_side_effect_that_starts_late_happens_once_or_is_refused():
             seen == {0, 1} and Keeping.keep not in [*executor_of(model).orders.keeping.values()][:2]
         )
         due["write"] = True
-        with pytest.raises(vramgov.Error, match="would write twice"):
+        train(model, *rest, steps=2)
+        assert total == 2
+        due["write much"] = True
+        with pytest.raises(vramgov.Error, match="`large`.*would write twice"):
             train(model, *rest, steps=1)
 
 

@@ -63,6 +63,9 @@ class Copies:
                 self.drop()
         return copy
 
+    def is_away(self, parameter: Tensor) -> bool:
+        return self._weights.is_away(parameter)
+
     def tied_bytes(self, layer: torch.nn.Module, weight: Tensor) -> int:
         """Of a trained weight that an earlier block has too."""
         is_tied = weight.requires_grad and self._weights.first_owner.get(weight) is not layer

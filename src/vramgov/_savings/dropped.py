@@ -1,23 +1,20 @@
 """Activations that a survey has no room for, and recomputes when the backward pass needs them."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, dryrun
-from .._core import Error
-from .._state.forward_state import ALWAYS_COPIED_BYTES
+from .. import _torch
+from .._state import SMALL_BYTES
 from .._torch.layout import layout_of
 from .copies import Copies
 from .held import LEAST_MOVED_BYTES, Held, Saved
 from .recompute import Call, as_it_is
 from .stash import Stash
-
-_SAMPLED_ELEMENTS = 256
 
 
 class Packed(NamedTuple):
@@ -49,12 +46,13 @@ class DroppedActivations:
         copies: Copies,
     ) -> None:
         self._call, self._packed, self._stash, self._copies = call, packed, stash, copies
-        self._name = type(block).__name__
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", copies.mover.device.type}
         ]
-        self._parameters = [*map(_ParameterState, block.parameters())]
+        small = [weight for weight in block.parameters() if weight.nbytes < LEAST_MOVED_BYTES]
+        call.operands.forget([*call.before.copy(small), *call.argument_tensors()])
+        call.operands.add_checksums(block.parameters())
         self._arguments: dict[int, _Argument] = {}
 
         def keep(tensor: Tensor) -> _Argument:
@@ -77,28 +75,25 @@ class DroppedActivations:
                 return
             saved = next(expected, None)
             if saved is None or (saved.shape, saved.dtype) != (tensor.shape, tensor.dtype):
-                raise self._failure("it saved other tensors the second time")
+                raise self._call.failure("it saved other tensors the second time")
             if saved.held and (held := saved.held()) and held.is_dropped:
                 if tensor.untyped_storage().nbytes() != held.size_bytes:
-                    raise self._failure("it saved other tensors the second time")
+                    raise self._call.failure("it saved other tensors the second time")
                 held.refill(tensor.untyped_storage())
                 self._stash.put(held)
 
-        if any(state.has_changed() for state in self._parameters):
-            raise self._failure("its weights have changed since the forward pass")
+        self._call.require_unchanged_operands()
         with ExitStack() as stack:
             stack.enter_context(self._stash.peak_meter.unseen())
-            for state in self._parameters:
-                stack.enter_context(state.as_before())
+            stack.enter_context(self._call.before.rewound())
             stack.enter_context(self._copies.unmeasured())
             stack.enter_context(torch.enable_grad())
             for kind, dtype, is_enabled in self._autocasts:
                 stack.enter_context(torch.autocast(kind, dtype, is_enabled, cache_enabled=False))
-            stack.enter_context(self._call.as_before())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, torch.as_tensor))
             self._run()
         if [*expected]:
-            raise self._failure("it saved fewer tensors the second time")
+            raise self._call.failure("it saved fewer tensors the second time")
         for held in still_held(self._packed):
             held.recompute = None
 
@@ -110,9 +105,6 @@ class DroppedActivations:
         finally:
             self._call.arguments_before = []
 
-    def _failure(self, cause: str) -> Error:
-        return Error(f"A {self._name} had to be recomputed for lack of memory, but {cause}.")
-
 
 class _Argument:
     def __init__(self, tensor: Tensor, held: Held | None) -> None:
@@ -121,50 +113,9 @@ class _Argument:
             self._layout = layout_of(tensor)
             return
         with _torch.unobserved():
-            is_small = tensor.numel() * tensor.itemsize <= ALWAYS_COPIED_BYTES
+            is_small = tensor.numel() * tensor.itemsize <= SMALL_BYTES
             self._saved = Saved(tensor.clone() if is_small else tensor, None)
 
     def restore(self) -> Tensor:
         tensor = self.held.peek(self._layout) if self.held else self._saved.unpack().detach()
         return tensor.requires_grad_(self._requires_grad)
-
-
-class _ParameterState:
-    """A small one is copied. Of a large one, a few elements show a write through `.data`."""
-
-    def __init__(self, parameter: nn.Parameter) -> None:
-        self._parameter, self._requires_grad = parameter, parameter.requires_grad
-        self._version = _torch.version(parameter)
-        is_plain = type(parameter) is nn.Parameter and _torch.has_storage(parameter)
-        self._is_copied = is_plain and parameter.nbytes < LEAST_MOVED_BYTES
-        has_values = self._is_copied or (is_plain and not dryrun.active())
-        with _torch.unobserved():
-            self._values = self._read().clone() if has_values else None
-
-    def _read(self) -> Tensor:
-        data = _torch.data_of(self._parameter)
-        if self._is_copied:
-            return data
-        everything = _torch.bytes_of(data.untyped_storage())
-        return everything[:: len(everything) // _SAMPLED_ELEMENTS | 1]
-
-    def has_changed(self) -> bool:
-        if self._is_copied:
-            return False
-        with _torch.unobserved():
-            differs = self._values is not None and not self._read().cpu().equal(self._values.cpu())
-        return differs or _torch.version(self._parameter) != self._version
-
-    @contextmanager
-    def as_before(self) -> Iterator[None]:
-        parameter = self._parameter
-        data, requires_grad = _torch.data_of(parameter), parameter.requires_grad
-        parameter.requires_grad = self._requires_grad
-        if self._is_copied and self._values is not None:
-            _torch.set_data(parameter, self._values)
-        try:
-            yield
-        finally:
-            parameter.requires_grad = requires_grad
-            if self._is_copied:
-                _torch.set_data(parameter, data)

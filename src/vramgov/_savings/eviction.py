@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._memory.oom import is_out_of_memory, release_frames
-from .._state.forward_state import RandomState
+from .._state import GeneratorState
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ def _dispatch(schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, An
     own = schema.bind(args, kwargs).get("generator")
     defaults = torch.default_generator, *torch.cuda.default_generators
     with _torch.unobserved():
-        before = RandomState([own] if own else defaults, foreign=False)
+        before = GeneratorState([own] if own else defaults)
 
     def draw() -> Any:
         try:

@@ -1,7 +1,8 @@
 """One or more forward passes and their backward pass, run under one plan."""
 
+import copy
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,15 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core, _torch
+from .._batch.tree import tensors_in
 from .._core import Keeping
-from .._state.attributes import tensors_within
+from .._state import StateTracker
 from .._torch.layout import layout_of
 from .copies import Copies
 from .dropped import DroppedActivations, Packed, still_held
-from .effects import Surroundings
 from .held import Held, Saved, can_move, is_plain
 from .logits import Head, Logits
-from .recompute import Call, Rehearsal
+from .operands import DataLog, Operands
+from .recompute import Call, KnownBehaviour, NotRepeatable, rehearse
 from .stash import Stash
 
 BlockCall = tuple[nn.Module, int]  # a block, and how often it has been called before
@@ -44,7 +46,10 @@ class Traits:
     """What is known of the blocks under any plan."""
 
     output_layers: set[nn.Module]
-    surroundings: dict[BlockCall, Surroundings] = field(default_factory=dict)  # from a survey
+    tracker: StateTracker | None = None
+    behaviours: dict[BlockCall, KnownBehaviour] = field(
+        default_factory=lambda: defaultdict(KnownBehaviour)
+    )
 
 
 class _Pass:
@@ -81,6 +86,16 @@ class Iteration:
         self.survey = survey
         self._stash = stash  # the survey's
         self._packed: list[Packed] = []  # in the visit that is being surveyed
+        self._rehearsed: dict[int, Operands] = {}  # by visit, until the backward pass
+        self._data_log: DataLog | None = None
+        # Before autograd has saved any view of them.
+        recomputed = {visit[0] for visit, kept in orders.keeping.items() if kept in _RECOMPUTING}
+        self._aliased = [
+            weight
+            for block in recomputed
+            for weight in block.parameters()
+            if not copies.is_away(weight) and _torch.has_other_owners(weight)
+        ]
         self._on_end = on_end
         self.visits: list[BlockCall] = []
         self.is_over = False
@@ -137,12 +152,16 @@ class Iteration:
                 outputs = self._recomputed(block, forward, args, kwargs)
             else:
                 outputs = forward(*args, **kwargs)
-        self._watch(self._pass, index, *tensors_within(outputs))
+        self._watch(self._pass, index, *tensors_in(outputs, into_objects=True))
         return outputs
 
+    def _call(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Call:
+        if self._traits.tracker is None:
+            self._traits.tracker = StateTracker(self._mover.device, caller_watches_data=True)
+        self._data_log = self._data_log or DataLog()
+        return Call(block, forward, args, kwargs, self._traits.tracker, self._data_log)
+
     def _recomputed(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        around = self._traits.surroundings.get(self.visits[-1]) or Surroundings()
-        versions = around.versions() + [(one, _torch.version(one)) for one in block.parameters()]
         writes, place, kept = self._copies.writes, len(self._needed), list[Held]()
         unforeseen, before = writes.unforeseen, dict[Tensor, Tensor]()
 
@@ -152,46 +171,53 @@ class Iteration:
             with writes.as_before(before), self._copies.in_use(helds):
                 yield
 
-        call, writes.before = Call(block, forward, args, kwargs, around.containers), before
+        call, writes.before = self._call(block, forward, args, kwargs), before
+        known = self._traits.behaviours[self.visits[-1]]
         try:
-            outputs = call.checkpointed(self._keeping is Keeping.selective, again)
+            outputs = call.checkpointed(self._keeping is Keeping.selective, known, again)
+        except NotRepeatable as effect:
+            if before:
+                raise call.failure(f"it has used its weights' `.data` before {effect}") from None
+            # The step is measured again, since the plan no longer knows this call.
+            del self._orders.keeping[self.visits[-1]]
+            self._keeping = Keeping.offload
         finally:
             writes.before = None
+        if self._keeping is Keeping.offload:
+            return forward(*args, **kwargs)
         self._copies.collect_writes()
-        has_written = any(_torch.version(one) != version for one, version in versions)
-        if has_written or writes.unforeseen > unforeseen:
+        written = call.written_operand(except_through_data=before) or call.before.cannot_rewind()
+        if written or writes.unforeseen > unforeseen:
             raise _core.Error(
-                f"A {type(block).__name__} has written to its weights or to a tensor outside it, "
-                "which it did not do in the first step, and recomputing it would write twice. Do "
-                "that outside `forward`."
+                f"A {call.name} has written to {written or 'its weights'}, which it did not do in "
+                "the first step, and recomputing it would write twice. Do that outside `forward`."
             )
+        call.operands.start_again()
+        call.operands.add_checksums(self._aliased)
         kept[:], self._needed[place:place] = self._copies.for_recomputation()
         return outputs
 
     def _surveyed(
         self, survey: _core.Profiler, block: nn.Module, forward: Any, *arguments: Any
     ) -> Any:
-        call, writes = Call(block, forward, *arguments), self._copies.writes.count
+        call, writes = self._call(block, forward, *arguments), self._copies.writes.count
         has_parts = any(True for _ in block.children())
-        rehearsal = Rehearsal(block, call, self._mover.clock) if has_parts else None
-        for one in call.inputs:
-            if can_move(one, self._mover.device):
-                survey.is_input(self._number(survey, one.untyped_storage()))
+        for tensor in call.inputs:
+            if can_move(tensor, self._mover.device):
+                survey.is_input(self._number(survey, tensor.untyped_storage()))
         began, self._packed = self._mover.clock(), []
-        with rehearsal.effects.watching() if rehearsal else nullcontext():
+        with call.before.guard(lambda _: None) if has_parts else nullcontext():
             outputs = call.run(*call.inputs)
-        survey.end_visit(
-            self._mover.clock() - began - (rehearsal.effects.seconds if rehearsal else 0)
-        )
-        found, around = None, Surroundings()
+        survey.end_visit(self._mover.clock() - began - call.before.guard_seconds)
+        found = None
         packed, self._packed = self._packed, []
         self._copies.collect_writes()
-        if rehearsal and self._copies.writes.count == writes:
-            around = self._traits.surroundings[self.visits[-1]] = rehearsal.effects.surroundings()
-            found = rehearsal.after(outputs)
-        for one in tensors_within(*call.arguments_before) if found else ():
-            if is_plain(one) and one.device == self._mover.device:
-                survey.is_retained(self._number(survey, one.untyped_storage()))
+        if has_parts and self._copies.writes.count == writes:
+            known = self._traits.behaviours[self.visits[-1]]
+            found = rehearse(call, known, outputs, self._mover.clock)
+        for tensor in tensors_in(call.arguments_before, into_objects=True) if found else ():
+            if is_plain(tensor) and tensor.device == self._mover.device:
+                survey.is_retained(self._number(survey, tensor.untyped_storage()))
         survey.rehearsed(found or _core.Rehearsal(0, 0, 0, 0))
         stash = self._stash
         assert stash is not None
@@ -199,12 +225,19 @@ class Iteration:
         saved_bytes = sum(held.size_bytes for held in helds)
         if not found:
             stash.require_room_for_twins(block, saved_bytes)
-        elif stash.should_recompute(saved_bytes) and helds:
-            for container in around.containers:
-                if container not in call.before:
-                    call.before.add(container)
+            return outputs
+        call.operands.start_again()
+        self._rehearsed[len(self.visits) - 1] = copy.copy(call.operands)
+        if stash.should_recompute(saved_bytes) and helds:
             DroppedActivations(block, call, packed, self._stash_input, stash, self._copies)
         return outputs
+
+    def _check_rehearsed(self, survey: _core.Profiler) -> None:
+        """Plain PyTorch lets the program write to what a block has read and not saved."""
+        while self._rehearsed:
+            index, operands = self._rehearsed.popitem()
+            if operands.written():
+                survey.cannot_recompute(index)
 
     def _stash_input(self, tensor: Tensor) -> Held | None:
         assert self._stash is not None
@@ -238,6 +271,8 @@ class Iteration:
             head.is_spent |= place == index and not _torch.keeps_graph()
         is_first, self.reached = self.reached is None, self.visits[index][0]
         if is_first:
+            if self.survey:
+                self._check_rehearsed(self.survey)
             _torch.after_backward(self._end)
             self._copies.drop()
             needed = [one for held in reversed(self._needed) if (one := held()) and one.is_away]

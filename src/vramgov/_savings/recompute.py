@@ -3,8 +3,9 @@
 import contextvars
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from types import ModuleType
@@ -12,22 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    set_checkpoint_early_stop,
+)
 
 from .. import _core, _torch, dryrun
+from .._batch.tree import tensors_in
 from .._memory.oom import is_out_of_memory
-from .._state.attributes import (
-    DEEPEST,
-    MOST_ITEMS,
-    PLAIN,
-    Container,
-    Contents,
-    Snapshot,
-    tensors_within,
-)
-from .._state.forward_state import ALWAYS_COPIED_BYTES, RandomState
-from .effects import Effects
-from .weights import uses_data
+from .._state import StateTracker
+from .operands import DataLog, Operands
 
 _ATTENTIONS = (
     "flash_attention",
@@ -35,8 +31,27 @@ _ATTENTIONS = (
     "efficient_attention",
     "cudnn_attention",
 )
-_PRODUCTS = ("mm", "addmm", "convolution", *(f"_scaled_dot_product_{one}" for one in _ATTENTIONS))
+_PRODUCTS = (
+    *("mm", "addmm", "convolution"),
+    *(f"_scaled_dot_product_{name}" for name in _ATTENTIONS),
+)
 _CHECKPOINT_OPTIONS = inspect.signature(checkpoint).parameters
+_PLAIN = {int, float, bool, str, bytes, type(None)}
+_DEEPEST = 6
+_MOST_ITEMS = 4096
+
+
+class NotRepeatable(BaseException):
+    """A block has begun to do what a second run cannot, and the first run has been undone."""
+
+
+@dataclass
+class KnownBehaviour:
+    """What watching has shown of a block's call, each for the digest of the state that it had."""
+
+    repeatable_at: int | None = None
+    #: No tensor is filled after autograd has saved it, so the last save may end a second run.
+    stops_early_at: int | None = None
 
 
 class Call:
@@ -48,75 +63,85 @@ class Call:
         forward: Any,
         args: Any,
         kwargs: dict[str, Any],
-        around: Iterable[Container] = (),
+        tracker: StateTracker,
+        data_log: DataLog,
     ) -> None:
-        self._forward = forward
-        self._context = contextvars.copy_context()
-        self._modules = list(block.modules())
+        self.name = type(block).__name__
+        self._forward, self._tracker, self._data_log = forward, tracker, data_log
+        self._context = _context_as_it_is(contextvars.copy_context())
         self._count = len(args)
         self._names = list(kwargs)
         values = [*args, *kwargs.values()]
-        self.inputs = [one for one in values if isinstance(one, Tensor)]
-        # Inputs go through autograd, which may put them in the lower tier.
-        self._others = [Tensor if isinstance(one, Tensor) else one for one in values]
+        self.inputs = [value for value in values if isinstance(value, Tensor)]
+        # Inputs go through autograd, which may offload them.
+        self._others = [Tensor if isinstance(value, Tensor) else value for value in values]
         self.arguments_before = as_it_is(self._others)
-        self.before = Contents(self._modules)
-        for one in around:
-            self.before.add(one)
-        devices = {one.device.index for one in self.inputs if one.is_cuda}
-        self._generators = [
-            torch.default_generator,
-            *(torch.cuda.default_generators[i] for i in devices),
-            *self.before.generators,
-            *(one for one in values if isinstance(one, torch.Generator)),
-        ]
-        self._random = RandomState(self._generators, foreign=False)
-        with _torch.unobserved():
-            self._buffers = [
-                (table, name, one.clone())
-                for table in map(_torch.buffer_table, self._modules)
-                for name, one in table.items()
-                if one is not None and one.nbytes <= ALWAYS_COPIED_BYTES
-            ]
+        devices = {tensor.device.index for tensor in self.inputs if tensor.is_cuda}
+        generators = [torch.cuda.default_generators[index] for index in sorted(devices)]
+        shared = as_it_is(self._others, Tensor, lambda _: None)
+        self.before = tracker.snapshot([block, forward, *shared, *generators])
+        self.operands = Operands(data_log, [*self.argument_tensors(), *self.before.uncopied()])
+
+    def argument_tensors(self) -> list[Tensor]:
+        return [*self.inputs, *tensors_in(self.arguments_before, into_objects=True)]
 
     def run(self, *inputs: Tensor) -> Any:
         """The first run gets the caller's own arguments, and later ones copies from before it."""
         others, self._others = self._others or as_it_is(self.arguments_before), []
         rest = iter(inputs)
-        values = [next(rest) if one is Tensor else one for one in others]
+        values = [next(rest) if value is Tensor else value for value in others]
         kwargs = dict(zip(self._names, values[self._count :], strict=True))
         return self._forward(*values[: self._count], **kwargs)
 
     def run_again(self, *inputs: Tensor) -> Any:
-        return self._context.copy().run(self.run, *inputs)
+        """Within `before.rewound()`."""
+        return _context_as_it_is(self._context).run(self.run, *inputs)
 
-    @contextmanager
-    def as_before(self) -> Iterator[None]:
-        """What the block changes meanwhile is thrown away."""
-        now, random = Snapshot(self.before.containers), RandomState(self._generators, foreign=False)
-        self.before.restore()
-        self._random.restore()
-        try:
-            with _torch.unobserved():
-                for table, name, buffer in self._buffers:
-                    table[name] = buffer.clone()
-            yield
-        finally:
-            now.restore()
-            random.restore()
+    def run_observed(
+        self, known: KnownBehaviour, clock: Callable[[], float], *inputs: Tensor
+    ) -> tuple[Any, "_Operators"]:
+        operators, mark = _Operators(clock), self._data_log.mark()
+        with _torch.observer(operators.dispatch, False):
+            outputs = self.run_again(*inputs)
+        if not (operators.fills_late or self._data_log.writes_since(mark)):
+            known.stops_early_at = self.before.digest
+        return outputs, operators
+
+    def written_operand(self, except_through_data: Collection[Tensor] = ()) -> str:
+        for tensor in self.operands.written(except_through_data):
+            return self.before.place_of(tensor) or "one of its arguments"
+        return ""
+
+    def require_unchanged_operands(self) -> None:
+        if written := self.written_operand():
+            raise self.failure(f"{written} has changed in place since the forward pass")
+
+    def failure(self, cause: str) -> _core.Error:
+        return _core.Error(f"A {self.name} had to be recomputed for lack of memory, but {cause}.")
 
     def checkpointed(
-        self, selective: bool, again: Callable[[], AbstractContextManager[Any]]
+        self,
+        selective: bool,
+        known: KnownBehaviour,
+        again: Callable[[], AbstractContextManager[Any]],
     ) -> Any:
+        """Raises `NotRepeatable` if the block has to run without it."""
         has_run = False
+        stops_early = known.stops_early_at == self.before.digest
 
         def run(*inputs: Tensor) -> Any:
             nonlocal has_run
             if not has_run:
                 has_run = True
-                return self.run(*inputs)
-            with again(), self.as_before():
-                return self.run_again(*inputs)
+                is_known = known.repeatable_at == self.before.digest
+                if is_known and not self.before.may_be_irreversible:
+                    return self.run(*inputs)
+                return self._run_guarded(known, *inputs)
+            self.require_unchanged_operands()
+            with self.before.rewound(), again():
+                if stops_early:
+                    return self.run_again(*inputs)
+                return self.run_observed(known, float, *inputs)[0]
 
         options: dict[str, Any] = {}
         if selective:
@@ -125,7 +150,39 @@ class Call:
             if "respect_saved_tensors_hooks" in _CHECKPOINT_OPTIONS:
                 options["respect_saved_tensors_hooks"] = False  # the plan has them on the device
         inputs, self.inputs = self.inputs, []
-        return checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False, **options)
+        with nullcontext() if stops_early else set_checkpoint_early_stop(False):
+            return checkpoint(
+                run, *inputs, use_reentrant=False, preserve_rng_state=False, **options
+            )
+
+    def _run_guarded(self, known: KnownBehaviour, *inputs: Tensor) -> Any:
+        arguments_before = self._tracker.snapshot([self._others, dict(contextvars.copy_context())])
+
+        def abort(effect: str) -> None:
+            raise NotRepeatable(effect)
+
+        try:
+            with self.before.guard(abort):
+                outputs = self.run(*inputs)
+            if self.before.unrepeatable_input:
+                raise NotRepeatable(self.before.unrepeatable_input)
+        except NotRepeatable as effect:
+            if written := self.written_operand():
+                raise self.failure(f"it has written to {written} before {effect}") from None
+            self.before.restore()
+            arguments_before.restore()
+            raise
+        known.repeatable_at = self.before.digest
+        return outputs
+
+
+def _context_as_it_is(context: contextvars.Context) -> contextvars.Context:
+    """With copies of its lists and dictionaries, in which transformers collects hidden states."""
+    twin = context.copy()
+    for variable, value in context.items():
+        if type(value) in (dict, list):
+            twin.run(variable.set, as_it_is(value))
+    return twin
 
 
 def as_it_is(
@@ -136,13 +193,13 @@ def as_it_is(
     kind = type(value)
     if replace and isinstance(value, leaf):
         return replace(value)
-    if kind in PLAIN or isinstance(value, Tensor | Enum) or callable(value) or depth > DEEPEST:
+    if kind in _PLAIN or isinstance(value, Tensor | Enum) or callable(value) or depth > _DEEPEST:
         return value
     inner = partial(as_it_is, leaf=leaf, replace=replace, depth=depth + 1)
-    if kind in (list, tuple) and len(value) <= MOST_ITEMS:
+    if kind in (list, tuple) and len(value) <= _MOST_ITEMS:
         return kind(map(inner, value))
-    if kind is dict and len(value) <= MOST_ITEMS:
-        return {key: inner(one) for key, one in value.items()}
+    if kind is dict and len(value) <= _MOST_ITEMS:
+        return {key: inner(item) for key, item in value.items()}
     if isinstance(value, ModuleType) or not getattr(value, "__dict__", None):
         return value
     twin = copy.copy(value)
@@ -150,84 +207,57 @@ def as_it_is(
     return twin
 
 
-class Rehearsal:
-    """Runs a block a second time, to see whether recomputing it would change anything."""
-
-    def __init__(self, block: nn.Module, call: Call, clock: Callable[[], float]) -> None:
-        self._call = call
-        self._clock = clock
-        hooks = (hook for one in [*block.modules()][1:] for hook in _torch.forward_hooks(one))
-        # The user's would be called twice.
-        self._has_hooks = _torch.has_global_forward_hooks() or not all(
-            str(getattr(hook, "func", hook).__module__).startswith("vramgov.") for hook in hooks
-        )
-        # Nothing would show a write through `.data` to a buffer that is too large to copy.
-        self._may_write = any(one.nbytes > ALWAYS_COPIED_BYTES for one in block.buffers()) and any(
-            uses_data(one, in_methods=True) for one in block.modules()
-        )
-        self._random = RandomState((), foreign=True)
-        small = {id(one) for one in block.buffers() if one.nbytes <= ALWAYS_COPIED_BYTES}
-        watched = [
-            one
-            for one in (
-                *call.inputs,
-                *call.before.tensors,
-                *tensors_within(*call.arguments_before),
-            )
-            if id(one) not in small
-        ]
-        watched += block.parameters()
-        self._versions = [(one, _torch.version(one)) for one in watched]
-        self.effects = Effects(block, call.before, call.arguments_before)
-
-    def after(self, outputs: Any) -> _core.Rehearsal | None:
-        """Nothing if the block must not be recomputed."""
-        has_written = any(_torch.version(one) != version for one, version in self._versions)
-        if self._has_hooks or self._may_write or has_written or self._random.foreign_has_moved():
-            return None
-        if self.effects.mentions_data or self.effects.were_seen():
-            return None
-        if not self._call.inputs:  # which torch needs to find the device's generator
-            return None
-        products = _Products(self._clock)
-        dropping = torch.autograd.graph.saved_tensors_hooks(
-            lambda _: None, lambda _: torch.empty(0)
-        )
-        try:
-            with self._call.as_before(), dropping, _torch.observer(products.dispatch, False):
-                began = self._clock()
-                again = self._call.run_again(*self._call.inputs)
-                seconds = self._clock() - began
-        except Exception as error:  # such as a block that cannot work on copies of its arguments
-            if is_out_of_memory(error, refused=False):
-                raise
-            return None
-        first, second = tensors_within(outputs), tensors_within(again)
-        if len(first) != len(second) or not all(map(_agree, first, second)):
-            return None
-        return _core.Rehearsal(seconds, products.seconds, products.kept_bytes(), products.operators)
+def rehearse(
+    call: Call, known: KnownBehaviour, outputs: Any, clock: Callable[[], float]
+) -> _core.Rehearsal | None:
+    """Runs a block a second time, after a guarded run. Nothing if it must not be recomputed."""
+    before = call.before
+    if before.irreversible or before.unrepeatable_input or before.cannot_rewind():
+        return None
+    if call.operands.written() or not call.inputs:  # torch finds the device from the inputs
+        return None
+    dropping = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+    try:
+        with before.rewound(), dropping:
+            began = clock()
+            again, operators = call.run_observed(known, clock, *call.inputs)
+            seconds = clock() - began
+    except Exception as error:  # such as a block that cannot work on copies of its arguments
+        if is_out_of_memory(error, refused=False):
+            raise
+        return None
+    first, second = tensors_in(outputs, into_objects=True), tensors_in(again, into_objects=True)
+    if len(first) != len(second) or not all(map(_agree, first, second)):
+        return None
+    known.repeatable_at = before.digest
+    return _core.Rehearsal(seconds, operators.seconds, operators.kept_bytes(), operators.count)
 
 
-class _Products:
+class _Operators:
+    """Of a second run. The seconds and bytes are those of its products."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._bytes = 0
         self._is_written = False  # torch refuses to keep a result that is changed later
         self.seconds = 0.0
-        self.operators = 0
+        self.count = 0
+        self.fills_late = False  # as `rrelu` fills its noise
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.operators += 1
+        self.count += 1
         schema = _torch.schema(op)
-        self._is_written |= bool(schema.written) and any(map(self._is_product, args[:1]))
+        if schema.written:
+            self._is_written |= any(map(self._is_product, args[:1]))
+            self.fills_late |= not schema.written <= {"self", "out"} or "::" in schema.name
         if schema.name not in _PRODUCTS:
             return op(*args, **kwargs)
         began = self._clock()
         result = op(*args, **kwargs)
         self.seconds += self._clock() - began
-        for one in tensors_within(result):
-            one.untyped_storage().vramgov_product = True  # type: ignore[attr-defined]
-            self._bytes += one.nbytes
+        for tensor in tensors_in(result):
+            tensor.untyped_storage().vramgov_product = True  # type: ignore[attr-defined]
+            self._bytes += tensor.nbytes
         return result
 
     @staticmethod

@@ -3,5 +3,6 @@
 from .containers import Change
 from .generators import GeneratorState
 from .snapshot import Snapshot, StateTracker
+from .tensors import SMALL_BYTES
 
-__all__ = ["Change", "GeneratorState", "Snapshot", "StateTracker"]
+__all__ = ["SMALL_BYTES", "Change", "GeneratorState", "Snapshot", "StateTracker"]

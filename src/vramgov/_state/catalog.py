@@ -78,7 +78,7 @@ class Catalog:
         # By the id of the code: traits, the uses of free variables and of globals, and the code.
         self.functions: dict[int, tuple[int, Any, Any, CodeType]] = {}
         self.effects: dict[int, str] = {}  # that the user's code names, by the id of the code
-        self.assigns_data = False
+        self.assigns_data = self.reads_environment = False
         self._computes_names = False
         self._learned: dict[int, CodeType] = {}
         self._alive: dict[int, weakref.ref[Any]] = {}
@@ -110,6 +110,9 @@ class Catalog:
             self.names.generation += 1
         if origin is not Origin.USER:
             return
+        if not {"environ", "getenv"}.isdisjoint(used.attributes | used.variables):
+            self.reads_environment = True
+            self.names.generation += 1
         is_new = used.computes_names and not self._computes_names
         if is_new or not self.user_names.issuperset(used.attributes):
             self._computes_names |= used.computes_names
@@ -126,8 +129,6 @@ class Catalog:
             value = vars(builtins).get(name)
             if callable(value) and (effect := irreversible.possible_effect(value, frozenset())):
                 return effect
-        if used.may_write_through_data:
-            return "a write through `.data`"
         for name in sorted(used.imports):
             if name not in sys.modules:
                 return f"the module {name}, which is not imported yet"
@@ -204,11 +205,11 @@ class Catalog:
             return Walk.HASHED | self._reported_if_effect(kind)
         if issubclass(kind, (*ARRAY_TYPES, *GENERATOR_TYPES, logging.Logger)):
             return Walk.REPORTED
-        if irreversible.is_channel(kind) or is_opaque(kind):
-            return Walk.REPORTED
         if issubclass(kind, (*_HOLDERS, *_WEAK_PROXIES)):
             is_callable = issubclass(kind, functools.partial | types.BuiltinMethodType)
             return Walk.PARTS | Walk.ALL_ATTRIBUTES | (Walk.REPORTED if is_callable else 0)
+        if irreversible.is_channel(kind) or is_opaque(kind):
+            return Walk.REPORTED
         if issubclass(kind, threading.local):
             return traits & ~Walk.ATTRIBUTES | Walk.PARTS
         if issubclass(kind, set | frozenset | deque):
@@ -245,7 +246,9 @@ class Catalog:
                 return {"referent": value.__repr__.__self__}
             return {}
         if kind is contextvars.ContextVar:
-            return {"value": value.get(None)}
+            with suppress(LookupError):
+                return {"value": value.get()}
+            return {}
         if kind is types.MappingProxyType:
             return dict(value)
         if issubclass(kind, threading.local):

@@ -19,6 +19,7 @@ from .origin import Origin, origin_of_class, origin_of_code
 _PLAIN = {int, float, complex, bool, str, bytes, type(None)}
 _UNSET: Any = object()
 _DEEPEST = 8
+_MARKS = ("__", *_torch.COMPILER_MARKS)  # attributes that Python and torch add as caches
 
 
 @dataclass
@@ -45,7 +46,9 @@ class Difference:
             )
             return
         self._before, self._now = dict(zip(*saved, strict=True)), dict(zip(*current, strict=True))
-        is_reordered = self._kind is RecordKind.dict and saved[0] != current[0]
+        is_instance = self._kind is RecordKind.attributes and type(self._owner) is not ModuleType
+        self._has_order = is_instance or self._kind is RecordKind.dict
+        is_reordered = self._has_order and saved[0] != current[0]
         is_reordered = is_reordered and self._before.keys() == self._now.keys()
         for key in self._before | self._now:
             old, new = self._before.get(key, _UNSET), self._now.get(key, _UNSET)
@@ -53,6 +56,8 @@ class Difference:
                 continue
             if not self._is_left_alone(key, old, new):
                 self.keys.append(key)
+                if self._kind is RecordKind.tensor and isinstance(new, dict):
+                    self._now[key] = dict(new)  # torch keeps the table, so it is emptied instead
             elif new is _UNSET:
                 del self._before[key]
             else:
@@ -66,7 +71,7 @@ class Difference:
         if self._kind is RecordKind.parts and key == "referent":
             return True
         is_lazy = old is _UNSET and self._kind is not RecordKind.dict
-        if is_lazy and (issubclass(type(new), ModuleType) or str(key).startswith("__")):
+        if is_lazy and (issubclass(type(new), ModuleType) or str(key).startswith(_MARKS)):
             return True
         is_sharded = _torch.is_shard(old) and isinstance(new, nn.Parameter)
         is_sharded |= _torch.is_shard(new) and isinstance(old, nn.Parameter)
@@ -106,7 +111,7 @@ class Difference:
             base: Any = next(kind for kind in (list, deque, set) if isinstance(container, kind))
             base.clear(container)
             (set.update if base is set else base.extend)(container, contents)
-        elif self._kind is RecordKind.dict:
+        elif self._has_order:
             base = OrderedDict if isinstance(container, OrderedDict) else dict
             if [*base.keys(container)] != [*contents]:
                 base.clear(container)
@@ -121,7 +126,7 @@ class Difference:
         if kind is RecordKind.tensor:
             _torch.put_tensor_field(container, key, None if value is _UNSET else value)
         elif isinstance(container, contextvars.ContextVar):
-            container.set(value)
+            container.set(None if value is _UNSET else value)  # only its token could unset it
         elif isinstance(container, dict | threading.local):
             table = container if isinstance(container, dict) else vars(container)
             if value is _UNSET:
@@ -201,7 +206,7 @@ def _summary(
         return "tensor"
     if issubclass(kind, np.ndarray):
         return value.shape, value.tobytes()
-    if value in walk or issubclass(kind, type | ModuleType):
+    if walk.record_of(value) >= 0 or issubclass(kind, type | ModuleType):
         return id(value)
     if id(value) in seen or depth > _DEEPEST:
         return kind.__name__

@@ -18,7 +18,10 @@ _MUTED_MODULES = (
     *("torch._inductor.runtime.triton_heuristics", "torch._logging", "triton", "traceback"),
 )
 # The parts of torch whose input and output is asked for. That of the others is a cache.
-_TORCH_WITH_EFFECTS = ("torch.serialization", "torch.distributed", "torch.utils", "torch.optim")
+_TORCH_WITH_EFFECTS = (
+    *("torch.serialization", "torch.distributed", "torch.utils", "torch.optim", "torch.random"),
+    *("torch.cuda.random", "torch._compile", "torch._dynamo.eval_frame"),
+)
 _TORCH_CALLING_USERS = ("torch.nn.modules", "torch.autograd", "torch._tensor", "torch.amp")
 _MODE_METHODS = ("__torch_dispatch__", "__torch_function__")
 _SEEDING = ("manual_seed", "seed")
@@ -29,6 +32,7 @@ class Watched(Protocol):
 
     def before_code(self, frame: FrameType, origin: Origin) -> str: ...
     def note_input(self, description: str) -> None: ...
+    def note_seeding(self, description: str) -> None: ...
 
 
 class Guard:
@@ -41,6 +45,11 @@ class Guard:
         self._hook = CallHook()
         _torch.never_compile(Guard._on_code)
         _torch.never_compile(Guard._on_builtin)
+
+    @property
+    def seconds(self) -> float:
+        """That looking at new functions has taken."""
+        return self._hook.seconds
 
     def start(self) -> None:
         self._hook.start(self._on_code, self._on_builtin)
@@ -92,9 +101,6 @@ class Guard:
         if effect := irreversible.function_effect(module, name):
             self._report_unless_ours(effect, frame)
             return CallVerdict.ask_again
-        if (module, name) == ("os", "__getitem__"):
-            self._note_input("the environment was read", frame)
-            return CallVerdict.ask_again
         if module.startswith("torch"):
             self._watched.before_code(frame, Origin.RUNTIME)
         return CallVerdict.harmless
@@ -103,9 +109,9 @@ class Guard:
         if effect := irreversible.builtin_effect(function):
             self._report_unless_ours(effect, frame)
         elif irreversible.is_unrepeatable(function):
-            self._note_input(f"{function.__name__}() was called", frame)
+            _note(self._watched.note_input, f"a call of {function.__name__}()", frame)
         elif function.__name__ in _SEEDING and irreversible.builtin_home(function) == "torch._C":
-            self._note_input("a generator of torch's was seeded", frame)
+            _note(self._watched.note_seeding, "a generator of torch's was seeded", frame)
         else:
             return CallVerdict.harmless
         return CallVerdict.ask_again
@@ -114,10 +120,11 @@ class Guard:
         if caller := _caller(frame):
             self.report(f"{effect}, in {describe_line(caller)}")
 
-    def _note_input(self, description: str, frame: FrameType) -> None:
-        caller = _caller(frame)
-        if caller and origin_of_frame(caller) is not Origin.FRAMEWORK:
-            self._watched.note_input(f"{description}, in {describe_line(caller)}")
+
+def _note(note: Callable[[str], None], description: str, frame: FrameType) -> None:
+    caller = _caller(frame)
+    if caller and origin_of_frame(caller) is not Origin.FRAMEWORK:
+        note(f"{description}, in {describe_line(caller)}")
 
 
 def _caller(start: FrameType) -> FrameType | None:
@@ -127,7 +134,7 @@ def _caller(start: FrameType) -> FrameType | None:
         module = module_of(frame)
         if module.startswith(_TORCH_CALLING_USERS):  # a layer or a backward pass has asked
             return frame if module_of(start).startswith("torch.distributed") else None
-        is_asked_for = module.startswith((*_TORCH_WITH_EFFECTS, "torch.random"))
+        is_asked_for = module.startswith(_TORCH_WITH_EFFECTS)
         if is_parallel_wrapper(module) or (module.startswith("torch") and not is_asked_for):
             return None
         frame = frame.f_back

@@ -10,6 +10,7 @@ from collections.abc import Set
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch.optim import Optimizer
 
 from .origin import Origin, origin_of_class, origin_of_module
@@ -120,7 +121,7 @@ def possible_effect(value: Any, names: Set[str]) -> str:
     kind = type(value)
     if kind in (BuiltinFunctionType, MethodDescriptorType):
         return builtin_effect(value)
-    if kind is FunctionType or issubclass(kind, type):
+    if kind in (FunctionType, type(np.save)) or issubclass(kind, type):
         module, name = str(value.__module__), value.__name__
         origin = origin_of_module(module)
         if _listed(_LEADING_TO_EFFECTS, module, name) or module.startswith(_RECORDERS):

@@ -1,6 +1,7 @@
 """The state that a function can reach, saved so that a call of it can be undone."""
 
 import functools
+import os
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +18,7 @@ from .._core import Error, ReachLevel, Walk, format_size
 from . import irreversible
 from .bytecode import names_of
 from .catalog import ARRAY_TYPES, Catalog, is_opaque
-from .containers import Change, differences, name_in, place_of
+from .containers import Change, Difference, differences, name_in, place_of
 from .generators import GENERATOR_TYPES, GeneratorState, default_generators
 from .guard import Guard, functions_of
 from .origin import Origin
@@ -32,8 +33,10 @@ _MOST_REMEMBERED = 1 << 16
 class StateTracker:
     """Takes snapshots, and remembers from one to the next what it has learned of the code."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, caller_watches_data: bool = False) -> None:
         self.device = device
+        #: Otherwise, code that may write through `.data` has to run under a dispatch mode.
+        self.caller_watches_data = caller_watches_data
         self.catalog = Catalog()
         self.written_tensors: set[int] = set()
         #: Functions that have run although no name led to them.
@@ -54,7 +57,11 @@ class Snapshot:
         #: The first irreversible thing that has happened under a guard.
         self.irreversible = ""
         self._tracker, self._catalog = tracker, tracker.catalog
-        self._input = ""
+        #: The first thing read under a guard that a second call would find changed: a clock.
+        self.unrepeatable_input = ""
+        #: What its guards have taken.
+        self.guard_seconds = 0.0
+        self._seeding = ""
         self._arrays: dict[int, tuple[Any, Any, str]] = {}
         self._array_digest = 0
         self._possible_effect = ""
@@ -62,7 +69,6 @@ class Snapshot:
         self._reported = 0
         self._covered: set[int] = set()  # ids of the user's code whose variables are saved
         self._covered_count = 0
-        self._is_watching_tensors = False
         with _torch.unobserved():
             self._generators = GeneratorState(generators)
             self._walk = self._walk_from(roots)
@@ -78,6 +84,8 @@ class Snapshot:
                 walk.add(root, ReachLevel.user)
             for root in (*_torch.global_module_hooks(), *(hidden or ())):
                 walk.add(root, ReachLevel.named)
+            if self._catalog.reads_environment:
+                walk.add(vars(os.environ)["_data"], ReachLevel.named)
             if names.generation == generation:
                 return walk
 
@@ -101,7 +109,7 @@ class Snapshot:
             return
         size_bytes = value.nbytes if is_numpy else memoryview(value).nbytes
         if size_bytes <= (_MOST_ARRAY_BYTES if level >= ReachLevel.named else SMALL_BYTES):
-            copy = np.array(value) if is_numpy else value[:]
+            copy = _copy_array(value)
             self._arrays[id(value)] = value, copy, name_in(self._walk, parent, key)
             if level >= ReachLevel.named:
                 self._array_digest += zlib.crc32(_raw(copy))
@@ -131,6 +139,13 @@ class Snapshot:
         for value, level, parent, key in self._walk.reported:
             if level == ReachLevel.user and (effect := self._catalog.possible_effect(value)):
                 return f"{effect}, through {name_in(self._walk, parent, key)}"
+        return self._possible_write_through_data()
+
+    def _possible_write_through_data(self) -> str:
+        is_named = "data" in self._catalog.user_names and not self._tracker.caller_watches_data
+        for code in self._walk.codes if is_named else ():
+            if names_of(code).may_write_through_data:
+                return f"a write through `.data`, in {code.co_filename}:{code.co_firstlineno}"
         return ""
 
     @property
@@ -155,8 +170,8 @@ class Snapshot:
         `on_irreversible` is called before the first effect that `restore` could not undo.
         It may raise to prevent the effect. If it returns, the watching ends."""
         # A write through `.data` has no version to show it.
-        watch_tensors |= any(names_of(code).may_write_through_data for code in self._walk.codes)
-        self._is_watching_tensors = watch_tensors
+        watch_tensors |= bool(self._possible_write_through_data())
+        self._tensors.is_watched = watch_tensors
 
         def report(description: str) -> None:
             on_irreversible(description)
@@ -169,6 +184,7 @@ class Snapshot:
             try:
                 yield
             finally:
+                self.guard_seconds += guard.seconds
                 if not guard.stop() and not self.irreversible:
                     self.irreversible = "a profiler that was started within the call"
 
@@ -195,7 +211,8 @@ class Snapshot:
         if origin is not Origin.USER:
             return ""
         used = names_of(code)
-        if used.may_write_through_data and not self._is_watching_tensors:
+        is_data_watched = self._tensors.is_watched or self._tracker.caller_watches_data
+        if used.may_write_through_data and not is_data_watched:
             return "a write through `.data`"
         for name, effect in self._unobservable.items():
             if not name or name in used.variables or name in used.attributes:
@@ -209,7 +226,10 @@ class Snapshot:
         return id(code) in self._covered
 
     def note_input(self, description: str) -> None:
-        self._input = self._input or description
+        self.unrepeatable_input = self.unrepeatable_input or description
+
+    def note_seeding(self, description: str) -> None:
+        self._seeding = self._seeding or description
 
     def before_write(self, tensor: Tensor) -> None:
         """Copies a tensor that is about to be written in place, unless it has a copy."""
@@ -220,40 +240,90 @@ class Snapshot:
         with _torch.unobserved():
             found = [change for changed in differences(self._walk) for change in changed.changes()]
             written = {id(tensor): tensor for tensor in self._tensors.written()}
-            places = self._places() if written else {}
-            for key, tensor in written.items():
-                place = place_of(self._walk, places[key]) if key in places else "an older tensor"
-                found.append(Change(place, 0, [tensor]))
+            for tensor in written.values():
+                found.append(Change(self.place_of(tensor) or "an older tensor", 0, [tensor]))
         for value, copy, place in self._arrays.values():
             if (contents := _raw(value)) != _raw(copy):
                 found.append(Change(f"the array {place}", hash(contents)))
         return found
 
-    def _places(self) -> dict[int, int]:
-        return {id(tensor): index for index, tensor in self._walk.tensors(0, only_buffers=False)}
+    def place_of(self, value: Any) -> str:
+        """Where the code finds it, for people. Empty if the code cannot reach it."""
+        index = self._walk.record_of(value)
+        return place_of(self._walk, index) if index >= 0 else ""
 
     def generators_moved(self) -> str:
         """What the call has drawn or read that neither torch's generators nor `digest` cover."""
-        return self._generators.moved() or self._input
+        return self._generators.moved() or self._seeding or self.unrepeatable_input
 
     def restore(self, generators: bool = True) -> None:
         with _torch.unobserved():
             lost = self._tensors.uncopied_writes()
-            for difference in reversed(differences(self._walk)):
-                difference.undo()
+            self._undo()
             self._tensors.restore()
-            for value, copy, _ in reversed(self._arrays.values()):
-                if _raw(value) != _raw(copy):
-                    value[... if isinstance(value, np.ndarray) else slice(None)] = copy
+            self._walk.written(accept=True)
+            _put_arrays([(value, copy) for value, copy, _ in self._arrays.values()])
             if generators:
                 self._generators.restore()
             if lost:
-                place = place_of(self._walk, self._places()[id(lost[0])])
+                place = self.place_of(lost[0])
                 raise Error(
                     f"The call cannot be undone: it wrote in place to {place} "
                     f"({format_size(lost[0].numel() * lost[0].itemsize)}), which no earlier call "
                     "did, so there was no copy. From now on it is copied before each call."
                 )
+
+    def _undo(self) -> list[Difference]:
+        found = differences(self._walk)
+        for difference in reversed(found):
+            difference.undo()
+        return found
+
+    def uncopied(self) -> list[Tensor]:
+        """The reachable tensors whose values it does not have."""
+        found = self._walk.tensors(0, only_buffers=False)
+        return [tensor for _, tensor in found if id(tensor) not in self._tensors.copied]
+
+    def copy(self, tensors: list[Tensor]) -> list[Tensor]:
+        """As they are now. Returns those that it could copy."""
+        with _torch.unobserved():
+            dense = [tensor for tensor in tensors if _torch.is_dense(tensor) and tensor.numel()]
+            self._tensors.copy_together(dense)
+        return dense
+
+    def cannot_rewind(self) -> str:
+        """A tensor that has been written in place, and has no copy or a new history."""
+        with _torch.unobserved():
+            for tensor in self._tensors.new_versions():
+                if id(tensor) not in self._tensors.copied or not tensor.is_leaf:
+                    return self.place_of(tensor)
+        return ""
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Everything is as it was at the snapshot. Afterwards it is as it is now, whatever has
+        changed meanwhile. The caller checks the tensors that are `uncopied`."""
+        with _torch.unobserved():
+            generators, tensors = self.generator_state(), self._tensors.as_they_are_now()
+            arrays = [(value, _copy_array(value)) for value, _, _ in self._arrays.values()]
+            versioned = [tensor for tensor in tensors.copied_tensors() if not tensor.is_inference()]
+            versions = [*map(_torch.version, versioned)]
+            undone = self._undo()
+        try:
+            with _torch.unobserved():
+                self._tensors.restore()
+                self._generators.restore()
+                _put_arrays([(value, copy) for value, copy, _ in self._arrays.values()])
+            yield
+        finally:
+            with _torch.unobserved():
+                self._undo()
+                for difference in undone:
+                    difference.redo()
+                tensors.restore()
+                _torch.set_versions(versioned, versions)
+                generators.restore()
+                _put_arrays(arrays)
 
     def restore_generators(self) -> None:
         with _torch.unobserved():
@@ -263,6 +333,16 @@ class Snapshot:
         """Of the same generators, as they are now."""
         with _torch.unobserved():
             return GeneratorState(self._generators.generators)
+
+
+def _copy_array(values: Any) -> Any:
+    return np.array(values) if isinstance(values, np.ndarray) else values[:]
+
+
+def _put_arrays(copies: list[tuple[Any, Any]]) -> None:
+    for values, copy in reversed(copies):
+        if _raw(values) != _raw(copy):
+            values[... if isinstance(values, np.ndarray) else slice(None)] = copy
 
 
 def _raw(values: Any) -> bytes:

@@ -12,6 +12,8 @@ from .._core import Walk
 
 # Smaller tensors are always copied, since BatchNorm changes its own without a new version.
 SMALL_BYTES = 1 << 20
+# Of one that requires a gradient, such as a running total of losses.
+_SMALL_ACTIVATION_BYTES = 4 << 10
 
 
 class _Batch:
@@ -68,6 +70,7 @@ class TensorCopies:
         self._batches: list[_Batch] = []
         self._copies: list[_Copy] = []
         self.copied: set[int] = set()  # ids of tensors
+        self.is_watched = False  # `before_write` is called for every write
         self._seen_written: dict[int, Tensor] = {}
         self._by_storage: dict[int, list[Tensor]] | None = None
         self._whole_storages: set[int] = set()
@@ -81,18 +84,40 @@ class TensorCopies:
         if assigns_data:
             self._data = self._data or _torch.DataAliases()
             self._data.add(tensor for _, tensor in walk.tensors(0, only_buffers=False))
-        alike = defaultdict(list)
+        small = []
         for index, tensor in walk.tensors(first, only_buffers=True):
-            if _torch.is_dense(tensor) and 0 < tensor.nbytes <= SMALL_BYTES:
-                alike[tensor.dtype, tensor.device].append(tensor)
-                self.copied.add(id(tensor))
-            elif self._place(index) in self._written_before:
+            most_bytes = _SMALL_ACTIVATION_BYTES if tensor.requires_grad else SMALL_BYTES
+            if _torch.is_dense(tensor) and 0 < tensor.nbytes <= most_bytes:
+                small.append(tensor)
+            elif self._written_before and self._place(index) in self._written_before:
                 self._copy(tensor)
-        self._batches += map(_Batch, alike.values())
+        self.copy_together(small)
         if self._written_before:
             for _, tensor in walk.tensors(first, only_buffers=False):
                 if id(tensor) in self._written_before:
                     self._copy(tensor)
+
+    def copy_together(self, tensors: list[Tensor]) -> None:
+        alike = defaultdict(list)
+        for tensor in tensors:
+            alike[tensor.dtype, tensor.device].append(tensor)
+        self._batches += map(_Batch, alike.values())
+        self.copied.update(map(id, tensors))
+
+    def as_they_are_now(self) -> "TensorCopies":
+        """Copies of the same tensors."""
+        now = TensorCopies(self._walk, self._written_before)
+        now.copy_together([tensor for batch in self._batches for tensor in batch.tensors])
+        for copy in self._copies:
+            now._copy(copy.owner)
+        if self._data:
+            now._data = _torch.DataAliases()
+            now._data.add(self._data.tensors)
+        return now
+
+    def copied_tensors(self) -> list[Tensor]:
+        small = (tensor for batch in self._batches for tensor in batch.tensors)
+        return [*small, *(copy.owner for copy in self._copies)]
 
     def _place(self, index: int) -> int:
         """A buffer that is replaced in each step is known by where it is."""
@@ -138,23 +163,25 @@ class TensorCopies:
     def _remember(self, tensor: Tensor) -> None:
         self._written_before.add(id(tensor))
         if not isinstance(tensor, torch.nn.Parameter):
-            records = self._walk.tensors(0, only_buffers=True)
-            self._written_before.update(self._place(i) for i, known in records if known is tensor)
+            self._written_before.add(self._place(self._walk.record_of(tensor)))
 
-    def _new_versions(self, accept: bool) -> list[Tensor]:
-        return [self._walk.describe(index)[1] for index in self._walk.written(accept)]
+    def new_versions(self) -> list[Tensor]:
+        return [self._walk.describe(index)[1] for index in self._walk.written(accept=False)]
 
     def written(self) -> Iterator[Tensor]:
         """Some may come twice."""
         yield from self._seen_written.values()
-        yield from self._new_versions(accept=False)
+        yield from self.new_versions()
         yield from self._data.assigned() if self._data else ()
         for batch in self._batches:
             yield from (tensor for tensor, _ in batch.differing())
 
     def uncopied_writes(self) -> list[Tensor]:
         """From now on, these are copied."""
-        lost = [tensor for tensor in self._new_versions(False) if id(tensor) not in self.copied]
+        safe = self.copied
+        if self.is_watched and self._data:  # no write to their old memory has gone unseen
+            safe = safe | {*map(id, self._data.assigned())}
+        lost = [tensor for tensor in self.new_versions() if id(tensor) not in safe]
         for tensor in lost:
             self._remember(tensor)
         return lost
@@ -168,7 +195,6 @@ class TensorCopies:
             _torch.data_of(copy.target).copy_(copy.values)
         for batch in reversed(self._batches):
             batch.restore()
-        self._walk.written(accept=True)
         self._seen_written.clear()
         self._whole_storages.clear()
 

@@ -133,10 +133,12 @@ class _WatchedData:
     def __get__(self, tensor: Tensor | None, kind: Any = None) -> Any:
         if tensor is None:
             return DATA_DESCRIPTOR  # which is what subclasses compare their `func` with
-        for watcher in _watchers_here() if _data_watchers else ():
-            if (alias := watcher.get_data(tensor)) is not None:
-                return alias
-        return data_of(tensor)
+        aliases = (watcher.get_data(tensor) for watcher in _watchers_here())
+        alias = next((alias for alias in aliases if alias is not None), None)
+        alias = data_of(tensor) if alias is None else alias
+        for listener in data_listeners or ():
+            listener.after_access(tensor, alias)
+        return alias
 
     def __set__(self, tensor: Tensor, value: Tensor) -> None:
         for listener in data_listeners or ():

@@ -1,5 +1,6 @@
 """Where tensors and modules keep their state, for saving it and putting it back."""
 
+import ctypes
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -18,6 +19,7 @@ MODULE_TABLES_UNUSED_IN_A_STEP = frozenset(
     name for name in _ALL_MODULE_TABLES if "state_dict" in name or "persistent" in name
 )
 MODULE_TABLES = frozenset(_ALL_MODULE_TABLES - MODULE_TABLES_UNUSED_IN_A_STEP)
+COMPILER_MARKS = ("_dynamo", "_is_torch_compile")
 _GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _GLOBAL_HOOK_TABLES = [getattr(nn.modules.module, f"_global_{name}") for name in _GLOBAL_HOOKS]
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
@@ -34,16 +36,17 @@ def put_tensor_field(tensor: Tensor, name: str, value: Any) -> None:
             tensor.requires_grad = value
         elif not value and tensor._base is None:
             tensor.detach_()
-    elif value is None and (hooks := getattr(tensor, name)):
+    elif (hooks := getattr(tensor, name)) is not None:
         hooks.clear()
+        hooks.update(value or {})
 
 
 def is_dense(tensor: Tensor) -> bool:
     """It has memory of its own, in which no element lies twice."""
-    return _is_plain(tensor) and (tensor.is_contiguous() or 0 not in tensor.stride())
+    return is_plain(tensor) and (tensor.is_contiguous() or 0 not in tensor.stride())
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
@@ -57,7 +60,7 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for value in inner if isinstance(value, Tensor) for part in plain_parts(value)]
-    if not _is_plain(tensor) or (tensor.numel() and not tensor.data_ptr()):
+    if not is_plain(tensor) or (tensor.numel() and not tensor.data_ptr()):
         return []
     alias = data_of(tensor)
     for dim, stride in enumerate(alias.stride()):
@@ -72,7 +75,7 @@ def memory_id(tensor: Tensor) -> int:
 
 
 def extent(tensor: Tensor) -> tuple[Any, ...]:
-    if not _is_plain(tensor):
+    if not is_plain(tensor):
         return (id(tensor),)
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
@@ -103,18 +106,71 @@ def is_generated_by_dynamo(code: CodeType) -> bool:
     )
 
 
-class DataAliases:
+def version_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares its version, and not its memory."""
+    with torch.inference_mode(tensor.is_inference()):
+        counter = tensor.detach()
+        assign_data(counter, tensor.new_empty(0))
+    return counter
+
+
+def set_versions(tensors: list[Tensor], versions: list[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+def host_bytes(chunk: Tensor) -> bytes:
+    """Of contiguous bytes. Unlike `numpy()`, it leaves the storage resizable."""
+    on_host = chunk.cpu()
+    return ctypes.string_at(on_host.data_ptr(), on_host.numel())
+
+
+def has_other_owners(tensor: Tensor) -> bool:
+    """A view, or an alias from `.data`, shares its storage."""
+    if type(tensor) is not nn.Parameter or not has_storage(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    ours = sum(listener.has_alias_of(tensor) for listener in data_listeners or ())
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2 + ours)
+
+
+class DataListener:
+    """It is told of uses of `.data` while it lives, as long as `data_patch` is held."""
+
+    def __init__(self) -> None:
+        data_listeners.add(self)
+
+    def after_access(self, tensor: Tensor, alias: Tensor) -> None:
+        pass
+
+    def before_assignment(self, tensor: Tensor) -> None:
+        pass
+
+    def before_move(self, tensor: Tensor, value: Tensor) -> None:
+        """By `set_data`."""
+
+    def has_alias_of(self, tensor: Tensor) -> bool:
+        return False
+
+
+class DataAliases(DataListener):
     """The memory that tensors had before code assigned to their `.data`, which runs no operator.
     Where vramgov moves a tensor, the new memory takes the place of the old."""
 
     def __init__(self) -> None:
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
         self._assigned: set[int] = set()  # although vramgov carries it out
-        data_listeners.add(self)
+        super().__init__()
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._aliases.values()]
+
+    def has_alias_of(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._aliases
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if id(tensor) not in self._aliases and _is_plain(tensor):
+            if id(tensor) not in self._aliases and is_plain(tensor):
                 self._aliases[id(tensor)] = tensor, data_of(tensor)
 
     def before_assignment(self, tensor: Tensor) -> None:
