@@ -1,20 +1,25 @@
 """Savings for the user's own loop."""
 
+import weakref
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from . import _arguments, _compact
-from ._adapters.wrapped_model import WrappedModel, compacted
 from ._core import InvalidInput
+from ._engine.wrapped_model import WrappedModel, compacted
 from ._savings.executor import executor_of, take_over
 from ._savings.host_budget import Folder, read_host_budget
 from ._savings.summary import Plan, summarise
 from .policy import Size, read_budget
 
 M = TypeVar("M", bound=nn.Module)
+
+_waiting: "weakref.WeakKeyDictionary[nn.Module, RemovableHandle]" = weakref.WeakKeyDictionary()
 
 
 def wrap(
@@ -32,14 +37,17 @@ def wrap(
     With no budget it takes those that add at most about a third to the time, and "min" takes all
     that help. Wrapping again changes the budget. See docs/wrap.md.
     """
+    wanted, host = read_budget(budget), read_host_budget(host_budget, spill_dir)
+    if isinstance(model, nn.Module) and _is_lazy(model):
+        options = {"host_budget": host_budget, "spill_dir": spill_dir, "compact": compact}
+        _wrap_once_sized(model, optimizer, budget, device=device, **options)
+        return model
     _arguments.check_training(model, optimizer, None, None, None)
-    wanted = read_budget(budget)
     if compact and optimizer is None:
         raise InvalidInput(
             "compact=True needs the optimizer: wrap(model, optimizer, compact=True)."
         )
     wrapper = _wrapper_of(model)
-    host = read_host_budget(host_budget, spill_dir)
     if wrapper is not None and host_budget is None and spill_dir is None:
         host = wrapper.host
     if (
@@ -68,6 +76,7 @@ def unwrap(model: M) -> M:
     """Takes the savings off, lifts the budget, and puts every tensor on the device."""
     if wrapper := _wrapper_of(model):
         wrapper.close()
+    _stop_waiting(model)
     if model in compacted:
         take_over(model)
         _compact.undo_compact(model, compacted[model]())
@@ -79,6 +88,27 @@ def plan_of(model: nn.Module) -> Plan | None:
     """The savings that a wrapped or governed model uses; nothing before they have been planned."""
     executor = executor_of(model)
     return summarise(executor) if executor else None
+
+
+def _is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
+
+
+def _wrap_once_sized(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Lazy parameters get their sizes in the first forward pass, which has no savings."""
+
+    def after_forward(module: nn.Module, *_: object) -> None:
+        if module in _waiting and not _is_lazy(module):
+            _stop_waiting(module)
+            wrap(module, *args, **kwargs)
+
+    _stop_waiting(model)
+    _waiting[model] = model.register_forward_hook(after_forward)
+
+
+def _stop_waiting(model: nn.Module) -> None:
+    if handle := _waiting.pop(model, None):
+        handle.remove()
 
 
 def _wrapper_of(model: Any) -> WrappedModel | None:

@@ -2,8 +2,7 @@
 autograd's entry point is the only place where its failure can be seen."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Protocol
 
 from .. import _torch
@@ -30,19 +29,16 @@ def listen(listener: Listener) -> Callable[[], None]:
     return stop
 
 
-@contextmanager
-def _reporting() -> Iterator[None]:
-    listeners = [] if _torch.in_backward() else [*_listeners]
+def _report(error: BaseException | None) -> None:
+    if _torch.in_backward():
+        return
+    if error is not None:
+        _torch.finish_contexts(error)
     try:
-        yield
-    except BaseException as error:
-        for listener in listeners:
+        for listener in [*_listeners]:
             listener.after_backward(error)
-        raise
     finally:
         eviction.stop_if_idle()
-    for listener in listeners:
-        listener.after_backward(None)
 
 
-_patch = _torch.around_backward(_reporting, eviction.before_backward)
+_patch = _torch.report_backward(eviction.before_backward, _report)

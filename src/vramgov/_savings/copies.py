@@ -14,7 +14,7 @@ from .._core import Home
 from .._memory.transfers import to_device
 from .._torch.layout import layout_of
 from .delivery import GradientRoute
-from .held import Held
+from .held import Held, OffloadQueue
 from .mover import Mover
 from .stash import Stash
 from .weights import Weights
@@ -28,6 +28,7 @@ class Copies:
         self.stash: Callable[[], Stash | None] = lambda: None  # the survey's
         self.users = 0  # forward passes under way; without one, attributes are the parameters
         self.is_watched = False  # by a governor, which must see where each tensor comes from
+        self.offload_queue = OffloadQueue()
         self._weights = weights
         self._current: dict[Tensor, tuple[Tensor, Held]] = {}
         self.writes = Writes(weights, mover, self.on_device, self._forget)
@@ -53,7 +54,8 @@ class Copies:
         wants_gradient = parameter.requires_grad and torch.is_grad_enabled()
         if copy is None or (wants_gradient and not copy.requires_grad):
             held = held or self._fetched_ahead(parameter) or self._held_for(parameter)
-            copy = self._device_copy(parameter, held)
+            with _torch.outside_transforms():
+                copy = self._device_copy(parameter, held)
             self.used(held)
             self._order.append(parameter)
             self._current[parameter] = copy, held
@@ -108,8 +110,16 @@ class Copies:
         try:
             with self.in_use():
                 yield
+            self.offload_queue.flush()
         finally:
             self.survey = survey
+
+    def reset(self) -> None:
+        """After a pass that may have ended anywhere."""
+        self.users = 0
+        _torch.watch_data(self.writes, False)
+        self.drop()
+        self.expect([])
 
     def begin_forward(self) -> None:
         """It will likely use the weights in the order that the last one did."""
@@ -185,7 +195,7 @@ class Copies:
     def _note_write(self, held: Held) -> None:
         """The host's writes would race with copies of the weight, so it stays on the device."""
         assert held.source is not None
-        self._weights.group_of[held.source].is_movable = False
+        self._weights.group_of[held.source].may_move = False
 
     def _fetch_ahead(self, position: int) -> None:
         for due in self.mover.schedule.use(position):

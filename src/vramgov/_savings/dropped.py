@@ -12,8 +12,9 @@ from .. import _torch
 from .._state import SMALL_BYTES
 from .._torch.layout import layout_of
 from .copies import Copies
-from .held import LEAST_MOVED_BYTES, Held, Saved
+from .held import LEAST_MOVED_BYTES, Held
 from .recompute import Call, as_it_is
+from .saved import Saved
 from .stash import Stash
 
 

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ from .mover import Mover
 from .passes import Owner, Passes
 from .sizes import Sizes
 from .slices import Slicer
-from .stash import Stash
+from .stash import ProfileRequest, Stash
 from .table import Table
 from .weights import Weights
 
@@ -40,13 +39,9 @@ class Profile:
     planner: _core.Planner
     visits: list[BlockCall]
     staying: list[int]  # the groups of weights that could not be offloaded
+    room_bytes: int
+    is_partial: bool  # memory seemed ample, so some savings were not measured
     is_outdated: bool = False  # a step has called a block that it does not know
-
-
-class _ProfileRequest(NamedTuple):
-    keeps_weights: bool
-    on_end: Callable[[Profile], None]
-    on_failure: Callable[[], None]
 
 
 class PlanExecutor:
@@ -81,7 +76,8 @@ class PlanExecutor:
         self.plan: _core.SavingsPlan | None = None
         self.orders = Orders()
         self._traits = Traits(output_layers(model))
-        self._request: _ProfileRequest | None = None
+        self._request: ProfileRequest | None = None
+        self._on_profile: Callable[[Profile], None] | None = None
         self._profiled: set[Tensor] = set()  # parameters that were trained in a measured step
         self._last_covered: list[Tensor] = []  # found among those; tensors hash slowly
         self._installed = ExitStack()
@@ -121,6 +117,7 @@ class PlanExecutor:
         self._installed.enter_context(closing(HostBudget(self.device)))
         self._installed.callback(backward.listen(self.passes))
         self._installed.callback(_torch.data_patch.hold(self))
+        self._installed.callback(_torch.transforms_patch.hold(self))
         if self.mover.on_gpu:
             self._installed.callback(_torch.scaler_patch.hold(self))
 
@@ -162,6 +159,7 @@ class PlanExecutor:
 
     def leave_device(self) -> None:
         """As far as the lower tier has room."""
+        self.weights.check_aliases()
         self.weights.settle(self.sizes.homes_away())
         self._drop_plan()
 
@@ -176,24 +174,20 @@ class PlanExecutor:
         self.weights.adopt_away()
         if not keeps_weights:
             self.leave_device()
-        for group in self.weights.groups:
-            for one in group.parameters if group.home is Home.device else ():
-                self.weights.move(one, away=False)
+        self.weights.bring_the_rest()
         for table in map(_torch.buffer_table, self.model.modules()):
             table.update(
                 {name: one.to(self.device) for name, one in table.items() if one is not None}
             )
 
-    def begin_profile(
-        self, keeps_weights: bool, on_end: Callable[[Profile], None], on_failure: Callable[[], None]
-    ) -> None:
-        """The next iteration is measured. `on_failure` is called if it runs out of memory."""
+    def begin_profile(self, request: ProfileRequest, on_end: Callable[[Profile], None]) -> None:
+        """The next iteration is measured."""
         self.passes.abandon_iteration()
-        if keeps_weights:
+        if request.keeps_weights:
             self._drop_plan()
         else:
             self.leave_device()
-        self.profile, self._request = None, _ProfileRequest(keeps_weights, on_end, on_failure)
+        self.profile, self._request, self._on_profile = None, request, on_end
 
     def end_profile(self) -> None:
         self.passes.abandon_iteration()
@@ -290,8 +284,9 @@ class PlanExecutor:
                 self.sizes,
                 self.mover,
                 self._memory,
+                self._copies.offload_queue,
                 twins,
-                request.on_failure,
+                request,
             )
             self.passes.peak_meter, self._copies.stash = stash.peak_meter, weakref.ref(stash)
             survey = _core.Profiler(self.sizes.groups(), stash.peak_meter)
@@ -299,21 +294,25 @@ class PlanExecutor:
         on_end = partial(self._end_iteration, request, len(self.passes.blocks))
         return Iteration(self.orders, self._copies, self._traits, survey, stash, on_end)
 
-    def _end_iteration(
-        self, request: _ProfileRequest | None, blocks: int, ended: Iteration
-    ) -> None:
+    def _end_iteration(self, request: ProfileRequest | None, blocks: int, ended: Iteration) -> None:
         if ended.survey is None:
             if self.profile and self.plan and not self.orders.keeping.keys() >= {*ended.visits}:
                 self.profile.is_outdated = True
-        elif request is not None and request is self._request:
-            staying = self._staying_now()
-            for group in staying:
-                ended.survey.must_stay(group)
-            planner = _core.Planner(ended.survey.finish(dryrun.active()))
-            self.profile = Profile(planner, ended.visits, staying, len(self.passes.blocks) > blocks)
+        elif request is not None and request is self._request and self._on_profile:
+            for group in self.weights.groups:
+                if not (group.is_movable and request.streams_weights):
+                    ended.survey.must_stay(group.index)
+            self.profile = Profile(
+                _core.Planner(ended.survey.finish(dryrun.active())),
+                ended.visits,
+                self._staying_now(),
+                self.room_bytes,
+                is_partial=ended.has_skipped_savings or not request.streams_weights,
+                is_outdated=len(self.passes.blocks) > blocks,
+            )
             self._profiled.update(self.weights.trained)
             self._request = None
-            request.on_end(self.profile)
+            self._on_profile(self.profile)
         self.passes.abandon_iteration()
         self.mover.tier.end_step()
 

@@ -1,4 +1,4 @@
-"""What autograd saves for the backward pass, wherever it waits."""
+"""The storages that autograd has saved for the backward pass, wherever they wait."""
 
 import weakref
 from collections.abc import Callable
@@ -8,34 +8,34 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._torch.layout import Layout, layout_of
+from .._torch.layout import Layout
 from .mover import Mover, Ready
 
 LEAST_MOVED_BYTES = 64 << 10
 
 
 class Parked(Protocol):
-    """A survey's copy of a storage, on the device."""
+    """A profiled step's copy of a storage, on the device."""
 
     tensor: Tensor
 
 
 class Held:
-    """One storage, on the device, in the lower tier or in both."""
+    """One storage, on the device, in host memory or in both."""
 
     def __init__(self, mover: Mover, size_bytes: int) -> None:
         self._mover = mover
         self.size_bytes = size_bytes
-        self.version = 0
-        self.base: Callable[[], Tensor | None] = lambda: None  # whose version that is
+        self.version = 0  # of the tensor that it is a snapshot of
         self.position = -1  # in the order of fetching
-        self.number = -1  # in a survey
+        self.number = -1  # in a profile
         self.source: Tensor | None = None  # the parameter, if this is a copy of its weights
         self.whole: Callable[[], Tensor | None] = lambda: None  # the tensor that stands for it
         self.on_fetch: Callable[[], None] | None = None
         self.on_arrival: Callable[[torch.UntypedStorage], object] | None = None
         self.on_gradient: Callable[[], None] | None = None
         self.recompute: Callable[[], None] | None = None  # brings it back if it was dropped
+        self._snapshot_of: Callable[[], Tensor | None] | None = None
         self._parked: Parked | None = None
         self._device: torch.UntypedStorage | None = None
         self._original: Callable[[], torch.UntypedStorage | None] = lambda: None
@@ -53,13 +53,42 @@ class Held:
     def is_away(self) -> bool:
         return self._device is None and self._original() is None
 
+    @property
+    def is_shared(self) -> bool:
+        """Some tensor still has the storage on the device, and may be written to."""
+        return self._device is not None and _torch.count_tensors_on(self._device) > 0
+
     def keep(self, storage: torch.UntypedStorage) -> None:
         storage.vramgov_held = weakref.ref(self)  # type: ignore[attr-defined]
         self._device, self._original = storage, weakref.ref(storage)
 
+    def save(self, storage: torch.UntypedStorage) -> None:
+        """An operator has saved it, and may yet write to it, so an earlier copy is of no use."""
+        self.keep(storage)
+        if self._snapshot_of is None:
+            self.size_bytes, self._parked = storage.nbytes(), None
+            self._release_lower()
+
+    def snapshot(self, tensor: Tensor) -> None:
+        """It is about to be copied, and keeps those values although `tensor` may change."""
+        self._snapshot_of, self.version = weakref.ref(_root_of(tensor)), _torch.version(tensor)
+
+    def has_values_of(self, tensor: Tensor) -> bool:
+        # An RNN's gates share a storage, and each has a version of its own.
+        return self._snapshot_of is None or (
+            self._snapshot_of() is _root_of(tensor)
+            and self.version == _torch.version(tensor)
+            and not self._stays
+        )
+
+    def note_data_access(self, storage: torch.UntypedStorage) -> None:
+        """A write through `.data` would not reach a snapshot."""
+        if self._snapshot_of is not None:
+            self._stays, self._device = True, storage
+
     def copy_of(self, parameter: Tensor) -> None:
         self.source, self.version = parameter, _torch.version(parameter)
-        self._lower = _torch.bytes_of(parameter.untyped_storage())
+        self.follow_source()
 
     @property
     def is_stale(self) -> bool:
@@ -72,6 +101,7 @@ class Held:
         """The parameter has moved, with its values."""
         assert self.source is not None
         self._lower = _torch.bytes_of(self.source.untyped_storage())
+        self._lower.vramgov_is_internal = True  # type: ignore[attr-defined]
 
     @property
     def needs_copy(self) -> bool:
@@ -95,7 +125,7 @@ class Held:
         return _torch.bytes_of(self._device)
 
     def send(self) -> bool:
-        """False if the lower tier has no room for it."""
+        """False if host memory has no room for it."""
         source = self._parked.tensor if self._parked else self.bytes_on_device()
         lower = self._mover.try_lower_like(source, spare_bytes=self._mover.gradient_room_bytes)
         if lower is None:
@@ -113,22 +143,20 @@ class Held:
             self._device = None
 
     def drop(self, recompute: Callable[[], None]) -> None:
-        if not self._stays:
+        """One that is shared is not dropped, since recomputing would miss later writes to it."""
+        if not (self._stays or self.is_shared):
             self._release_lower()
-            self._parked, self.recompute = None, recompute
+            self._device = self._parked = None
+            self.recompute = recompute
 
     def refill(self, storage: torch.UntypedStorage) -> None:
         self._device = storage
 
-    def stay(self, storage: torch.UntypedStorage) -> None:
-        """It may be written to unseen, so a copy that was sent is of no use."""
-        self._stays, self._device = True, storage
-
     def start_fetching(self) -> None:
         self._device = self._original() if self._device is None else self._device
+        if self.recompute and self.is_dropped:
+            self.recompute()
         if self._device is None:
-            if self.recompute and self.is_dropped:
-                self.recompute()
             if self.on_fetch:
                 self.on_fetch()
             copy, self._fetched = self._fetch()
@@ -174,37 +202,42 @@ class Held:
         self._lower = self._sent = None
 
     def __del__(self) -> None:
-        self._release_lower()
+        if getattr(self, "_sent", None) or getattr(self, "_fetched", None):
+            self._release_lower()
 
 
-class Saved:
-    """One saved tensor. Under hooks autograd does not notice a write in place, so this does."""
+class OffloadQueue:
+    """Saved storages wait here until no tensor is left on them.
 
-    __slots__ = ("__weakref__", "_layout", "_source", "_tensor", "_version", "held")
+    Until then an operator, a kernel or the user's code may still write to one, with or without a
+    new version, and the backward pass must see that. Copying sooner would also free nothing.
+    """
 
-    def __init__(self, tensor: Tensor, held: Held | None) -> None:
-        self.held = held
-        self._version = _torch.version(tensor)
-        with _torch.unobserved():
-            # What is assigned to a parameter's `.data` later is what autograd would see.
-            self._source = held.source if held and held.whole() is tensor else None
-            self._tensor = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
-            if held is not None:
-                self._layout = layout_of(tensor)
-                _torch.set_data(self._tensor, tensor.new_empty(0))  # it still shares the version
+    def __init__(self) -> None:
+        self._waiting: weakref.WeakKeyDictionary[Held, Callable[[Held], None]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def unpack(self) -> Tensor:
-        held = self.held
-        if _torch.version(self._tensor) != self._version or (
-            held and held.source is not None and _torch.version(held.source) != held.version
-        ):
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation"
-            )
-        if held and self._source is not None and held.is_stale:
-            return self._source.detach().to(self._tensor.device)
-        return self._tensor if held is None else held.tensor(self._layout)
+    def add(self, held: Held, offload: Callable[[Held], None]) -> None:
+        self._waiting[held] = offload
+
+    def remove(self, held: Held) -> None:
+        self._waiting.pop(held, None)
+
+    def flush(self) -> bool:
+        """Offloads those that are no longer shared, and says whether there were any."""
+        ready = [held for held in self._waiting if not held.is_shared]
+        for held in ready:
+            if offload := self._waiting.pop(held, None):  # making room for one may flush too
+                offload(held)
+        return bool(ready)
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+
+def _root_of(tensor: Tensor) -> Tensor:
+    return tensor if (base := _torch.base(tensor)) is None else base
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -213,9 +246,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 def can_move(tensor: Tensor, device: torch.device) -> bool:
     return (
-        type(tensor) is Tensor
+        is_plain(tensor)
         and tensor.device == device
-        and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
         and not isinstance(_torch.base(tensor), nn.Parameter)
         and tensor.untyped_storage().nbytes() >= LEAST_MOVED_BYTES

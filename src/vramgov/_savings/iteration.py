@@ -19,13 +19,15 @@ from .._state import StateTracker
 from .._torch.layout import layout_of
 from .copies import Copies
 from .dropped import DroppedActivations, Packed, still_held
-from .held import Held, Saved, can_move, is_plain
+from .held import Held, can_move, is_plain
 from .logits import Head, Logits
 from .operands import DataLog, Operands
 from .recompute import Call, KnownBehaviour, NotRepeatable, rehearse
+from .saved import Saved, SavedTensors
 from .stash import Stash
 
 BlockCall = tuple[nn.Module, int]  # a block, and how often it has been called before
+_LOSS_TENSORS = 4  # of the size of the logits, that a whole cross-entropy holds at once
 _SENDING = (Keeping.offload, Keeping.recompute_from_lower)
 _RECOMPUTING = (Keeping.selective, Keeping.recompute, Keeping.recompute_from_lower)
 
@@ -105,6 +107,9 @@ class Iteration:
         self._passes: list[weakref.ref[_Pass]] = []
         self._pass = _Pass()
         self._heads: list[tuple[int, Head, Callable[[], Any], int]] = []
+        self._saved = SavedTensors()
+        self._queue = copies.offload_queue
+        self._user_hook: Any = None  # packs saved tensors, and was set around this forward pass
         self.reached: nn.Module | None = None  # by the backward pass
 
     @property
@@ -112,38 +117,59 @@ class Iteration:
         """Not if its first result was dropped without a backward pass, as in an evaluation."""
         return not self.is_over and all(one() is not None for one in self._passes[:1])
 
+    @property
+    def has_skipped_savings(self) -> bool:
+        return self._stash is not None and self._stash.has_skipped
+
     @contextmanager
     def forward(self) -> Iterator[None]:
         self._passes.append(weakref.ref(self._pass))
+        _torch.watch_data(self._saved, True)
+        hook = _torch.saving_hook()
+        is_ours = isinstance(getattr(hook, "__self__", None), Iteration)
+        self._user_hook = None if is_ours else hook
         if self._stash:
             self._stash.begin_forward()
         try:
-            if self._orders.needs_hooks:
+            if self._orders.needs_hooks and not self._user_hook:
                 with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                     yield
             else:
                 yield
+            self._queue.flush()
         finally:
-            self._pass = _Pass()
+            self._pass, self._user_hook = _Pass(), None
             self._mover.finish_sending()
             if self.survey:
                 self.survey.end_forward()
 
+    def discard(self) -> None:
+        """Frees what it has saved, whoever still holds its graph."""
+        self.is_over = True
+        _torch.watch_data(self._saved, False)
+        self._saved.discard()
+        self._heads.clear()
+        self._packed.clear()
+
     def visit(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _torch.saving_hook() not in (None, self._pack):  # the model checkpoints itself
+        is_checkpointed = _torch.saving_hook() not in (None, self._pack, self._user_hook)
+        if is_checkpointed or _torch.is_transformed():  # by the model itself
             return forward(*args, **kwargs)
+        self._queue.flush()
         visit, index = (block, self._calls[block]), len(self.visits)
         self._calls[block] += 1
         self.visits.append(visit)
         is_known = visit in self._orders.keeping
         self._keeping = self._orders.keeping.get(visit, Keeping.offload)
+        if self._user_hook:  # which must get every saved tensor, once
+            self._keeping = Keeping.keep
         if self.survey:
             self.survey.begin_visit()
 
         is_chunked = (
             visit in self._orders.chunked if is_known else block in self._traits.output_layers
         )
-        if is_chunked and self._orders.may_chunk and len(args) == 1 and type(args[0]) is Tensor:
+        if is_chunked and self._may_chunk(block, args):
             return self._lazy_logits(block, args[0], index)
         with nullcontext() if self._keeping is Keeping.keep else _without_cached_casts():
             if self.survey:
@@ -152,6 +178,7 @@ class Iteration:
                 outputs = self._recomputed(block, forward, args, kwargs)
             else:
                 outputs = forward(*args, **kwargs)
+        self._queue.flush()
         self._watch(self._pass, index, *tensors_in(outputs, into_objects=True))
         return outputs
 
@@ -160,6 +187,12 @@ class Iteration:
             self._traits.tracker = StateTracker(self._mover.device, caller_watches_data=True)
         self._data_log = self._data_log or DataLog()
         return Call(block, forward, args, kwargs, self._traits.tracker, self._data_log)
+
+    def _may_chunk(self, layer: Any, args: Any) -> bool:
+        if not self._orders.may_chunk or self._user_hook or [*map(type, args)] != [Tensor]:
+            return False
+        logits_bytes = args[0].shape[:-1].numel() * layer.out_features * max(args[0].itemsize, 4)
+        return not (self._stash and self._stash.can_skip_saving(0, _LOSS_TENSORS * logits_bytes))
 
     def _recomputed(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         writes, place, kept = self._copies.writes, len(self._needed), list[Held]()
@@ -174,7 +207,11 @@ class Iteration:
         call, writes.before = self._call(block, forward, args, kwargs), before
         known = self._traits.behaviours[self.visits[-1]]
         try:
-            outputs = call.checkpointed(self._keeping is Keeping.selective, known, again)
+            is_selective, first = (
+                self._keeping is Keeping.selective,
+                self._saved.checking_recomputed(),
+            )
+            outputs = call.checkpointed(is_selective, known, first, again)
         except NotRepeatable as effect:
             if before:
                 raise call.failure(f"it has used its weights' `.data` before {effect}") from None
@@ -208,21 +245,23 @@ class Iteration:
         began, self._packed = self._mover.clock(), []
         with call.before.guard(lambda _: None) if has_parts else nullcontext():
             outputs = call.run(*call.inputs)
+        self._queue.flush()
         survey.end_visit(self._mover.clock() - began - call.before.guard_seconds)
         found = None
         packed, self._packed = self._packed, []
         self._copies.collect_writes()
-        if has_parts and self._copies.writes.count == writes:
+        stash = self._stash
+        assert stash is not None
+        helds = still_held(packed)
+        saved_bytes = sum(held.size_bytes for held in helds)
+        is_needed = has_parts and not stash.can_skip_saving(saved_bytes)
+        if is_needed and self._copies.writes.count == writes:
             known = self._traits.behaviours[self.visits[-1]]
             found = rehearse(call, known, outputs, self._mover.clock)
         for tensor in tensors_in(call.arguments_before, into_objects=True) if found else ():
             if is_plain(tensor) and tensor.device == self._mover.device:
                 survey.is_retained(self._number(survey, tensor.untyped_storage()))
         survey.rehearsed(found or _core.Rehearsal(0, 0, 0, 0))
-        stash = self._stash
-        assert stash is not None
-        helds = still_held(packed)
-        saved_bytes = sum(held.size_bytes for held in helds)
         if not found:
             stash.require_room_for_twins(block, saved_bytes)
             return outputs
@@ -245,7 +284,9 @@ class Iteration:
             return None
         held = self._hold(tensor)[0]
         if held.source is None:
-            self._stash.put(held)
+            held.snapshot(tensor)
+            self._queue.remove(held)
+            self._stash.put_now(held)
         return held
 
     def _lazy_logits(self, layer: nn.Module, hidden: Tensor, index: int) -> Tensor:
@@ -273,6 +314,8 @@ class Iteration:
         if is_first:
             if self.survey:
                 self._check_rehearsed(self.survey)
+            self._queue.flush()
+            self._queue.clear()
             _torch.after_backward(self._end)
             self._copies.drop()
             needed = [one for held in reversed(self._needed) if (one := held()) and one.is_away]
@@ -285,6 +328,7 @@ class Iteration:
 
     def _end(self) -> None:
         self.is_over = True
+        _torch.watch_data(self._saved, False)
         self._copies.expect([])
         while self._heads:
             if head := self._close_head(*self._heads.pop())():
@@ -312,25 +356,27 @@ class Iteration:
 
     @_torch.uncompiled
     def _pack(self, tensor: Tensor) -> Saved:
+        self._queue.flush()
         held, is_new = self._hold(tensor) if can_move(tensor, self._mover.device) else (None, False)
         if self.survey and not tensor.is_nested:
             reference = weakref.ref(held) if held and is_new else None
             self._packed.append(Packed(tensor.shape, tensor.dtype, reference))
         if held is None:
-            return Saved(tensor, None)
+            return self._saved.add(tensor, None)
         if held.source is None:
             if self.survey:
                 held.number = number = self._number(self.survey, tensor.untyped_storage())
                 self.survey.saved(number)
                 held.on_fetch = partial(self.survey.fetching, number)
-            if self._keeping in _SENDING and self._stash:
-                self._stash.put(held)
-            elif self._keeping in _SENDING:
-                held.let_go()
+            # The last block call that saves a storage decides where it waits.
+            if self._keeping in _SENDING:
+                self._queue.add(held, self._stash.put_now if self._stash else Held.let_go)
+            else:
+                self._queue.remove(held)
         elif self.survey and held.number >= 0:
             self.survey.saved(held.number)
         self._needed.append(weakref.ref(held))
-        return Saved(tensor, held)
+        return self._saved.add(tensor, held)
 
     def _hold(self, tensor: Tensor) -> tuple[Held, bool]:
         """Also says whether nothing had held it before."""
@@ -338,21 +384,18 @@ class Iteration:
         held = Held.of(storage)
         if held is not None and held.source is not None:
             return held, False
-        # An RNN's gates share a storage, and each has a version of its own.
-        base = tensor if (viewed := _torch.base(tensor)) is None else viewed
-        known = held
-        if held is None or held.base() is not base or held.version != _torch.version(tensor):
+        is_new = held is None or not held.has_values_of(tensor)
+        if held is None or is_new:
             held = Held(self._mover, storage.nbytes())
-            held.base, held.version = weakref.ref(base), _torch.version(tensor)
-        # The last visit that saves a storage decides where it waits.
-        held.keep(storage)
-        return held, held is not known
+        held.save(storage)
+        return held, is_new
 
     @_torch.uncompiled
     def _unpack(self, saved: Saved) -> Tensor:
         tensor = saved.unpack()
         if not (held := saved.held):
             return tensor
+        self._queue.remove(held)
         self._copies.used(held)
         survey = self.survey
         if (

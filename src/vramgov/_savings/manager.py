@@ -15,6 +15,7 @@ from .._core import Aim, Demand
 from .._memory import Memory
 from .._memory.oom import is_out_of_memory, release_frames
 from .executor import PlanExecutor, Profile, executor_of
+from .stash import ProfileRequest
 from .summary import summarise
 
 log = logging.getLogger("vramgov")
@@ -54,6 +55,7 @@ class SavingsManager:
         self._own_loop = own_loop
         self._executor: PlanExecutor | None = None
         self._has_failed_profile = False
+        self._measures_all = False  # a partial profile has led to no plan that fits
         self.is_stranded = False  # weights are offloaded that must be on the device
 
     @property
@@ -113,6 +115,8 @@ class SavingsManager:
         profile, scaler = state.profile, state.profile_scaler
         if profile is None or not self.prepare().is_covered_by(profile):
             return True
+        if profile.is_partial and demand.room_bytes < profile.room_bytes // 2:
+            return True
         if self._own_loop:
             return scaler.is_outgrown_by(demand.elements_per_sample)
         return scaler.wants_survey(demand, state.piece_samples)
@@ -127,7 +131,16 @@ class SavingsManager:
         executor = self.engage()
         executor.room_bytes = demand.room_bytes
         keeps_weights = self._keeps_weights(demand.room_bytes, aim)
-        executor.begin_profile(keeps_weights, on_end, self.note_failed_profile)
+        sizes, may_skip = executor.sizes, keeps_weights and not self._measures_all
+        are_small = (
+            may_skip
+            and not executor.has_weights_away
+            and _core.are_weights_small(sizes.groups(), sizes.situation(demand.room_bytes))
+        )
+        request = ProfileRequest(
+            keeps_weights, not are_small, may_skip and aim is Aim.fit, self.note_failed_profile
+        )
+        executor.begin_profile(request, on_end)
 
     def note_failed_profile(self) -> None:
         """It ran out of memory, so later ones begin with the weights offloaded."""
@@ -184,6 +197,8 @@ class SavingsManager:
         plan, executor = self._best_plan(state, demand, aim), self.engage()
         is_new = state.plan is None or not plan.does_the_same_as(state.plan)
         state.plan = plan
+        if state.profile.is_partial and not plan.fits:
+            state.profile.is_outdated = self._measures_all = True
         is_plain = plan.fits and plan.saves_nothing and not self._own_loop and self.disengage()
         # A neighbour may take the memory before the weights have come back.
         move = partial(executor.follow, state.profile, plan)
@@ -195,7 +210,13 @@ class SavingsManager:
 
     def tighten(self, state: SavingsState) -> bool:
         """The plan ran out of memory, so later ones are leaner. False if it was the leanest."""
-        return state.planner is not None and state.planner.failed()
+        profile = state.profile
+        if profile is None:
+            return False
+        has_leaner = profile.planner.failed()
+        if profile.is_partial and not has_leaner:
+            profile.is_outdated = self._measures_all = True
+        return has_leaner or profile.is_partial
 
     def situation(self, state: SavingsState, demand: Demand) -> _core.Situation:
         executor, scaler = self.prepare(), state.profile_scaler

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._batch.tree import map_tensors, tensors_in
+from .._core import DoesNotFit
+from .._memory.oom import is_out_of_memory
 from .copies import Copies
 from .iteration import Iteration
 from .peak_meter import PeakMeter
@@ -48,6 +51,7 @@ class Passes:
         self._mover = copies.mover
         self._begin_iteration = begin_iteration
         self._iteration: Callable[[], Iteration | None] = lambda: None
+        self._unfinished: weakref.WeakSet[Iteration] = weakref.WeakSet()
         self._running: Iteration | None = None
         self._in_block = False
         self._last_block: nn.Module | None = None
@@ -60,14 +64,28 @@ class Passes:
                 owner.after_backward()
             return
         block = iteration.reached if iteration else None
-        if block is not None:
-            self._mover.synchronize()
-            self.abandon_iteration()
+        if not self._running:  # or it is a backward pass within this model's forward pass
+            self._in_block = False
+            self._copies.reset()
+        if block is not None or not isinstance(error, Exception):
+            self._after_failure(error)
         # A plan that saves nothing has no iterations.
         if owner and (iteration or owner.awaits_backward):
             owner.on_failure(error, block, in_backward=True)
 
     def discard_iteration(self) -> None:
+        for iteration in [*self._unfinished]:
+            iteration.discard()
+        self._unfinished.clear()
+        self._copies.offload_queue.clear()
+        self.abandon_iteration()
+
+    def _after_failure(self, error: BaseException) -> None:
+        """After an error of its own, a program may go on with the graph that it has so far."""
+        self._mover.synchronize()
+        is_short = isinstance(error, DoesNotFit) or is_out_of_memory(error, refused=True)
+        if (iteration := self._iteration()) and (is_short or not isinstance(error, Exception)):
+            iteration.discard()
         self.abandon_iteration()
 
     def abandon_iteration(self) -> None:
@@ -101,34 +119,37 @@ class Passes:
             self._in_block = False
 
     def _outermost(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not (is_recomputed := _torch.in_backward()):
-            self._weights.repair()
-            args, kwargs = self._on_device(args, kwargs)
-        trains = torch.is_grad_enabled() and not is_recomputed
-        running = self._iteration_for(args, kwargs) if trains else None
-        try:
-            if not is_recomputed:
-                self._copies.begin_forward()
+        if _torch.in_backward():  # the model checkpoints itself
             with self._copies.in_use():
-                if running is None:
-                    return self.call(module, forward, args, kwargs)
-                self._running = running
-                with running.forward():
-                    outputs = self.call(module, forward, args, kwargs)
-                if self._last_block is None:  # it uses its parts' weights without calling them
-                    self.blocks.add(module)
-                return outputs
+                return self.call(module, forward, args, kwargs)
+        thread_state = _torch.ThreadState()
+        trains = torch.is_grad_enabled() and not _torch.is_transformed()
+        self._weights.repair()
+        args, kwargs = self._on_device(args, kwargs)
+        try:
+            self._running = self._iteration_for(args, kwargs) if trains else None
+            self._copies.begin_forward()
+            with self._copies.in_use(), self._running.forward() if self._running else nullcontext():
+                outputs = self.call(module, forward, args, kwargs)
+            # It may use its parts' weights without calling them.
+            if self._running and self._last_block is None:
+                self.blocks.add(module)
+            self._end_forward()
         except BaseException as error:
+            thread_state.restore(error)
             if trains:
-                self.abandon_iteration()
-                if self.owner:
-                    self.owner.on_failure(error, self._last_block, in_backward=False)
+                self._after_failure(error)
+            self._copies.reset()
+            self._end_forward()
+            if trains and self.owner:
+                self.owner.on_failure(error, self._last_block, in_backward=False)
             raise
-        finally:
-            self._running = None
-            if not is_recomputed:
-                self._copies.expect([])
-                self._mover.finish_fetching()
+        return outputs
+
+    def _end_forward(self) -> None:
+        self._running, self._in_block = None, False
+        self._copies.expect([])
+        self._mover.finish_fetching()
 
     def _on_device(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """A model whose first weights go to the host says that it is there, so inputs may be."""
@@ -151,4 +172,5 @@ class Passes:
             self.abandon_iteration()
             if running := self._begin_iteration(tensors_in((args, kwargs))):
                 self._iteration = weakref.ref(running)
+                self._unfinished.add(running)
         return running

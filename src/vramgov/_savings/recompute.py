@@ -123,6 +123,7 @@ class Call:
         self,
         selective: bool,
         known: KnownBehaviour,
+        first: AbstractContextManager[Any],
         again: Callable[[], AbstractContextManager[Any]],
     ) -> Any:
         """Raises `NotRepeatable` if the block has to run without it."""
@@ -134,9 +135,10 @@ class Call:
             if not has_run:
                 has_run = True
                 is_known = known.repeatable_at == self.before.digest
-                if is_known and not self.before.may_be_irreversible:
-                    return self.run(*inputs)
-                return self._run_guarded(known, *inputs)
+                with first:
+                    if is_known and not self.before.may_be_irreversible:
+                        return self.run(*inputs)
+                    return self._run_guarded(known, *inputs)
             self.require_unchanged_operands()
             with self.before.rewound(), again():
                 if stops_early:

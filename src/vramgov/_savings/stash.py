@@ -6,6 +6,7 @@ therefore copied there, or "parked", and the survey's readings leave the copy ou
 
 import weakref
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +14,19 @@ from torch import Tensor, nn
 from .. import _core, _torch
 from .._memory import Memory
 from . import eviction
-from .held import Held
+from .aliases import Aliases
+from .held import Held, OffloadQueue
 from .mover import Mover
 from .peak_meter import PeakMeter
 from .sizes import Sizes
 from .weights import Group, Weights
+
+
+class ProfileRequest(NamedTuple):
+    keeps_weights: bool  # on the device, while that has room
+    streams_weights: bool  # if not, the pass uses the parameters themselves and they all stay
+    may_skip_savings: bool  # no block is run again and no loss chunked while memory is ample
+    on_failure: Callable[[], None]  # it has run out of memory
 
 
 class _Parked:
@@ -39,11 +48,15 @@ class Stash:
         sizes: Sizes,
         mover: Mover,
         memory: Memory,
+        queue: OffloadQueue,
         later_twins: dict[nn.Module, int],
-        on_failure: Callable[[], None],
+        request: ProfileRequest,
     ) -> None:
         """With `later_twins`, it refuses a step as soon as those blocks are sure not to fit."""
-        self._later_twins, self._on_failure = later_twins, on_failure
+        self._later_twins, self._on_failure = later_twins, request.on_failure
+        self._queue = queue
+        self._may_skip = request.may_skip_savings
+        self.has_skipped = False  # a saving was not measured, since memory seemed ample
         self.policy = policy
         self.peak_meter = PeakMeter(memory)
         self._weights, self._sizes, self._mover, self._memory = weights, sizes, mover, memory
@@ -56,7 +69,7 @@ class Stash:
         self._receiving: Tensor | None = None  # the last of those
         self._is_stuck = False  # nothing could be evicted
         self._is_open = True
-        for group in weights.groups:
+        for group in weights.groups if request.streams_weights else ():
             group.is_parked = group.is_movable and group.home is _core.Home.device
 
     def begin_forward(self) -> None:
@@ -68,6 +81,11 @@ class Stash:
         eviction.stop(self)
 
     def put(self, held: Held) -> None:
+        """Once no tensor shares its storage any more."""
+        self._queue.add(held, self.put_now)
+        self._queue.flush()
+
+    def put_now(self, held: Held) -> None:
         if held.needs_copy and (self._keeps(held.size_bytes) or not held.send()):
             held.park(eviction.retrying(lambda: _Parked(held.bytes_on_device(), self.peak_meter)))
             self._activations[held] = None
@@ -78,6 +96,13 @@ class Stash:
         if not self._mover.is_lower(tensor) and self._keeps(tensor.nbytes):
             return _torch.data_of(tensor).clone()
         return self._mover.copy_aside(tensor)
+
+    def can_skip_saving(self, block_bytes: int = 0, other_bytes: int = 0) -> bool:
+        """If each block to come saves `block_bytes`, and `other_bytes` are needed besides."""
+        allocated_bytes = self._allocated_bytes()
+        skips = self._may_skip and self.policy.is_ample(block_bytes, other_bytes, allocated_bytes)
+        self.has_skipped |= skips
+        return skips
 
     def should_recompute(self, saved_bytes: int) -> bool:
         return self.policy.recomputes(
@@ -126,6 +151,8 @@ class Stash:
 
     def evict(self, is_urgent: bool) -> bool:
         """Half of the activations, the oldest first, or else half of the weights."""
+        if self._queue.flush():
+            return True
         with self.peak_meter.unseen(), torch.inference_mode(False), torch.no_grad():
             parked = [held for held in self._activations if held.is_parked]
             sent = [held for held in parked[: (len(parked) + 1) // 2] if held.send()]
@@ -148,10 +175,12 @@ class Stash:
             and home is not _core.Home.device
             and self._can_leave(group, is_urgent)
         ]
+        aliases = Aliases(self._mover.on_gpu)
+        leaving = [group for group in leaving if self._weights.can_leave(group, aliases)]
         current = [held for held in self._weight_copies if not held.is_stale]
         for group in leaving[len(leaving) // 2 :]:
             group.is_parked = False
-            self._weights.move_group(group, _core.Home.streamed)
+            self._weights.move_group(group, _core.Home.streamed, aliases)
             self._moved_after_use.update(filter(self._is_in_graph, group.parameters))
         for held in current:
             held.follow_source()

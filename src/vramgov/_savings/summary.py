@@ -88,7 +88,7 @@ def summarise(executor: PlanExecutor) -> Plan | None:
     ]
     by_kind = defaultdict(list)
     for what, block, cost in entries:
-        if what:
+        if what and block in names:  # or it has been taken out of the model
             by_kind[what].append((names[block] or "the model", cost))
     savings = [
         Saving(

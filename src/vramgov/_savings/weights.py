@@ -5,6 +5,7 @@ During a forward pass, a module's attribute gives a copy on the device instead.
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _torch
+from .. import _signals, _torch
 from .._core import Home, InvalidInput
 from .._state.attributes import Contents
+from .aliases import Aliases
 from .held import LEAST_MOVED_BYTES
 from .mover import Mover
 
@@ -29,8 +31,13 @@ class Group:
     block: nn.Module | None  # none for all the rest, which stays on the device
     parameters: list[nn.Parameter] = field(default_factory=list)
     home: Home = Home.device
-    is_movable: bool = False
+    may_move: bool = False  # false once a forward pass has written to it
+    is_aliased: bool = False  # by something that could not follow it
     is_parked: bool = False  # it is on the device, and a survey streams it from there
+
+    @property
+    def is_movable(self) -> bool:
+        return self.may_move and not self.is_aliased
 
     @property
     def is_copied(self) -> bool:
@@ -69,11 +76,12 @@ class Weights:
             for one in Contents(model.modules()).tensors
             if type(one) is Tensor and _torch.has_storage(one)
         }
-        stay.update(
-            one for one in model.parameters() if _is_plain(one) and _torch.storage_id(one) in viewed
-        )
+        plain = [*filter(_is_plain, model.parameters())]
+        users = Counter(map(_torch.storage_id, plain))  # weights may be tied through `.data`
+        viewed.update(storage for storage, count in users.items() if count > 1)
+        stay.update(weight for weight in plain if _torch.storage_id(weight) in viewed)
         for block in blocks:
-            group = Group(len(self.groups), block, is_movable=True)
+            group = Group(len(self.groups), block, may_move=True)
             for one in block.parameters():
                 is_free = one not in self.group_of and one not in stay and _is_plain(one)
                 if is_free and (not one.requires_grad or can_step(one)):
@@ -118,25 +126,41 @@ class Weights:
             if one.layout is torch.strided and one.device == device and not is_lower(one)
         )
 
+    def can_leave(self, group: Group, aliases: Aliases) -> bool:
+        """Notes whether some alias keeps it on the device."""
+        if group.may_move and group.home is Home.device:
+            tensors = (tensor for weight in group.parameters for tensor in self._moving(weight))
+            placed = (tensor for tensor in tensors if self._is_on_device(tensor))
+            group.is_aliased = not all(map(aliases.can_follow, placed))
+        return group.is_movable
+
+    def check_aliases(self) -> None:
+        aliases = Aliases(self._mover.on_gpu)
+        for group in self.groups:
+            self.can_leave(group, aliases)
+
     def settle(self, homes: list[Home]) -> None:
-        """What leaves goes first, to make room, unless the lower tier needs room first."""
+        """What leaves goes first, to make room, unless host memory needs room first."""
+        aliases = Aliases(self._mover.on_gpu)
         moves = [
-            pair for pair in zip(self.groups, homes, strict=True) if pair[0].home is not pair[1]
+            (group, home)
+            for group, home in zip(self.groups, homes, strict=True)
+            if home is not group.home and (home is Home.device or self.can_leave(group, aliases))
         ]
         returning = [group for group, home in moves if home is Home.device]
         self._mover.synchronize()
         for group, home in (pair for pair in moves if pair[1] is not Home.device):
             while returning and self._mover.tier.room_bytes(0) < self._bytes_to_send(group):
-                self.move_group(returning.pop(), Home.device)
-            self.move_group(group, home)
+                self.move_group(returning.pop(), Home.device, aliases)
+            self.move_group(group, home, aliases)
         for group in returning:
-            self.move_group(group, Home.device)
+            self.move_group(group, Home.device, aliases)
 
-    def move_group(self, group: Group, home: Home) -> None:
+    def move_group(self, group: Group, home: Home, aliases: Aliases) -> None:
         if home is not Home.device:
             group.home = home  # even if only some of it has left
         for parameter in group.parameters:
-            self.move(parameter, home is not Home.device)
+            self._move(parameter, home is not Home.device, aliases)
         group.home = home
 
     def _bytes_to_send(self, group: Group) -> int:
@@ -144,12 +168,18 @@ class Weights:
         return sum(tensor.nbytes for tensor in tensors if not self._mover.is_in_tier(tensor))
 
     def adopt_away(self) -> None:
-        """Notes the groups that another saver has left in the lower tier."""
+        """Notes the groups that another executor has left offloaded."""
+        aliases = Aliases(self._mover.on_gpu)
         for group in self.groups:
             if group.is_movable and all(map(self._mover.is_in_tier, group.parameters)):
-                for one in group.parameters:
-                    self.move(one, away=True)
-                group.home = Home.streamed
+                self.move_group(group, Home.streamed, aliases)
+
+    def bring_the_rest(self) -> None:
+        """To the device, where a group that is not offloaded belongs."""
+        aliases = Aliases(self._mover.on_gpu)
+        for group in self.groups:
+            if group.home is Home.device:
+                self.move_group(group, Home.device, aliases)
 
     def repair(self) -> None:
         """`model.to()` moves parameters, or makes new tensors for them."""
@@ -163,29 +193,49 @@ class Weights:
                 f"{self._mover.device}. Move it first, or pass device= to wrap or the Governor."
             )
         for group in self.groups:
-            for one in group.parameters if group.home is not Home.device else ():
-                if not self._mover.is_lower(one):
-                    self.move(one, away=True)
+            if group.home is not Home.device and not all(
+                map(self._mover.is_lower, group.parameters)
+            ):
+                aliases = Aliases(self._mover.on_gpu)
+                group.is_aliased = not all(map(aliases.can_follow, group.parameters))
+                self.move_group(group, Home.device if group.is_aliased else group.home, aliases)
 
-    def move(self, parameter: Tensor, away: bool) -> None:
-        """All or nothing."""
-        state = self.state_of(parameter)
-        keys = [key for key, one in state.items() if getattr(one, "shape", None) == parameter.shape]
-        data = self._moved(_torch.data_of(parameter), away)
-        gradient = None if parameter.grad is None else self._moved(parameter.grad, away)
-        moved = {key: self._moved(state[key], away) for key in keys}
-        self._mover.synchronize()
-        parameter.grad = None
-        _torch.set_data(parameter, data)
-        parameter.grad = gradient
-        state.update(moved)
+    def _moving(self, parameter: Tensor) -> list[Tensor]:
+        """It, its gradient, and the optimizer's state of its shape."""
+        tensors = (
+            tensor for tensor in self.tensors_of(parameter) if tensor.shape == parameter.shape
+        )
+        return [*{id(tensor): tensor for tensor in tensors}.values()]
+
+    def _is_on_device(self, tensor: Tensor) -> bool:
+        return tensor.device == self._mover.device and not self._mover.is_lower(tensor)
+
+    def _move(self, parameter: Tensor, away: bool, aliases: Aliases) -> None:
+        """All or nothing. The tensors stay the same objects, and their aliases follow."""
+        mover, moves = self._mover, []
+        for tensor in self._moving(parameter):
+            # From another device, it leaves its aliases behind as it would in `model.to()`.
+            is_ours = tensor.device == mover.device or mover.is_in_tier(tensor)
+            # On the CPU an offloaded tensor can be used where it is.
+            if is_ours and not (mover.on_gpu or aliases.can_follow(tensor)):
+                continue
+            data = _torch.data_of(tensor)
+            if (copy := self._moved(data, away)) is not data:
+                moves.append((tensor, copy, is_ours))
+            del data  # or it would count as an alias
+        mover.synchronize()
+        with _signals.uninterruptible():
+            for tensor, copy, is_ours in moves:
+                if is_ours:
+                    aliases.repoint(tensor, copy)
+                else:
+                    _torch.set_data(tensor, copy)
         self.moves += 1
 
     def _moved(self, tensor: Tensor, away: bool) -> Tensor:
         mover = self._mover
         if not away:
-            is_there = tensor.device == mover.device and not mover.is_lower(tensor)
-            return tensor if is_there else tensor.to(mover.device, copy=True)
+            return tensor if self._is_on_device(tensor) else tensor.to(mover.device, copy=True)
         if tensor.is_cpu:
             return tensor if mover.is_in_tier(tensor) else mover.copy_to_lower(tensor)
         mover.send(tensor, lower := mover.lower_like(tensor, is_lasting=True))

@@ -63,8 +63,6 @@ class Writes:
     def get_data(self, tensor: Tensor) -> Tensor | None:
         parameter = self._parameter_behind(tensor)
         if parameter is None:
-            if (held := _held(tensor)) and held.source is None:  # a saved activation
-                held.stay(tensor.untyped_storage())
             return None
         self._foresee(parameter)
         if tensor is parameter:
@@ -147,7 +145,7 @@ class Writes:
 
     def _note(self, parameter: Tensor) -> None:
         self.count += 1
-        self._weights.group_of[parameter].is_movable = False
+        self._weights.group_of[parameter].may_move = False
 
     def _parameter_behind(self, tensor: Tensor) -> Any:
         known = self._weights.group_of

@@ -15,4 +15,5 @@ from .ranks import *  # noqa: F403
 from .sharding import *  # noqa: F403
 from .state import *  # noqa: F403
 from .tensors import *  # noqa: F403
+from .thread_state import *  # noqa: F403
 from .training import *  # noqa: F403

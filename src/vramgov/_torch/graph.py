@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 _SAVED_NAMES: WeakKeyDictionary[type, list[str]] = WeakKeyDictionary()
@@ -12,6 +13,11 @@ _SAVED_NAMES: WeakKeyDictionary[type, list[str]] = WeakKeyDictionary()
 def node_order(node: Any) -> int:
     """Nodes that a thread made later have higher numbers."""
     return int(node._sequence_nr())
+
+
+def latest_node_order() -> int:
+    """That of the node which this thread has made last."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def tensors_saved_by(node: Any) -> Iterator[Tensor]:

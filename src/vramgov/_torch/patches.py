@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import _MultiDeviceReplicator
 
 from .tensors import DATA_DESCRIPTOR, assign_data, data_listeners, data_of
+from .training import saved_tensor_hooks
 
 _INHERITED = object()
 
@@ -70,23 +71,60 @@ class Patch:
         self._replacement = None
 
 
-def around_backward(
-    context: Callable[[], AbstractContextManager[Any]],
-    on_inputs: Callable[[list[Tensor]], None] | None = None,
-) -> Patch:
-    """Every backward pass runs in a new `context()`, whose function modes reach its threads. Before
-    that, `on_inputs` gets the tensors whose gradients are asked for by name."""
+def around_backward(context: Callable[[], AbstractContextManager[Any]]) -> Patch:
+    """Every backward pass runs in a new `context()`, whose function modes reach its threads."""
 
     def replace(run: Callable[..., Any]) -> Callable[..., Any]:
         def run_inside(*args: Any, **kwargs: Any) -> Any:
-            if on_inputs and len(args) > 4 and args[4]:
-                on_inputs([value for value in args[4] if isinstance(value, Tensor)])
             with context():
                 return run(*args, **kwargs)
 
         return run_inside
 
     return Patch(torch.autograd, "_engine_run_backward", replace)
+
+
+def report_backward(
+    before: Callable[[list[Tensor]], None], after: Callable[[BaseException | None], None]
+) -> Patch:
+    """`before` gets the tensors whose gradients are asked for by name, and `after` any error."""
+
+    def replace(run: Callable[..., Any]) -> Callable[..., Any]:
+        def run_and_report(*args: Any, **kwargs: Any) -> Any:
+            try:
+                if len(args) > 4 and args[4]:
+                    before([value for value in args[4] if isinstance(value, Tensor)])
+                result = run(*args, **kwargs)
+                after(None)
+            except BaseException as error:
+                after(error)
+                raise
+            return result
+
+        return run_and_report
+
+    return Patch(torch.autograd, "_engine_run_backward", replace)
+
+
+def _lift_hooks_first(disable: Callable[[str], Any]) -> Callable[[str], Any]:
+    @contextmanager
+    def lift_and_disable(message: str) -> Iterator[None]:
+        lifted = []
+        try:
+            while hooks := saved_tensor_hooks():
+                lifted.append(hooks)
+                torch._C._autograd._pop_saved_tensors_default_hooks()
+            with disable(message):
+                yield
+        finally:
+            for hooks in reversed(lifted):
+                torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+    return lift_and_disable
+
+
+#: `torch.func.grad` and its kin refuse to run under saved-tensor hooks, which savings set.
+transforms_patch = Patch(torch.autograd.graph, "disable_saved_tensors_hooks", _lift_hooks_first)
 
 
 def _wait_after(replicate: Callable[[Any, torch.device], Tensor]) -> Callable[..., Tensor]:

@@ -24,6 +24,16 @@ def storage_address(value: Tensor | torch.UntypedStorage) -> int:
     return int(value._cdata)
 
 
+def count_tensors_on(storage: torch.UntypedStorage) -> int:
+    """Also those that only torch's C++ holds."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """By a transform of `torch.func`."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def version(tensor: Tensor) -> int:
     """Rises with every write in place that autograd is told of."""
     return 0 if tensor.is_inference() else tensor._version

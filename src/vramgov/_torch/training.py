@@ -1,12 +1,13 @@
 """Autograd and optimizers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 _HOOKS, _LATE_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
@@ -93,10 +94,30 @@ def in_backward() -> bool:
     return backward_pass_id() != -1
 
 
+def saved_tensor_hooks() -> Any:
+    """The innermost pair that packs and unpacks what autograd saves, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def saving_hook() -> Any:
-    """The function that packs what autograd saves, if one is set."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks and hooks[0]
+    return (hooks := saved_tensor_hooks()) and hooks[0]
+
+
+def is_transformed() -> bool:
+    """Whether the code runs under `torch.func`, or is being traced or exported."""
+    return (
+        torch._C._functorch.maybe_current_level() is not None
+        or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+        or torch._C._get_tracing_state() is not None
+        or torch.compiler.is_exporting()
+    )
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Hides those of `torch.func`."""
+    if torch._C._functorch.maybe_current_level() is None:
+        return nullcontext()
+    return temporarily_clear_interpreter_stack()
 
 
 def after_backward(function: Callable[[], None]) -> None:

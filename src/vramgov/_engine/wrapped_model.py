@@ -3,6 +3,7 @@
 import gc
 import logging
 import weakref
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +54,7 @@ class WrappedModel:
         self._inputs: list[Tensor] = []  # of the last iteration, without their values
         self._without_gradient: list[Tensor] = []  # when it began
         self._awaits_backward = False
+        self._spilling = ExitStack()  # open during a planned step
         self._limit = Limit(self._memory, None, stands=True)
         self._close_limit = weakref.finalize(self, self._limit.close)
         self._close_limit.atexit = False
@@ -81,6 +83,9 @@ class WrappedModel:
         self._enforce(self._budget, room)
 
     def set_budget(self, budget: Budget, host: _core.HostBudget) -> None:
+        self._spilling.close()
+        if self._state.profile and self._state.profile.is_partial and budget != self._budget:
+            self._state.profile = None
         room = self._read_room(budget)
         before, self._host_budget = self._host_budget, HostBudget(self.device, host)
         before.close()
@@ -94,13 +99,13 @@ class WrappedModel:
         self._enforce(budget, room)
 
     def close(self) -> None:
-        self._limit.rest(_core.UNLIMITED)
-        try:
-            self.executor.remove()
-        except BaseException:
-            self._savings.leave_device(self._state)
-            self._limit.rest(self._cap_bytes(self._budget))
-            raise
+        self._spilling.close()
+        with self._limit.lifted():
+            try:
+                self.executor.remove()
+            except BaseException:
+                self._savings.leave_device(self._state)
+                raise
         self._close_limit()
         self._host_budget.close()
         if self in _expanding:
@@ -122,17 +127,22 @@ class WrappedModel:
         elements = sum(tensor.numel() for tensor in inputs)
         room = self._read_room(self._budget)
         demand = Demand(1, elements, 0, self._profiling_room_bytes(room))
-        if self._savings.needs_profile(state, demand):
+        self._spilling.close()
+        if not self._savings.needs_profile(state, demand):
+            self._follow(room)
+        if self._savings.needs_profile(state, demand):  # the plan may have shown it
             state.profile = None
             self._savings.begin_profile(state, demand, self._aim, samples=1)
             self._drop_fixed_segments()
         else:
-            self._follow(room)
+            self._allow_spilling(room)
 
     def after_backward(self) -> None:
         """The pass may have been another model's, so this looks at the gradients."""
         missing = self._without_gradient
         self._awaits_backward &= bool(missing) and all(weight.grad is None for weight in missing)
+        if not self._awaits_backward:
+            self._spilling.close()
 
     @property
     def awaits_backward(self) -> bool:
@@ -141,6 +151,7 @@ class WrappedModel:
     def on_failure(self, error: BaseException, block: nn.Module | None, in_backward: bool) -> None:
         """Makes the next plan leaner, or raises `DoesNotFit` if none is and the budget is why."""
         refused_bytes = self.executor.refused_bytes()
+        self._spilling.close()
         if not is_out_of_memory(error, refused=refused_bytes > 0):
             return
         if self._state.profile is None:
@@ -171,17 +182,32 @@ class WrappedModel:
         if may_expand and (_expanding or not _torch.uses_expandable_segments()):
             _expanding.add(self)
             _torch.configure_allocator("expandable_segments:True")
-        self._limit.rest(_core.UNLIMITED)
-        if self._state.profile is not None:
-            self._follow(room)
-        elif self._memory.usage().allocated_bytes > cap_bytes:
-            self._savings.leave_device(self._state)
+        with self._limit.lifted():
+            if self._state.profile is not None:
+                self._follow(room)
+            elif self._memory.usage().allocated_bytes > cap_bytes:
+                self._savings.leave_device(self._state)
         self._limit.rest(cap_bytes)
 
     def _follow(self, room: _core.Room) -> None:
         if self._savings.follow(self._state, _demand(room), self._aim, even_if_short=True):
             self._drop_fixed_segments()
             log.info("New plan: %s.", list_savings(summarise(self.executor)) or "no savings")
+
+    def _allow_spilling(self, room: _core.Room) -> None:
+        """A planned step cannot be run again, so what it needs beyond its plan spills."""
+        cap_bytes = self._cap_bytes(self._budget)
+        if self.device.type == "cuda" or cap_bytes < _core.UNLIMITED:
+            self._spilling.callback(self._note_spill, self._memory.usage().peak_spilled_bytes)
+            self._spilling.enter_context(self._limit.scope(cap_bytes))
+            self._limit.allow_spill(min(self._limit.spill_room_bytes(), room.ceiling_bytes))
+
+    def _note_spill(self, earlier_peak_bytes: int) -> None:
+        if (peak_bytes := self._memory.usage().peak_spilled_bytes) > earlier_peak_bytes:
+            log.info("A step outgrew its plan, and %s spilled.", format_size(peak_bytes))
+            self._savings.tighten(self._state)
+            self._memory.release_cache()
+            self._memory.restart_peak()
 
     def _drop_fixed_segments(self) -> None:
         """Weights from before `wrap` leave them empty, and one small tensor would pin each."""

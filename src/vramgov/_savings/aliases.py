@@ -1,0 +1,100 @@
+"""Other tensors on the memory of a weight, a gradient or optimizer state that is about to move.
+
+`state_dict()`, `.data`, `.detach()` and views all make such aliases, and in plain PyTorch they go
+on showing the weight. So they move with it, or it stays.
+"""
+
+import gc
+import weakref
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._torch.layout import Layout, layout_of
+
+
+class Aliases:
+    """For one series of moves. It searches Python's objects once, if some storage is shared."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
+        self._by_storage: dict[int, list[weakref.ref[Tensor]]] | None = None
+
+    def of(self, tensor: Tensor) -> list[Tensor]:
+        """The tensors that overlap it."""
+        with _torch.unobserved():
+            if not _has_memory(tensor) or _torch.count_tensors_on(tensor.untyped_storage()) < 2:
+                return []
+            if self._by_storage is None:
+                self._by_storage = _find_all_tensors()
+            start, end = _span(tensor)
+            found = (alias() for alias in self._by_storage.get(_torch.storage_id(tensor), ()))
+            return [
+                alias
+                for alias in found
+                if alias is not None
+                and alias is not tensor
+                and _torch.storage_id(alias) == _torch.storage_id(tensor)
+                and _span(alias)[0] < end
+                and _span(alias)[1] > start
+            ]
+
+    def can_follow(self, tensor: Tensor) -> bool:
+        """Whether all its aliases can be pointed at a copy of it."""
+        if not (aliases := self.of(tensor)):
+            return True
+        with _torch.unobserved():
+            # numpy makes a storage fixed in size, and an array cannot be pointed elsewhere.
+            may_be_exported = tensor.is_cpu and not tensor.untyped_storage().resizable()
+            start, end = _span(tensor)
+            return (
+                end - start == tensor.nbytes
+                and not (may_be_exported and not self._on_gpu)
+                and all(
+                    type(alias) is Tensor
+                    and not (alias.is_conj() or alias.is_neg())
+                    and not (alias.grad_fn is not None and alias.is_cuda)
+                    and start <= _span(alias)[0]
+                    and _span(alias)[1] <= end
+                    and (_span(alias)[0] - start) % alias.itemsize == 0
+                    for alias in aliases
+                )
+            )
+
+    def repoint(self, tensor: Tensor, copy: Tensor) -> None:
+        """Gives `tensor` the memory of `copy`, and its aliases too if they can follow."""
+        aliases = self.of(tensor) if self.can_follow(tensor) else []
+        with _torch.unobserved():
+            shift_bytes = _span(copy)[0] - _span(tensor)[0] if aliases else 0
+            for alias in aliases:
+                if alias.is_cpu and self._on_gpu:  # an array may still point into the old memory
+                    weakref.finalize(alias, id, alias.untyped_storage()).atexit = False
+                shape, stride, _, dtype = layout_of(alias)
+                offset = (_span(alias)[0] + shift_bytes) // alias.itemsize
+                _torch.set_data(alias, Layout(shape, stride, offset, dtype).over(copy))
+        _torch.set_data(tensor, copy)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return _torch.has_storage(tensor) and not tensor.is_nested and tensor.numel() > 0
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Its first byte in its storage, and the one after its last."""
+    first = int(tensor.storage_offset())
+    last = first + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize
+
+
+def _find_all_tensors() -> dict[int, list[weakref.ref[Tensor]]]:
+    by_storage = defaultdict(list)
+    for candidate in gc.get_objects():
+        if type(candidate) not in (Tensor, torch.nn.Parameter) or _torch.is_wrapped(candidate):
+            continue
+        if _has_memory(candidate) and "vramgov_is_internal" not in vars(candidate):
+            by_storage[_torch.storage_address(candidate)].append(weakref.ref(candidate))
+    return by_storage

@@ -1,0 +1,135 @@
+"""What our saved-tensor hooks give to autograd. It behaves as a plainly saved tensor does."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from .._core import Error
+from .._torch.layout import layout_of
+from .held import Held, is_plain
+
+
+class Saved:
+    """One saved tensor. Under hooks autograd does not notice a write in place, so this does.
+
+    Its values are in `held`, or come from `recompute`, or else stay where they are.
+    """
+
+    __slots__ = (
+        *("__weakref__", "_alias", "_layout", "_node_order", "_original", "_recompute"),
+        *("_replacement", "_source", "_version", "held"),
+    )
+
+    def __init__(
+        self, tensor: Tensor, held: Held | None, recompute: Callable[[], Tensor] | None = None
+    ) -> None:
+        self.held, self._recompute = held, recompute
+        self._replacement: Tensor | None = None
+        self._original, self._node_order = weakref.ref(tensor), _torch.latest_node_order()
+        self._version = _torch.version(tensor)
+        with _torch.unobserved():
+            # What is assigned to a parameter's `.data` later is what autograd would see.
+            self._source = held.source if held and held.whole() is tensor else None
+            is_parameter = isinstance(tensor, nn.Parameter)
+            self._alias: Tensor | None = tensor if is_parameter else tensor.detach()
+            if (held or recompute) and not is_parameter:
+                self._layout = layout_of(tensor)
+                _torch.set_data(self._alias, tensor.new_empty(0))  # it still shares the version
+
+    def unpack(self) -> Tensor:
+        held, alias = self.held, self._alias
+        if alias is None:
+            raise Error(
+                "This graph is from a pass that was interrupted or ran out of memory, and vramgov "
+                "has freed its saved tensors. Run the forward pass again."
+            )
+        if _torch.version(alias) != self._version or (
+            held and held.source is not None and _torch.version(held.source) != held.version
+        ):
+            raise modified_in_place()
+        if self._replacement is not None:
+            return self._replacement
+        if held and self._source is not None and held.is_stale:
+            return self._source.detach().to(alias.device)
+        if self._recompute:
+            return self._recompute()
+        return alias if held is None else held.tensor(self._layout)
+
+    def follow_assignment(self, tensor: Tensor, value: Tensor) -> None:
+        """Of `tensor.data = value`. Autograd sees it, unless the operator saved its own output."""
+        if self._original() is not tensor or self._source is not None:
+            return
+        if tensor.grad_fn is None or _torch.node_order(tensor.grad_fn) != self._node_order:
+            self._replacement = value.detach()
+
+    def pin(self, storage: torch.UntypedStorage) -> None:
+        """Keeps the values that the forward pass has made, in place of recomputed ones."""
+        if self._replacement is None and self._alias is not None:
+            with _torch.unobserved():
+                self._replacement = self._layout.over(_torch.bytes_of(storage))
+
+    def discard(self) -> None:
+        self.held = self._alias = self._replacement = self._recompute = self._source = None
+
+
+def modified_in_place() -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        "operation"
+    )
+
+
+class SavedTensors:
+    """Those of one iteration. It is a `_torch.DataWatcher`, since `.data` changes no version."""
+
+    def __init__(self) -> None:
+        self._all: weakref.WeakSet[Saved] = weakref.WeakSet()
+        self._recomputed: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Saved]] = (
+            weakref.WeakKeyDictionary()
+        )  # by storage
+
+    def add(self, tensor: Tensor, held: Held | None) -> Saved:
+        self._all.add(saved := Saved(tensor, held))
+        return saved
+
+    @contextmanager
+    def checking_recomputed(self) -> Iterator[None]:
+        """Goes over the hooks of `torch.utils.checkpoint`, which notice no write at all."""
+        inner_pack, inner_unpack = _torch.saved_tensor_hooks()
+
+        @_torch.uncompiled
+        def pack(tensor: Tensor) -> Any:
+            packed = inner_pack(tensor)
+            if not is_plain(tensor) or tensor.is_nested or tensor.is_quantized:
+                return packed
+            self._all.add(saved := Saved(tensor, None, lambda: inner_unpack(packed)))
+            self._recomputed.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(saved)
+            return saved
+
+        def unpack(packed: Any) -> Any:
+            return packed.unpack() if type(packed) is Saved else inner_unpack(packed)
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+
+    def get_data(self, tensor: Tensor) -> None:
+        if is_plain(tensor):
+            storage = tensor.untyped_storage()
+            if held := Held.of(storage):
+                held.note_data_access(storage)
+            for saved in self._recomputed.pop(storage, ()):
+                saved.pin(storage)
+
+    def set_data(self, tensor: Tensor, value: Tensor) -> bool:
+        for saved in [] if isinstance(tensor, nn.Parameter) else [*self._all]:
+            saved.follow_assignment(tensor, value)
+        return False
+
+    def discard(self) -> None:
+        for saved in [*self._all]:
+            saved.discard()
