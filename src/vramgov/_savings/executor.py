@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from .. import _core, _torch, dryrun
 from .._core import Home, Keeping
 from .._memory import Memory
+from .._state import StateTracker
 from . import backward
 from .blocks import count_later_twins, find_blocks
 from .copies import Copies
@@ -60,12 +61,14 @@ class PlanExecutor:
         self.mover = Mover(device)
         self.slicer = Slicer(optimizer, self.mover)
         stepped = {one for group in self.slicer.groups for one in group["params"]}
+        tracker = StateTracker(device, caller_watches_data=True)
         self.weights = Weights(
             model,
             blocks,
             self.mover,
             optimizer,
             lambda one: self.slicer.can_slice and one in stepped,
+            tracker.reachable_tensors([model]),
         )
         self.sizes = Sizes(self.weights, self.slicer, self.mover, optimizer, memory)
         self._copies = Copies(self.weights, self.mover)
@@ -75,7 +78,7 @@ class PlanExecutor:
         self.profile: Profile | None = None
         self.plan: _core.SavingsPlan | None = None
         self.orders = Orders()
-        self._traits = Traits(output_layers(model))
+        self._traits = Traits(output_layers(model), tracker)
         self._request: ProfileRequest | None = None
         self._on_profile: Callable[[Profile], None] | None = None
         self._profiled: set[Tensor] = set()  # parameters that were trained in a measured step

@@ -48,7 +48,7 @@ class Traits:
     """What is known of the blocks under any plan."""
 
     output_layers: set[nn.Module]
-    tracker: StateTracker | None = None
+    tracker: StateTracker
     behaviours: dict[BlockCall, KnownBehaviour] = field(
         default_factory=lambda: defaultdict(KnownBehaviour)
     )
@@ -183,8 +183,6 @@ class Iteration:
         return outputs
 
     def _call(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Call:
-        if self._traits.tracker is None:
-            self._traits.tracker = StateTracker(self._mover.device, caller_watches_data=True)
         self._data_log = self._data_log or DataLog()
         return Call(block, forward, args, kwargs, self._traits.tracker, self._data_log)
 

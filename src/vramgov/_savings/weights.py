@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 
 from .. import _signals, _torch
 from .._core import Home, InvalidInput
-from .._state.attributes import Contents
 from .aliases import Aliases
 from .held import LEAST_MOVED_BYTES
 from .mover import Mover
@@ -53,7 +52,9 @@ class Weights:
         mover: Mover,
         optimizer: Optimizer | None,
         can_step: Callable[[Tensor], bool],
+        reachable: list[Tensor],
     ) -> None:
+        """`reachable` are the tensors that the model's code can find."""
         self._mover = mover
         self._optimizer = optimizer
         self.moves = 0
@@ -70,10 +71,10 @@ class Weights:
             if uses_data(module, in_methods=False):  # it may keep what it gets
                 near = [module, *module.children()]
                 stay.update(one for each in near for one in each.parameters(recurse=False))
-        # A view that a module keeps would not follow the weight.
+        # A forward pass would find a view of an offloaded weight in host memory.
         viewed = {
             _torch.storage_id(one)
-            for one in Contents(model.modules()).tensors
+            for one in reachable
             if type(one) is Tensor and _torch.has_storage(one)
         }
         plain = [*filter(_is_plain, model.parameters())]

@@ -49,6 +49,24 @@ class StateTracker:
         self._generators = self._generators or default_generators(self.device)
         return Snapshot(self, [*roots], self._generators)
 
+    def reachable_tensors(self, roots: Iterable[Any]) -> list[Tensor]:
+        with _torch.unobserved():
+            return [tensor for _, tensor in self.walk([*roots]).tensors(0, only_buffers=False)]
+
+    def walk(self, roots: list[Any]) -> Walk:
+        """A walk finds code, whose names may lead further."""
+        names = self.catalog.names
+        while True:
+            generation, walk = names.generation, Walk(self.catalog)
+            for root in roots:
+                walk.add(root, ReachLevel.user)
+            for root in (*_torch.global_module_hooks(), *(self.hidden_functions or ())):
+                walk.add(root, ReachLevel.named)
+            if self.catalog.reads_environment:
+                walk.add(vars(os.environ)["_data"], ReachLevel.named)
+            if names.generation == generation:
+                return walk
+
 
 class Snapshot:
     """It keeps what it has saved alive until it is dropped."""
@@ -71,23 +89,9 @@ class Snapshot:
         self._covered_count = 0
         with _torch.unobserved():
             self._generators = GeneratorState(generators)
-            self._walk = self._walk_from(roots)
+            self._walk = tracker.walk(roots)
             self._tensors = TensorCopies(self._walk, tracker.written_tensors)
             self._take_in()
-
-    def _walk_from(self, roots: list[Any]) -> Walk:
-        """A walk finds code, whose names may lead further."""
-        names, hidden = self._catalog.names, self._tracker.hidden_functions
-        while True:
-            generation, walk = names.generation, Walk(self._catalog)
-            for root in roots:
-                walk.add(root, ReachLevel.user)
-            for root in (*_torch.global_module_hooks(), *(hidden or ())):
-                walk.add(root, ReachLevel.named)
-            if self._catalog.reads_environment:
-                walk.add(vars(os.environ)["_data"], ReachLevel.named)
-            if names.generation == generation:
-                return walk
 
     def _take_in(self) -> None:
         """What the walk has found since the last call, and cannot save by itself."""
