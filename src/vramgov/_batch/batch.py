@@ -1,7 +1,8 @@
 """Cuts batches into pieces."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from enum import Enum, auto
 from operator import length_hint
 from typing import Any, NamedTuple
 
@@ -10,12 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from .. import _torch
 from .._core import InvalidInput
 from .._memory.transfers import to_device
 from ..policy import SplitFunction
 from .tree import Tree
 
 _HOW_TO_CUT = "Pass split=function to say where this batch may be cut."
+
+
+class Entry(Enum):
+    REMOVED = auto()  # from a batch that is a dictionary
 
 
 class Cut(NamedTuple):
@@ -54,7 +60,14 @@ class Batch:
     def shapes(self) -> Hashable:
         leaves = self.tree.leaves
         shapes = [(leaf.shape, leaf.dtype) for leaf in leaves if isinstance(leaf, Tensor)]
-        return *shapes, *self.listings
+        first = {id(leaves[i]): i for i in self.tensors}
+        return *shapes, *self.listings, *first.values()
+
+    @property
+    def has_aliases(self) -> bool:
+        """Whether different tensors of its share memory."""
+        tensors = {id(leaf): leaf for leaf in self.tree.leaves if isinstance(leaf, Tensor)}
+        return len({*map(_torch.memory_id, tensors.values())}) < len(tensors)
 
     @property
     def shared_leaves(self) -> list[Any]:
@@ -64,7 +77,7 @@ class Batch:
 
     def is_on(self, device: torch.device) -> bool:
         leaves = self.tree.leaves
-        return all(leaves[i].device == device for i in self.tensors)
+        return all(leaf.device == device for leaf in leaves if isinstance(leaf, Tensor))
 
     def write_back(
         self, leaves: dict[int, Tensor], entries: dict[Any, Any], device: torch.device
@@ -73,8 +86,11 @@ class Batch:
         for i, value in leaves.items():
             if self.tree.leaves[i].device == device:
                 self.tree.leaves[i].copy_(value)
-        if entries:
-            self.root.update(entries)
+        for key, value in entries.items():
+            if value is Entry.REMOVED:
+                del self.root[key]
+            else:
+                self.root[key] = value
 
     def _count_samples(self, root: Any) -> int:
         leaves = self.tree.leaves
@@ -107,8 +123,11 @@ class Batch:
     def pieces(self, cuts: Sequence[Cut]) -> Iterator[tuple[Tree, list[Any]]]:
         """The leaves of each piece, which may share memory with the batch."""
         for cut in cuts:
-            leaves = enumerate(self.tree.leaves)
-            yield self.tree, [self._cut(leaf, cut.rows, cut.widths.get(i)) for i, leaf in leaves]
+            parts: dict[int, Any] = {}  # a tensor under two keys stays one tensor
+            for i, leaf in enumerate(self.tree.leaves):
+                if id(leaf) not in parts:
+                    parts[id(leaf)] = self._cut(leaf, cut.rows, cut.widths.get(i))
+            yield self.tree, [parts[id(leaf)] for leaf in self.tree.leaves]
 
     def part(self, cut: Cut) -> "Batch":
         tree, leaves = next(self.pieces([cut]))
@@ -159,6 +178,13 @@ class CustomBatch(Batch):
     def part(self, cut: Cut) -> Batch:
         """The first `len(cut.rows)` samples."""
         return CustomBatch(self._parts(len(cut.rows))[0], self._split)
+
+
+def map_leaves(function: Callable[[Tensor], Tensor], leaves: Sequence[Any]) -> list[Any]:
+    """A tensor that occurs twice is mapped once."""
+    tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
+    mapped = {key: function(tensor) for key, tensor in tensors.items()}
+    return [mapped.get(id(leaf), leaf) for leaf in leaves]
 
 
 def _lists(leaf: Any, samples: int) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
@@ -32,6 +33,7 @@ class Tree:
         self._name = name
         self._paths: list[tuple[Hashable, ...]] = []
         self._holds_containers = False
+        self._containers: list[tuple[Any, dict[Any, Any]]] = []  # each with its children
         self._form = self._take_apart(root, ())
 
     @property
@@ -50,7 +52,25 @@ class Tree:
         if self._holds_containers:
             root, self.leaves, self._paths = self.build(leaves), [], []
             self._form = self._take_apart(root, ())
-        self.leaves = leaves
+        self.leaves, self._containers = leaves, []
+
+    def changed_containers(self) -> list[tuple[Any, dict[Any, Any]]]:
+        """Those that hold something else now, each with what it held."""
+        return [
+            (node, before)
+            for node, before in self._containers
+            if [*(now := _children_of(node, self._into_objects) or {})] != [*before]
+            or any(map(operator.is_not, now.values(), before.values()))
+        ]
+
+    def restore_containers(self) -> None:
+        for node, children in self.changed_containers():
+            if isinstance(node, list):
+                node[:] = children.values()
+            else:
+                if isinstance(node, MutableMapping):
+                    node.clear()
+                _set_children(node, children)
 
     def _take_apart(self, node: Any, path: tuple[Hashable, ...]) -> _Form:
         kind = type(node)
@@ -62,6 +82,7 @@ class Tree:
         if len(path) >= DEEPEST:
             raise InvalidInput(f"The {self._name} holds itself, or is nested over {DEEPEST} deep.")
         forms = {}
+        self._containers.append((node, dict(children)))
         for key, child in children.items():
             forms[key] = self._take_apart(child, (*path, key))
         if kind is dict or kind is tuple or kind is list:
@@ -155,9 +176,13 @@ def _rebuilt(node: Any, children: dict[Any, Any]) -> Any:
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return kind(children)
     twin = copy.copy(node)
-    for key, child in children.items():
-        if isinstance(twin, (MutableMapping, deque)):
-            twin[key] = child
-        else:
-            object.__setattr__(twin, key, child)
+    _set_children(twin, children)
     return twin
+
+
+def _set_children(node: Any, children: dict[Any, Any]) -> None:
+    for key, child in children.items():
+        if isinstance(node, (MutableMapping, deque)):
+            node[key] = child
+        else:
+            object.__setattr__(node, key, child)

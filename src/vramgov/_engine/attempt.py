@@ -165,6 +165,7 @@ class Attempt:
             self._workload.writes_batch = True
             if not self._workload.is_new:  # a first call is watched, and what it writes is copied
                 self._note_effect("it changed the batch in place for the first time")
+        self._request.batch.tree.restore_containers()
         self._snapshot.restore()
         self._restart_peak()
 
@@ -186,7 +187,7 @@ class Attempt:
                 self._enter("forward pass", part.samples, part.elements_per_sample)
                 placed = self._place(part)
                 guard = snapshot.guard(stop, watch_tensors=self._workload.is_new)
-                if (loss := function.call(part.tree, placed, guard).loss) is None:
+                if (loss := function.call_on(part.tree.build(placed), guard).loss) is None:
                     return False
                 with snapshot.guard(stop):
                     self._backward(loss, 1.0)
@@ -247,11 +248,14 @@ class Attempt:
             placed = self._place(batch)
             is_watched = workload.is_new or self._may_have_effect()
             guard = snapshot.guard(self._note_effect, workload.is_new) if is_watched else _UNWATCHED
-            returned = function.call(batch.tree, placed, guard)
+            given = batch.root if function.shares_batch else batch.tree.build(placed)
+            returned = function.call_on(given, guard)
+            if self._gradients.lazy:
+                self._gradients.refresh()
             workload.writes_batch |= self._has_written_batch()
             has_graphs = may_use_graphs and _torch.has_cuda_graphs()
             loss = returned.loss
-            if self._trains or has_graphs or returned.entries:
+            if self._trains or has_graphs:
                 returned = map_tensors(
                     Tensor, _detached_copy if has_graphs else Tensor.detach, returned
                 )
@@ -282,7 +286,7 @@ class Attempt:
         has_hooks = self._trains and bool(_torch.gradient_hooks(gradients.trained))
         hooked = gradients.trained if has_hooks else []
         # A replay would overwrite the earlier micro-batches' gradients.
-        with _torch.without_cuda_graphs(), _torch.suspended_hooks(hooked) as run_hooks:
+        with _torch.without_cuda_graphs():
             micro_batches.count(self._enter_micro_batch, passes)
             for part in micro_batches.each(passes):
                 self._enter_micro_batch(part, accumulating=part.index > 0)
@@ -291,7 +295,8 @@ class Attempt:
                     if part.index == passes - 1:
                         parallel.before_last_backward(not (widens or has_hooks or executor))
                     parallel.is_muted = part.index >= len(cuts)
-                    self._backward(loss, 1.0 if parallel.is_muted else weight)
+                    with _torch.suspended_hooks(hooked):
+                        self._backward(loss, 1.0 if parallel.is_muted else weight)
                     parallel.is_muted, loss = False, None
                 self._measure()
                 done = part.index + 1
@@ -303,7 +308,7 @@ class Attempt:
                 gradients.narrow(mover)
             if has_hooks:
                 with self._guard():
-                    run_hooks()
+                    _run_hooks(hooked)
         returned, self._written = micro_batches.result()
         return returned, [len(cut.rows) for cut in cuts], bool(plan.order)
 
@@ -337,14 +342,15 @@ class Attempt:
                     if self._workload.writes_batch:
                         self._snapshot.before_write(leaf)
                 if leaf.requires_grad and leaf.is_leaf:
-                    self._gradients.set_aside(leaf)
+                    self._gradients.note_foreign(leaf)
         return placed
 
     def _has_written_batch(self) -> bool:
         return any(_torch.version(leaf) != version for leaf, version in self._versions)
 
     def _may_have_effect(self) -> bool:
-        return not self._policy.is_repeatable or bool(self._snapshot.may_be_irreversible)
+        is_sure = self._policy.is_repeatable and not self._gradients.lazy
+        return not is_sure or bool(self._snapshot.may_be_irreversible)
 
     def _guard(self) -> AbstractContextManager[None]:
         return _UNWATCHED if self.effect else self._snapshot.guard(self._note_effect)
@@ -366,6 +372,7 @@ class Attempt:
         if workload.leaves_found_at != workload.scanned_at:
             self._gradients.find_foreign(loss)
             workload.leaves_found_at = workload.scanned_at
+        self._gradients.before_backward()
         if self._request.loss_weight != 1:
             weight = weight * self._request.loss_weight
         if trainee.scaler is not None:
@@ -407,6 +414,13 @@ class Attempt:
         self.peak_bytes = max(self.peak_bytes, usage.peak_bytes)
         self.peak_spilled_bytes = max(self.peak_spilled_bytes, usage.peak_spilled_bytes)
         self._memory.restart_peak()
+
+
+def _run_hooks(parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad = _torch.run_gradient_hooks(parameter, parameter.grad)
+            _torch.run_accumulation_hooks(parameter)
 
 
 def _detached_copy(tensor: Tensor) -> Tensor:

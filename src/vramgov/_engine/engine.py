@@ -224,7 +224,7 @@ class GradientEngine:
                 return outcome
             return outcome._replace(grad_norm=update.clip_on_ranks(self.parallel))
 
-        gradients.begin()
+        gradients.clear()
         try:
             outcome = self.parallel.run(loop.run, True, finish)
         except BaseException:

@@ -1,9 +1,10 @@
 """The gradients that a step accumulates."""
 
-from itertools import chain
+from itertools import chain, filterfalse
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _core, _torch
@@ -21,7 +22,7 @@ class Gradients:
         self._wide_sums: dict[Tensor, Tensor] = {}
         self.widened_bytes = 0  # of those on the device
         # Leaves of the loss that belong to neither. Their owners expect gradients to add up, so
-        # within a step what they had is set aside.
+        # what they have is set aside during the backward passes.
         self._foreign = WeakTensorKeyDictionary()
         self._set_aside: dict[Tensor, Tensor | None] = {}
         self.scans = 0
@@ -40,6 +41,7 @@ class Gradients:
         )
         if is_thorough:
             same = same and _core.are_identical([*self._model.parameters()], self._of_model)
+        same = same and all(map(is_lazy, self.lazy))
         stale = not same or any(parameter.requires_grad for parameter in self._frozen)
         if stale:
             self._scan()
@@ -53,9 +55,12 @@ class Gradients:
     def _scan(self) -> None:
         self.scans += 1
         self._known_groups = [[*group] for group in self._groups()]
-        self.optimized: list[Tensor] = [*chain(*self._known_groups)]
+        self.optimized: list[Tensor] = [*filterfalse(is_lazy, chain(*self._known_groups))]
         self._of_model = [*self._model.parameters()]
-        self.parameters = list(dict.fromkeys([*self._of_model, *self.optimized]))
+        everything = dict.fromkeys([*self._of_model, *self.optimized])
+        self.parameters = [*filterfalse(is_lazy, everything)]
+        #: Parameters and buffers that get their size in a call.
+        self.lazy = [*filter(is_lazy, chain(everything, self._model.buffers()))]
         for parameter in self.parameters:
             self._foreign.pop(parameter, None)
         self.trained = [parameter for parameter in self.parameters if parameter.requires_grad]
@@ -66,7 +71,7 @@ class Gradients:
         # Looking a token up costs nothing, however large the table.
         layers = [layer for layer in self._model.modules() if not isinstance(layer, nn.Embedding)]
         used = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
-        self.elements = sum(parameter.numel() for parameter in used)
+        self.elements = sum(parameter.numel() for parameter in filterfalse(is_lazy, used))
 
     def present(self) -> list[Tensor]:
         """This rank's part of each gradient there is."""
@@ -91,23 +96,22 @@ class Gradients:
             seen.add(node)
             stack.extend(child for child, _ in node.next_functions)
             if (leaf := getattr(node, "variable", None)) is not None and leaf not in ours:
-                self._foreign[leaf] = None
-                self.set_aside(leaf)
+                self.note_foreign(leaf)
 
-    def set_aside(self, leaf: Tensor) -> None:
-        if leaf not in self._set_aside:
-            self._set_aside[leaf], leaf.grad = leaf.grad, None
+    def note_foreign(self, leaf: Tensor) -> None:
+        self._foreign[leaf] = None
 
-    def begin(self) -> None:
+    def before_backward(self) -> None:
         for leaf in [*self._foreign] if len(self._foreign) else ():
-            self.set_aside(leaf)
-        self.clear()
+            if leaf not in self._set_aside:
+                self._set_aside[leaf], leaf.grad = leaf.grad, None
 
     def clear(self) -> None:
         self._wide_sums.clear()
         self.widened_bytes = 0
-        for parameter in chain(self.parameters, self._set_aside):
+        for parameter in self.parameters:
             parameter.grad = None
+        self.end()
 
     def end(self) -> dict[Tensor, Tensor]:
         """Gives foreign leaves back what they had. Returns what the step has made for them."""

@@ -20,7 +20,8 @@ def lasting_tensors(
     entries = optimizer.state.values() if optimizer else ()
     state = (value for entry in entries if isinstance(entry, dict) for value in entry.values())
     everything = chain(gradients.parameters, model.buffers(), state)
-    return (_torch.local(value) for value in everything if isinstance(value, Tensor))
+    tensors = (value for value in everything if isinstance(value, Tensor))
+    return (_torch.local(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor))
 
 
 class SpillMover:

@@ -35,7 +35,12 @@ _VOTES = {"any": False, "_is_any_true": False, "all": True, "_is_all_true": True
 _OTHER_VALUES = {"_conj", "_neg_view", "view_as_real", "view_as_complex"}
 # cuDNN's RNNs make their dropout state with these, and keep it.
 _RNN_SET_UP = {"empty", "random", "_local_scalar_dense", "_cudnn_init_dropout_state", "set"}
-_TRUSTED_FUNCTIONS = "torch.distributed.fsdp.", "transformers.", "bitsandbytes."
+# Their autograd functions pass a gradient back along the path that the forward pass took.
+_TRUSTED_MODULES = (
+    *("torch.utils.checkpoint", "torch.distributed.fsdp.", "torch.nn.parallel.distributed"),
+    *("vramgov.", "bitsandbytes.", "timm.layers.activations_me", "transformers.models.bloom."),
+    *("transformers.models.recurrent_gemma.", "transformers.models.sew_d."),
+)
 
 
 class Taint(IntFlag):
@@ -94,7 +99,7 @@ class AbstractRecorder(Recorder):
     @contextmanager
     def abstractly(self) -> Iterator[None]:
         try:
-            with _torch.abstract_run():
+            with _torch.abstract_run(), _torch.before_autograd_functions(self._require_trusted):
                 yield
         finally:
             _torch.set_is_compiling(False)
@@ -102,13 +107,13 @@ class AbstractRecorder(Recorder):
     def _dispatch(
         self, schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, Any], caller: Caller
     ) -> Any:
-        if caller.is_fsdp or (self.is_in_rnn and schema.name in _RNN_SET_UP):
-            if HollowTensor not in map(type, tensors_in((args, kwargs))):
-                return schema.op(*args, **kwargs)
+        is_set_up = caller.is_fsdp or (self.is_in_rnn and schema.name in _RNN_SET_UP)
+        if is_set_up and HollowTensor not in map(type, tensors_in((args, kwargs))):
+            return schema.op(*args, **kwargs)
         if caller.is_compiled is not self._is_compiled:
             self._is_compiled = caller.is_compiled
             _torch.set_is_compiling(caller.is_compiled)
-        self._require_plain_autograd(caller)
+        self._require_plain_saving(caller)
         try:
             call = self._begin_call(schema, args, kwargs, caller)
             if schema.name in _READS:
@@ -120,17 +125,20 @@ class AbstractRecorder(Recorder):
             if is_out_of_memory(error, refused=False):
                 self.refuse("there was no memory to trace the function")
             reason = str(error).partition("\n")[0]
+            if torch.Tag.dynamic_output_shape in schema.op.tags:  # type: ignore[attr-defined]
+                reason = "the shape of its result depends on them"
             self.refuse(f"`{schema.name}`{caller} cannot be followed without values ({reason})")
         self._end_call(call, result)
         return result
 
-    def _require_plain_autograd(self, caller: Caller) -> None:
-        function = caller.custom_function
-        if function and not function.__module__.startswith(_TRUSTED_FUNCTIONS):
+    def _require_trusted(self, function: type) -> None:
+        if not function.__module__.startswith(_TRUSTED_MODULES):
             self.refuse(
-                f"{function.__name__}{caller} has a backward pass of its own, which may mix the "
-                "samples"
+                f"{function.__name__}{self.caller()} has a backward pass of its own, which may mix "
+                "the samples"
             )
+
+    def _require_plain_saving(self, caller: Caller) -> None:
         hook = _torch.saving_hook()
         if hook is not self._outer_saving_hook and not hook.__module__.startswith("torch."):
             self.refuse(f"a hook{caller} sees what autograd saves, and may mix the samples")

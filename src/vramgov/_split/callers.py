@@ -5,7 +5,7 @@ import sys
 from enum import Enum, auto
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -24,11 +24,9 @@ class _Kind(Enum):
     FSDP = auto()
     COMPILED = auto()
     CHECKPOINT = auto()
-    CUSTOM_FUNCTION = auto()
     DROPOUT = auto()
 
 
-_NOT_CALLERS = _Kind.PLUMBING, _Kind.DISPATCH
 _kinds: dict[int, tuple[_Kind, CodeType]] = {}  # code objects are slow to hash
 
 
@@ -40,7 +38,6 @@ class Caller(NamedTuple):
     is_in_checkpoint: bool = False
     is_in_dropout: bool = False
     is_fsdp: bool = False
-    custom_function: Any = None  # the innermost autograd.Function, checkpoint's aside
 
     @property
     def place(self) -> tuple[int, object]:
@@ -53,7 +50,7 @@ class Caller(NamedTuple):
 def find_caller(entry: FrameType | None) -> Caller:
     """Reads the stack as far as `entry`, the frame that called the user's function."""
     innermost: FrameType | None = None
-    source = custom_function = None
+    source = None
     is_compiled = is_in_checkpoint = is_in_dropout = is_fsdp = has_left_module = False
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not entry:
@@ -68,8 +65,6 @@ def find_caller(entry: FrameType | None) -> Caller:
             source = source or (code.co_filename, frame.f_lineno)
         elif kind is _Kind.MODULE_CALL:
             has_left_module = True
-        elif kind is _Kind.LIBRARY or kind in _NOT_CALLERS:
-            pass
         elif kind is _Kind.FSDP:
             is_fsdp |= not has_left_module
         elif kind is _Kind.COMPILED:
@@ -78,13 +73,11 @@ def find_caller(entry: FrameType | None) -> Caller:
             is_in_checkpoint = True
         elif kind is _Kind.DROPOUT:
             is_in_dropout |= frame is innermost
-        elif not (function := frame.f_locals["cls"]).__module__.endswith("utils.checkpoint"):
-            custom_function = custom_function or function
         frame = frame.f_back
     if innermost is None:
         return Caller()
     flags = is_compiled, is_in_checkpoint, is_in_dropout, is_fsdp
-    return Caller(innermost.f_code, innermost.f_lasti, source, *flags, custom_function)
+    return Caller(innermost.f_code, innermost.f_lasti, source, *flags)
 
 
 def _classify(code: CodeType) -> _Kind:
@@ -106,8 +99,6 @@ def _classify(code: CodeType) -> _Kind:
         kind = _Kind.FSDP
     elif within == "utils/checkpoint.py":
         kind = _Kind.CHECKPOINT
-    elif within == "autograd/function.py" and name == "apply" and "cls" in code.co_varnames[:1]:
-        kind = _Kind.CUSTOM_FUNCTION
     else:
         kind = _Kind.LIBRARY
     _kinds[id(code)] = kind, code

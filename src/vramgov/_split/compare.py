@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _core, dryrun
-from .._batch.batch import Batch, Cut
+from .._batch.batch import Batch, Cut, map_leaves
 from .._memory.oom import is_out_of_memory, release_frames
 from .calls import Refusal
 from .micro_batches import MicroBatches
@@ -56,8 +56,7 @@ def _compare(
 ) -> Verdict:
     function = tracer.function
     with tracer.undone(batch), Neutral(widens), forward_only():
-        placed = function.place(batch.tree.leaves)
-        placed = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in placed]
+        placed = map_leaves(Tensor.clone, function.place(batch.tree.leaves))
         returned = function.call(batch.tree, placed)
         written = [placed[leaf] for leaf in recipe.written_leaves]
         expected = [tensor.detach() for tensor in take_apart(returned, written)[1]]

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._batch.batch import Entry, map_leaves
 from .._batch.tree import Tree
 from .._core import InvalidInput
 from .._memory.transfers import to_device
 from .._signals import interruptible
+from .calls import Refusal
 
 _AS_IT_IS = nullcontext()
 
@@ -28,33 +30,42 @@ class BatchFunction:
     device: torch.device
     trains: bool
     may_skip: bool = False  # whether a loss of None means that the batch is to be left out
-    notes_entries: bool = False
+    # Whether the batch is on the device, so that what the function does to it must last.
+    shares_batch: bool = False
 
     def place(self, leaves: Sequence[Any]) -> list[Any]:
         device = self.device
-        return [to_device(leaf, device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return map_leaves(lambda leaf: to_device(leaf, device), leaves)
 
     def call(
         self, tree: Tree, placed: Sequence[Any], watch: AbstractContextManager[Any] = _AS_IT_IS
     ) -> Returned:
+        """On new containers."""
         batch = tree.build(placed)
-        before = dict(batch) if self.notes_entries and isinstance(batch, MutableMapping) else None
+        built = Tree(batch, "batch") if self.shares_batch else None
+        returned = self.call_on(batch, watch)
+        for container, before in built.changed_containers() if built else ():
+            if container is not batch or not isinstance(batch, MutableMapping):
+                raise Refusal("the function changes a container within its batch")
+            for key in (*before, *batch):
+                if (value := batch.get(key, Entry.REMOVED)) is not before.get(key, before):
+                    returned.entries[key] = value
+        return returned
+
+    def call_on(self, batch: Any, watch: AbstractContextManager[Any]) -> Returned:
         try:
             with watch, interruptible():
                 output = self.function(batch)
         finally:
             torch.clear_autocast_cache()  # it holds casts of the weights, and their graph
-        entries = {}
-        if before is not None:
-            entries = {key: it for key, it in batch.items() if before.get(key, before) is not it}
         if not self.trains:
-            return Returned(None, output, entries)
+            return Returned(None, output, {})
         loss, extras = output, None
         if isinstance(output, tuple | list) and len(output) > 1:
             loss, extras = output[0], output[1] if len(output) == 2 else tuple(output[1:])
         if not (loss is None and self.may_skip):
             _require_loss(loss)
-        return Returned(loss, extras, entries)
+        return Returned(loss, extras, {})
 
 
 def _require_loss(loss: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._batch.batch import Batch, Cut
+from .._batch.batch import Batch, Cut, map_leaves
 from .._batch.tree import Tree
 from .._state import Snapshot
 from .calls import Refusal
@@ -101,8 +101,8 @@ class MicroBatches:
             self._snapshot.restore(generators=False)  # so that a step changes the state once
         self._has_run = True
         placed = self._function.place(part.leaves)
-        for leaf in recipe.written_leaves:
-            placed[leaf] = placed[leaf].clone()
+        if recipe.written_leaves:
+            placed = map_leaves(Tensor.clone, placed)
         share = len(cut.rows) / self._batch.samples
         hashes = self._hashes and not is_counting
         corrector = Corrector(recipe, self._whole, self._totals, cut, share, hashes)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._batch.batch import Batch
+from .._batch.batch import Batch, map_leaves
 from .._batch.tree import tensors_in
 from .._torch.hollow import HollowTensor
 from .callers import Caller, find_caller
@@ -39,10 +39,9 @@ class Recorder(_torch.DispatchMode):
 
     def place(self, leaves: list[Any], device: torch.device) -> list[Any]:
         """What the function gets for the batch's leaves."""
-        placed = list(leaves)
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor):
-                placed[index] = tensor = self._stand_in(leaf, device)
+        placed = map_leaves(lambda leaf: self._stand_in(leaf, device), leaves)
+        for index, tensor in enumerate(placed):
+            if isinstance(tensor, Tensor):
                 self.trace.leaves[view_of(tensor)] = index
                 self._note_made(tensor)
         return placed

@@ -87,6 +87,8 @@ class Splitter:
         axes: list[Axis],
     ) -> tuple[Recipe, WholeValues]:
         recipe, whole = analysis.find(tracer, batch, is_vouched=False)
+        if recipe.written_leaves and tracer.function.shares_batch and batch.has_aliases:
+            raise Refusal("the function writes to its batch, whose tensors share memory")
         traces = tracer.calls
         if axes:
             analysis.prove_trimming(tracer, batch, recipe, axes)

@@ -127,6 +127,21 @@ def _lift_hooks_first(disable: Callable[[str], Any]) -> Callable[[str], Any]:
 transforms_patch = Patch(torch.autograd.graph, "disable_saved_tensors_hooks", _lift_hooks_first)
 
 
+def before_autograd_functions(observe: Callable[[type], None]) -> AbstractContextManager[None]:
+    """`observe` gets the class of each `autograd.Function` that this thread is about to apply."""
+    thread = threading.get_ident()
+
+    def replace(initialise: Callable[..., None]) -> Callable[..., None]:
+        def observe_and_initialise(context: Any) -> None:
+            if threading.get_ident() == thread:
+                observe(context._forward_cls)
+            initialise(context)
+
+        return observe_and_initialise
+
+    return Patch(torch.autograd.function.BackwardCFunction, "__init__", replace).applied()
+
+
 def _wait_after(replicate: Callable[[Any, torch.device], Tensor]) -> Callable[..., Tensor]:
     def replicate_and_wait(self: _MultiDeviceReplicator, device: torch.device) -> Tensor:
         is_new = device not in self._per_device_tensors

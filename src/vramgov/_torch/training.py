@@ -18,29 +18,16 @@ def forget_unscaling(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimi
 
 
 @contextmanager
-def suspended_hooks(parameters: list[Tensor]) -> Iterator[Callable[[], None]]:
-    """Gives a function that runs the parameters' hooks once, on the gradients that they have."""
+def suspended_hooks(parameters: list[Tensor]) -> Iterator[None]:
     tables = [*filter(None, map(_HOOKS, parameters)), *filter(None, map(_LATE_HOOKS, parameters))]
     hooks = list(map(dict, tables))
-
-    def resume() -> None:
-        for table in tables:
-            table.update(hooks.pop(0))
-        tables.clear()
-
-    def run() -> None:
-        resume()
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad = run_gradient_hooks(parameter, parameter.grad)
-                run_accumulation_hooks(parameter)
-
     try:
         for table in tables:
             table.clear()
-        yield run
+        yield
     finally:
-        resume()
+        for table, entries in zip(tables, hooks, strict=True):
+            table.update(entries)
 
 
 @torch.no_grad()
