@@ -81,9 +81,11 @@ void Controller::learn_from(const Failure& failure, const Room& room) {
   }
 
   if (shape.samples > step_.floor_samples) {
-    // The model gets one more chance at a size near the failed one; after that, halve.
+    // The model gets one more chance at a size near the failed one; after that, halve. While it has
+    // measured nothing, any size that fits teaches more than another failure.
     const bool trust_model = ++step_.failures == 1 && !unexplained;
-    step_.most_elements = shape.elements() * (trust_model ? 0.85 : 0.5);
+    const double share = model_.empty() && !unexplained ? 0.25 : 0.5;
+    step_.most_elements = shape.elements() * (trust_model ? 0.85 : share);
   } else if (refused && usage.refused_bytes <= limit && ++step_.tries_at_floor == 1) {
     // Only fragments were in the way, and the cache has been emptied since.
   } else if (!unexplained) {

@@ -16,6 +16,13 @@ from .policy import Always, Policy, SplitFunction
 _SPLIT_MODES = ("auto", "always", "never")
 
 
+def require_sizes(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
+        raise InvalidInput(
+            "The model has lazy parameters. Run it once first, so that they get a size."
+        )
+
+
 def check_training(
     model: Any,
     optimizer: Any,
@@ -40,10 +47,6 @@ def check_training(
                 f"{type(module).__name__} is not supported here. What works on several devices is "
                 "a Governor on a whole model in DistributedDataParallel, or after fully_shard."
             )
-    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
-        raise InvalidInput(
-            "The model has lazy parameters. Run it once first, so that they get a size."
-        )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InvalidInput(
             "The model has parameters on the meta device. First give them memory with "

@@ -1,6 +1,5 @@
 """A run that can be saved on any number of ranks."""
 
-
 import torch
 import torch.distributed as dist
 from torch import nn

@@ -21,6 +21,7 @@ from support.training import (
     plain_step,
     sgd,
 )
+from support.unseen import Unseen
 
 pytestmark = also_on_both_allocators
 
@@ -133,7 +134,7 @@ def test_the_budget_holds_between_steps_until_close(model):
 
 
 def test_nothing_fits(model):
-    each, x, calls = bytes_per_sample(model), samples(32), []
+    each, x, calls = bytes_per_sample(model), samples(32), Unseen()
     before = copy.deepcopy(model.state_dict())
     with vramgov.Governor(model, sgd(model), budget=int(held_bytes() + each / 2)) as governor:
         with pytest.raises(vramgov.DoesNotFit) as raised:

@@ -30,6 +30,7 @@ from support.training import (
     sgd,
     table,
 )
+from support.unseen import Unseen
 
 pytestmark = also_on_card
 
@@ -117,7 +118,7 @@ def test_a_failed_try_draws_no_random_numbers():
         torch.manual_seed(1), random.seed(1), np.random.seed(1)
         model = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5), nn.Dropout()).double().to(DEVICE)
         model.noise = torch.Generator().manual_seed(1)
-        failures = [out_of_memory()] * fail
+        failures = Unseen(*[out_of_memory()] * fail)
 
         def loss_of(batch):
             noise = (
@@ -136,7 +137,7 @@ def test_a_failed_try_draws_no_random_numbers():
 
 
 def test_activations_are_dead_before_the_retry_without_the_collector():
-    model, held, alive = mlp(6, 7, 5), [], []
+    model, held, alive = mlp(6, 7, 5), Unseen(), Unseen()
 
     def loss_of(batch):
         alive.append(any(one() is not None for one in held))
@@ -198,7 +199,7 @@ def test_every_spelling_of_out_of_memory_is_retried_and_the_size_settles(make):
     ],
 )
 def test_other_errors_are_raised_unchanged_after_one_try(error):
-    model, calls = nn.BatchNorm1d(6).double().to(DEVICE), []
+    model, calls = nn.BatchNorm1d(6).double().to(DEVICE), Unseen()
     before = copy.deepcopy(model.state_dict())
 
     def loss_of(batch):
@@ -230,7 +231,7 @@ def test_the_check_makes_do_with_little_room(most, split):
 
 
 def test_one_failure_does_not_keep_the_run_slow():
-    model, failures = mlp(6, 7, 5), [out_of_memory()]
+    model, failures = mlp(6, 7, 5), Unseen(out_of_memory())
 
     def loss_of(batch):
         if failures:
@@ -244,7 +245,7 @@ def test_one_failure_does_not_keep_the_run_slow():
 
 
 def test_when_even_one_sample_always_fails_the_error_comes_after_few_tries():
-    model, calls = mlp(6, 7, 5), []
+    model, calls = mlp(6, 7, 5), Unseen()
 
     def loss_of(batch):
         calls.append(len(batch["y"]))

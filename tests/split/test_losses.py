@@ -112,7 +112,6 @@ SEPARABLE = {
     "transposed": lambda m, b: m(b["x"]).t().softmax(0).square().mean(1).sum(),
     "siamese": siamese,
     "prototypes": lambda m, b: torch.cdist(m(b["x"]), m[2].weight.T).amin(1).mean(),
-    "logged": lambda m, b: [loss := classify(m, b), loss.item()][0],
     "confident": lambda m, b: (
         (each(m, b) * (sure := m(b["x"]).amax(1) > 0.2)).sum() / sure.sum().clamp(min=1)
     ),
@@ -121,6 +120,8 @@ SEPARABLE_BY_VALUES = {
     "count through Python": lambda m, b: (
         (each(m, b) * kept(b)).sum() / max(kept(b).sum().item(), 1)
     ),
+    "scaled by item": lambda m, b: m(b["x"] / b["x"].std().item()).mean(),
+    "scaled by maximum": lambda m, b: m(b["x"] / b["x"].max().item()).mean(),
     "picked rows": lambda m, b: each(m, b)[kept(b)].mean(),
     "picked twice": lambda m, b: F.mse_loss(m(b["x"])[kept(b)], b["target"][kept(b)]),
     "picked targets": lambda m, b: F.cross_entropy(m(b["x"][kept(b)]), b["y"][kept(b)]),
@@ -207,22 +208,18 @@ COUPLED = {
     "ramp": (lambda m, b: (each(m, b) * torch.arange(len(b["y"])).to(DEVICE)).sum(), "mixes"),
     "mixup": (lambda m, b: m(b["x"].flip(0) + b["x"]).exp().mean(), "`flip`"),
     "bessel": (lambda m, b: each(m, b).sum() / (len(b["y"]) - 1), "Python number"),
-    "first four": (lambda m, b: each(m, b)[:4].mean(), "first 4 samples"),
-    "seeded noise": (seeded_noise, "seeds its generator"),
+    "first four": (lambda m, b: each(m, b)[:4].mean(), "position"),
+    "seeded noise": (seeded_noise, "generator of its own"),
     "faint": (lambda m, b: classify(m, b) + 1e-12 * contrastive(m, b), "relates each sample"),
     "numpy": (through_numpy, "outside torch"),
     "looped": (lambda m, b: sum(m(x).sum() for x in b["x"]), "number"),
+    "read": (lambda m, b: [loss := classify(m, b), loss.item()][0], "depends on the weights"),
     "branch": (lambda m, b: (loss := classify(m, b)) * (2 if loss > 1 else 1), "branch"),
 }
 COUPLED_BY_VALUES = {
-    "custom backward": (lambda m, b: CouplingBackward.apply(m(b["x"])).mean(), "another result"),
-    "scaled by item": (lambda m, b: m(b["x"] / b["x"].std().item()).mean(), "Python number"),
-    "by a length": (
-        lambda m, b: each(m, b).sum() / max(len(kept(b).nonzero()), 1),
-        "Python number",
-    ),
-    "balanced in numpy": (balanced, "Python numbers"),
-    "scaled by maximum": (lambda m, b: m(b["x"] / b["x"].max().item()).mean(), "Python number"),
+    "custom backward": (lambda m, b: CouplingBackward.apply(m(b["x"])).mean(), "backward pass"),
+    "by a length": (lambda m, b: each(m, b).sum() / max(len(kept(b).nonzero()), 1), "`nonzero`"),
+    "balanced in numpy": (balanced, "outside torch"),
 }
 
 
@@ -302,7 +299,7 @@ def test_a_batch_with_no_targets_gives_what_torch_gives(weight):
 
 @needs_values
 @pytest.mark.parametrize("row", [0, 5, 10])
-def test_a_branch_that_one_sample_triggers_for_all_is_not_split(row):
+def test_a_branch_that_one_sample_triggers_is_taken_for_all(row):
     def loss_of(model, b):
         x = b["x"].abs() if (b["y"] == 4).any() else b["x"]
         return F.cross_entropy(model(x), b["y"])
@@ -310,7 +307,7 @@ def test_a_branch_that_one_sample_triggers_for_all_is_not_split(row):
     batches = [table(classes=4) for _ in range(3)]
     batches[1]["y"][row] = 4
     results = train_both(mlp(6, 7, 5), batches, loss_of, policy=at_most(3))
-    assert [len(one.pieces) for one in results[:2]] == [4, 1]
+    assert [len(one.pieces) for one in results] == [4, 4, 4]
 
 
 def test_opting_in_gives_ghost_batch_norm():

@@ -3,7 +3,7 @@
 from torch import nn
 from torch.optim import Optimizer
 
-from .._arguments import check_training
+from .._arguments import check_training, require_sizes
 from . import adam, kernels, weights
 from .state import state_bytes, step_bytes
 
@@ -13,6 +13,7 @@ __all__ = ["make_compact", "state_bytes", "step_bytes", "undo_compact"]
 def make_compact(model: nn.Module, optimizer: Optimizer) -> None:
     """Converts the model and optimizer in place. If it raises, nothing has changed."""
     check_training(model, optimizer, None, None, None)
+    require_sizes(model)
     adam.check(optimizer)
     for device in {
         parameter.device for group in optimizer.param_groups for parameter in group["params"]

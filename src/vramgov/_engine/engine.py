@@ -161,6 +161,7 @@ class GradientEngine:
             raise InvalidInput(f"Expected a function of the batch after the batch, not a {kind}.")
         self.telemetry.begin_step(number)
         self._oom_reporter.evidence, fits = None, True
+        thread = _torch.ThreadState()
         with uninterruptible():
             try:
                 with self.limit.step():
@@ -169,6 +170,9 @@ class GradientEngine:
                 fits = not isinstance(error, DoesNotFit | HalfUpdated)
                 self._oom_reporter.explain(error, root, self.budget.size_bytes)
                 self.telemetry.note_failure(error)
+                raise
+            except BaseException as interrupt:
+                thread.restore(interrupt)
                 raise
             finally:
                 self.placement.hold_budget(fits)

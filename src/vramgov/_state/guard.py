@@ -24,7 +24,8 @@ _TORCH_WITH_EFFECTS = (
 )
 _TORCH_CALLING_USERS = ("torch.nn.modules", "torch.autograd", "torch._tensor", "torch.amp")
 _MODE_METHODS = ("__torch_dispatch__", "__torch_function__")
-_SEEDING = ("manual_seed", "seed")
+_OWN_ORIGINS = Origin.RUNTIME, Origin.VRAMGOV
+_SEEDING = ("manual_seed", "seed", "set_state")
 
 
 class Watched(Protocol):
@@ -98,6 +99,14 @@ class Guard:
             if caller and origin_of_frame(caller) is not Origin.FRAMEWORK:
                 self.report(f"a log message, in {describe_line(caller)}")
             return CallVerdict.muted_once
+        if (module, name) == ("torch.nn.parameter", "materialize"):
+            self.report("the initialisation of a lazy module")
+        if name == "backward" and module in ("torch._tensor", "torch.autograd"):
+            caller = frame.f_back
+            is_asked_for = caller and origin_of_frame(caller) not in _OWN_ORIGINS
+            if caller and is_asked_for and not _torch.in_backward():
+                self.report(f"a backward pass of its own, in {describe_line(caller)}")
+            return CallVerdict.ask_again
         if effect := irreversible.function_effect(module, name):
             self._report_unless_ours(effect, frame)
             return CallVerdict.ask_again
