@@ -14,7 +14,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 CXX_FILES := $(shell find core bindings tools tests examples -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test test-core test-python test-install lint lint-python lint-core format \
+.PHONY: setup demo test test-quick test-core test-python test-install lint lint-python lint-core format \
 	bench offline gpu-smoke gpu-check gpu-bench clean $(SANITIZED)
 
 setup: $(VENV)/.installed
@@ -51,6 +51,12 @@ $(VENV)/.browser: | setup
 test-python: setup $(VENV)/.browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not alone' --durations=10
 	$(BIN)/pytest -q -m alone
+
+# On the CPU only: the engine, splitting, and the direction of imports.
+QUICK := tests/batch tests/engine/test_step.py tests/engine/test_failures.py \
+	tests/split/test_losses.py tests/telemetry/test_journal.py tests/project/test_imports.py
+test-quick: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m 'not alone' -k 'not card and not expandable' $(QUICK)
 
 $(BUILD)/address: SANITIZERS := address,undefined
 $(BUILD)/thread: SANITIZERS := thread

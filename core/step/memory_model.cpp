@@ -154,7 +154,10 @@ Bytes MemoryModel::predict(const Shape& shape, bool bold) const {
     const bool much_nearer = x <= 1.6 * x0 && above->first > 1.3 * x0;
     if (bold && much_nearer) slope = std::min(slope, slope_before.value_or(slope / 2));
   }
-  return std::llround(std::min(y0 + slope * (x - x0), static_cast<double>(kUnlimited)));
+  // Micro-batches are sized by the accumulating ones, which need no less than the first.
+  const Bytes first_bytes = measured({shape.samples, shape.elements_per_sample, false}).value_or(0);
+  return std::max<Bytes>(
+      std::llround(std::min(y0 + slope * (x - x0), static_cast<double>(kUnlimited))), first_bytes);
 }
 
 }  // namespace vramgov

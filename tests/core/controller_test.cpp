@@ -222,3 +222,11 @@ TEST(a_spill_that_fragments_caused_makes_pieces_smaller) {
     CHECK(pieces() == (neighbour_did_it ? 1 : 2));
   }
 }
+
+TEST(a_later_micro_batch_is_expected_to_need_no_less_than_a_first_of_its_size) {
+  MemoryModel model;
+  model.observe({4, 1, true}, 410 * kMiB);
+  model.observe({5, 1, true}, 500 * kMiB);
+  model.observe({6, 1, false}, 650 * kMiB);
+  for (const bool bold : {false, true}) CHECK(model.predict({6, 1, true}, bold) >= 650 * kMiB);
+}

@@ -147,11 +147,15 @@ def test_a_forked_child_neither_writes_nor_keeps_the_track(tmp_path):
     step()
     reading_end, writing_end = os.pipe()
     if (child := os.fork()) == 0:
-        governor._engine.telemetry.close()
-        os.write(writing_end, b"!")
-        signal.pause()
+        try:
+            governor._engine.telemetry.close()
+            os.write(writing_end, b"!")
+            signal.pause()
+        finally:
+            os._exit(1)
     try:
-        os.read(reading_end, 1)
+        os.close(writing_end)
+        assert os.read(reading_end, 1) == b"!"
         assert main(["set", str(tmp_path), "--budget", "7G"]) == 0
         governor.close()
         assert state_of(tmp_path) == ["ended"] and len(records(tmp_path, "end")) == 1

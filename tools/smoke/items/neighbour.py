@@ -1,13 +1,13 @@
 """Refusals and retries beside a real second process."""
 
 import platform
-from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import torch
-from torch import Tensor
 
 import vramgov
+from vramgov._core import Supply
 from vramgov.chaos import Neighbour
 
 from ..models import mlp, mlp_loss, plain_step, sgd
@@ -31,12 +31,8 @@ class _Training:
         mlp_loss(self._twin, self._batch.to(probe.device)).backward()
         probe.memory.release_cache()
 
-    def step(self, governor: vramgov.Governor, first: Callable[[], object]) -> dict[str, int]:
-        def loss_function(piece: Tensor) -> Tensor:
-            first()
-            return mlp_loss(self.model, piece)
-
-        result = governor.step(self._batch, loss_function)
+    def step(self, governor: vramgov.Governor) -> dict[str, int]:
+        result = governor.step(self._batch, partial(mlp_loss, self.model))
         self._steps += 1
         return {"micro_batches": len(result.pieces), "retries": result.retries}
 
@@ -57,10 +53,10 @@ def _follow(probe: Probe, neighbour: Neighbour) -> None:
     policy = vramgov.Policy(keep_free=free_bytes - room_bytes, max_wait=5)
     with vramgov.Governor(training.model, sgd(training.model), policy=policy) as governor:
         neighbour.hold(room_bytes - _STEP_BYTES * 5 // 8)
-        crowded = training.step(governor, lambda: None)
+        crowded = training.step(governor)
         neighbour.hold(0)
         for _ in range(10):
-            if (relieved := training.step(governor, lambda: None))["micro_batches"] == 1:
+            if (relieved := training.step(governor))["micro_batches"] == 1:
                 break
     probe.record(refused_by_vramgov={"crowded": crowded, "relieved": relieved})
     probe.expect(crowded["retries"] and crowded["micro_batches"] > 1, "no attempt was refused")
@@ -69,18 +65,22 @@ def _follow(probe: Probe, neighbour: Neighbour) -> None:
 
 
 def _fill(probe: Probe, neighbour: Neighbour) -> None:
-    """The neighbour takes the GPU within a step, so that it is the driver that refuses."""
+    """The neighbour takes the GPU just after the governor has read what is free, so that it is the
+    driver that refuses."""
     training = _Training(probe)
-    held_bytes = 0
+    held_bytes, read_supply = 0, probe.memory.supply
 
-    def arrive() -> None:
+    def read_and_arrive() -> Supply:
         nonlocal held_bytes
+        supply = read_supply()
         if not held_bytes:
             held_bytes = neighbour.hold(torch.cuda.mem_get_info()[0] - _STEP_BYTES * 5 // 8)
+        return supply
 
     policy = vramgov.Policy(max_wait=5)
     with vramgov.Governor(training.model, sgd(training.model), policy=policy) as governor:
-        crowded = training.step(governor, arrive)
+        with mock.patch.object(probe.memory, "supply", read_and_arrive):
+            crowded = training.step(governor)
     neighbour.hold(0)
     probe.record(refused_by_driver=crowded | {"neighbour_bytes": held_bytes})
     probe.expect(crowded["retries"] and crowded["micro_batches"] > 1, "no attempt was refused")

@@ -4,13 +4,17 @@ are the host's share alone."""
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
 import vramgov
+from vramgov._split.micro_batches import MicroBatches
+from vramgov._split.splitter import Splitter
 
 from ..models import Batch, has_bf16, llama, llama_loss, mlp, mlp_loss, plain_step
 from ..probe import MIB, Probe
@@ -84,6 +88,20 @@ def step_times(probe: Probe) -> None:
             measure(name, prepare)
 
 
+@contextmanager
+def _micro_batch_shapes() -> Iterator[set[object]]:
+    shapes: set[object] = set()
+    prepare = Splitter.prepare
+
+    def spy(*arguments: Any) -> MicroBatches:
+        micro_batches = prepare(*arguments)
+        shapes.update(cut.shape for cut in micro_batches.cuts)
+        return micro_batches
+
+    with mock.patch.object(Splitter, "prepare", spy):
+        yield shapes
+
+
 def trimming(probe: Probe) -> None:
     """Every trimmed batch brings new shapes, for which cuDNN's attention may make new plans."""
     model, text = llama(probe)
@@ -96,11 +114,7 @@ def trimming(probe: Probe) -> None:
     full = float(torch.cat([batch["attention_mask"] for batch in batches]).float().mean())
     probe.record(batch={"samples": samples, "width": width, "full": full, "dtype": str(dtype)})
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    shapes, notes = set(), set()
-
-    def loss_function(batch: Batch) -> torch.Tensor:
-        shapes.add(batch["labels"].shape)
-        return llama_loss(model, batch, dtype)
+    loss_function, notes = partial(llama_loss, model, dtype=dtype), set()
 
     steps = (partial(plain_step, optimizer, partial(loss_function, batch)) for batch in batches)
     probe.record(plain=_summary(_time(probe, steps, 2)))
@@ -109,7 +123,8 @@ def trimming(probe: Probe) -> None:
         def step(batch: Batch) -> None:
             notes.add(governor.step(batch, loss_function).note)
 
-        times = _time(probe, (partial(step, batch) for batch in batches), 4)
+        with _micro_batch_shapes() as shapes:
+            times = _time(probe, (partial(step, batch) for batch in batches), 4)
         probe.record(new_batches=_summary(times) | {"shapes": len(shapes)})
         again = _time(probe, (partial(step, batch) for batch in batches[: len(times)]), 2)
         probe.record(same_batches_again=_summary(again), notes=sorted(notes))

@@ -1,6 +1,5 @@
-"""How near the split check comes to refusing a transformer that may be split."""
+"""How near the numerical comparison comes to refusing a transformer that may be split."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -27,13 +26,12 @@ _PRECISIONS = {
 
 @contextmanager
 def _comparisons() -> Iterator[dict[str, dict[str, float]]]:
-    """The largest relative error of each kind of comparison that the check makes."""
+    """The largest relative error under each tolerance."""
     worst: dict[str, dict[str, float]] = {}
     agrees = _core.agrees
 
     def spy(error: float, scale: float, tolerance: float) -> bool:
-        what = "outputs" if "outputs" in sys._getframe(1).f_code.co_name else "gradients"
-        entry = worst.setdefault(f"{what}_within_{tolerance:.1e}", {"error": 0, "refusals": 0})
+        entry = worst.setdefault(f"within_{tolerance:.1e}", {"error": 0, "refusals": 0})
         entry["error"] = max(entry["error"], error / scale if scale else 0)
         entry["refusals"] += not agrees(error, scale, tolerance)
         return agrees(error, scale, tolerance)
@@ -43,7 +41,7 @@ def _comparisons() -> Iterator[dict[str, dict[str, float]]]:
 
 
 def _step(probe: Probe, model: nn.Module, batch: Batch, dtype: torch.dtype) -> str:
-    """A new governor checks anew. Returns its note."""
+    """A new governor compares anew. Returns its note."""
     options: dict[str, Any] = {
         "policy": vramgov.Policy(max_micro_batch=len(batch["labels"]) // 2),
         "scaler": torch.amp.GradScaler(probe.device.type, 256, enabled=dtype == torch.float16),
@@ -53,7 +51,7 @@ def _step(probe: Probe, model: nn.Module, batch: Batch, dtype: torch.dtype) -> s
 
 
 def _batches(probe: Probe, text: HelpText, dtype: torch.dtype) -> list[Batch]:
-    """The padded ones are large enough to be worth trimming, which has a stricter check."""
+    """The padded ones are large enough to be worth trimming."""
     if probe.on_card:
         return [*islice(text.dense_batches(16, 128), 3), *islice(text.padded_batches(32, 256), 3)]
     padded = islice(text.padded_batches(8, 128), dtype == torch.float32)  # 16 bits may be slow
@@ -73,7 +71,7 @@ def errors(probe: Probe) -> None:
             with _comparisons() as worst:
                 notes = [_step(probe, model, batch, dtype) for batch in batches]
             probe.record(**{name: worst | {"notes": sorted(set(notes))}})
-            probe.expect(worst, "the check compared nothing")
+            probe.expect(worst, "nothing was compared")
             probe.expect(all(note.startswith("split") for note in notes), "a split was refused")
             refusals = sum(entry["refusals"] for entry in worst.values())
             probe.expect(refusals == 0, f"{refusals} comparisons were beyond their tolerance")
