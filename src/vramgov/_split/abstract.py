@@ -196,18 +196,18 @@ class AbstractRecorder(Recorder):
         return taint, is_unknown
 
     def _hollow_result(self, call: Call, shapes: Any, given: dict[str, Any]) -> Any:
-        written = iter([given[name] for name in call.schema.returned])
+        return self._make(call, shapes, iter([given[name] for name in call.schema.returned]))
 
-        def make(shape: Any) -> Any:
-            if type(shape) is not View:
-                return type(shape)(map(make, shape)) if type(shape) in (list, tuple) else shape
-            if (target := next(written, None)) is None:
-                return hollow_tensor(View(next(self._storages), *shape[1:]), call.device)
-            if tuple(target.shape) != shape.sizes:
-                raise Refusal(f"`{call.schema.name}`{call.caller} resizes a tensor")
-            return target
-
-        return make(shapes)
+    def _make(self, call: Call, shape: Any, written: Iterator[Any]) -> Any:
+        if type(shape) in (list, tuple):
+            return type(shape)(self._make(call, item, written) for item in shape)
+        if type(shape) is not View:
+            return shape
+        if (target := next(written, None)) is None:
+            return hollow_tensor(View(next(self._storages), *shape[1:]), call.device)
+        if tuple(target.shape) != shape.sizes:
+            raise Refusal(f"`{call.schema.name}`{call.caller} resizes a tensor")
+        return target
 
     def _view(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema, source = call.schema, args[0]
