@@ -138,11 +138,11 @@ def test_nothing_fits(model):
     before = copy.deepcopy(model.state_dict())
     with vramgov.Governor(model, sgd(model), budget=int(held_bytes() + each / 2)) as governor:
         with pytest.raises(vramgov.DoesNotFit) as raised:
-            governor.step(x, lambda piece: (calls.append(1), loss_of(model, piece))[1])
+            governor.step(x, lambda piece: (calls.append(type(piece)), loss_of(model, piece))[1])
         assert re.search(
             r"pass of 1 sample needs .* [KMG]iB.*Raise the budget", str(raised.value)
         ), raised.value
-        assert len(calls) <= 12
+        assert [*calls].count(torch.Tensor) <= 12
         assert_match(model.state_dict().values(), before.values(), 1e-30)
         governor.budget = room_for(4, each)
         assert sum(step(governor, model, x).pieces) == 32

@@ -248,7 +248,8 @@ def test_when_even_one_sample_always_fails_the_error_comes_after_few_tries():
     model, calls = mlp(6, 7, 5), Unseen()
 
     def loss_of(batch):
-        calls.append(len(batch["y"]))
+        if type(batch["y"]) is torch.Tensor:  # and not a trace's stand-in
+            calls.append(len(batch["y"]))
         raise out_of_memory()
 
     with vramgov.Governor(model, sgd(model)) as governor, pytest.raises(vramgov.DoesNotFit):

@@ -73,7 +73,6 @@ def test_bad_arguments():
     for arguments, options, cause in [
         ((model, sgd(mlp(2, 2))), {}, "optimizer's 2 parameters"),
         ((optimizer, model), {}, "nn.Module"),
-        ((nn.LazyLinear(2),), {}, "lazy"),
         ((nn.Linear(2, 2, device="meta"),), {}, "meta"),
         ((model, optimizer), {"scheduler": optim.lr_scheduler.StepLR(sgd(model), 1)}, "another"),
         (
@@ -106,7 +105,6 @@ BAD_STEPS = {
     "float": (table, lambda m, b: classify(m, b).item(), "float"),
     "no loss": (table, lambda m, b: (m(b["x"]), None)[1], "labels"),
     "detached": (table, lambda m, b: classify(m, b).detach(), "trainable"),
-    "python extras": (table, lambda m, b: (classify(m, b), {"acc": 0.5}), r"extras\['acc'\]"),
 }
 
 

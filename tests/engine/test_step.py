@@ -270,9 +270,9 @@ def test_batches_of_any_shape(name, place):
         x, y = unpack(batch)
         return F.cross_entropy(model(x), y)
 
-    batch = pack(x.to(place), y.to(place))
     with vramgov.Governor(model, sgd(model), policy=at_most(4)) as governor:
         for _ in range(2):
+            batch = pack(x.to(place, copy=True), y.to(place))
             twin = copy.deepcopy(model)
             twin.zero_grad()
             loss_of(twin, on_device(pack(x.to(DEVICE, copy=True), y.to(DEVICE)))).backward()

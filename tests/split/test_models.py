@@ -12,6 +12,7 @@ from support.processes import (
     also_on_card,
 )
 from support.training import DEVICE, at_most, needs_values, padded_tokens, train_both
+from support.unseen import Unseen
 
 pytestmark = also_on_card
 
@@ -106,10 +107,10 @@ def test_sequence_classifiers_are_trimmed(make):
 def test_both_sides_of_a_translation_are_trimmed():
     batch = padded_tokens(LENGTHS, 128)
     batch["labels"] = padded_tokens([length // 2 + 1 for length in LENGTHS], 96)["labels"]
-    widths = set()
+    widths = Unseen()
 
     def loss_of(model, piece):
-        widths.add((piece["input_ids"].shape[1], piece["labels"].shape[1]))
+        widths.append((piece["input_ids"].shape[1], piece["labels"].shape[1]))
         return own_loss(model, piece)
 
     results = train_both(LANGUAGE_MODELS["t5"]().train(), [batch] * 2, loss_of, 1e-5)

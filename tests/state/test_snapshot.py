@@ -119,7 +119,7 @@ def behind_a_property():
 
 
 def behind_a_computed_name():
-    holder = types.SimpleNamespace(**{"seen_0": []})
+    holder = types.SimpleNamespace(seen_0=[])
     return lambda: getattr(holder, f"seen_{0}").append(1), lambda: repr(holder)
 
 

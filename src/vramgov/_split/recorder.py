@@ -64,6 +64,10 @@ class Recorder(_torch.DispatchMode):
         finally:
             self._entry = None
 
+    @property
+    def is_recording(self) -> bool:
+        return self._entry is not None
+
     def is_outside(self, view: View) -> bool:
         return view.storage not in self._made
 

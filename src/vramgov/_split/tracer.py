@@ -39,7 +39,9 @@ class Tracer:
         )
         leaves = recorder.place(batch.tree.leaves, self.function.device)
         for index in batch.listings:
-            leaves[index] = _Sealed(batch.tree.name(index), batch.samples, recorder.refuse)
+            leaves[index] = _Sealed(batch.tree.name(index), batch.samples, recorder)
+
+        api_watcher = ApiWatcher(recorder, leaves)
 
         @contextmanager
         def watch() -> Iterator[None]:
@@ -49,7 +51,7 @@ class Tracer:
                 ),
                 recorder.abstractly(),
                 recorder.recording(),
-                ApiWatcher(recorder, leaves),
+                api_watcher,
             ):
                 yield
 
@@ -138,18 +140,21 @@ def failure_on(samples: int, error: Exception) -> Refusal:
 class _Sealed(Sequence[Any]):
     """Stands for a list or an array that has an item for each sample."""
 
-    def __init__(self, name: str, samples: int, refuse: Callable[[str], NoReturn]) -> None:
-        self._name, self._samples, self._refuse = name, samples, refuse
+    def __init__(self, name: str, samples: int, recorder: AbstractRecorder) -> None:
+        self._name, self._samples, self._recorder = name, samples, recorder
 
     def __len__(self) -> int:
         return self._samples
 
     def __getitem__(self, _: Any) -> NoReturn:
-        self._refuse(f"Python reads the items of {self._name}, and may mix them")
+        self._recorder.refuse(f"Python reads the items of {self._name}, and may mix them")
 
     def __getattr__(self, name: str) -> NoReturn:
-        self[name]
+        if self._recorder.is_recording:
+            self[name]
+        raise AttributeError(name)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> NoReturn:  # for isinstance()
-        self[0]
+    def __class__(self) -> type:
+        """`isinstance` would give the function another answer than for the list."""
+        return self[0] if self._recorder.is_recording else _Sealed
