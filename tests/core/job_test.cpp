@@ -116,12 +116,13 @@ TEST(spill_on_the_cpu_starts_where_free_ram_ends) {
   CHECK(device.budget_bytes() > 0 && device.budget_bytes() < physical_ram_bytes());
 }
 
-TEST(terms_survive_the_environment) {
+TEST(limits_survive_the_environment) {
   const Allowance allowance{kGiB, kMiB, "/a \"b\"\\\n c"};
-  const Terms terms{"name", "/proc/1/fd/3", allowance, {"x", "y"}, true};
-  const Terms read = Terms::from_text(terms.text());
-  CHECK(read.allowance.spill_folder == terms.allowance.spill_folder && read.text() == terms.text());
-  CHECK(check::throws<Error>([] { Terms::from_text("name"); }, "VRAMGOV_RUN"));
+  const JobLimits limits{"name", "/proc/1/fd/3", allowance, {"x", "y"}, true};
+  const JobLimits read = JobLimits::from_text(limits.text());
+  CHECK(read.allowance.spill_folder == limits.allowance.spill_folder &&
+        read.text() == limits.text());
+  CHECK(check::throws<Error>([] { JobLimits::from_text("name"); }, "VRAMGOV_RUN"));
 }
 
 TEST(flags_that_keep_us_out_are_told_from_a_programs_own) {

@@ -1,7 +1,6 @@
 """The out-of-memory report."""
 
 import gc
-import weakref
 
 import pytest
 import torch
@@ -32,18 +31,19 @@ def greedy_model():
 
 @pytest.mark.whole_gpu
 def test_does_not_fit_says_where_what_who_and_what_would(tmp_path):
-    model, seen = greedy_model(), []
-    model.squash.register_forward_hook(lambda _, __, output: seen.append(weakref.ref(output)))
+    model, memory = greedy_model(), vramgov._memory.attach(torch.device(DEVICE))
     batch = {"x": torch.ones(3, 4096, 64), "y": torch.zeros(3, dtype=torch.long)}
     governor = vramgov.Governor(model, sgd(model), savings=False, run_dir=tmp_path)
     with governor, neighbour("host" if DEVICE == "cpu" else "card") as hold:
         hold(200 * MIB)
         governor.budget = held_bytes() + 256 * MIB
+        before_bytes = memory.usage().allocated_bytes
         gc.disable()
         try:
             with pytest.raises(vramgov.DoesNotFit) as raised:
                 governor.step(batch, lambda b: model(b["x"]).mean())
-            assert seen and not any(ref() is not None for ref in seen)
+            # The error holds none of the activations, which take 64 MiB a sample.
+            assert memory.usage().allocated_bytes - before_bytes < 48 * MIB
         finally:
             gc.enable()
 
