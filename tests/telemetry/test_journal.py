@@ -79,8 +79,7 @@ def test_changes_reach_the_log_without_a_folder(caplog):
 def test_savings_and_retries_are_journalled(tmp_path):
     blocks = [nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 64)) for _ in range(8)]
     model, batch = nn.Sequential(*blocks), torch.randn(4096, 64)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)  # its state would ask for a second plan
-    with vramgov.Governor(model, optimizer, split="never", run_dir=tmp_path) as governor:
+    with vramgov.Governor(model, sgd(model), split="never", run_dir=tmp_path) as governor:
         before = held_bytes()
         for budget in before + 24 * MIB, before + 24 * MIB, None, None:
             governor.budget = budget
