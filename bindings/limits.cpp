@@ -67,7 +67,9 @@ void bind_limits(nb::module_& module) {
       .def(nb::init<LimitStack&, LimitStack::Owner, Bytes, bool, nb::object>(), "stack"_a,
            "owner"_a, "limit_bytes"_a, "is_step"_a, "on_change"_a.none(), nb::keep_alive<1, 2>())
       .def("__enter__", &LimitScope::enter)
-      .def("__exit__", [](LimitScope& scope, const nb::args&) { scope.exit(); });
+      .def(
+          "__exit__", [](LimitScope& scope, const nb::args&) { scope.exit(); },
+          nb::sig("def __exit__(self, *args: object) -> None"));
 }
 
 }  // namespace vramgov::bindings

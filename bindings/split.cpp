@@ -25,9 +25,9 @@ void bind_trace(nb::module_& module) {
       .def(nb::init<std::string, bool, bool, bool, bool, std::vector<Argument>, Views,
                     std::map<std::string, Sizes>, std::vector<double>>());
   nb::class_<Trace>(module, "Trace")
-      .def(nb::init<int, Views, std::vector<std::uint64_t>, std::vector<Operator>, Views, Views, Views>());
-  nb::class_<Outline>(module, "Outline")
-      .def(nb::init<int, Sizes, Sizes, std::vector<double>>());
+      .def(nb::init<int, Views, std::vector<std::uint64_t>, std::vector<Operator>, Views, Views,
+                    Views>());
+  nb::class_<Outline>(module, "Outline").def(nb::init<int, Sizes, Sizes, std::vector<double>>());
   module.def("number_powers", number_powers);
   module.def("departure", departure);
 }

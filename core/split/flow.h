@@ -58,7 +58,7 @@ class Flow {
   std::map<int, Site> sites_;
   std::vector<Escape> escapes_;
   std::vector<Value> unused_counts_;  // read by Python since the last operator that took a number
-  bool has_learned_factor_ = false;  // on a sum over the samples
+  bool has_learned_factor_ = false;   // on a sum over the samples
   std::vector<Value> side_effects_;
 };
 

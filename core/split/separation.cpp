@@ -46,7 +46,8 @@ std::vector<Value> find_results(const Flow& flow, const Trace& large, const Trac
   for (std::size_t i = 0; i < large.votes.size(); ++i) {
     const auto [value, rows] = flow.read(large.votes[i], small.votes[i]);
     results.push_back(value);
-    if (!rows && value.kind != Kind::kShared) refuse("Python branches on a value of the whole batch");
+    if (!rows && value.kind != Kind::kShared)
+      refuse("Python branches on a value of the whole batch");
   }
   results.insert(results.end(), flow.side_effects().begin(), flow.side_effects().end());
   return results;

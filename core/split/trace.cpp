@@ -13,7 +13,8 @@ std::optional<int> first_difference(const Trace& left, const Trace& right) {
   if (here != left.operators.end()) return here - left.operators.begin();
   const bool alike = there == right.operators.end() && left.batch.size() == right.batch.size() &&
                      left.outputs.size() == right.outputs.size() &&
-                     left.kept.size() == right.kept.size() && left.votes.size() == right.votes.size();
+                     left.kept.size() == right.kept.size() &&
+                     left.votes.size() == right.votes.size();
   return alike ? std::nullopt : std::optional(-1);
 }
 

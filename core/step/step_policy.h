@@ -25,7 +25,7 @@ enum class Action : std::uint8_t {
   kOffload,         // move all that can go to host memory
   kWait,
   kParkGradients,   // move those that a framework has accumulated to host memory
-  kAwaitSave,  // which holds state that the savings want off the device
+  kAwaitSave,       // which holds state that the savings want off the device
   kTakeBackBudget,  // undo a change from `vramgov set`
   kRefuse,
 };

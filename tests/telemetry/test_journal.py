@@ -91,7 +91,9 @@ def test_savings_and_retries_are_journalled(tmp_path):
         steps[0]["saved_bytes"] == sum(saving["saved_bytes"] for saving in plans[0]["savings"]) > 0
     )
     assert (steps[3]["plan"], steps[3]["saved_bytes"], plans[-1]["savings"]) == (0, 0, [])
-    assert len(plans) == 2 and 'split="never"' in records(tmp_path, "whole")[0]["text"]
+    # Plans rest on measured times, so the second step may find another. Each is journalled once.
+    assert [plan["plan"] for plan in plans] == list(dict.fromkeys(step["plan"] for step in steps))
+    assert 'split="never"' in records(tmp_path, "whole")[0]["text"]
 
 
 def test_a_resumed_run_goes_on_in_its_track(tmp_path):
