@@ -38,7 +38,8 @@ std::string departure(const Outline& whole, const Outline& part, const std::vect
     const double size = whole.sizes[i];
     const double part_size = part.sizes[i];
     const bool follows = size == part_size || size * part.samples == part_size * whole.samples;
-    if (!follows && !(is_trimmed && std::abs(whole.sizes[i]) > kLargestDimension)) {
+    const bool may_be_a_width = is_trimmed && std::abs(whole.sizes[i]) > kLargestDimension;
+    if (!follows && !may_be_a_width) {
       return "the function takes samples by their position in the batch, or uses a size that does "
              "not follow their number, for " +
              samples;

@@ -91,7 +91,7 @@ Order StepPolicy::choose(StepReadings& readings) {
       step_.held_bytes - allocated_bytes > step_.held_bytes / 100) {
     controller().forget_shortfall();
   }
-  if (step_.queued) return order_to(*std::exchange(step_.queued, std::nullopt));
+  if (const auto queued = std::exchange(step_.queued, std::nullopt)) return order_to(*queued);
   // The user's code holds the failed attempt's activations in a cycle.
   if (std::exchange(step_.has_failed, false) && allocated_bytes > step_.held_bytes) {
     return order_to(Action::kCollectGarbage);

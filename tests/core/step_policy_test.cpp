@@ -374,7 +374,7 @@ TEST(a_step_starts_again_once_if_that_saves_many_micro_batches) {
   Engine engine(true, false);
   engine.readings.room = room_of(kHeld + 15 * kMiB, 8 * kGiB);
   CHECK(engine.next() == kAttempt);
-  engine.succeed(kHeld + kSamples * 10 * kMiB);
+  engine.succeed(kHeld + 10 * kMiB * kSamples);
   CHECK(engine.next() == kAttempt && engine.pieces() == kSamples);
   const auto starts_again = [&](Bytes room_bytes, int left) {
     return engine.policy.should_start_again(engine.readings.work, room_of(room_bytes, 8 * kGiB),
