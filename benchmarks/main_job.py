@@ -110,9 +110,7 @@ class _MovingBudget(transformers.TrainerCallback):
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         governor = hf.governor_of(self._trainer)
         savings = [saving.what for saving in governor.plan.savings] if governor.plan else []
-        self.steps.append(
-            {"budget_bytes": governor.budget, "savings": savings, "obstacle": governor.obstacle}
-        )
+        self.steps.append({"budget_bytes": governor.budget, "savings": savings})
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """Proves that a function gives the same results when its batch's padding is trimmed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _core
@@ -30,7 +32,8 @@ def obstacle_to_trimming(record: Callable[[Batch], Trace], batch: Batch, axes: l
     described = []
     for widths in _widths_to_trace(axes, row):
         by_leaf = {i: width for axis, width in zip(axes, widths, strict=True) for i in axis.leaves}
-        trace = record(batch.part(Cut([row] * _SAMPLES, by_leaf)))
+        with _same_attention_at_all_widths():
+            trace = record(batch.part(Cut([row] * _SAMPLES, by_leaf)))
         calls = [trace.calls[index] for index in trace.operator_calls]
         described.append(_core.WidthTrace(widths, trace.for_core(), list(map(_literals, calls))))
     leaves = [_leaf_facts(i, axes) for view, i in trace.leaves.items() if view.sizes]
@@ -38,6 +41,18 @@ def obstacle_to_trimming(record: Callable[[Batch], Trace], batch: Batch, axes: l
     if verdict.culprit < 0:
         return verdict.obstacle and f"the function {verdict.obstacle}"
     return f"the function's {calls[verdict.culprit].schema.name} {verdict.obstacle}"
+
+
+@contextmanager
+def _same_attention_at_all_widths() -> Iterator[None]:
+    """CUDA's memory-efficient attention pads its mask unless the width is a multiple of 8. Another
+    kernel computes the same, so its proof holds for both."""
+    was_enabled = torch.backends.cuda.mem_efficient_sdp_enabled()
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_mem_efficient_sdp(was_enabled)
 
 
 def _widths_to_trace(axes: list[Axis], row: int) -> list[list[int]]:
