@@ -1,5 +1,6 @@
 """A recomputed block sees what its forward pass saw, also when its behaviour changes late."""
 
+import contextlib
 import io
 import random
 import time
@@ -9,6 +10,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import vramgov
 from support import savings_models as models
@@ -222,3 +227,75 @@ def test_hidden_states_are_collected_once():
         return outputs.loss + sum(states.square().mean() for states in outputs.hidden_states)
 
     assert_recomputes_alike((model, batch, loss_of))
+
+
+class Attending(Block):
+    """What it computes or saves depends on each of the contexts below."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.utils.parametrizations.weight_norm(nn.Linear(128, 128))
+
+    def forward(self, x):
+        heads = self.mix(self.mix(x)).view(2, 1, -1, 128)
+        attended = F.scaled_dot_product_attention(heads, heads, heads).view_as(x)
+        scale = torch.finfo(torch.zeros(()).dtype).bits / 32
+        return super().forward(x + attended.tanh() * scale)
+
+
+class SineForTanh(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (torch.sin if function is torch.Tensor.tanh else function)(*args, **kwargs or {})
+
+
+class GrowingTanh(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is not torch.ops.aten.tanh.default:
+            return op(*args, **kwargs or {})
+        self.calls += 1
+        return op(args[0] * self.calls)
+
+
+@contextlib.contextmanager
+def float64_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda: sdpa_kernel(SDPBackend.MATH),
+        parametrize.cached,
+        float64_by_default,
+        SineForTanh,
+        GrowingTanh,
+    ],
+)
+def test_a_context_around_the_forward_pass_holds_for_the_recomputation(context):
+    def loss_of(model, batch):
+        with context():
+            return models.classify_images(model, batch)
+
+    assert_recomputes_alike((*stack(Attending, 128)[:2], loss_of))
+
+
+def test_output_in_a_rare_branch_of_an_installed_package_happens_once(tmp_path, capsys):
+    source = tmp_path / "site-packages" / "outliers.py"
+    source.parent.mkdir()
+    source.write_text("def clip(x):\n    if len(x) < 128:\n        print('short')\n    return x\n")
+    package = {"__name__": "outliers", "__file__": str(source)}
+    exec(compile(source.read_text(), source, "exec"), package)
+
+    def loop(model, optimizer, batch, loss_of):
+        model[1].action = package["clip"]
+        train(model, optimizer, batch, loss_of)
+        train(model, optimizer, {key: rows[:127] for key, rows in batch.items()}, loss_of, steps=1)
+
+    assert_recomputes_alike(stack(Switchable, 128), loop)
+    assert capsys.readouterr().out == "short\n" * 2

@@ -20,9 +20,15 @@ def snapshot_of(*roots):
     return new_tracker().snapshot(roots)
 
 
-def watched(function, tracker=None):
+def watched(function, tracker=None, runs_backward=False):
     """Calls it under a guard that tolerates no irreversible effect."""
     snapshot = (tracker or new_tracker()).snapshot([function])
     with snapshot.guard(abort, watch_tensors=True):
-        function()
+        loss = function()
+    if runs_backward:
+        with snapshot.guard(abort, watch_tensors=True):
+            # The guard takes `backward` for an effect, unless vramgov calls it.
+            torch.autograd._engine_run_backward(
+                (loss,), (torch.ones_like(loss),), False, False, (), True, True
+            )
     return snapshot

@@ -143,18 +143,16 @@ def test_an_effect_in_a_branch_that_is_not_taken_is_only_foreseen():
     assert "print" in snapshot.may_be_irreversible and not snapshot.irreversible
 
 
-def test_code_that_swallows_the_abort_still_has_no_effect():
-    file = io.StringIO()
-
+def test_code_that_swallows_the_abort_still_has_no_effect(capsys):
     def stubborn():
         for _ in range(2):
             try:  # noqa: SIM105
-                file.write("loss")
+                print("loss")
             except BaseException:
                 pass
 
     watched(stubborn)
-    assert not file.tell()
+    assert not capsys.readouterr().out
 
 
 def test_a_collective_is_an_effect():
@@ -184,10 +182,10 @@ def test_caches_warnings_and_silent_loggers_are_no_effects(tmp_path, monkeypatch
         logger.debug("loss")
         warnings.warn("slow", stacklevel=1)
         inputs = torch.tensor(cached(2), dtype=torch.float32).add(1).log()
-        checkpoint(layer, inputs, use_reentrant=False).sum().backward()
+        return checkpoint(layer, inputs, use_reentrant=False).sum()
 
     with pytest.warns(UserWarning):
-        snapshot = watched(harmless)
+        snapshot = watched(harmless, runs_backward=True)
     assert (snapshot.may_be_irreversible, snapshot.generators_moved()) == ("", "")
     assert snapshot.changes() == []
     watched(lambda: __import__("imported_late")).restore()

@@ -340,10 +340,10 @@ def test_gradients_and_new_tensors_are_not_state():
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(inplace=True)).to(DEVICE)
 
     def train():
-        model(torch.ones(2, device=DEVICE).mul_(2)).sum().backward()
+        return model(torch.ones(2, device=DEVICE).mul_(2)).sum()
 
-    train()
-    assert watched(train).changes() == []
+    train().backward()
+    assert watched(train, runs_backward=True).changes() == []
 
 
 def test_vramgovs_own_doing_stays():

@@ -1,15 +1,18 @@
 """What a model keeps between calls changes once a step, as in plain training, or is not split."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import vramgov
 from support.processes import (
     also_on_card,
 )
+from support.savings_models import FailsOnce
 from support.training import (
     DEVICE,
     assert_match,
@@ -76,13 +79,13 @@ def count_samples(self, z):
     return z
 
 
-@pytest.mark.parametrize("act", [warm_up, stash, cache])
+@pytest.mark.parametrize("act", [warm_up, cache])
 def test_state_that_ignores_the_samples_splits(act):
     results = train_both(Stateful(act), [table() for _ in range(4)], classify, policy=at_most(4))
     assert [one.pieces for one in results] == [[4, 4, 3]] * 4, results[0].note
 
 
-@pytest.mark.parametrize("act", [carry, centre_by_data, initialise_from_data, count_samples])
+@pytest.mark.parametrize("act", [stash, carry, centre_by_data, initialise_from_data, count_samples])
 def test_state_from_the_samples_runs_whole(act):
     results = train_both(Stateful(act), [table() for _ in range(3)], classify, policy=at_most(4))
     assert results[0].pieces == [11]
@@ -101,21 +104,14 @@ def test_the_check_does_not_set_what_is_drawn_at_the_first_call():
 
 
 @needs_values
-def test_a_large_buffer_that_is_written_unseen_survives_a_failed_try():
+def test_a_large_buffer_that_is_written_unseen_survives_a_failed_attempt():
     model = nn.BatchNorm1d(300_000).to(DEVICE)
     twin, x = copy.deepcopy(model), torch.randn(2, 300_000)
-    failures = []
-
-    def loss_of(x):
-        loss = model(x).exp().mean()
-        if failures:
-            raise failures.pop()
-        return loss
-
     with vramgov.Governor(model, sgd(model), split="never") as governor:
         for step in range(3):
-            failures += [torch.OutOfMemoryError("out of memory")] * (step == 2)
-            governor.step(x, loss_of)
+            with FailsOnce(torch.ops.aten.exp.default) if step == 2 else nullcontext():
+                result = governor.step(x, lambda x: model(x).exp().mean())
+            assert result.retries == (step == 2)
             twin(x.to(DEVICE))
     assert_match([model.running_mean], [twin.running_mean])
 
@@ -155,21 +151,34 @@ def test_a_graph_from_outside_the_function_is_gone_through_once():
 
 
 @needs_values
-def test_slicing_to_the_longest_sample_is_noticed_when_pieces_differ():
+def test_every_micro_batch_is_sliced_to_the_whole_batchs_longest_sample():
     def loss_of(model, b):
         return model(b["x"][:, : int(b["length"].max())]).square().mean()
 
     batch = {"x": torch.randn(8, 7, 6).double(), "length": torch.tensor([3, 3, 3, 3, 3, 3, 3, 7])}
-    assert train_both(mlp(6, 5), [batch], loss_of, policy=at_most(4))[0].pieces == [8]
+    assert train_both(mlp(6, 5), [batch], loss_of, policy=at_most(4))[0].pieces == [4, 4]
+
+
+class RowCounter(TorchDispatchMode):
+    def __init__(self, op):
+        super().__init__()
+        self.op, self.rows = op, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func is self.op:
+            self.rows.append(len(result))
+        return result
 
 
 def test_map_joins_a_language_models_whole_output():
     from split.test_models import gpt2
 
     model, tokens = gpt2().to(DEVICE).eval(), torch.randint(50, (5, 6))
-    expected, sizes = model(tokens.to(DEVICE)), []
+    expected = model(tokens.to(DEVICE))
     with vramgov.Governor(model, policy=at_most(2)) as governor:
-        output = governor.map(tokens, lambda b: (sizes.append(len(b)), model(b))[1])
-    assert max(sizes) < 5
+        with RowCounter(torch.ops.aten.embedding.default) as counter:
+            output = governor.map(tokens, model)
+    assert max(counter.rows[-6:]) == 2
     tensors = ([one.logits, one.past_key_values.layers[1].keys] for one in (output, expected))
     assert_match(*tensors, 1e-5)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import vramgov
 from support.training import DEVICE, assert_match, on_device
@@ -118,6 +119,20 @@ def stack(block=Block, samples=512):
         {"x": torch.rand(samples, 128), "y": torch.randint(10, (samples,))},
         classify_images,
     )
+
+
+class FailsOnce(TorchDispatchMode):
+    """Runs out of memory at the first call of an operator."""
+
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is self.op:
+            self.op = None
+            raise torch.OutOfMemoryError("out of memory")
+        return func(*args, **kwargs or {})
 
 
 def memory():

@@ -72,6 +72,7 @@ class PlanExecutor:
         )
         self.sizes = Sizes(self.weights, self.slicer, self.mover, optimizer, memory)
         self._copies = Copies(self.weights, self.mover)
+        self._copies.writes.always_compares = tracker.users_code_takes_pointers
         self.passes = Passes(blocks, self.weights, self._copies, self._begin_iteration)
         self.before_round: Callable[[list[Tensor]], None] | None = None
         self.room_bytes = _core.UNLIMITED

@@ -255,8 +255,8 @@ class Iteration:
         is_needed = has_parts and not stash.can_skip_saving(saved_bytes)
         if is_needed and self._copies.writes.count == writes:
             known = self._traits.behaviours[self.visits[-1]]
-            found = rehearse(call, known, outputs, self._mover.clock)
-        for tensor in tensors_in(call.arguments_before, into_objects=True) if found else ():
+            found = rehearse(call, known, outputs, self._mover)
+        for tensor in call.tensors_in_other_arguments() if found else ():
             if is_plain(tensor) and tensor.device == self._mover.device:
                 survey.is_retained(self._number(survey, tensor.untyped_storage()))
         survey.rehearsed(found or _core.Rehearsal(0, 0, 0, 0))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, dryrun
+from .mover import Mover
 
 _CHUNK_BYTES = 1 << 20
 
@@ -135,6 +136,27 @@ class Operands:
 
     def start_again(self) -> None:
         self._mark = self._log.mark()
+
+
+class Backups:
+    """Copies of tensors that a kernel may write through a pointer, which changes no version."""
+
+    def __init__(self, tensors: list[Tensor], mover: Mover) -> None:
+        with _torch.unobserved():
+            self._copies = [
+                (tensor, _checksum(tensor), mover.copy_aside(tensor))
+                for tensor in (() if dryrun.active() else tensors)
+                if _torch.is_dense(tensor) and tensor.numel() and not mover.is_lower(tensor)
+            ]
+
+    def restore(self) -> bool:
+        """Says whether any has been written."""
+        with _torch.unobserved():
+            written = [entry for entry in self._copies if _checksum(entry[0]) != entry[1]]
+            for tensor, _, copy in written:
+                _torch.data_of(tensor).copy_(copy)
+        self._copies.clear()
+        return bool(written)
 
 
 def _checksum(tensor: Tensor) -> int:

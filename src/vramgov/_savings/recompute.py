@@ -22,8 +22,9 @@ from torch.utils.checkpoint import (
 from .. import _core, _torch, dryrun
 from .._batch.tree import tensors_in
 from .._memory.oom import is_out_of_memory
-from .._state import StateTracker
-from .operands import DataLog, Operands
+from .._state import Snapshot, StateTracker, is_users_class
+from .mover import Mover
+from .operands import Backups, DataLog, Operands
 
 _ATTENTIONS = (
     "flash_attention",
@@ -52,6 +53,13 @@ class KnownBehaviour:
     repeatable_at: int | None = None
     #: No tensor is filled after autograd has saved it, so the last save may end a second run.
     stops_early_at: int | None = None
+    #: It has got at some tensor's memory, so its operators may not show all that it writes.
+    uses_pointers: bool = False
+
+    def learn(self, guarded: Snapshot) -> None:
+        """From a call that has turned out to be repeatable."""
+        self.uses_pointers |= bool(guarded.pointer_use)
+        self.repeatable_at = None if guarded.has_run_unread_code else guarded.digest
 
 
 class Call:
@@ -79,11 +87,17 @@ class Call:
         devices = {tensor.device.index for tensor in self.inputs if tensor.is_cuda}
         generators = [torch.cuda.default_generators[index] for index in sorted(devices)]
         shared = as_it_is(self._others, Tensor, lambda _: None)
-        self.before = tracker.snapshot([block, forward, *shared, *generators])
+        self._settings = _torch.Settings(is_users_class)
+        self.before = tracker.snapshot(
+            [block, forward, *shared, *generators, *self._settings.modes]
+        )
         self.operands = Operands(data_log, [*self.argument_tensors(), *self.before.uncopied()])
 
     def argument_tensors(self) -> list[Tensor]:
-        return [*self.inputs, *tensors_in(self.arguments_before, into_objects=True)]
+        return [*self.inputs, *self.tensors_in_other_arguments()]
+
+    def tensors_in_other_arguments(self) -> list[Tensor]:
+        return tensors_in(self.arguments_before, into_objects=True)
 
     def run(self, *inputs: Tensor) -> Any:
         """The first run gets the caller's own arguments, and later ones copies from before it."""
@@ -95,7 +109,8 @@ class Call:
 
     def run_again(self, *inputs: Tensor) -> Any:
         """Within `before.rewound()`."""
-        return _context_as_it_is(self._context).run(self.run, *inputs)
+        with self._settings.applied():
+            return _context_as_it_is(self._context).run(self.run, *inputs)
 
     def run_observed(
         self, known: KnownBehaviour, clock: Callable[[], float], *inputs: Tensor
@@ -128,13 +143,14 @@ class Call:
     ) -> Any:
         """Raises `NotRepeatable` if the block has to run without it."""
         has_run = False
-        stops_early = known.stops_early_at == self.before.digest
+        stops_early = known.stops_early_at == self.before.digest and not known.uses_pointers
 
         def run(*inputs: Tensor) -> Any:
             nonlocal has_run
             if not has_run:
                 has_run = True
                 is_known = known.repeatable_at == self.before.digest
+                is_known &= known.uses_pointers or not self._tracker.users_code_takes_pointers
                 with first:
                     if is_known and not self.before.may_be_irreversible:
                         return self.run(*inputs)
@@ -164,7 +180,7 @@ class Call:
             raise NotRepeatable(effect)
 
         try:
-            with self.before.guard(abort):
+            with self.before.guard(abort, allows_pointers=known.uses_pointers):
                 outputs = self.run(*inputs)
             if self.before.unrepeatable_input:
                 raise NotRepeatable(self.before.unrepeatable_input)
@@ -174,7 +190,7 @@ class Call:
             self.before.restore()
             arguments_before.restore()
             raise
-        known.repeatable_at = self.before.digest
+        known.learn(self.before)
         return outputs
 
 
@@ -210,7 +226,7 @@ def as_it_is(
 
 
 def rehearse(
-    call: Call, known: KnownBehaviour, outputs: Any, clock: Callable[[], float]
+    call: Call, known: KnownBehaviour, outputs: Any, mover: Mover
 ) -> _core.Rehearsal | None:
     """Runs a block a second time, after a guarded run. Nothing if it must not be recomputed."""
     before = call.before
@@ -218,21 +234,26 @@ def rehearse(
         return None
     if call.operands.written() or not call.inputs:  # torch finds the device from the inputs
         return None
+    exposed = [*call.argument_tensors(), *before.uncopied()] if before.pointer_use else []
+    backups = Backups(exposed, mover)
     dropping = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     try:
         with before.rewound(), dropping:
-            began = clock()
-            again, operators = call.run_observed(known, clock, *call.inputs)
-            seconds = clock() - began
+            began = mover.clock()
+            again, operators = call.run_observed(known, mover.clock, *call.inputs)
+            seconds = mover.clock() - began
     except Exception as error:  # such as a block that cannot work on copies of its arguments
         if is_out_of_memory(error, refused=False):
             raise
         return None
+    finally:
+        has_written = backups.restore()
     first, second = tensors_in(outputs, into_objects=True), tensors_in(again, into_objects=True)
-    if len(first) != len(second) or not all(map(_agree, first, second)):
+    if has_written or len(first) != len(second) or not all(map(_agree, first, second)):
         return None
-    known.repeatable_at = before.digest
-    return _core.Rehearsal(seconds, operators.seconds, operators.kept_bytes(), operators.count)
+    known.learn(before)
+    kept_bytes = 0 if known.uses_pointers else operators.kept_bytes()
+    return _core.Rehearsal(seconds, operators.seconds, kept_bytes, operators.count)
 
 
 class _Operators:
@@ -272,7 +293,7 @@ class _Operators:
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:
-    """Up to the order in which a card's kernels add."""
+    """Up to the order in which a GPU's kernels add."""
     if first.shape != second.shape or first.layout is not torch.strided:
         return False
     with _torch.unobserved():

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -68,7 +67,7 @@ class Weights:
             one: block for block in reversed(blocks) for one in block.parameters()
         }
         for module in model.modules():
-            if uses_data(module, in_methods=False):  # it may keep what it gets
+            if _names_data(module):  # it may keep what it gets
                 near = [module, *module.children()]
                 stay.update(one for each in near for one in each.parameters(recurse=False))
         # A forward pass would find a view of an offloaded weight in host memory.
@@ -255,30 +254,9 @@ def _must_stay(module: nn.Module) -> bool:
     return is_fixed or (bool(is_special) and hasattr(module, "weight"))
 
 
-# A class keeps its module's globals alive, and so perhaps a model.
-_USES_DATA: WeakKeyDictionary[type, dict[bool, bool]] = WeakKeyDictionary()
-
-
-def uses_data(module: nn.Module, in_methods: bool) -> bool:
-    known = _USES_DATA.setdefault(type(module), {})
-    if in_methods not in known:
-        known[in_methods] = _mentions_data(type(module), in_methods)
-    return known[in_methods]
-
-
-def _mentions_data(kind: Any, in_methods: bool) -> bool:
-    """Whether `forward`, or a method that it calls, has that attribute in its code."""
-    seen, names = set(), ["forward"]
-    while names:
-        if (name := names.pop()) in seen or (name != "forward" and hasattr(nn.Module, name)):
-            continue
-        seen.add(name)
-        method = inspect.getattr_static(kind, name, None)
-        code = getattr(
-            inspect.unwrap(method) if inspect.isfunction(method) else None, "__code__", None
-        )
-        names += code.co_names if code and (in_methods or name == "forward") else ()
-    return "data" in seen
+def _names_data(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "data" in code.co_names
 
 
 def _is_plain(parameter: nn.Parameter) -> bool:

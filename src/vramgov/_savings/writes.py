@@ -44,6 +44,7 @@ class Writes:
         self.count = 0  # of writes, and of uses of `.data`
         self.unforeseen = 0  # writes of which `as_before` knows nothing
         self.before: dict[Tensor, Tensor] | None = None  # takes weights before `.data` is used
+        self.always_compares = False  # the model's code may write through a pointer
         self._weights = weights
         self._mover = mover
         self._copy_of = copy_of
@@ -99,7 +100,8 @@ class Writes:
         """A write through a pointer or numpy shows only `by_value`."""
         for loan in self._loans:
             parameter, values = loan.parameter, loan.values
-            is_compared = by_value and values is loan.tensor and not dryrun.active()
+            is_compared = values is loan.tensor and not dryrun.active()
+            is_compared = is_compared and (by_value or self.always_compares or _is_exported(loan))
             if _torch.version(loan.tensor) != loan.version or (
                 is_compared and _differs(loan.tensor, parameter)
             ):
@@ -159,6 +161,11 @@ class Writes:
         storage = _torch.storage_id(tensor)
         lent = (one for one in self._loans if _torch.storage_id(one.tensor) == storage)
         return next((one.parameter for one in lent), None)
+
+
+def _is_exported(loan: _Loan) -> bool:
+    """numpy makes a storage fixed in size."""
+    return loan.tensor.is_cpu and not loan.tensor.untyped_storage().resizable()
 
 
 def _held(tensor: Tensor) -> Held | None:

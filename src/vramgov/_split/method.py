@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _core
@@ -102,7 +103,7 @@ def _require_joinable(large: Trace, small: Trace) -> None:
     leaves = zip(large.template.leaves, small.template.leaves, strict=False)
     for leaf, twin in leaves:
         is_plain = leaf is None or isinstance(
-            leaf, int | float | complex | str | bytes | list | tuple
+            leaf, int | float | complex | str | bytes | list | tuple | torch.device
         )
         if not (is_plain or leaf is Tensor or leaf is twin):
             raise Refusal(

@@ -2,7 +2,8 @@
 
 from .containers import Change
 from .generators import GeneratorState
+from .origin import is_users_class
 from .snapshot import Snapshot, StateTracker
 from .tensors import SMALL_BYTES
 
-__all__ = ["SMALL_BYTES", "Change", "GeneratorState", "Snapshot", "StateTracker"]
+__all__ = ["SMALL_BYTES", "Change", "GeneratorState", "Snapshot", "StateTracker", "is_users_class"]

@@ -55,7 +55,7 @@ def _read(code: CodeType, names: CodeNames) -> None:
         level = ReachLevel.appended if method in _APPENDS else ReachLevel.user
         if step.opname in _ATTRIBUTE_LOADS:
             is_logarithm = name == "log" and (previous in _MATHS or "CALL" in following.opname)
-            if not is_logarithm:
+            if not is_logarithm and (previous, name) != ("warnings", "warn"):
                 _raise(names.attributes, name, level)
             names.may_write_through_data |= name == "data" and method not in _READS
             names.computes_names |= name == "__dict__"

@@ -26,6 +26,7 @@ _TORCH_CALLING_USERS = ("torch.nn.modules", "torch.autograd", "torch._tensor", "
 _MODE_METHODS = ("__torch_dispatch__", "__torch_function__")
 _OWN_ORIGINS = Origin.RUNTIME, Origin.VRAMGOV
 _SEEDING = ("manual_seed", "seed", "set_state")
+_POINTERS = ("data_ptr", "numpy", "_to_dlpack", "_to_dlpack_versioned")
 
 
 class Watched(Protocol):
@@ -34,13 +35,18 @@ class Watched(Protocol):
     def before_code(self, frame: FrameType, origin: Origin) -> str: ...
     def note_input(self, description: str) -> None: ...
     def note_seeding(self, description: str) -> None: ...
+    def note_pointer(self, description: str) -> None: ...
+    def place_of(self, value: Any) -> str: ...
 
 
 class Guard:
-    def __init__(self, watched: Watched, on_irreversible: Callable[[str], None]) -> None:
+    def __init__(
+        self, watched: Watched, on_irreversible: Callable[[str], None], allows_pointers: bool
+    ) -> None:
+        self._allows_pointers = allows_pointers
         self._watched = watched
         self._on_irreversible = on_irreversible
-        self._outer_modes = _torch.active_modes()
+        self._outer_modes = [mode for mode in _torch.active_modes() if not watched.place_of(mode)]
         self._abort: BaseException | None = None
         self._has_reported = False
         self._hook = CallHook()
@@ -92,6 +98,8 @@ class Guard:
         return CallVerdict.harmless
 
     def _on_runtime_code(self, frame: FrameType, module: str, name: str) -> CallVerdict:
+        if module.startswith("triton"):
+            self._on_pointer("a Triton kernel")
         if module.startswith(_MUTED_MODULES):
             return CallVerdict.muted
         if (module, name) == ("logging", "_log"):  # its level is enabled
@@ -121,9 +129,17 @@ class Guard:
             _note(self._watched.note_input, f"a call of {function.__name__}()", frame)
         elif function.__name__ in _SEEDING and irreversible.builtin_home(function) == "torch._C":
             _note(self._watched.note_seeding, "a generator of torch's was seeded", frame)
+        elif function.__name__ in _POINTERS and irreversible.builtin_home(function) == "torch._C":
+            if origin_of_frame(frame) is not Origin.VRAMGOV:
+                self._on_pointer(f"a call of {function.__name__}()")
         else:
             return CallVerdict.harmless
         return CallVerdict.ask_again
+
+    def _on_pointer(self, use: str) -> None:
+        if not self._allows_pointers:
+            self.report(use)
+        self._watched.note_pointer(use)
 
     def _report_unless_ours(self, effect: str, frame: FrameType) -> None:
         if caller := _caller(frame):

@@ -136,6 +136,7 @@ def possible_effect(value: Any, names: Set[str]) -> str:
 
 def _logs(logger: logging.Logger, names: Set[str]) -> bool:
     levels = {"debug": logging.DEBUG, "info": logging.INFO}
+    levels |= dict.fromkeys(("warn", "warning"), logging.WARNING)
     return any(
         logger.isEnabledFor(levels.get(name, logging.ERROR)) for name in names & _LOG_METHODS
     )

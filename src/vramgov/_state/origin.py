@@ -72,6 +72,11 @@ def origin_of_class(kind: type) -> Origin:
     return origin_of_module(getattr(kind, "__module__", "builtins"))
 
 
+def is_users_class(kind: type) -> bool:
+    """Or a library's, as opposed to torch's and vramgov's."""
+    return origin_of_class(kind) not in (Origin.RUNTIME, Origin.VRAMGOV)
+
+
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 

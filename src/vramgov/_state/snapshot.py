@@ -53,6 +53,11 @@ class StateTracker:
         with _torch.unobserved():
             return [tensor for _, tensor in self.walk([*roots]).tensors(0, only_buffers=False)]
 
+    @property
+    def users_code_takes_pointers(self) -> bool:
+        """In any branch of the code that walks have met."""
+        return "data_ptr" in self.catalog.user_names
+
     def walk(self, roots: list[Any]) -> Walk:
         """A walk finds code, whose names may lead further."""
         names = self.catalog.names
@@ -77,6 +82,10 @@ class Snapshot:
         self._tracker, self._catalog = tracker, tracker.catalog
         #: The first thing read under a guard that a second call would find changed: a clock.
         self.unrepeatable_input = ""
+        #: How code under a guard has got at a tensor's memory, where no operator shows a write.
+        self.pointer_use = ""
+        #: Code has run under a guard whose other branches `may_be_irreversible` does not cover.
+        self.has_run_unread_code = False
         #: What its guards have taken.
         self.guard_seconds = 0.0
         self._seeding = ""
@@ -168,7 +177,10 @@ class Snapshot:
 
     @contextmanager
     def guard(
-        self, on_irreversible: Callable[[str], None], watch_tensors: bool = False
+        self,
+        on_irreversible: Callable[[str], None],
+        watch_tensors: bool = False,
+        allows_pointers: bool = True,
     ) -> Iterator[None]:
         """Watches this thread. What the code reaches is saved before it can change, and
         `on_irreversible` is called before the first effect that `restore` could not undo.
@@ -181,7 +193,7 @@ class Snapshot:
             on_irreversible(description)
             self.irreversible = self.irreversible or description
 
-        guard = Guard(self, report)
+        guard = Guard(self, report, allows_pointers)
         writes = WriteWatcher(self._tensors, self._generators.add)
         with _torch.BottomMode(writes.dispatch) if watch_tensors else nullcontext():
             guard.start()
@@ -212,6 +224,7 @@ class Snapshot:
                     self._walk.extend()
                 if self._walk.size() > size or self._catalog.assigns_data or self._walk.reported:
                     self._take_in()
+        self.has_run_unread_code |= origin is Origin.INSTALLED
         if origin is not Origin.USER:
             return ""
         used = names_of(code)
@@ -234,6 +247,9 @@ class Snapshot:
 
     def note_seeding(self, description: str) -> None:
         self._seeding = self._seeding or description
+
+    def note_pointer(self, description: str) -> None:
+        self.pointer_use = self.pointer_use or description
 
     def before_write(self, tensor: Tensor) -> None:
         """Copies a tensor that is about to be written in place, unless it has a copy."""

@@ -12,6 +12,7 @@ from .lone_rank import *  # noqa: F403
 from .modes import *  # noqa: F403
 from .patches import *  # noqa: F403
 from .ranks import *  # noqa: F403
+from .settings import *  # noqa: F403
 from .sharding import *  # noqa: F403
 from .state import *  # noqa: F403
 from .tensors import *  # noqa: F403

@@ -31,9 +31,14 @@ class BottomMode(DispatchMode):
 
     def set_active(self, is_active: bool) -> None:
         modes = _get_current_dispatch_mode_stack()
-        if (self in modes) == is_active:
-            return
-        for _ in modes:
+        if (self in modes) != is_active:
+            set_dispatch_modes([self] * is_active + [mode for mode in modes if mode is not self])
+
+
+def set_dispatch_modes(modes: list[Any]) -> None:
+    """This thread's, the lowest first. No mode's `__enter__` or `__exit__` runs."""
+    if (active := _get_current_dispatch_mode_stack()) != modes:
+        for _ in active:
             _pop_mode()
-        for mode in [self] * is_active + [other for other in modes if other is not self]:
+        for mode in modes:
             _push_mode(mode)

@@ -100,15 +100,6 @@ def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
     vars(module)["_parameters"] = table
 
 
-def forward_hooks(module: nn.Module) -> list[Any]:
-    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-
-
-def has_global_forward_hooks() -> bool:
-    hooks = nn.modules.module
-    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
-
-
 def has_storage(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and torch._C._has_storage(tensor)
 

@@ -5,9 +5,9 @@ import traceback
 from contextlib import suppress
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from .bottom_mode import BottomMode
+from .bottom_mode import BottomMode, set_dispatch_modes
 from .modes import function_modes
 
 _autograd = torch._C._autograd
@@ -36,11 +36,7 @@ class ThreadState:
         modes = _get_current_dispatch_mode_stack()
         wanted = [mode for mode in modes if isinstance(mode, BottomMode)]
         wanted += [mode for mode in self._dispatch_modes if not isinstance(mode, BottomMode)]
-        if modes != wanted:
-            for _ in modes:
-                _pop_mode()
-            for mode in wanted:
-                _push_mode(mode)
+        set_dispatch_modes(wanted)
         if (present := function_modes()) != self._function_modes:
             for _ in present:
                 torch._C._pop_torch_function_stack()
