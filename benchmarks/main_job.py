@@ -136,7 +136,8 @@ def _fast_fp16_products() -> Iterator[None]:
 def train(job: FineTuning, precision: str, governed: bool = False) -> TrainingRun:
     """`precision` is "bf16", "fp16" or "float64"."""
     AcceleratorState._reset_state(True)
-    gc.collect()
+    while gc.collect():  # one collection can leave the last run's model to the next
+        pass
     torch.cuda.empty_cache()
     run, model, rows = TrainingRun(), job.make_model(), job.rows
     samples, accumulation = len(rows) // len(job.budgets), 1
