@@ -30,7 +30,7 @@ RankMessage message_in(std::span<const std::int64_t> rows, int rank) {
 Consensus::Consensus(int size) : size_(size), outbox_(size * kRow), inbox_(size * kRow) {}
 
 std::span<std::int64_t> Consensus::begin(const RankMessage& message, bool has_room) {
-  if (!has_room) throw InvalidInput("That is too much for message message between ranks.");
+  if (!has_room) throw InvalidInput("That is too much for a message between ranks.");
   const std::span row = std::span(outbox_).first(kRow);
   std::ranges::fill(row, 0);
   row[0] = static_cast<std::int64_t>(message.topic);

@@ -38,6 +38,7 @@ class Governor:
         check_engine(accelerator)
         self._accelerator = accelerator
         self._governor = FrameworkGovernor(model, optimizer, accelerator.scaler, options)
+        self._governor.user_runs_backward = True
 
     def loss(self, batch: Any, function: Callable[[Any], Any]) -> Any:
         """What `function(batch)` returns: a loss for `accelerator.backward`, or it and extras."""

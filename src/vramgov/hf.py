@@ -92,6 +92,8 @@ class _Adapter:
             optimizer = trainer.optimizer if trains else None
             scaler = trainer.accelerator.scaler
             self.governor = FrameworkGovernor(model, optimizer, scaler, self.options)
+            home = type(trainer).training_step.__module__
+            self.governor.user_runs_backward = not home.startswith(("transformers.", "trl."))
         return self.governor
 
     def _compute_loss(

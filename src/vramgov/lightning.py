@@ -4,13 +4,14 @@ import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from types import CodeType
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ._adapters.deferred import DeferredLog, make_calls
 from ._adapters.framework_governor import FrameworkGovernor, check_options, unsupported
@@ -78,6 +79,7 @@ class GovernorCallback(Callback):
             self.governor = FrameworkGovernor(
                 trainer.strategy.model, optimizer, scaler, self._options
             )
+            self.governor.user_runs_backward = is_overridden("backward", trainer.lightning_module)
             self._optimizer = optimizer
         return self.governor
 
@@ -93,6 +95,9 @@ class GovernorCallback(Callback):
         step, log = getattr(module, name), DeferredLog()
         precision = getattr(trainer.precision_plugin, _STEPS[name])
         roots = step, *_used_indices(step, indices)
+        if trainer.strategy.model is not module:  # the strategy calls it through DDP's forward pass
+            step = partial(getattr(type(trainer.strategy), name), trainer.strategy)
+            precision = nullcontext
 
         def evaluate(part: Any) -> tuple[Any, Any]:
             log.take()

@@ -27,7 +27,7 @@ from distributed.models import (
 from distributed.pool import on_ranks
 from support.training import assert_match, at_most, gradients, sgd
 from vramgov import _torch
-from vramgov._adapters.guest import Guest
+from vramgov._adapters.framework_governor import FrameworkGovernor
 from vramgov._distributed import multi_process
 from vramgov._torch import sharding
 
@@ -281,13 +281,13 @@ def test_a_collective_fails_under_a_framework(engine):
     with as_over_nccl(fault := Fault()):
         for accumulates in False, True:
             model, outer = new_model(engine)
-            with Guest(outer, sgd(model), None, {}) as guest:
+            with FrameworkGovernor(outer, sgd(model), None, {}) as gov:
                 for _ in range(accumulates):
                     with outer.no_sync():
-                        guest.loss(batch, lambda b, it=outer: by_token(it, b))[0].backward()
+                        gov.loss(batch, lambda b, it=outer: by_token(it, b), 1)[0].backward()
                 fault.arm(1 if is_last_rank() else None, nccl_error())
                 with fails_on_all_ranks(model):
-                    guest.loss(batch, lambda b, it=outer: by_token(it, b))[0].backward()
+                    gov.loss(batch, lambda b, it=outer: by_token(it, b), 1)[0].backward()
 
 
 @on_ranks("ddp", "fsdp-4", "hybrid-4")
@@ -332,7 +332,7 @@ def test_every_collective_is_warmed_up(engine):
 @contextmanager
 def neighbour(gov, seconds):
     """It leaves the last rank nothing for so long."""
-    limit, end = gov._rig.limit, time.monotonic() + seconds
+    limit, end = gov._engine.limit, time.monotonic() + seconds
     read_room = limit.read_room
 
     def squeezed(gauge, *args):
@@ -362,7 +362,7 @@ def test_a_wait_for_memory_may_outlast_the_timeout(engine):
             by_token(twin, everything).backward()
             optimizer.step()
             assert_match([result.loss, *whole(model.parameters())], [loss, *twin.parameters()])
-        assert not is_last_rank() or gov._rig.telemetry.events["wait"]
+        assert not is_last_rank() or gov._engine.telemetry.events["wait"]
 
     with vramgov.Governor(outer, sgd(model), policy=vramgov.Policy(max_wait=0.5)) as gov:
         with neighbour(gov, LONG_SECONDS), pytest.raises(vramgov.DoesNotFit):
@@ -376,17 +376,17 @@ def test_a_wait_under_a_framework(engine):
     model, outer = new_model(engine, SHORT_SECONDS)
     twin, (own, everything) = new_model("ddp")[0], own_batch()
     options = {"policy": vramgov.Policy(max_wait=None)}
-    with Guest(outer, sgd(model), None, options) as guest:
-        loss = lambda: guest.loss(own, lambda b: by_token(outer, b))[0]  # noqa: E731
-        with neighbour(guest, SHORT_SECONDS + 1):  # while the others send their gradients
+    with FrameworkGovernor(outer, sgd(model), None, options) as gov:
+        loss = lambda: gov.loss(own, lambda b: by_token(outer, b), 1)[0]  # noqa: E731
+        with neighbour(gov, SHORT_SECONDS + 1):  # while the others send their gradients
             loss().backward()
         by_token(twin, everything).backward()
         assert_match(gradients(model), gradients(twin))
 
-        with neighbour(guest, LONG_SECONDS):
+        with neighbour(gov, LONG_SECONDS):
             if is_last_rank():
                 with pytest.raises(vramgov.DoesNotFit, match="init_process_group"):
-                    guest.map(own["input_ids"], model)
+                    gov.map(own["input_ids"], model)
             dist.barrier()
             with pytest.raises(vramgov.DoesNotFit, match=f"timeout of {SHORT_SECONDS} s"):
                 with outer.no_sync():

@@ -19,7 +19,7 @@ import vramgov
 from distributed.models import mesh_of, rank, whole
 from distributed.pool import on_ranks
 from support.training import assert_match, at_most, held_bytes, mlp, sgd, table
-from vramgov._adapters.guest import Guest
+from vramgov._adapters.framework_governor import FrameworkGovernor
 
 STEPS = 5
 
@@ -384,12 +384,12 @@ def test_accumulation_under_no_sync(engine, make, pressure):
         program, record = make(engine), []
         optimizer = sgd(program.model)
         options = {"policy": at_most(3) if pressure and rank() else None}
-        guest = Guest(program.model, optimizer, None, options) if governed else None
-        with guest or contextlib.nullcontext():
+        gov = FrameworkGovernor(program.model, optimizer, None, options) if governed else None
+        with gov or contextlib.nullcontext():
             for syncs, batch in zip([1, 1, 0, 0, 1, 1, 0, 1], batches(8), strict=True):
                 with contextlib.nullcontext() if syncs else program.model.no_sync():
                     loss_of = program.loss_of
-                    loss = guest.loss(batch, loss_of)[0] if guest else loss_of(batch)
+                    loss = gov.loss(batch, loss_of, 1 / 3)[0] if gov else loss_of(batch)
                     (loss / 3).backward()
                 record += program.state()
                 if syncs:

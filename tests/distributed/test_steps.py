@@ -4,6 +4,7 @@ import copy
 import os
 import random
 import signal
+import tempfile
 from importlib.util import find_spec
 from unittest import mock
 
@@ -106,33 +107,26 @@ def test_one_rank_alone_uses_savings(engine):
 
 
 class Shortage:
-    """Raises once at the place for which it is armed. An undone attempt does not arm it again."""
+    """Raises at the place for which it is armed, until the governor has counted a retry. It keeps
+    no count of its own, which an undone attempt would lose."""
 
-    def __init__(self, layers):
-        self._reader, self._writer = os.pipe()
-        os.set_blocking(self._reader, False)
-        self._place = None
-        for index, layer in enumerate(layers):
+    def __init__(self, pair):
+        self._telemetry = pair.gov._engine.telemetry
+        self.arm(None)
+        for index, layer in enumerate(pair.model.layers):
             layer.register_forward_hook(lambda _, __, output, at=index: self._watch(at, output))
 
     def arm(self, place):
-        self._place = place
-        os.write(self._writer, b"x" * bool(place))
-
-    def take(self):
-        try:
-            return bool(os.readv(self._reader, [bytearray(1)]))
-        except BlockingIOError:
-            return False
+        self.place, self._retries = place, self._telemetry.events["retry"]
 
     def _watch(self, index, output):
-        if type(output) is torch.Tensor and not output.is_meta:
+        if type(output) is torch.Tensor:  # and not one without values
             self._strike(("forward", index))
             if output.requires_grad:
                 output.register_hook(lambda _: self._strike(("backward", index)))
 
     def _strike(self, place):
-        if place == self._place and self.take():
+        if place == self.place and self._telemetry.events["retry"] == self._retries:
             raise torch.OutOfMemoryError
 
 
@@ -141,31 +135,31 @@ def test_attempts_fail_on_random_ranks_at_random_places(engine):
     chance = random.Random(1)
     for run in range(FAILURES // 5):  # so that some come in a first step
         pair = Pair(engine)
-        shortage = Shortage(pair.model.layers)
+        shortage = Shortage(pair)
         with pair.gov:
             for _ in range(5):
                 places = [(chance.choice(["forward", "backward"]), chance.randrange(4))]
                 places += [chance.choice([None, ("backward", chance.randrange(4))]), None, None]
                 shortage.arm(places[(rank() + chance.randrange(4)) % dist.get_world_size()])
-                pair.step(two_terms if run % 2 else by_token, even_batches())
-                assert not shortage.take()
+                result = pair.step(two_terms if run % 2 else by_token, even_batches())
+                assert result.retries == bool(shortage.place)
 
 
 @on_ranks("ddp", "ddp-3")
 @pytest.mark.parametrize("failing", [[1], [0, 1]], ids=["one", "two"])
 @pytest.mark.parametrize("layer", [0, 1, 3])
 def test_no_rank_repeats_its_call_when_others_fail_after_sending_buckets(engine, failing, layer):
-    pair, calls = Pair(engine), []
-    shortage = Shortage(pair.model.layers)
+    pair, calls = Pair(engine), tempfile.TemporaryFile()  # a list would be restored
+    shortage = Shortage(pair)
     if rank() not in failing:
-        pair.model.register_forward_hook(lambda *_: calls.append(None))
-    with pair.gov:
+        pair.model.register_forward_hook(lambda *_: calls.write(b"x") and None)
+    with pair.gov, calls:
         pair.step(by_token, even_batches())
         shortage.arm(("backward", layer) if rank() in failing else None)
         result = pair.step(by_token, even_batches())
         assert result.retries == (rank() in failing)
         pair.step(by_token, even_batches())
-    assert rank() in failing or len(calls) == 3
+        assert rank() in failing or calls.tell() == 3
 
 
 @on_ranks("ddp")

@@ -2,6 +2,7 @@
 rest."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +10,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _arguments, _core, _torch
+from .._batch.tree import map_tensors
 from .._core import InvalidInput
 from .._distributed.choice import data_parallel_of
 from .._engine.accumulated import ByParameter, deliver, scale, take
 from .._engine.engine import GradientEngine
 from .._engine.options import read_options
 from .._engine.retry_loop import Outcome
+from .._memory.transfers import to_device
 from .._savings.summary import Plan
+from .._split.function import loss_and_extras
 from ..policy import Size
 
 OPTIONS = ("budget", "host_budget", "spill_dir", "policy", "split", "savings", "run_dir")
@@ -82,6 +86,9 @@ class FrameworkGovernor:
         self._hooks = self._update.follow_steps_of_others() if self._update else []
         #: The batches whose gradients it has made.
         self.steps = 0
+        #: Whether the user's own code starts the backward pass, and so may weigh each rank's loss
+        #: differently. The ranks' gradients are then averaged only in that pass.
+        self.user_runs_backward = False
         # Since the figures were last asked for: sizes, micro-batches and whether with savings.
         self._seen: set[tuple[int, int, bool]] = set()
         self._peak_bytes = 0
@@ -117,12 +124,17 @@ class FrameworkGovernor:
         engine, parallel = self._engine, self._engine.parallel
         if self._update is None:
             raise InvalidInput("This governor has no optimizer, so it can only map().")
+        if parallel.native_feature:  # DDP's own reducer must see the framework's backward pass
+            output = function(map_tensors(Tensor, partial(to_device, device=self.device), batch))
+            loss, extras = loss_and_extras(output)
+            return loss, extras
         fresh: ByParameter = {}
         with engine.step(batch, function, self.steps + 1, trains=True) as parts:
             gradients = engine.gradients
             # Hooks see a gradient as the framework weighs it, before the ranks average it.
             hooked = gradients.trained if _torch.gradient_hooks(gradients.trained) else []
             must_wait = engine.accumulated.set_aside(gradients.parameters) or bool(hooked)
+            must_wait |= self.user_runs_backward
             must_average = parallel.is_asked_to_sync and must_wait
             parallel.defers = must_wait or not parallel.is_asked_to_sync
             try:

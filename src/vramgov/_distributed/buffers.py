@@ -24,12 +24,14 @@ class BufferSync:
     def __init__(self, channel: Channel, watchdog: Watchdog, lift_limit: LiftLimit) -> None:
         self._channel, self._watchdog, self._lift_limit = channel, watchdog, lift_limit
         self._received: dict[tuple[Any, int], list[Tensor]] = {}  # by model and forward pass
+        #: The models whose own forward pass would have prepared an all-reduce.
+        self.reducing: set[DistributedDataParallel] = set()
         # In the function's latest call:
         self._forwards: Counter[Any] = Counter()
         self._is_due: dict[Any, bool] = {}
 
     def broadcast_ahead(self, model: DistributedDataParallel) -> None:
-        """For a model that the function is sure to call. It needs no copy of the buffers."""
+        """For a model that the function is expected to call. It needs no copy of the buffers."""
         if model.require_forward_param_sync and (buffers := _torch.synced_buffers(model)):
             self._broadcast(model, buffers)
         self._received[model, 0] = []
@@ -43,6 +45,9 @@ class BufferSync:
         """In place of the model's own."""
         self._before_forward(model)
         return _torch.forward_locally(model, *args, **kwargs)
+
+    def was_called(self, model: DistributedDataParallel) -> bool:
+        return model in self._forwards
 
     def end(self) -> None:
         """Leaves the models as their own forward passes would have."""
@@ -63,6 +68,8 @@ class BufferSync:
                     buffer.data.copy_(received)  # an earlier pass may have saved it for backward
         self._forwards[model] += 1
         self._is_due[model] = torch.is_grad_enabled() and model.require_backward_grad_sync
+        if self._is_due[model]:
+            self.reducing.add(model)
 
     def _broadcast(self, model: DistributedDataParallel, tensors: list[Tensor]) -> None:
         self._channel.meet(Topic.buffers)

@@ -21,14 +21,19 @@ class RankFailed(Error):
     """Another rank could not go on, so no rank has."""
 
 
+class RankDoesNotFit(RankFailed, DoesNotFit):
+    """No remedy on this rank can help."""
+
+
 class RankMismatch(RankFailed):
     """The ranks are doing different things."""
 
     is_within_step = False
 
 
-class Restart(Exception):
-    """Under FSDP2, another rank's attempt has failed, so this one must be undone too."""
+class Restart(BaseException):
+    """Under FSDP2, another rank's attempt has failed, so this one must be undone too. It passes
+    through the user's function, whose `except Exception` must not stop it."""
 
 
 class Channel:
@@ -137,7 +142,7 @@ class Channel:
         decision = self._consensus.decide()
         other = f"rank {self._ranks[decision.rank]}"
         if decision.turn is Turn.does_not_fit:
-            raise DoesNotFit(f"This does not fit on {other}, whose error says why.")
+            raise RankDoesNotFit(f"This does not fit on {other}, whose error says why.")
         if decision.turn is Turn.failed:
             raise RankFailed(f"This has failed on {other}, whose error says why.")
         if decision.turn is Turn.mismatch:
@@ -166,6 +171,11 @@ class Channel:
 
 
 def _mismatch(own: Topic, theirs: Topic, other: str) -> RankMismatch:
+    if own is theirs is Topic.verdict:
+        return RankMismatch(
+            f"Of this rank and {other}, only one has called the DDP model with gradients and "
+            "outside no_sync(), so only one would average its gradients."
+        )
     if {own, theirs} <= _WITHIN_FSDP_ATTEMPT:
         error = RankMismatch(
             f"This rank and {other} run different sharded modules, so their collectives do not "

@@ -1,8 +1,8 @@
 """What the engine asks of the ranks, and the answers of a process that has none."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,17 @@ T = TypeVar("T")
 LiftLimit = Callable[[], AbstractContextManager[Any]]
 
 
+class Opening(NamedTuple):
+    """What sharded ranks have agreed on for an attempt."""
+
+    #: How many passes every rank must run. One with fewer micro-batches adds muted passes.
+    passes: int = 0
+    #: Whether any rank's call may be one that cannot be repeated.
+    may_have_effect: bool = False
+    #: Why every rank runs its batch whole, although some would split.
+    obstacle: str = ""
+
+
 def unchanged(result: T) -> T:
     return result
 
@@ -24,7 +35,7 @@ class DataParallel:
 
     Each step or map is one `run`. Within it, every real attempt goes:
 
-        plan = open(plan, work, controller)
+        open(plan, work, may_have_effect), and counting_rounds()
         for each micro-batch: guard(function)(micro_batch), and its backward pass,
                               with before_last_backward() between the last two
         conclude(), or abandon() if any of this has raised
@@ -44,9 +55,8 @@ class DataParallel:
         #: The model beneath any DDP wrapper.
         self.module = module
         self.device = device
-        #: After `open`, how many forward and backward passes every rank must run; 0 for any number.
-        #: A rank with fewer micro-batches runs its last one again, muted.
-        self.passes = 0
+        #: Set by `open`.
+        self.opening = Opening()
         #: Set by the engine while a backward pass is to add nothing to the gradients.
         self.is_muted = False
         #: Set by an adapter to leave a step's gradients this rank's own, until `average`.
@@ -57,6 +67,11 @@ class DataParallel:
     def is_asked_to_sync(self) -> bool:
         """False within DDP's `no_sync`."""
         return True
+
+    @property
+    def native_feature(self) -> str:
+        """A feature in use that works only through DDP's own forward pass and reducer."""
+        return ""
 
     def start(
         self,
@@ -104,12 +119,15 @@ class DataParallel:
     def apart(self) -> AbstractContextManager[Any]:
         """In this scope one rank alone may run the function's forward pass, on real or abstract
         tensors. Leave it after a call that raised. Under FSDP2 the other ranks' shards are made up.
-        A DDP model that has no governor raises an `Error` here if it would communicate."""
-        return _torch.ddp_kept_silent() if _torch.world_timeout_seconds() else nullcontext()
+        Any other distributed model raises an `Error` here if it would communicate."""
+        return _others_kept_silent() if _torch.world_timeout_seconds() else nullcontext()
 
-    def open(self, plan: _core.Plan, work: _core.Work, controller: _core.Controller) -> _core.Plan:
-        """Begins a real attempt, and returns the plan to follow, which may have more pieces."""
-        return plan
+    def open(self, plan: _core.Plan, work: _core.Work, may_have_effect: Callable[[], bool]) -> None:
+        """Begins a real attempt."""
+
+    def counting_rounds(self, own: int) -> int:
+        """How often every rank must run its passes without gradients first, for counts."""
+        return own
 
     def before_last_backward(self, is_safe: bool) -> None:
         """After the attempt's last forward pass. `is_safe` says that each gradient is final once
@@ -140,6 +158,12 @@ class DataParallel:
     def _timeout_of_others(self) -> float | None:
         """How long other ranks can wait for this one, if that is limited."""
         return _torch.world_timeout_seconds()
+
+
+@contextmanager
+def _others_kept_silent() -> Iterator[None]:
+    with _torch.ddp_kept_silent(), _torch.fsdp_kept_silent():
+        yield
 
 
 class SingleProcess(DataParallel):

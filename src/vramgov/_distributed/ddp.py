@@ -39,7 +39,9 @@ class Ddp(MultiProcess):
         self._comm_hook = _torch.CommHook(model, self._reduced)
         self._buffers: BufferSync | None = None
         self._may_overlap = False  # as agreed at the last verdict
+        self._is_called = True  # by the last step's function, which may call the module instead
         # Of the run under way:
+        self._reducing_models: set[DistributedDataParallel] = set()
         self._is_joint = False  # whether the other ranks take part
         self._native_feature = ""  # for which DDP must run unchanged
         self._calls = 0
@@ -50,6 +52,10 @@ class Ddp(MultiProcess):
     @property
     def is_asked_to_sync(self) -> bool:
         return bool(self._model.require_backward_grad_sync)
+
+    @property
+    def native_feature(self) -> str:
+        return _torch.needs_native_ddp(self._model)
 
     def start(
         self,
@@ -78,7 +84,7 @@ class Ddp(MultiProcess):
         self, compute: Callable[[], T], trains: bool, finish: Callable[[T], T] = unchanged
     ) -> T:
         is_joining = _torch.is_joining(self._model)  # then ranks that have finished meet no one
-        self._is_joint = trains and not self.defers and not is_joining
+        self._is_joint = trains and self.is_asked_to_sync and not is_joining
         if self._is_joint:
             return super().run(compute, trains, finish)
         if trains:
@@ -106,7 +112,7 @@ class Ddp(MultiProcess):
     @contextmanager
     def apart(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(_torch.ddp_kept_silent())
+            stack.enter_context(super().apart())
             for model in self._bypassed_models():
                 forward = partial(_torch.forward_locally, model)
                 stack.enter_context(_torch.replaced(model, forward=forward))
@@ -118,7 +124,8 @@ class Ddp(MultiProcess):
         self._is_plain = (
             is_safe
             and self._calls == 1
-            and not (self._native_feature or self._comm_hook.is_registered)
+            and self._model in self._reducing_models
+            and not self._comm_hook.is_registered
             and not self._watchdog.count_user_collectives()
         )
         self._reducer.begin_backward()
@@ -134,11 +141,11 @@ class Ddp(MultiProcess):
     def conclude(self) -> None:
         if not self._is_open:
             return
-        reducer, has_hook = self._reducer, self._comm_hook.is_registered
+        reducer, reduces = self._reducer, self._model in self._reducing_models
         self._meet_for_backward(is_ready=False)
-        if self._native_feature or has_hook:
+        if not reduces or self._comm_hook.is_registered:
             self._verdict([])
-            if not self._native_feature:
+            if reduces:
                 self._reduce_with_hook()
             return
         used = reducer.fill_missing_gradients()
@@ -154,9 +161,7 @@ class Ddp(MultiProcess):
             reducer.finish_step(used)
 
     def average(self) -> None:
-        if _torch.is_joining(self._model):
-            raise Error("Within join(), a framework cannot accumulate gradients under vramgov.")
-        self.defers, self._is_joint, self._native_feature = False, True, ""
+        self.defers = False
         self._watchdog.check()
         with self._sharing_failure(), self._reducing():
             self.conclude()
@@ -184,20 +189,24 @@ class Ddp(MultiProcess):
 
     @contextmanager
     def _computing(self, trains: bool) -> Iterator[None]:
-        self._calls, self._native_feature = 0, _torch.needs_native_ddp(self._model)
+        self._calls, self._native_feature = 0, self.native_feature
         self._buffers = buffers = BufferSync(self.channel, self._watchdog, self._lift_limit)
+        if trains:
+            self._reducing_models = buffers.reducing
         with ExitStack() as stack:
             stack.callback(setattr, self, "_buffers", None)
             for model in self._bypassed_models():
                 if trains:
                     _torch.disarm_reducer(model)
                 stack.enter_context(_torch.replaced(model, forward=partial(buffers.forward, model)))
-            if trains and not self._native_feature:
+            if trains and self._is_called and not self._native_feature:
                 buffers.broadcast_ahead(self._model)
-            if self._is_joint:
+            if self._is_joint and not self.defers:
                 stack.enter_context(self._reducing())
             yield
             buffers.end()
+            if trains:
+                self._is_called = buffers.was_called(self._model)
 
     @contextmanager
     def _reducing(self) -> Iterator[None]:
@@ -239,7 +248,8 @@ class Ddp(MultiProcess):
         is_irregular = communicates or not (self._is_plain and reducer.can_overlap)
         standing = Standing.spoiled if reducer.is_spoiled else Standing.fine
         self._is_open = False
-        is_irregular, *used = self.channel.any_of(Topic.verdict, 0, [is_irregular, *used], standing)
+        flags, reduces = [is_irregular, *used], self._model in self._reducing_models
+        is_irregular, *used = self.channel.any_of(Topic.verdict, reduces, flags, standing)
         self._may_overlap = not is_irregular
         return used
 

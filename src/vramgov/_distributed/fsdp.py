@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .. import _core, _torch
 from .._core import DoesNotFit, Topic
 from .channel import RankMismatch, Restart
+from .data_parallel import Opening
 from .multi_process import MultiProcess, WarmUps
 
 T = TypeVar("T")
@@ -36,7 +37,6 @@ class Fsdp(MultiProcess):
         self._attempts = 0  # of the run under way
         self._trains = False
         self._fills_gradients = False
-        self._last_call: Callable[[], object] | None = None  # of a map
 
     def _all_groups(self) -> Sequence[Any]:
         return list(dict.fromkeys([*self._groups, *self._sharded.groups()]))
@@ -69,14 +69,7 @@ class Fsdp(MultiProcess):
 
     def _call(self, function: Callable[[Any], T], batch: Any) -> T:
         self._sharded.settle()
-        if self._is_open and not self._trains:
-            self._last_call = partial(function, batch)
-            self._any_has_a_pass(True)
         return function(batch)
-
-    def _any_has_a_pass(self, has_one: bool) -> bool:
-        """In a map, where each rank needs as many as its own micro-batches do."""
-        return self.channel.any_of(Topic.forward, 0, [has_one])[0]
 
     @contextmanager
     def _computing(self, trains: bool) -> Iterator[None]:
@@ -110,28 +103,40 @@ class Fsdp(MultiProcess):
         with self._guard("The all-reduce of the gradients' norm or overflow"):
             return clip()
 
-    def open(self, plan: _core.Plan, work: _core.Work, controller: _core.Controller) -> _core.Plan:
+    def open(self, plan: _core.Plan, work: _core.Work, may_have_effect: Callable[[], bool]) -> None:
         if self._attempts:
             self._watchdog.announce_departure(DoesNotFit("An attempt ran out of memory."))
         self._attempts += 1
-        self.channel.meet(Topic.opening, self._trains, [len(plan.pieces)])
-        pieces = int(max(self.channel.heard(1))[0])
-        self.passes = pieces * self._trains
+        has_effect = may_have_effect()
+        pieces = 0 if plan.is_whole else len(plan.pieces)
+        own = [pieces, has_effect, has_effect and not work.may_split]
+        self.channel.meet(Topic.opening, self._trains, own)
+        all_pieces, effects, called_once = zip(*self.channel.heard(len(own)), strict=True)
+        self.opening = Opening(int(max(all_pieces)), any(effects))
+        if self.opening.passes and any(called_once):
+            obstacle = (
+                f"rank {sorted(self._ranks)[called_once.index(True)]} can neither split its batch "
+                "nor repeat its function, which may have an effect, and sharded ranks run the same "
+                "passes"
+            )
+            self.opening = Opening(0, True, obstacle)
         self._is_open = True
         self._sharded.sum_replicas_in(None)
-        return controller.spread(plan, work, pieces)
+
+    def counting_rounds(self, own: int) -> int:
+        """A rank that finds that it cannot split is back at the opening by now, so the others start
+        again before they have called their function."""
+        if not self.opening.passes:
+            return own
+        self.channel.meet(Topic.forward, 0, [own])
+        return int(max(self.channel.heard(1))[0])
 
     def abandon(self) -> None:
-        self._is_open = self.is_muted = False
-        self._last_call = None
+        self._is_open = False
         self._sharded.reset()
         self._sharded.sum_replicas_in(self._lone_group)
 
     def conclude(self) -> None:
-        while self._last_call and self._any_has_a_pass(False):
-            self._sharded.settle()
-            self._last_call()
-        self._last_call = None
         self._watchdog.count_user_collectives()
         with self._lift_limit():
             self._sharded.settle()

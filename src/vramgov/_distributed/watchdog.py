@@ -18,7 +18,7 @@ import torch.distributed as dist
 from .. import _torch
 from .._core import DoesNotFit, Error
 from .._memory.oom import CollectiveFailed, is_collective_failure, reports_out_of_memory
-from .channel import Channel
+from .channel import Channel, RankDoesNotFit
 
 _POLL_SECONDS = 1.0
 _CONSEQUENCE = "No weights were updated, and save() still works, but the process group is aborted."
@@ -159,7 +159,7 @@ class Watchdog:
 
     def _error(self) -> Exception:
         kind, _, text = self._failure.partition(":")
-        return DoesNotFit(text) if kind == DoesNotFit.__name__ else CollectiveFailed(text)
+        return RankDoesNotFit(text) if kind == DoesNotFit.__name__ else CollectiveFailed(text)
 
     def _poll(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):

@@ -22,8 +22,9 @@ from .._memory.oom import is_device_fault, is_out_of_memory, release_frames
 from .._savings.manager import SavingsManager
 from .._signals import interruptible
 from .._split.calls import Refusal
-from .._split.function import Returned
+from .._split.function import BatchFunction, Returned
 from .._split.micro_batches import MicroBatch, MicroBatches, Stale
+from .._split.neutral import forward_only
 from .._split.tracer import Tracer
 from .._state import Snapshot
 from .._telemetry.oom_report.reporter import OomReporter
@@ -99,6 +100,7 @@ class Attempt:
         self._parallel, self._trains = trainee.parallel, request.function.trains
         self._phase, self._samples, self._shape = "start of the step", 0, _NO_SHAPE
         self._made: tuple[Returned, list[int], bool] | None = None
+        self._micro_batches: MicroBatches | None = None
         self._written: dict[int, Tensor] = {}
         self._versions: list[tuple[Tensor, int]] = []
         #: Why the function's call cannot be undone any more.
@@ -123,10 +125,10 @@ class Attempt:
                 else:
                     self._enter("start of the step")
                     plan = plan and self._open(plan, work, axes)
-                    if plan is None or (plan.is_whole and self._parallel.passes < 2):
+                    if plan is None:
                         self._made = self._run_whole(), [work.samples], False
                     else:
-                        self._made = self._run_micro_batches(plan, axes, should_start_again)
+                        self._made = self._run_micro_batches(plan, should_start_again)
                 return self._finish(*self._made, room.now_bytes)
         except Lack as lack:
             self._trainee.oom_reporter.examine(None, "optimizer step")
@@ -172,10 +174,6 @@ class Attempt:
     def fits_with_savings(self, part: Batch, limit_bytes: int) -> bool | None:
         """Runs a part of the batch, for the savings to measure it, and undoes that. None if the
         call had to be stopped before something that could not be undone."""
-
-        def stop(_: str) -> None:
-            raise _WouldHaveEffect
-
         function, snapshot = self._request.function, self._snapshot
         try:
             with (
@@ -186,10 +184,10 @@ class Attempt:
             ):
                 self._enter("forward pass", part.samples, part.elements_per_sample)
                 placed = self._place(part)
-                guard = snapshot.guard(stop, watch_tensors=self._workload.is_new)
+                guard = snapshot.guard(_stop, watch_tensors=self._workload.is_new)
                 if (loss := function.call_on(part.tree.build(placed), guard).loss) is None:
                     return False
-                with snapshot.guard(stop):
+                with snapshot.guard(_stop):
                     self._backward(loss, 1.0)
         except _WouldHaveEffect as error:
             release_frames(error)
@@ -208,14 +206,65 @@ class Attempt:
             self.undo()
         return True
 
-    def _open(self, plan: _core.Plan, work: _core.Work, axes: list[Axis]) -> _core.Plan:
-        """The split is shown before the other ranks are told of it."""
-        self._micro_batches = None if plan.is_whole else self._prepare(plan, axes)
-        opened = self._parallel.open(plan, work, self._policy.controller)
-        if len(opened.pieces) != len(plan.pieces) or (self._parallel.passes > 1 and plan.is_whole):
+    def _open(self, plan: _core.Plan, work: _core.Work, axes: list[Axis]) -> _core.Plan | None:
+        """Gives the plan of the micro-batches, or None for the whole batch. A split is shown
+        before the other ranks are told of it."""
+        parallel, policy = self._parallel, self._policy
+        work.may_split, work.fewest_samples = not policy.obstacle, max(policy.fewest_samples, 1)
+        micro_batches = None if plan.is_whole else self._prepare(plan, axes)
+        parallel.open(plan, work, self._may_have_effect)
+        passes, may_have_effect, obstacle = parallel.opening
+        if obstacle and micro_batches:
             self._snapshot.restore_generators()
-            self._micro_batches = None
-        return opened
+            self._note_effect(obstacle)
+            return None
+        if may_have_effect and not passes:
+            self._allow_spill()  # another attempt would make every rank call its function again
+        if passes > len(plan.pieces) and work.may_split:
+            self._snapshot.restore_generators()
+            plan = policy.controller.spread(plan, work, passes)
+            micro_batches = self._prepare(plan, axes)
+        own_rounds = micro_batches.counting_rounds if micro_batches else 0
+        if rounds := parallel.counting_rounds(own_rounds) - own_rounds:
+            batch = self._request.batch
+            part = batch.part(micro_batches.cuts[-1]) if micro_batches else batch
+            self._serve_ranks(part, rounds * passes, with_backward=False)
+        if passes > 1 and not micro_batches:
+            self._serve_ranks(self._request.batch, passes - 1, self._trains)
+        self._micro_batches = micro_batches
+        return plan if micro_batches else None
+
+    def _serve_ranks(self, part: Batch, passes: int, with_backward: bool) -> None:
+        """Runs passes that leave nothing behind, since other ranks need this one's shards."""
+        function, snapshot, gradients = self._guarded_function(), self._snapshot, self._gradients
+        generators = snapshot.generator_state()
+        try:
+            with _torch.without_cuda_graphs():
+                for done in range(1, passes + 1):
+                    self._enter("forward pass", part.samples, part.elements_per_sample)
+                    placed = [*map(_copy_of_leaf, function.place(part.tree.leaves))]
+                    guard = snapshot.guard(_stop, watch_tensors=self._workload.is_new)
+                    with _UNWATCHED if with_backward else forward_only():
+                        loss = function.call(part.tree, placed, guard).loss
+                    if with_backward and loss is not None:
+                        hooks_off = _torch.suspended_hooks(gradients.trained)
+                        with gradients.muted(), hooks_off, snapshot.guard(_stop):
+                            self._backward(loss, 1.0)
+                        if done % _core.PIECES_PER_WIDE_SUM == 0:
+                            gradients.widen(None)
+                    del loss, placed
+                    snapshot.restore(generators=False)
+                    generators.restore()
+        except _WouldHaveEffect as error:
+            release_frames(error)
+            self._policy.would_have_effect()
+            raise _StartAgain from None
+        gradients.narrow(None)
+
+    def _guarded_function(self) -> BatchFunction:
+        function = self._request.function
+        guarded = self._parallel.guard(function.function, self._trains)
+        return dataclasses.replace(function, function=guarded)
 
     def _prepare(self, plan: _core.Plan, axes: list[Axis]) -> MicroBatches:
         request, parallel, executor = self._request, self._parallel, self._trainee.savings.executor
@@ -240,9 +289,7 @@ class Attempt:
             executor.expect_pieces(False)
         # Savings move the weights, whose addresses a graph has recorded.
         may_use_graphs = workload.may_use_cuda_graphs and executor is None
-        function = dataclasses.replace(
-            request.function, function=self._parallel.guard(request.function.function, self._trains)
-        )
+        function = self._guarded_function()
         self._enter("forward pass", batch.samples, batch.elements_per_sample)
         with _UNWATCHED if may_use_graphs else _torch.without_cuda_graphs():
             placed = self._place(batch)
@@ -272,14 +319,14 @@ class Attempt:
         return returned
 
     def _run_micro_batches(
-        self, plan: _core.Plan, axes: list[Axis], should_start_again: Callable[[int], bool]
+        self, plan: _core.Plan, should_start_again: Callable[[int], bool]
     ) -> tuple[Returned, list[int], bool]:
         gradients, parallel = self._gradients, self._parallel
-        micro_batches = self._micro_batches or self._prepare(plan, axes)
-        self._micro_batches = None
+        micro_batches, self._micro_batches = self._micro_batches, None
+        assert micro_batches is not None
         micro_batches.guard_with(parallel.guard)
         cuts, executor = micro_batches.cuts, self._trainee.savings.executor
-        passes = max(len(cuts), parallel.passes)
+        passes = max(len(cuts), parallel.opening.passes)
         widens = self._trains and passes > _core.PIECES_PER_WIDE_SUM
         mover = executor.mover if executor else None
         # A hook on a parameter may clip its gradient, so it must see the whole batch's.
@@ -294,10 +341,13 @@ class Attempt:
                 if loss is not None:
                     if part.index == passes - 1:
                         parallel.before_last_backward(not (widens or has_hooks or executor))
-                    parallel.is_muted = part.index >= len(cuts)
-                    with _torch.suspended_hooks(hooked):
-                        self._backward(loss, 1.0 if parallel.is_muted else weight)
-                    parallel.is_muted, loss = False, None
+                    is_muted = part.index >= len(cuts)
+                    with (
+                        gradients.muted() if is_muted else _UNWATCHED,
+                        _torch.suspended_hooks(hooked),
+                    ):
+                        self._backward(loss, 1.0 if is_muted else weight)
+                    loss = None
                 self._measure()
                 done = part.index + 1
                 if widens and done % _core.PIECES_PER_WIDE_SUM == 0:
@@ -421,6 +471,16 @@ def _run_hooks(parameters: list[Tensor]) -> None:
         if parameter.grad is not None:
             parameter.grad = _torch.run_gradient_hooks(parameter, parameter.grad)
             _torch.run_accumulation_hooks(parameter)
+
+
+def _stop(_: str) -> None:
+    raise _WouldHaveEffect
+
+
+def _copy_of_leaf(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return _detached_copy(leaf).requires_grad_(leaf.requires_grad)
 
 
 def _detached_copy(tensor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The gradients that a step accumulates."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, filterfalse
 
 import torch
@@ -122,6 +124,18 @@ class Gradients:
                 made[leaf] = leaf.grad
             leaf.grad = before
         return made
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Around a backward pass that only serves other ranks, and adds nothing of this rank's."""
+        leaves = chain(self.trained, self._set_aside)
+        unsharded = {leaf: leaf.grad for leaf in leaves if not _torch.is_shard(leaf)}
+        for leaf in unsharded:
+            leaf.grad = None
+        with _torch.replaced(self._parallel, is_muted=True):
+            yield
+        for leaf in chain(unsharded, self._set_aside):
+            leaf.grad = unsharded.get(leaf)
 
     def widen(self, mover: Mover | None) -> None:
         """Moves 16-bit gradients into float32 sums, on the device or in the lower tier."""

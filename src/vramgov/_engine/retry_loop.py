@@ -14,6 +14,7 @@ from .. import _core, _torch
 from .._batch.batch import Cut
 from .._batch.padding import Axis, find_axes
 from .._core import Action, Aim, DoesNotFit, Planned
+from .._distributed.channel import RankFailed
 from .._memory.oom import is_out_of_memory, release_frames
 from .._signals import interruptible
 from .._split.calls import Refusal
@@ -89,7 +90,8 @@ class RetryLoop:
                         plan, axes = None if is_profile else order.plan, self._axes or []
                         result = attempt.run(plan, self._work, axes, self._room, self._is_slow)
                 except DoesNotFit as refusal:
-                    if refusal.report is not None:  # of a governor within the function
+                    # It is another rank's, or that of a governor within the function.
+                    if isinstance(refusal, RankFailed) or refusal.report is not None:
                         raise
                     policy.does_not_fit(str(refusal))
                     continue
@@ -205,7 +207,7 @@ class RetryLoop:
 
     def _outcome(self, result: Succeeded) -> Outcome:
         returned, pieces, is_trimmed, grad_norm = result
-        obstacle = self._policy.obstacle
+        obstacle = self._policy.obstacle or self._trainee.parallel.opening.obstacle
         if len(pieces) > 1 or is_trimmed:
             how = "split and trimmed" if is_trimmed else "split"
             note, obstacle = f"{how}, {self._workload.splitter.evidence}", ""

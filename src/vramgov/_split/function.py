@@ -60,12 +60,16 @@ class BatchFunction:
             torch.clear_autocast_cache()  # it holds casts of the weights, and their graph
         if not self.trains:
             return Returned(None, output, {})
-        loss, extras = output, None
-        if isinstance(output, tuple | list) and len(output) > 1:
-            loss, extras = output[0], output[1] if len(output) == 2 else tuple(output[1:])
+        loss, extras = loss_and_extras(output)
         if not (loss is None and self.may_skip):
             _require_loss(loss)
         return Returned(loss, extras, {})
+
+
+def loss_and_extras(output: Any) -> tuple[Any, Any]:
+    if isinstance(output, tuple | list) and len(output) > 1:
+        return output[0], output[1] if len(output) == 2 else tuple(output[1:])
+    return output, None
 
 
 def _require_loss(loss: Any) -> None:

@@ -74,6 +74,10 @@ class MicroBatches:
                 cut, (tree, leaves) = self.cuts[index], next(parts)
             yield MicroBatch(index, cut, tree, leaves)
 
+    @property
+    def counting_rounds(self) -> int:
+        return self.recipe.method.count_depth if self._whole.counts is None else 0
+
     def count(self, on_start: Callable[[MicroBatch], None], at_least: int = 0) -> None:
         """Takes the counts that need the model, in passes without gradients."""
         if self._whole.counts is not None:

@@ -13,6 +13,7 @@ _UNIFORM_OR_NORMAL = {"rand", "rand_like", "randn", "randn_like", "uniform", "no
 _POSITIVE = {"exponential", "log_normal", "cauchy", "_standard_gamma"}
 _WHOLE = {"randint", "randint_like", "random", "multinomial"}
 _DROPOUT_RATES = ("dropout_p", "dropout")
+_COLLECTIVES = "c10d::", "_c10d_functional::"  # which no other rank would join
 _LEVEL = 0.5  # of its range, that each draw gives
 _NARROW = torch.float16, torch.bfloat16
 
@@ -32,6 +33,8 @@ class Neutral(_torch.DispatchMode):
         schema, kwargs = _torch.schema(func), kwargs or {}
         if schema.name == "_cudnn_init_dropout_state":  # which cuDNN keeps for the real calls
             return func(*args, **kwargs)
+        if schema.name.startswith(_COLLECTIVES):
+            raise Refusal("the function makes a collective call")
         given = dict(zip(schema.arguments, args, strict=False)) | kwargs
         if self._widens and not schema.is_view and "::" not in schema.name:
             # An embedding's table is large, and is only looked up.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._batch.batch import Batch
 from .._batch.tree import Tree
+from .._distributed.channel import RankFailed
 from .._memory.oom import is_collective_failure, is_device_fault, is_out_of_memory, release_frames
 from .._state import Snapshot
 from .abstract import AbstractRecorder
@@ -123,6 +124,7 @@ def take_apart(returned: Returned, written: list[Tensor]) -> tuple[Tree, list[Te
 
 def raise_if_not_the_functions(error: Exception) -> None:
     is_fatal = is_device_fault(error) or is_collective_failure(error)
+    is_fatal |= isinstance(error, RankFailed)
     if is_fatal or is_out_of_memory(error, refused=False):
         raise error
 

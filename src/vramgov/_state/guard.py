@@ -115,6 +115,10 @@ class Guard:
             if caller and is_asked_for and not _torch.in_backward():
                 self.report(f"a backward pass of its own, in {describe_line(caller)}")
             return CallVerdict.ask_again
+        if _torch.is_wrappers_forward(module, name):
+            if _torch.wrapper_communicates(frame):
+                self.report("a call of a distributed model that makes collectives of its own")
+            return CallVerdict.ask_again
         if effect := irreversible.function_effect(module, name):
             self._report_unless_ours(effect, frame)
             return CallVerdict.ask_again

@@ -84,9 +84,14 @@ def ddp_kept_silent() -> AbstractContextManager[Any]:
     return _SILENCE.applied()
 
 
-def _forward_if_silent(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+def ddp_would_communicate(model: DistributedDataParallel) -> bool:
+    """In its own forward pass, or in the backward pass that follows."""
     reduces = torch.is_grad_enabled() and model.require_backward_grad_sync
-    if reduces or needs_native_ddp(model) or model.will_sync_module_buffers():
+    return bool(reduces or needs_native_ddp(model) or model.will_sync_module_buffers())
+
+
+def _forward_if_silent(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    if ddp_would_communicate(model):
         raise Error("The function calls a DDP model that makes collectives of its own.")
     return forward_locally(model, *args, **kwargs)
 

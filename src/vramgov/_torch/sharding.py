@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._core import InvalidInput
+from .._core import Error, InvalidInput
+from .ddp import ddp_would_communicate
 from .modes import dispatch_depth, unobserved, without_function_modes
 from .patches import Patch
 from .ranks import is_gloo, replaced
@@ -22,6 +24,36 @@ Guard = Callable[[str], AbstractContextManager[None]]
 
 def is_fully_sharded(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
+
+
+def is_wrappers_forward(module_name: str, function_name: str) -> bool:
+    """Whether it is what DDP or FSDP2 runs before a module's forward pass."""
+    homes = "torch.nn.parallel.distributed", "torch.distributed.fsdp._fully_shard._fsdp_state"
+    return function_name == "_pre_forward" and module_name in homes
+
+
+def wrapper_communicates(frame: FrameType) -> bool:
+    """Of such a call: whether it leads to collectives that no governor stands in for."""
+    wrapper = frame.f_locals["self"]
+    if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+        return ddp_would_communicate(wrapper)
+    return _gathers_by_itself(wrapper)
+
+
+def _gathers_by_itself(state: Any) -> bool:
+    return any(type(unit._all_gather_comm) is not _Collective for unit in _units_of(state))
+
+
+def fsdp_kept_silent() -> AbstractContextManager[Any]:
+    """A sharded module that would gather by itself raises, before its own state has changed."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return nullcontext()
+    return nn.modules.module.register_module_forward_pre_hook(_require_governed)
+
+
+def _require_governed(module: Any, _: object) -> None:
+    if is_fully_sharded(module) and _gathers_by_itself(module._get_fsdp_state()):
+        raise Error("The function calls a sharded model that makes collectives of its own.")
 
 
 def is_shard(value: Any) -> bool:
