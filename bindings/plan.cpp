@@ -14,17 +14,17 @@ namespace {
 
 using namespace plan;
 
-void bind_survey(nb::module_& module) {
-  nb::class_<Rehearsal>(module, "Rehearsal").def(nb::init<double, double, Bytes, int>());
+void bind_profiler(nb::module_& module) {
+  nb::class_<RecomputeCost>(module, "RecomputeCost").def(nb::init<double, double, Bytes, int>());
   nb::class_<Head>(module, "Head")
       .def(nb::init<Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, std::int64_t>());
   nb::class_<Group>(module, "Group").def(nb::init<Bytes, Bytes, Bytes, bool>());
   const nb::class_<Profile> profile(module, "Profile");
   nb::class_<Profiler>(module, "Profiler")
       .def(nb::init<std::vector<Group>, std::function<Usage()>>())
-      .def("begin_visit", &Profiler::begin_visit)
-      .def("end_visit", &Profiler::end_visit)
-      .def("rehearsed", &Profiler::rehearsed)
+      .def("begin_call", &Profiler::begin_call)
+      .def("end_call", &Profiler::end_call)
+      .def("set_recompute_cost", &Profiler::set_recompute_cost)
       .def("cannot_recompute", &Profiler::cannot_recompute)
       .def("chunked", &Profiler::chunked)
       .def("retains_graph", &Profiler::retains_graph)
@@ -91,7 +91,7 @@ void bind_planner(nb::module_& module) {
       .def("least_room_bytes", least_room_bytes)
       .def_ro("plain_peak_bytes", &plan::Plan::plain_peak_bytes)
       .def_ro("lower_bytes", &plan::Plan::lower_bytes)
-      .def_ro("peak_visit", &plan::Plan::peak_visit)
+      .def_ro("peak_call", &plan::Plan::peak_call)
       .def_ro("peaks_in_backward", &plan::Plan::peaks_in_backward)
       .def_ro("plain_seconds", &plan::Plan::plain_seconds)
       .def_ro("added_seconds", &plan::Plan::added_seconds)
@@ -134,10 +134,10 @@ void bind_sizing(nb::module_& module) {
       .def_ro("room_bytes", &Demand::room_bytes);
   nb::class_<ProfileScaler>(module, "ProfileScaler")
       .def(nb::init<>())
-      .def("begin_survey", &ProfileScaler::begin_survey)
-      .def("surveyed", &ProfileScaler::surveyed)
-      .def("second_survey", &ProfileScaler::second_survey)
-      .def("wants_survey", &ProfileScaler::wants_survey)
+      .def("begin_profile", &ProfileScaler::begin_profile)
+      .def("profiled", &ProfileScaler::profiled)
+      .def("second_profile", &ProfileScaler::second_profile)
+      .def("wants_profile", &ProfileScaler::wants_profile)
       .def("is_outgrown_by", &ProfileScaler::is_outgrown_by)
       .def("largest_demand", &ProfileScaler::largest_demand)
       .def("sized", &ProfileScaler::sized);
@@ -155,7 +155,7 @@ void bind_sizing(nb::module_& module) {
 }  // namespace
 
 void bind_plan(nb::module_& module) {
-  bind_survey(module);
+  bind_profiler(module);
   bind_planner(module);
   bind_sizing(module);
 }

@@ -67,12 +67,19 @@ void bind_state(nb::module_& module) {
       .def("record_of", &Walk::record_of, nb::arg("value").none())
       .def("size", &Walk::size)
       .def("changed", &Walk::changed)
-      .def("describe", &Walk::describe)
-      .def("contents", &Walk::contents, nb::arg("index"), nb::arg("now"))
+      .def("describe", &Walk::describe,
+           nb::sig("def describe(self, index: int, /) -> tuple[RecordKind, typing.Any, typing.Any, "
+                   "int, typing.Any]"))
+      .def("contents", &Walk::contents, nb::arg("index"), nb::arg("now"),
+           nb::sig("def contents(self, index: int, now: bool) -> tuple[list[typing.Any], "
+                   "list[typing.Any]]"))
       .def("written", &Walk::written, nb::arg("accept"))
-      .def("tensors", &Walk::tensors, nb::arg("first"), nb::arg("only_buffers"))
-      .def_ro("reported", &Walk::reported)
-      .def_ro("codes", &Walk::codes)
+      .def("tensors", &Walk::tensors, nb::arg("first"), nb::arg("only_buffers"),
+           nb::sig(
+               "def tensors(self, first: int, only_buffers: bool) -> list[tuple[int, typing.Any]]"))
+      .def_ro("reported", &Walk::reported,
+              nb::sig("def reported(self) -> list[tuple[typing.Any, int, int, typing.Any]]"))
+      .def_ro("codes", &Walk::codes, nb::sig("def codes(self) -> list[typing.Any]"))
       .def_ro_static("MOST_FOLLOWED_ITEMS", &kMostFollowedItems)
       .def_ro_static("ATTRIBUTES", &trait::kAttributes)
       .def_ro_static("ALL_ATTRIBUTES", &trait::kAllAttributes)

@@ -32,13 +32,13 @@ Costs::Costs(const Profile& profile, const Situation& situation, int pieces, boo
       situation_(situation),
       pieces_(pieces),
       scale_(situation.scale * std::ceil(1.0 * situation.samples / pieces) / situation.samples) {
-  const int visits = std::ssize(profile.visits);
+  const int calls = std::ssize(profile.calls);
   // A gradient on its way to its parameter is as large whatever the batch.
-  std::vector<Bytes> fixed_bytes(visits);
-  for (const Group& group : profile.groups) fixed_bytes[group.visit] += group.gradient_bytes;
-  for (const BlockCall& visit : profile.visits) {
-    forward_seconds_ += visit.seconds * situation.scale;
-    if (overlaps) window_bytes_ = std::max(window_bytes_, scaled(visit.sent_bytes));
+  std::vector<Bytes> fixed_bytes(calls);
+  for (const Group& group : profile.groups) fixed_bytes[group.call] += group.gradient_bytes;
+  for (const BlockCall& call : profile.calls) {
+    forward_seconds_ += call.seconds * situation.scale;
+    if (overlaps) window_bytes_ = std::max(window_bytes_, scaled(call.sent_bytes));
   }
   for (const Group& group : profile.groups) {
     if (overlaps && group.is_movable) window_bytes_ = std::max(window_bytes_, group.weight_bytes);
@@ -46,13 +46,13 @@ Costs::Costs(const Profile& profile, const Situation& situation, int pieces, boo
   window_bytes_ = std::min({window_bytes_, kLargestWindow, situation.room_bytes / 16});
 
   problem_.lower_budget_bytes = situation.lower_room_bytes;
-  problem_.base_bytes.assign(2 * visits + 1, situation.other_bytes + 2 * window_bytes_);
-  for (int index = 0; index < visits; ++index) {
-    const BlockCall& visit = profile.visits[index];
-    const Bytes fixed = std::clamp<Bytes>(visit.backward_bytes, 0, fixed_bytes[index]);
-    problem_.base_bytes[index] += scaled(visit.forward_bytes);
+  problem_.base_bytes.assign(2 * calls + 1, situation.other_bytes + 2 * window_bytes_);
+  for (int index = 0; index < calls; ++index) {
+    const BlockCall& call = profile.calls[index];
+    const Bytes fixed = std::clamp<Bytes>(call.backward_bytes, 0, fixed_bytes[index]);
+    problem_.base_bytes[index] += scaled(call.forward_bytes);
     problem_.base_bytes[problem_.backward_moment(index)] +=
-        fixed + scaled(visit.backward_bytes - fixed);
+        fixed + scaled(call.backward_bytes - fixed);
     add_keeping(index);
     add_chunking(index);
   }
@@ -80,34 +80,35 @@ double Costs::piece_seconds() const {
 
 // Activations and weights share the link, so each may hide behind half of the computation.
 double Costs::transfer_seconds(double bytes, double beside_seconds) const {
-  // Once a file's pages are being written back, copies take longer than in the survey.
+  // Once a file's pages are being written back, copies take longer than in the profiled step.
   const double seconds = (situation_.on_gpu ? 1 : 1.5) * bytes / profile_.link_bytes_per_second;
   const double hidden = window_bytes_ > 0 ? std::min(0.9 * seconds, beside_seconds / 2) : 0;
   return pieces_ * kCallSeconds + seconds - hidden;
 }
 
 void Costs::add_keeping(int index) {
-  const BlockCall& visit = profile_.visits[index];
-  const Bytes kept = scaled(visit.kept_bytes);
-  const Bytes inputs = scaled(visit.input_bytes);
-  const Bytes remade = scaled(visit.remade_backward_bytes);
+  const BlockCall& call = profile_.calls[index];
+  const Bytes kept = scaled(call.kept_bytes);
+  const Bytes inputs = scaled(call.input_bytes);
+  const Bytes remade = scaled(call.remade_backward_bytes);
   const double scale = situation_.scale;
-  const double beside = kPasses * visit.seconds * scale;
+  const double beside = kPasses * call.seconds * scale;
   const auto add = [&](Keeping keeping, const Option& option) {
     add_option(static_cast<int>(keeping), option);
   };
   add_knob(Kind::kKeeping, index, index);
-  add(Keeping::kKeep, {.forward = scaled(visit.kept_forward_bytes),
+  add(Keeping::kKeep, {.forward = scaled(call.kept_forward_bytes),
                        .between = kept,
-                       .backward = scaled(visit.kept_backward_bytes)});
-  if (visit.sent_bytes < kLeastWorthSaving) return;
+                       .backward = scaled(call.kept_backward_bytes)});
+  if (call.sent_bytes < kLeastWorthSaving) return;
 
-  if (const Rehearsal& rehearsal = visit.rehearsal; rehearsal.seconds > 0 && inputs < kept) {
-    const double again = pieces_ * kCallSeconds + rehearsal.seconds * scale;
-    const Bytes selected = inputs + scaled(rehearsal.product_bytes);
-    if (rehearsal.product_bytes > 0 && selected < kept) {
-      add(Keeping::kSelective, {.seconds = again - rehearsal.product_seconds * scale +
-                                           pieces_ * rehearsal.operators * kOperatorSeconds,
+  if (const RecomputeCost& recompute_cost = call.recompute_cost;
+      recompute_cost.seconds > 0 && inputs < kept) {
+    const double again = pieces_ * kCallSeconds + recompute_cost.seconds * scale;
+    const Bytes selected = inputs + scaled(recompute_cost.product_bytes);
+    if (recompute_cost.product_bytes > 0 && selected < kept) {
+      add(Keeping::kSelective, {.seconds = again - recompute_cost.product_seconds * scale +
+                                           pieces_ * recompute_cost.operators * kOperatorSeconds,
                                 .forward = selected,
                                 .between = selected,
                                 .backward = remade + (selected - inputs) / 2});
@@ -115,24 +116,24 @@ void Costs::add_keeping(int index) {
     add(Keeping::kRecompute,
         {.seconds = again, .forward = inputs, .between = inputs, .backward = remade});
     add(Keeping::kRecomputeFromLower,
-        {.seconds = again + transfer_seconds(2 * visit.input_bytes * scale, beside),
+        {.seconds = again + transfer_seconds(2 * call.input_bytes * scale, beside),
          .backward = remade,
          .lower = inputs});
   }
-  add(Keeping::kOffload, {.seconds = transfer_seconds(2 * visit.sent_bytes * scale, beside),
-                          .lower = scaled(visit.sent_bytes)});
+  add(Keeping::kOffload, {.seconds = transfer_seconds(2 * call.sent_bytes * scale, beside),
+                          .lower = scaled(call.sent_bytes)});
 }
 
-// Pieces are weighed by the operators of their loss, which chunks would hide.
+// Micro-batches are weighed by the operators of their loss, which chunks would hide.
 void Costs::add_chunking(int index) {
-  const BlockCall& visit = profile_.visits[index];
-  const Head& head = visit.head;
+  const BlockCall& call = profile_.calls[index];
+  const Head& head = call.head;
   if (head.loss_bytes == 0) return;
   const Bytes lasting = scaled(head.lasting_bytes);
   const Bytes waiting = lasting + head.cast_bytes;
   const Bytes logits = scaled(head.loss_bytes);
   // The loss's backward pass is over before the layer's begins, which the chunks have measured.
-  const Bytes of_layer = visit.backward_bytes - visit.backward_start_bytes;
+  const Bytes of_layer = call.backward_bytes - call.backward_start_bytes;
   add_knob(Kind::kChunking, index, index);
   add_option(kWhole, {.forward = logits * 2 / 3 + scaled(head.narrow_bytes) + head.cast_bytes,
                       .between = logits / 3 + waiting,
@@ -145,11 +146,11 @@ void Costs::add_chunking(int index) {
   const double seconds = kCallSeconds + kSmallProductsShare * product_seconds;
   if (head.eager_row_bytes > 0 && situation_.allows_eager) {
     const Bytes held = head.eager_weight_bytes + scaled(head.eager_row_bytes);
-    // In the survey its backward pass also fetched its input.
+    // In the profiled step its backward pass also fetched its input.
     const Bytes temporary =
-        of_layer - head.eager_weight_bytes - head.eager_row_bytes - visit.kept_bytes;
+        of_layer - head.eager_weight_bytes - head.eager_row_bytes - call.kept_bytes;
     add_option(kEager, {.seconds = seconds,
-                        .forward = held + std::max<Bytes>(temporary - visit.temporary_bytes, 0),
+                        .forward = held + std::max<Bytes>(temporary - call.temporary_bytes, 0),
                         .between = held});
   }
   add_option(kTwice, {.seconds = seconds + product_seconds});
@@ -161,21 +162,21 @@ void Costs::add_home(int index) {
   const Bytes gradients = group.gradient_bytes;
   const Bytes lasting = weights + group.state_bytes;
   const Bytes early = lasting + (situation_.accumulates || pieces_ > 1 ? gradients : 0);
-  add_knob(Kind::kHome, index, group.visit);
+  add_knob(Kind::kHome, index, group.call);
   if (!group.is_movable) {
-    // The survey has seen its gradients come, so only the optimizer's moment lacks them.
+    // The profiled step has seen its gradients come, so only the optimizer's moment lacks them.
     add_option(0, {0, early, early, early, early, lasting, gradients});
     return;
   }
   const Bytes all = lasting + gradients;
   // Its activations are freed while its gradients come.
-  const Bytes coming = std::min(gradients, profile_.visits[group.visit].gradient_backward_bytes);
+  const Bytes coming = std::min(gradients, profile_.calls[group.call].gradient_backward_bytes);
   const bool is_measured = scale_ >= 1;
   add_option(static_cast<int>(Home::kDevice),
              {0, early, early, early, std::max(early, is_measured ? lasting + coming : all), all});
-  const double beside = kPasses * profile_.visits[group.visit].seconds * situation_.scale;
+  const double beside = kPasses * profile_.calls[group.call].seconds * situation_.scale;
   const double step = gradients > 0 ? (all + lasting) / profile_.link_bytes_per_second : 0;
-  const bool may_recompute = profile_.visits[group.visit].rehearsal.seconds > 0;
+  const bool may_recompute = profile_.calls[group.call].recompute_cost.seconds > 0;
   const Bytes again = weights - (may_recompute ? 0 : group.unsaved_bytes);
   const auto sums =
       static_cast<Bytes>(pieces_ > kPiecesPerWideSum ? situation_.wide_sum_share * gradients : 0);
@@ -196,7 +197,7 @@ Choices Costs::leanest() const {
 }
 
 std::vector<std::vector<Keeping>> Costs::keeping_options() const {
-  std::vector<std::vector<Keeping>> options(profile_.visits.size());
+  std::vector<std::vector<Keeping>> options(profile_.calls.size());
   for (const auto& [kind, index, values] : meanings_) {
     if (kind != Kind::kKeeping) continue;
     for (const int value : values) options[index].push_back(static_cast<Keeping>(value));
@@ -204,7 +205,7 @@ std::vector<std::vector<Keeping>> Costs::keeping_options() const {
   return options;
 }
 
-// With anything in the lower tier the step is in slices anyway.
+// With anything in host memory the step is in slices anyway.
 Choices Costs::as_applied(Choices choices) const {
   for (std::size_t at = 0; at < choices.size(); ++at) {
     if (meanings_[at].kind == Kind::kHome && choices[at] > 0) {
@@ -216,11 +217,11 @@ Choices Costs::as_applied(Choices choices) const {
 
 Plan Costs::plan_for(const Choices& chosen) const {
   const Choices choices = as_applied(chosen);
-  const int visits = std::ssize(profile_.visits);
+  const int calls = std::ssize(profile_.calls);
   Plan plan;
-  plan.keeping.resize(visits);
-  plan.is_chunked = plan.is_eager = std::vector<bool>(visits);
-  plan.keeping_costs = plan.chunking_costs = std::vector<Cost>(visits);
+  plan.keeping.resize(calls);
+  plan.is_chunked = plan.is_eager = std::vector<bool>(calls);
+  plan.keeping_costs = plan.chunking_costs = std::vector<Cost>(calls);
   plan.homes.resize(profile_.groups.size());
   plan.home_costs.resize(profile_.groups.size());
   for (std::size_t at = 0; at < choices.size(); ++at) {
@@ -254,9 +255,9 @@ Plan Costs::plan_for(const Choices& chosen) const {
   plan.fits = outcome.fits;
   plan.lower_bytes = outcome.lower_bytes;
   plan.peak_bytes = plan.bound_bytes = outcome.peak_bytes - 2 * (window_bytes_ - plan.window_bytes);
-  plan.peaks_in_backward = outcome.peak_moment >= visits;
-  plan.peak_visit =
-      plan.peaks_in_backward ? 2 * visits - 1 - outcome.peak_moment : outcome.peak_moment;
+  plan.peaks_in_backward = outcome.peak_moment >= calls;
+  plan.peak_call =
+      plan.peaks_in_backward ? 2 * calls - 1 - outcome.peak_moment : outcome.peak_moment;
   plan.plain_seconds = kPasses * forward_seconds_;
   plan.added_seconds = outcome.seconds + piece_seconds();
   return plan;
@@ -266,7 +267,7 @@ Bytes Costs::expected_peak(const Plan& plan) const {
   if (scale_ != 1 || profile_.timeline.events.empty()) {
     return plan.bound_bytes;  // the timeline is of another step
   }
-  // The timeline has the visits' own bytes and all that moves.
+  // The timeline has the calls' own bytes and all that moves.
   Problem beside{std::vector(problem_.base_bytes.size(), situation_.other_bytes), {}};
   Bytes update_bytes = situation_.other_bytes;
   for (std::size_t at = 0; at < meanings_.size(); ++at) {

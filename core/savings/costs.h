@@ -15,15 +15,15 @@ struct Situation {
   // The optimizer's temporaries when it steps at once, and at least when it steps in slices.
   Bytes step_bytes = 0;
   Bytes slice_bytes = 0;
-  double scale = 1;  // of the whole batch's activations, against those that were surveyed
+  double scale = 1;  // of the whole batch's activations, against those that were profiled
   int samples = 1;
-  int fewest_samples = 0;    // in a piece; 0 if the batch cannot be split
+  int fewest_samples = 0;    // in a micro-batch; 0 if the batch cannot be split
   bool accumulates = false;  // gradients are there before the backward pass
   bool on_gpu = false;
   bool can_retry = true;  // a step that runs out of memory
   bool allows_eager = true;
   int parameter_tensors = 0;
-  double wide_sum_share = 0;  // of the gradients, that float32 sums over many pieces add
+  double wide_sum_share = 0;  // of the gradients, that float32 sums over many micro-batches add
 };
 
 // One way to cut the batch and to overlap transfers, as a problem for the solver.

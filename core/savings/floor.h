@@ -17,13 +17,13 @@ struct WeightsFloor {
 // Here each parameter is a group of its own.
 WeightsFloor floor_of(const std::vector<Group>& parameters, const Situation& situation);
 
-// Everything leaves the device that may, as far as the lower tier has room. Those that are away
+// Everything leaves the device that may, as far as host memory has room. Those that are away
 // already take their part of `lower_room_bytes` first.
 std::vector<Home> homes_away(const std::vector<Group>& groups, const std::vector<Home>& homes,
                              Bytes lower_room_bytes);
 
-// Throws DoesNotFit if the groups that the lower tier has no room for do not fit the device. `host`
-// is a sentence that says what limits the lower tier.
+// Throws DoesNotFit if the groups that host memory has no room for do not fit the device. `host`
+// is a sentence that says what limits host memory.
 void require_room(const std::vector<Group>& groups, const Situation& situation,
                   const std::string& host);
 

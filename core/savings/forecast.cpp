@@ -17,8 +17,8 @@ bool recomputes(Keeping keeping) {
   return keeping != Keeping::kKeep && keeping != Keeping::kOffload;
 }
 
-// In the survey everything left the device at once and came back at the last moment. This adds
-// what the plan keeps meanwhile, has not finished sending, or has fetched early.
+// In the profiled step everything left the device at once and came back at the last moment. This
+// adds what the plan keeps meanwhile, has not finished sending, or has fetched early.
 class Forecast {
  public:
   Forecast(const Profile& profile, const Savings& savings, std::span<const Bytes> beside_bytes,
@@ -30,7 +30,7 @@ class Forecast {
         beside_bytes_(beside_bytes),
         schedule_(savings.window_bytes),
         states_(items_.size()),
-        stretches_(profile.visits.size()) {
+        stretches_(profile.calls.size()) {
     for (std::size_t item = 0; item < items_.size(); ++item) {
       states_[item].is_gone = items_[item].group >= 0;
     }
@@ -50,7 +50,7 @@ class Forecast {
 
  private:
   struct State {
-    bool is_gone = false;  // in the survey
+    bool is_gone = false;  // in the profiled step
     bool is_held = false;
     bool is_retained = false;
     bool is_sending = false;
@@ -60,7 +60,7 @@ class Forecast {
     bool is_remade = false;
     int position = -1;  // in the schedule
   };
-  struct Stretch {  // of a visit's forward pass, up to the last tensor that it saves
+  struct Stretch {  // of a block call's forward pass, up to the last tensor that it saves
     int first = 0;
     int last = -1;
   };
@@ -69,21 +69,22 @@ class Forecast {
     Bytes bytes;
   };
 
-  Keeping keeping() const { return savings_.keeping[visit_]; }
+  Keeping keeping() const { return savings_.keeping[call_]; }
   bool is_recomputed() const { return recomputes(keeping()); }
   Home home(int item) const { return savings_.homes[items_[item].group]; }
   bool is_weight(int item) const { return items_[item].group >= 0; }
   Bytes product_bytes() const {
-    return keeping() == Keeping::kSelective ? profile_.visits[visit_].rehearsal.product_bytes : 0;
+    return keeping() == Keeping::kSelective ? profile_.calls[call_].recompute_cost.product_bytes
+                                            : 0;
   }
 
   Bytes whole_logits_bytes() const {
-    return savings_.is_chunked[visit_] ? 0 : profile_.visits[visit_].head.loss_bytes;
+    return savings_.is_chunked[call_] ? 0 : profile_.calls[call_].head.loss_bytes;
   }
 
   // The peaks between a head's events are those of chunks, which this pass may not make.
   bool skips_chunks() const {
-    const bool is_eager = savings_.is_chunked[visit_] && savings_.is_eager[visit_];
+    const bool is_eager = savings_.is_chunked[call_] && savings_.is_eager[call_];
     return whole_logits_bytes() > 0 || (is_eager && is_backward_);
   }
 
@@ -102,7 +103,7 @@ class Forecast {
   }
 
   void reach(Bytes bytes) {
-    const auto moment = is_backward_ ? 2 * std::ssize(stretches_) - 1 - visit_ : visit_;
+    const auto moment = is_backward_ ? 2 * std::ssize(stretches_) - 1 - call_ : call_;
     peak_bytes_ = std::max(peak_bytes_, beside_bytes_[moment] + added_bytes_ + bytes);
   }
 
@@ -110,13 +111,13 @@ class Forecast {
     const int which = event.which;
     if (event.what != What::kSpent) spent_bytes_ = 0;
     switch (event.what) {
-      case What::kVisit:
-        visit_ = which;
+      case What::kCall:
+        call_ = which;
         is_inside_ = true;
-        stretches_[visit_].first = at_;
+        stretches_[call_].first = at_;
         needed_before_ = std::ssize(needed_);
         break;
-      case What::kEndOfVisit:
+      case What::kEndOfCall:
         is_inside_ = false;
         added_bytes_ += product_bytes();
         break;
@@ -132,7 +133,7 @@ class Forecast {
         break;
       case What::kSaved:
         states_[which].is_saved = true;
-        if (is_inside_) stretches_[visit_].last = at_;
+        if (is_inside_) stretches_[call_].last = at_;
         if (!is_inside_ || !is_recomputed()) pack(which);
         break;
       case What::kDied:
@@ -159,7 +160,7 @@ class Forecast {
 
   void pack(int item) {
     const bool sends = keeping() == Keeping::kOffload || keeping() == Keeping::kRecomputeFromLower;
-    const bool is_cast = whole_logits_bytes() > 0 && profile_.visits[visit_].head.cast_bytes > 0;
+    const bool is_cast = whole_logits_bytes() > 0 && profile_.calls[call_].head.cast_bytes > 0;
     if (is_cast && is_weight(item)) return;
     needed_.push_back(item);
     set(item, &State::is_held, is_weight(item) ? home(item) == Home::kLower : !sends);
@@ -170,11 +171,11 @@ class Forecast {
   }
 
   void retain(int item) {
-    const int last = std::min(items_[item].last_retainer, visit_);
-    for (int visit = items_[item].first_retainer; visit >= 0 && visit <= last; ++visit) {
-      if (!recomputes(savings_.keeping[visit])) continue;
+    const int last = std::min(items_[item].last_retainer, call_);
+    for (int call = items_[item].first_retainer; call >= 0 && call <= last; ++call) {
+      if (!recomputes(savings_.keeping[call])) continue;
       set(item, &State::is_retained, true);
-      retained_.emplace(visit, item);
+      retained_.emplace(call, item);
       return;
     }
   }
@@ -218,15 +219,15 @@ class Forecast {
   // A tied weight is fetched ahead only for its first use.
   void expect_weights() {
     std::vector<int> order;
-    std::vector<int> first_visits(profile_.groups.size(), -1);
-    int visit = 0;
+    std::vector<int> first_calls(profile_.groups.size(), -1);
+    int call = 0;
     for (const Event& event : events_) {
       if (event.what == What::kBackward) break;
-      if (event.what == What::kVisit) visit = event.which;
+      if (event.what == What::kCall) call = event.which;
       if (event.what != What::kFetching || !is_weight(event.which)) continue;
-      int& first = first_visits[items_[event.which].group];
-      if (first < 0) first = visit;
-      if (first == visit) order.push_back(event.which);
+      int& first = first_calls[items_[event.which].group];
+      if (first < 0) first = call;
+      if (first == call) order.push_back(event.which);
     }
     expect(order);
   }
@@ -260,8 +261,8 @@ class Forecast {
 
   void begin_backward(const Event& event) {
     for (const int item : std::exchange(remade_, {})) set(item, &State::is_held, false);
-    visit_ = event.which;
-    for (; !retained_.empty() && retained_.top().first > visit_; retained_.pop()) {
+    call_ = event.which;
+    for (; !retained_.empty() && retained_.top().first > call_; retained_.pop()) {
       set(retained_.top().second, &State::is_retained, false);
     }
     const bool is_first = !std::exchange(is_backward_, true);
@@ -272,7 +273,7 @@ class Forecast {
 
   // The forward pass again, on top of what the backward pass has when it gets here.
   void recompute(Bytes start_bytes) {
-    const auto [first, last] = stretches_[visit_];
+    const auto [first, last] = stretches_[call_];
     const auto again = std::span(events_).subspan(first + 1, std::max(last - first, 0));
     Bytes level_bytes = start_bytes - events_[first].now_bytes;
     // What is made again is in the forward pass's figures until it died there.
@@ -319,12 +320,12 @@ class Forecast {
   std::vector<Bytes> coming_bytes_;  // of each group's gradients
   std::vector<int> needed_;          // by the backward pass, last first
   std::vector<int> expected_;
-  std::vector<int> remade_;  // held for the visit that is being recomputed
-  std::priority_queue<std::pair<int, int>> retained_;  // items, after the visits that retain them
+  std::vector<int> remade_;  // held for the block call that is being recomputed
+  std::priority_queue<std::pair<int, int>> retained_;  // items, after the calls that retain them
   std::deque<Send> sends_;
-  std::ptrdiff_t needed_before_ = 0;  // this visit
+  std::ptrdiff_t needed_before_ = 0;  // this call
   int at_ = 0;
-  int visit_ = 0;
+  int call_ = 0;
   bool is_inside_ = false;
   bool is_backward_ = false;
   Bytes added_bytes_ = 0;

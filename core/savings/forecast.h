@@ -10,7 +10,7 @@
 namespace vramgov::plan {
 
 // Goes through the profile's timeline as the step would run, with the schedule that it would use.
-// `beside_bytes` is what the timeline does not show, in each visit's forward and then backward
+// `beside_bytes` is what the timeline does not show, in each call's forward and then backward
 // pass, as a `Problem` orders them. With `accumulates`, that includes the gradients.
 Bytes forecast_peak(const Profile& profile, const Savings& savings,
                     std::span<const Bytes> beside_bytes, bool accumulates);

@@ -8,12 +8,12 @@
 
 namespace vramgov::plan {
 
-// What becomes of a visit's activations until its backward pass.
+// What becomes of a block call's activations until its backward pass.
 enum class Keeping : std::uint8_t {
   kKeep,
   kSelective,  // products stay, and the rest is made again
   kRecompute,
-  kRecomputeFromLower,  // its inputs wait in the lower tier
+  kRecomputeFromLower,  // its inputs wait in host memory
   kOffload,
 };
 
@@ -30,7 +30,7 @@ struct Cost {
 };
 
 struct Savings {
-  std::vector<Keeping> keeping;  // for each visit
+  std::vector<Keeping> keeping;  // for each call
   std::vector<bool> is_chunked;
   std::vector<bool> is_eager;  // its chunks give their gradients in the forward pass
   std::vector<Home> homes;     // for each group
@@ -48,8 +48,8 @@ struct Plan : Savings {
   Bytes bound_bytes = 0;  // that is allowed for
   Bytes plain_peak_bytes = 0;
   Bytes lower_bytes = 0;
-  // Where the peak is: a visit's pass, or with -1 the optimizer's step.
-  int peak_visit = -1;
+  // Where the peak is: a block call's pass, or with -1 the optimizer's step.
+  int peak_call = -1;
   bool peaks_in_backward = false;
   double plain_seconds = 0;
   double added_seconds = 0;

@@ -54,7 +54,7 @@ std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_by
       const bool saves_nothing = plan.saves_nothing;
       if (!best || plan.added_seconds < best->added_seconds) best = std::move(plan);
       if (saves_nothing) return best;
-      if (!situation.on_gpu || pieces > 1) break;  // pieces must repeat their operators
+      if (!situation.on_gpu || pieces > 1) break;  // micro-batches must repeat their operators
     }
     if (pieces == most) return best;
   }
@@ -67,7 +67,7 @@ Plan Planner::leanest(const Situation& situation) const {
   };
   Plan best = std::ranges::min({all_savings(1), all_savings(most_pieces(situation))}, {},
                                &Plan::bound_bytes);
-  // Most of the savings do nothing for the worst moment. A full lower tier allows fewer.
+  // Most of the savings do nothing for the worst moment. Full host memory allows fewer.
   for (Bytes bytes = best.bound_bytes + own_bytes(best.bound_bytes, situation) / 200;
        bytes < kUnlimited; bytes += own_bytes(bytes, situation) / 16 + 1) {
     if (const std::optional<Plan> plan = fastest(situation, bytes)) return *plan;
@@ -113,7 +113,7 @@ Plan Planner::plan(const Situation& situation, Aim aim) const {
   };
   const Bytes budget_bytes = budget_for(situation);
   Plan plan = choose(budget_bytes);
-  // The solver gives a tensor that several visits share to one of them, and so may miss it.
+  // The solver gives a tensor that several calls share to one of them, and so may miss it.
   for (int tries = 0; tries < kMostCorrections; ++tries) {
     if (plan.peak_bytes <= budget_bytes || plan.bound_bytes > budget_bytes) break;
     plan = choose(plan.bound_bytes - (plan.peak_bytes - budget_bytes));

@@ -21,9 +21,9 @@ class Planner {
   Plan plan(const Situation& situation, Aim aim) const;
   // The same, but the last plan stays while little has changed, since a change moves tensors.
   Plan follow(const Situation& situation, Aim aim);
-  // Whether the leanest plan would be leaner with a larger lower tier.
+  // Whether the leanest plan would be leaner with more host memory.
   bool lacks_lower_room(const Situation& situation) const;
-  // What each visit could do with its activations.
+  // What each call could do with its activations.
   std::vector<std::vector<Keeping>> keeping_options() const;
   // The last plan ran out of memory, so later ones leave more free. False if it was the leanest.
   bool failed();

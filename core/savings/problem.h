@@ -18,7 +18,7 @@ struct Option {
   Bytes backward = 0;
   Bytes after = 0;
   Bytes update = 0;  // on top of `after`, in the optimizer's step
-  Bytes lower = 0;   // in the lower tier
+  Bytes lower = 0;   // in host memory
 };
 
 // One choice to make. Its last option is the leanest on the device.

@@ -10,7 +10,7 @@
 namespace vramgov::plan {
 
 // What a second run of a block showed. It is there only if that run gave the same result.
-struct Rehearsal {
+struct RecomputeCost {
   double seconds = 0;
   // Of the products and convolutions, whose results selective recomputation keeps.
   double product_seconds = 0;
@@ -49,7 +49,7 @@ struct BlockCall {
   Bytes sent_bytes = 0;  // offloading also copies what others keep alive
 
   double seconds = 0;
-  Rehearsal rehearsal;
+  RecomputeCost recompute_cost;
   Head head;
 };
 
@@ -59,14 +59,14 @@ struct Group {
   Bytes gradient_bytes = 0;
   Bytes state_bytes = 0;
   bool is_movable = false;
-  int visit = 0;            // the last one that uses it
+  int call = 0;             // the last one that uses it
   Bytes unsaved_bytes = 0;  // of weights that the backward pass does not need, as an embedding's
 
   Bytes bytes() const { return weight_bytes + gradient_bytes + state_bytes; }
 };
 
 struct Profile {
-  std::vector<BlockCall> visits;
+  std::vector<BlockCall> calls;
   std::vector<Group> groups;
   double link_bytes_per_second = 0;
   Timeline timeline = {};  // NOLINT(readability-redundant-member-init): GCC warns without it

@@ -4,14 +4,14 @@
 
 namespace vramgov::plan {
 
-std::vector<int> ProfileScaler::begin_survey(const Demand& demand) {
+std::vector<int> ProfileScaler::begin_profile(const Demand& demand) {
   room_bytes_ = demand.room_bytes;
-  // A batch that can be split is here because its smallest piece does not fit as it is.
+  // A batch that can be split is here because its smallest micro-batch does not fit as it is.
   if (demand.fewest_samples > 0) return {std::min(demand.fewest_samples, demand.samples)};
   return demand.samples > 2 ? std::vector{demand.samples, 2} : std::vector{demand.samples};
 }
 
-void ProfileScaler::surveyed(int samples, std::int64_t elements_per_sample) {
+void ProfileScaler::profiled(int samples, std::int64_t elements_per_sample) {
   samples_ = std::max(samples, 1);
   elements_ = most_elements_ = std::max<std::int64_t>(elements_per_sample, 1);
 }
@@ -21,12 +21,12 @@ bool ProfileScaler::is_rough(const Demand& demand, int piece_samples) const {
   return (piece_samples > 0 ? piece_samples : demand.samples) >= 4 * samples_;
 }
 
-int ProfileScaler::second_survey(const Demand& demand, int piece_samples) const {
+int ProfileScaler::second_profile(const Demand& demand, int piece_samples) const {
   if (demand.fewest_samples == 0 || !is_rough(demand, piece_samples)) return 0;
   return piece_samples > 0 ? piece_samples : demand.samples;
 }
 
-bool ProfileScaler::wants_survey(const Demand& demand, int piece_samples) const {
+bool ProfileScaler::wants_profile(const Demand& demand, int piece_samples) const {
   const bool has_more_room = demand.room_bytes - room_bytes_ > room_bytes_ / 4;
   return (is_rough(demand, piece_samples) && has_more_room) ||
          demand.elements_per_sample > 2 * elements_;

@@ -1,4 +1,4 @@
-// Judges other batches by the one that was surveyed, and says when to survey again.
+// Judges other batches by the one that was profiled, and says when to profile again.
 #pragma once
 
 #include <cstdint>
@@ -12,22 +12,22 @@ namespace vramgov::plan {
 struct Demand {
   int samples = 1;
   std::int64_t elements_per_sample = 1;
-  int fewest_samples = 0;  // in a piece; 0 if it cannot be split
+  int fewest_samples = 0;  // in a micro-batch; 0 if it cannot be split
   Bytes room_bytes = kUnlimited;
 };
 
 // `piece_samples` is that of the plan in use: 0 for a whole batch, or without a plan.
 class ProfileScaler {
  public:
-  // The numbers of samples to survey, until one fits.
-  std::vector<int> begin_survey(const Demand& demand);
-  void surveyed(int samples, std::int64_t elements_per_sample);
-  // The samples to survey straight after that, given the plan that it led to; 0 for none.
-  int second_survey(const Demand& demand, int piece_samples) const;
+  // The numbers of samples to profile, until one fits.
+  std::vector<int> begin_profile(const Demand& demand);
+  void profiled(int samples, std::int64_t elements_per_sample);
+  // The samples to profile straight after that, given the plan that it led to; 0 for none.
+  int second_profile(const Demand& demand, int piece_samples) const;
 
   // For a step that can be tried again.
-  bool wants_survey(const Demand& demand, int piece_samples) const;
-  // For one that cannot, and so is planned for the largest batch since the survey.
+  bool wants_profile(const Demand& demand, int piece_samples) const;
+  // For one that cannot, and so is planned for the largest batch since the profiled step.
   bool is_outgrown_by(std::int64_t elements_per_sample);
   Demand largest_demand() const { return {.elements_per_sample = most_elements_}; }
 

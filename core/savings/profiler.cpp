@@ -10,7 +10,7 @@ namespace {
 using Event = Timeline::Event;
 using What = Timeline::What;
 
-// A card on PCIe 3, and how fast a transformer's fp32 blocks make activations on it.
+// A GPU on PCIe 3, and how fast a transformer's fp32 blocks make activations on it.
 constexpr double kNominalLink = 12e9;
 constexpr double kNominalActivationBytesPerSecond = 60e9;
 
@@ -18,48 +18,48 @@ void raise(Bytes& bytes, Bytes to) { bytes = std::max(bytes, to); }
 
 void make_nominal(Profile& profile) {
   profile.link_bytes_per_second = kNominalLink;
-  for (BlockCall& visit : profile.visits) {
-    visit.seconds = 1e-5 + visit.sent_bytes / kNominalActivationBytesPerSecond;
-    if (visit.rehearsal.seconds > 0) visit.rehearsal.seconds = visit.seconds;
-    visit.rehearsal.product_seconds = 0.75 * visit.rehearsal.seconds;
+  for (BlockCall& call : profile.calls) {
+    call.seconds = 1e-5 + call.sent_bytes / kNominalActivationBytesPerSecond;
+    if (call.recompute_cost.seconds > 0) call.recompute_cost.seconds = call.seconds;
+    call.recompute_cost.product_seconds = 0.75 * call.recompute_cost.seconds;
   }
 }
 
-// Works out each visit's figures, and takes the copies of weights out of the events'. The
-// figures must hold under any plan, so they have all that a recomputed visit could retain.
+// Works out each call's figures, and takes the copies of weights out of the events'. The
+// figures must hold under any plan, so they have all that a recomputed call could retain.
 class Reader {
  public:
   explicit Reader(Profile& profile)
-      : visits_(profile.visits),
+      : calls_(profile.calls),
         groups_(profile.groups),
         items_(profile.timeline.items),
         storages_(items_.size()),
-        away_(visits_.size()),
-        weights_(visits_.size()),
-        rises_(visits_.size()) {}
+        away_(calls_.size()),
+        weights_(calls_.size()),
+        rises_(calls_.size()) {}
 
   void read(Event& event) {
     take_lap(event);
     const Bytes weight_bytes = all_weight_bytes_;
     switch (event.what) {
-      case What::kVisit:
-        visit_ = event.which;
+      case What::kCall:
+        call_ = event.which;
         is_inside_ = true;
-        level_bytes_ = event.now_bytes + retained_bytes_ - weights_[visit_];
+        level_bytes_ = event.now_bytes + retained_bytes_ - weights_[call_];
         break;
-      case What::kEndOfVisit:
+      case What::kEndOfCall:
         is_inside_ = false;
         break;
       case What::kBackward:
         begin_backward(event);
         break;
       case What::kInput:
-        if (visits_[visit_].rehearsal.seconds > 0) storages_[event.which].reader = visit_;
+        if (calls_[call_].recompute_cost.seconds > 0) storages_[event.which].reader = call_;
         break;
       case What::kSaved:
-        storages_[event.which].saver = visit_;
+        storages_[event.which].saver = call_;
         storages_[event.which].outlasts_recomputation =
-            !is_inside_ || storages_[event.which].reader == visit_;
+            !is_inside_ || storages_[event.which].reader == call_;
         break;
       case What::kDied:
         died(event.which);
@@ -68,7 +68,7 @@ class Reader {
         fetching(event.which);
         break;
       case What::kGradient:
-        if (const Timeline::Item& item = items_[event.which]; groups_[item.group].visit == visit_) {
+        if (const Timeline::Item& item = items_[event.which]; groups_[item.group].call == call_) {
           gradient_bytes_ += item.bytes;
         }
         break;
@@ -88,7 +88,7 @@ class Reader {
       const int group = items_[item].group;
       if (storages_[item].saver < 0) continue;
       if (group < 0) {
-        visits_[storages_[item].saver].sent_bytes += bytes;
+        calls_[storages_[item].saver].sent_bytes += bytes;
       } else {
         groups_[group].unsaved_bytes = std::max<Bytes>(groups_[group].unsaved_bytes - bytes, 0);
       }
@@ -97,9 +97,9 @@ class Reader {
 
  private:
   struct Storage {
-    int saver = -1;                       // the last visit that saved it
-    bool outlasts_recomputation = false;  // of that visit
-    int reader = -1;  // the last visit that took it as an input, and may be recomputed
+    int saver = -1;                       // the last call that saved it
+    bool outlasts_recomputation = false;  // of that call
+    int reader = -1;  // the last call that took it as an input, and may be recomputed
     bool is_away = false;
     bool is_fetched = false;
   };
@@ -112,33 +112,33 @@ class Reader {
     last_bytes_ = event.now_bytes;
     const bool is_leaving = event.what == What::kDied || event.what == What::kGradient;
     leaving_bytes_ = is_leaving ? items_[event.which].bytes : 0;
-    BlockCall& visit = visits_[visit_];
-    const Bytes bytes = event.peak_bytes + retained_bytes_ - weights_[visit_];
-    const Bytes kept_bytes = bytes + away_[visit_];
-    raise(is_backward_ ? visit.backward_bytes : visit.forward_bytes, bytes);
-    raise(is_backward_ ? visit.kept_backward_bytes : visit.kept_forward_bytes, kept_bytes);
-    if (is_backward_) raise(visit.gradient_backward_bytes, bytes + gradient_bytes_);
-    if (!is_backward_) raise(visit.temporary_bytes, event.peak_bytes - event.now_bytes);
-    if (is_inside_) raise(rises_[visit_], kept_bytes - level_bytes_);
+    BlockCall& call = calls_[call_];
+    const Bytes bytes = event.peak_bytes + retained_bytes_ - weights_[call_];
+    const Bytes kept_bytes = bytes + away_[call_];
+    raise(is_backward_ ? call.backward_bytes : call.forward_bytes, bytes);
+    raise(is_backward_ ? call.kept_backward_bytes : call.kept_forward_bytes, kept_bytes);
+    if (is_backward_) raise(call.gradient_backward_bytes, bytes + gradient_bytes_);
+    if (!is_backward_) raise(call.temporary_bytes, event.peak_bytes - event.now_bytes);
+    if (is_inside_) raise(rises_[call_], kept_bytes - level_bytes_);
   }
 
   void begin_backward(const Event& event) {
-    visit_ = event.which;
+    call_ = event.which;
     is_backward_ = true;
     gradient_bytes_ = 0;
-    while (!retained_.empty() && retained_.top().first > visit_) {
+    while (!retained_.empty() && retained_.top().first > call_) {
       const int item = retained_.top().second;
       retained_.pop();
       retained_bytes_ -= items_[item].bytes;
       leave(item);
     }
-    const Bytes start_bytes = event.now_bytes + retained_bytes_ - weights_[visit_];
-    visits_[visit_].backward_start_bytes = start_bytes;
-    visits_[visit_].remade_backward_bytes = start_bytes + rises_[visit_];
+    const Bytes start_bytes = event.now_bytes + retained_bytes_ - weights_[call_];
+    calls_[call_].backward_start_bytes = start_bytes;
+    calls_[call_].remade_backward_bytes = start_bytes + rises_[call_];
   }
 
   void count_weight(int group, Bytes bytes) {
-    weights_[groups_[group].visit] += bytes;
+    weights_[groups_[group].call] += bytes;
     all_weight_bytes_ += bytes;
   }
 
@@ -157,7 +157,7 @@ class Reader {
     const Timeline::Item& dead = items_[item];
     if (dead.group >= 0) {
       count_weight(dead.group, -dead.bytes);
-    } else if (dead.first_retainer >= 0 && dead.first_retainer <= visit_) {
+    } else if (dead.first_retainer >= 0 && dead.first_retainer <= call_) {
       retained_.emplace(dead.first_retainer, item);
       retained_bytes_ += dead.bytes;
     } else {
@@ -172,25 +172,25 @@ class Reader {
     if (storage.saver >= 0) {
       storage.is_away = true;
       away_[storage.saver] += bytes;
-      if (!is_backward_) visits_[storage.saver].kept_bytes += bytes;
+      if (!is_backward_) calls_[storage.saver].kept_bytes += bytes;
     }
     if (is_backward_) return;
-    if (storage.reader >= 0) visits_[storage.reader].input_bytes += bytes;
+    if (storage.reader >= 0) calls_[storage.reader].input_bytes += bytes;
     if (storage.outlasts_recomputation && storage.saver != storage.reader) {
-      visits_[storage.saver].input_bytes += bytes;
+      calls_[storage.saver].input_bytes += bytes;
     }
   }
 
-  std::vector<BlockCall>& visits_;
+  std::vector<BlockCall>& calls_;
   std::vector<Group>& groups_;
   const std::vector<Timeline::Item>& items_;
   std::vector<Storage> storages_;
-  std::vector<Bytes> away_;     // each visit's activations that are off the device
-  std::vector<Bytes> weights_;  // copies of those of the groups that each visit is the last to use
-  std::vector<Bytes> rises_;    // of each visit's forward pass, with its activations kept
+  std::vector<Bytes> away_;     // each call's activations that are off the device
+  std::vector<Bytes> weights_;  // copies of those of the groups that each call is the last to use
+  std::vector<Bytes> rises_;    // of each call's forward pass, with its activations kept
   std::priority_queue<std::pair<int, int>> retained_;  // dead items, after their first retainers
   Bytes retained_bytes_ = 0;
-  int visit_ = 0;
+  int call_ = 0;
   bool is_inside_ = false;
   bool is_backward_ = false;
   Bytes level_bytes_ = 0;
@@ -214,45 +214,45 @@ void Profiler::log(What what, int which) {
       {what, which, usage.peak_bytes - start_bytes_, usage.allocated_bytes - start_bytes_});
 }
 
-int Profiler::begin_visit() {
-  const int visit = std::ssize(profile_.visits);
-  profile_.visits.emplace_back();
-  log(What::kVisit, visit);
-  copy_seconds_before_visit_ = copy_seconds_;
-  return visit;
+int Profiler::begin_call() {
+  const int call = std::ssize(profile_.calls);
+  profile_.calls.emplace_back();
+  log(What::kCall, call);
+  copy_seconds_before_call_ = copy_seconds_;
+  return call;
 }
 
-void Profiler::end_visit(double seconds) {
-  log(What::kEndOfVisit, 0);
-  profile_.visits.back().seconds =
-      std::max(seconds - (copy_seconds_ - copy_seconds_before_visit_), 1e-6);
+void Profiler::end_call(double seconds) {
+  log(What::kEndOfCall, 0);
+  profile_.calls.back().seconds =
+      std::max(seconds - (copy_seconds_ - copy_seconds_before_call_), 1e-6);
 }
 
-void Profiler::rehearsed(const Rehearsal& rehearsal) {
-  BlockCall& visit = profile_.visits.back();
-  visit.rehearsal = rehearsal;
+void Profiler::set_recompute_cost(const RecomputeCost& recompute_cost) {
+  BlockCall& call = profile_.calls.back();
+  call.recompute_cost = recompute_cost;
   // The first run had our copies and cold caches to cope with, and the second was watched.
-  if (rehearsal.seconds > 0) {
-    visit.seconds = visit.rehearsal.seconds = std::min(visit.seconds, rehearsal.seconds);
-    visit.rehearsal.product_seconds *= visit.seconds / rehearsal.seconds;
+  if (recompute_cost.seconds > 0) {
+    call.seconds = call.recompute_cost.seconds = std::min(call.seconds, recompute_cost.seconds);
+    call.recompute_cost.product_seconds *= call.seconds / recompute_cost.seconds;
   }
   lap_();
 }
 
-void Profiler::chunked(int visit, const Head& head) { profile_.visits.at(visit).head = head; }
+void Profiler::chunked(int call, const Head& head) { profile_.calls.at(call).head = head; }
 
 void Profiler::retains_graph() {
-  for (BlockCall& visit : profile_.visits) visit.rehearsal.product_bytes = 0;
+  for (BlockCall& call : profile_.calls) call.recompute_cost.product_bytes = 0;
 }
 
-void Profiler::cannot_recompute(int visit) { profile_.visits.at(visit).rehearsal = {}; }
+void Profiler::cannot_recompute(int call) { profile_.calls.at(call).recompute_cost = {}; }
 
 void Profiler::must_stay(int group) { profile_.groups.at(group).is_movable = false; }
 
-void Profiler::begin_backward(int visit) {
-  if (backward_visit_ >= 0 && visit >= backward_visit_) return;
-  backward_visit_ = visit;
-  log(What::kBackward, visit);
+void Profiler::begin_backward(int call) {
+  if (backward_call_ >= 0 && call >= backward_call_) return;
+  backward_call_ = call;
+  log(What::kBackward, call);
 }
 
 void Profiler::end_forward() { log(What::kEndOfForward, 0); }
@@ -267,12 +267,12 @@ int Profiler::add_weight(int group, Bytes bytes) {
 
 void Profiler::saved(int item) {
   ++saves_.at(item);
-  if (!profile_.visits.empty()) log(What::kSaved, item);
+  if (!profile_.calls.empty()) log(What::kSaved, item);
 }
 
 void Profiler::is_retained(int item) {
   Timeline::Item& retained = profile_.timeline.items.at(item);
-  retained.last_retainer = std::ssize(profile_.visits) - 1;
+  retained.last_retainer = std::ssize(profile_.calls) - 1;
   if (retained.first_retainer < 0) retained.first_retainer = retained.last_retainer;
 }
 
@@ -284,8 +284,8 @@ void Profiler::mark() { log(What::kMark, 0); }
 void Profiler::sent_gradient(int item) { log(What::kGradient, item); }
 
 void Profiler::fetching(int item) {
-  if (const int group = profile_.timeline.items.at(item).group; group >= 0 && backward_visit_ < 0) {
-    profile_.groups.at(group).visit = std::max<int>(std::ssize(profile_.visits) - 1, 0);
+  if (const int group = profile_.timeline.items.at(item).group; group >= 0 && backward_call_ < 0) {
+    profile_.groups.at(group).call = std::max<int>(std::ssize(profile_.calls) - 1, 0);
   }
   log(What::kFetching, item);
 }
@@ -302,19 +302,18 @@ Profile Profiler::finish(bool nominal) {
   mark();
   is_finished_ = true;
   Profile profile = profile_;
-  if (profile.visits.empty()) profile.visits.emplace_back();
+  if (profile.calls.empty()) profile.calls.emplace_back();
   Reader reader(profile);
   for (Event& event : profile.timeline.events) reader.read(event);
   reader.add_up_saved();
-  for (BlockCall& visit : profile.visits) {
-    visit.kept_forward_bytes = std::max<Bytes>(visit.kept_forward_bytes - visit.forward_bytes, 0);
-    visit.kept_backward_bytes =
-        std::max<Bytes>(visit.kept_backward_bytes - visit.backward_bytes, 0);
-    visit.gradient_backward_bytes =
-        std::max<Bytes>(visit.gradient_backward_bytes - visit.backward_bytes, 0);
-    visit.remade_backward_bytes =
-        std::max(visit.remade_backward_bytes + visit.input_bytes - visit.backward_bytes,
-                 visit.kept_backward_bytes);
+  for (BlockCall& call : profile.calls) {
+    call.kept_forward_bytes = std::max<Bytes>(call.kept_forward_bytes - call.forward_bytes, 0);
+    call.kept_backward_bytes = std::max<Bytes>(call.kept_backward_bytes - call.backward_bytes, 0);
+    call.gradient_backward_bytes =
+        std::max<Bytes>(call.gradient_backward_bytes - call.backward_bytes, 0);
+    call.remade_backward_bytes =
+        std::max(call.remade_backward_bytes + call.input_bytes - call.backward_bytes,
+                 call.kept_backward_bytes);
   }
   profile.link_bytes_per_second =
       fetch_seconds_ > 0 ? fetched_bytes_ / fetch_seconds_ : kNominalLink;

@@ -17,24 +17,24 @@ class Profiler {
   // `lap` reads the usage and restarts the peak.
   Profiler(std::vector<Group> groups, std::function<Usage()> lap);
 
-  int begin_visit();
-  void end_visit(double seconds);
-  // Forgets the peak of the rehearsal that has just run.
-  void rehearsed(const Rehearsal& rehearsal);
-  // What the visit has read changes before the backward pass.
-  void cannot_recompute(int visit);
-  void chunked(int visit, const Head& head);
+  int begin_call();
+  void end_call(double seconds);
+  // Forgets the peak of the trial recomputation that has just run.
+  void set_recompute_cost(const RecomputeCost& recompute_cost);
+  // What the block call has read changes before the backward pass.
+  void cannot_recompute(int call);
+  void chunked(int call, const Head& head);
   // Selective recomputation allows only one backward pass.
   void retains_graph();
   void must_stay(int group);
   void end_forward();
-  void begin_backward(int visit);
+  void begin_backward(int call);
 
   // An item is an activation's storage, or a copy of a weight that is yet to be fetched.
   int add_storage(Bytes bytes);
   int add_weight(int group, Bytes bytes);
   void is_input(int item);
-  // Recomputing the last visit would keep it on the device.
+  // Recomputing the last call would keep it on the device.
   void is_retained(int item);
   void saved(int item);
   void died(int item);
@@ -46,7 +46,7 @@ class Profiler {
   void sent_gradient(int item);
   void copied(Bytes bytes, double seconds, bool is_fetch);
 
-  // With `nominal`, times are those of a typical card, since the dry-run GPU has none.
+  // With `nominal`, times are those of a typical GPU, since the dry-run GPU has none.
   Profile finish(bool nominal);
 
  private:
@@ -57,11 +57,11 @@ class Profiler {
   Profile profile_;
   std::vector<int> saves_;  // of each item, that are yet to be unpacked
   bool is_finished_ = false;
-  int backward_visit_ = -1;
+  int backward_call_ = -1;
   Bytes fetched_bytes_ = 0;
   double fetch_seconds_ = 0;
   double copy_seconds_ = 0;
-  double copy_seconds_before_visit_ = 0;
+  double copy_seconds_before_call_ = 0;
 };
 
 }  // namespace vramgov::plan

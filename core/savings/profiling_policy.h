@@ -1,4 +1,4 @@
-// Where tensors wait during a survey, which has no plan to tell it.
+// Where tensors wait during a profiled step, which has no plan to tell it.
 #pragma once
 
 #include <utility>
@@ -8,20 +8,20 @@
 
 namespace vramgov::plan {
 
-// Whether all weights, gradients and optimizer state can stay on the device for a survey.
+// Whether all weights, gradients and optimizer state can stay on the device for a profiled step.
 bool has_room_for_weights(const std::vector<Group>& groups, const Situation& situation);
-// Whether offloading them would free so little that a survey need not measure it.
+// Whether offloading them would free so little that a profiled step need not measure it.
 bool are_weights_small(const std::vector<Group>& groups, const Situation& situation);
 
-// Activations wait on the device, in the lower tier, or nowhere, to be recomputed. Pure.
+// Activations wait on the device, in host memory, or nowhere, to be recomputed. Pure.
 class ProfilingPolicy {
  public:
-  // Unless it `prefers_device`, the survey is to run in the least device memory.
+  // Unless it `prefers_device`, the profiled step is to run in the least device memory.
   ProfilingPolicy(Bytes room_bytes, bool prefers_device, int blocks);
 
   Bytes room_bytes() const { return room_bytes_; }
   bool prefers_device() const { return prefers_device_; }
-  // Whether a copy of this size stays on the device, although the lower tier may have room.
+  // Whether a copy of this size stays on the device, although host memory may have room.
   bool keeps(Bytes size_bytes, Bytes allocated_bytes) const;
   // Whether the step needs no savings, if the blocks to come each save `block_bytes` and the rest
   // takes `other_bytes` more than is allocated.
@@ -32,7 +32,7 @@ class ProfilingPolicy {
   // After a block that can be recomputed: whether what it has saved is dropped.
   bool recomputes(Bytes saved_bytes, Bytes allocated_bytes, Bytes lower_room_bytes);
   // After a block of which `stored_bytes` must wait somewhere, with `twins_left` like it still to
-  // come. Returns what those need if neither the device nor the lower tier can have that, else 0.
+  // come. Returns what those need if neither the device nor host memory can have that, else 0.
   Bytes foresee_lack(Bytes stored_bytes, int twins_left, Bytes lower_room_bytes);
 
  private:

@@ -76,7 +76,7 @@ class Search {
     return peak_bytes() <= problem_->budget_bytes;
   }
 
-  // False if the lower tier is still too full.
+  // False if host memory is still too full.
   bool loosen() {
     std::vector<int> order(choices_.size());
     std::iota(order.rbegin(), order.rend(), 0);
@@ -196,7 +196,7 @@ bool improve(const Problem& problem, Search& best) {
   return improved;
 }
 
-// A byte in the lower tier frees at most one on the device.
+// A byte in host memory frees at most one on the device.
 bool is_hopeless(const Problem& problem) {
   Problem relaxed = problem;
   for (Knob& knob : relaxed.knobs) {
@@ -213,7 +213,7 @@ bool is_hopeless(const Problem& problem) {
   return Search(relaxed).peak_bytes() - problem.lower_budget_bytes > problem.budget_bytes;
 }
 
-// Cheap offloading can fill the lower tier before the tensors that have no other way get there. So
+// Cheap offloading can fill host memory before the tensors that have no other way get there. So
 // a byte in it gets a price, which rises until the choices fit, and the largest may go first.
 std::optional<Choices> solve_with_scarce_lower_tier(const Problem& problem) {
   constexpr std::array kSecondsPerByte = {1e-10, 3e-9, 1e-5};

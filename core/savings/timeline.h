@@ -1,4 +1,4 @@
-// A surveyed step, event by event.
+// A profiled step, event by event.
 #pragma once
 
 #include <cstdint>
@@ -13,16 +13,16 @@ struct Timeline {
   struct Item {
     Bytes bytes = 0;
     int group = -1;  // of a weight
-    // The visits whose other arguments, such as a key-value cache, have it. One that is recomputed
+    // The calls whose other arguments, such as a key-value cache, have it. One that is recomputed
     // retains those until its backward pass is over.
     int first_retainer = -1;
     int last_retainer = -1;
   };
   enum class What : std::uint8_t {
     kMark,
-    // `which` is a visit.
-    kVisit,
-    kEndOfVisit,
+    // `which` is a block call.
+    kCall,
+    kEndOfCall,
     kEndOfForward,
     kBackward,
     // `which` is an item.

@@ -43,7 +43,6 @@ def wrap(
         _wrap_once_sized(model, optimizer, budget, device=device, **options)
         return model
     _arguments.check_training(model, optimizer, None, None, None)
-    _arguments.require_sizes(model)
     if compact and optimizer is None:
         raise InvalidInput(
             "compact=True needs the optimizer: wrap(model, optimizer, compact=True)."

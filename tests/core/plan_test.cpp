@@ -20,18 +20,18 @@ using namespace vramgov::plan;
 namespace {
 
 Profile random_profile(std::mt19937& random, int blocks) {
-  Profile profile{.visits = {}, .groups = {}, .link_bytes_per_second = 1e9 * (1 + random() % 24)};
+  Profile profile{.calls = {}, .groups = {}, .link_bytes_per_second = 1e9 * (1 + random() % 24)};
   for (int index = 0; index < blocks; ++index) {
     const Bytes kept = (20 + random() % 200) * kMiB;
     const Bytes weights = (1 + random() % 60) * kMiB;
     const double seconds = 1e-3 * (1 + random() % 20);
-    BlockCall& visit = profile.visits.emplace_back();
-    visit.forward_bytes = visit.backward_bytes = kept / 3;
-    visit.kept_forward_bytes = visit.kept_backward_bytes = kept * 3 / 4;
-    visit.remade_backward_bytes = visit.kept_bytes = visit.sent_bytes = kept;
-    visit.input_bytes = kept / 16;
-    visit.seconds = seconds;
-    if (random() % 4 > 0) visit.rehearsal = {seconds, seconds * 0.7, kept / 3, 20};
+    BlockCall& call = profile.calls.emplace_back();
+    call.forward_bytes = call.backward_bytes = kept / 3;
+    call.kept_forward_bytes = call.kept_backward_bytes = kept * 3 / 4;
+    call.remade_backward_bytes = call.kept_bytes = call.sent_bytes = kept;
+    call.input_bytes = kept / 16;
+    call.seconds = seconds;
+    if (random() % 4 > 0) call.recompute_cost = {seconds, seconds * 0.7, kept / 3, 20};
     profile.groups.push_back({weights, weights, 2 * weights, true, index});
   }
   return profile;
@@ -159,7 +159,7 @@ TEST(a_survey_works_out_what_would_have_stayed) {
     usage.peak_bytes = usage.allocated_bytes;
     return lap;
   });
-  profiler.begin_visit();
+  profiler.begin_call();
   const int weight = profiler.add_weight(0, 7);
   profiler.fetching(weight);
   change(7);
@@ -169,7 +169,7 @@ TEST(a_survey_works_out_what_would_have_stayed) {
     profiler.died(storage);
     change(-100);
   }
-  profiler.end_visit(1);
+  profiler.end_call(1);
   profiler.died(weight);
   change(-7);
   profiler.begin_backward(0);
@@ -178,13 +178,13 @@ TEST(a_survey_works_out_what_would_have_stayed) {
     change(100 + 30);
     change(-130);
   }
-  const BlockCall visit = profiler.finish(false).visits.at(0);
-  CHECK(visit.forward_bytes == 100 && visit.kept_forward_bytes == 200 && visit.kept_bytes == 300);
-  CHECK(visit.backward_bytes == 130 && visit.kept_backward_bytes == 200);
+  const BlockCall call = profiler.finish(false).calls.at(0);
+  CHECK(call.forward_bytes == 100 && call.kept_forward_bytes == 200 && call.kept_bytes == 300);
+  CHECK(call.backward_bytes == 130 && call.kept_backward_bytes == 200);
 }
 
 TEST(the_forecast_counts_only_what_is_on_its_way) {
-  // Three visits save 100 bytes each. The middle one's backward pass takes 1,000 more.
+  // Three calls save 100 bytes each. The middle one's backward pass takes 1,000 more.
   Usage usage;
   const auto change = [&](Bytes bytes) {
     usage.allocated_bytes += bytes;
@@ -192,19 +192,19 @@ TEST(the_forecast_counts_only_what_is_on_its_way) {
   };
   Profiler profiler(
       {}, [&] { return std::exchange(usage, {usage.allocated_bytes, 0, usage.allocated_bytes}); });
-  for (int visit = 0; visit < 3; ++visit) {
-    profiler.begin_visit();
+  for (int call = 0; call < 3; ++call) {
+    profiler.begin_call();
     change(100);
     profiler.saved(profiler.add_storage(100));
-    profiler.died(visit);
+    profiler.died(call);
     change(-100);
-    profiler.end_visit(1);
+    profiler.end_call(1);
   }
   profiler.end_forward();
-  for (int visit = 2; visit >= 0; --visit) {
-    profiler.begin_backward(visit);
-    profiler.fetching(visit);
-    change(visit == 1 ? 1100 : 100);
+  for (int call = 2; call >= 0; --call) {
+    profiler.begin_backward(call);
+    profiler.fetching(call);
+    change(call == 1 ? 1100 : 100);
     change(-usage.allocated_bytes);
   }
   const Profile profile = profiler.finish(false);
@@ -220,14 +220,14 @@ TEST(the_forecast_counts_only_what_is_on_its_way) {
 }
 
 TEST(only_recomputation_retains_a_cache) {
-  // The first visit puts 100 bytes into the second's cache. That one's backward pass takes 1,000.
+  // The first call puts 100 bytes into the second's cache. That one's backward pass takes 1,000.
   Bytes bytes = 0;
   Profiler profiler({}, [&] { return Usage{bytes, 0, bytes}; });
-  profiler.begin_visit();
+  profiler.begin_call();
   bytes = 100;
-  profiler.end_visit(1);
-  profiler.begin_visit();
-  profiler.end_visit(1);
+  profiler.end_call(1);
+  profiler.begin_call();
+  profiler.end_call(1);
   profiler.is_retained(profiler.add_storage(100));
   profiler.end_forward();
   profiler.died(0);
@@ -236,7 +236,7 @@ TEST(only_recomputation_retains_a_cache) {
   bytes = 1000;
   profiler.begin_backward(0);
   const Profile profile = profiler.finish(false);
-  CHECK(profile.visits[1].backward_bytes == 1100 && profile.visits[0].backward_bytes == 1000);
+  CHECK(profile.calls[1].backward_bytes == 1100 && profile.calls[0].backward_bytes == 1000);
   const auto peak = [&](Keeping second) {
     Savings savings;
     savings.keeping = {Keeping::kOffload, second};
@@ -250,12 +250,12 @@ TEST(a_recomputed_tensor_goes_once_its_operator_has_run) {
   // The backward pass takes 100 bytes while it reads 100 that were saved, and then 50 more.
   Bytes bytes = 0;
   Profiler profiler({}, [&] { return Usage{bytes, 0, bytes}; });
-  profiler.begin_visit();
+  profiler.begin_call();
   bytes = 100;
   profiler.saved(profiler.add_storage(100));
   profiler.died(0);
   bytes = 0;
-  profiler.end_visit(1);
+  profiler.end_call(1);
   profiler.begin_backward(0);
   profiler.fetching(0);
   CHECK(profiler.unpacked(0));
@@ -303,11 +303,11 @@ TEST(the_floor_is_what_stays_and_the_largest_pass) {
 
 TEST(a_yardstick_scales_by_samples_and_the_square_of_a_greater_length) {
   ProfileScaler profile_scaler;
-  profile_scaler.surveyed(2, 100);
+  profile_scaler.profiled(2, 100);
   CHECK(profile_scaler.sized({}, {8, 100}).scale == 4 &&
         profile_scaler.sized({}, {2, 50}).scale == 0.5);
   CHECK(profile_scaler.sized({}, {2, 300, 1}).scale == 9);
-  profile_scaler.surveyed(1, 100);
+  profile_scaler.profiled(1, 100);
   CHECK(!profile_scaler.is_outgrown_by(110) && !profile_scaler.is_outgrown_by(10));
   CHECK(profile_scaler.largest_demand().elements_per_sample == 110 &&
         profile_scaler.is_outgrown_by(111));
@@ -315,17 +315,17 @@ TEST(a_yardstick_scales_by_samples_and_the_square_of_a_greater_length) {
 
 TEST(a_rough_survey_is_repeated_when_there_is_more_room) {
   ProfileScaler profile_scaler;
-  CHECK(profile_scaler.begin_survey({64, 10, 0, 1000}) == std::vector({64, 2}));
-  CHECK(profile_scaler.second_survey({64, 10, 0, 1000}, 0) == 0);
-  CHECK(profile_scaler.begin_survey({64, 10, 2, 1000}) == std::vector({2}));
-  profile_scaler.surveyed(2, 10);
-  CHECK(profile_scaler.second_survey({64, 10, 2}, 7) == 0 &&
-        profile_scaler.second_survey({64, 10, 2}, 8) == 8);
-  CHECK(profile_scaler.second_survey({64, 10, 2}, 0) == 64);
-  CHECK(!profile_scaler.wants_survey({64, 20, 2, 1250}, 8) &&
-        profile_scaler.wants_survey({64, 21, 2, 0}, 1));
-  CHECK(profile_scaler.wants_survey({64, 10, 2, 1300}, 8) &&
-        !profile_scaler.wants_survey({64, 10, 2}, 4));
+  CHECK(profile_scaler.begin_profile({64, 10, 0, 1000}) == std::vector({64, 2}));
+  CHECK(profile_scaler.second_profile({64, 10, 0, 1000}, 0) == 0);
+  CHECK(profile_scaler.begin_profile({64, 10, 2, 1000}) == std::vector({2}));
+  profile_scaler.profiled(2, 10);
+  CHECK(profile_scaler.second_profile({64, 10, 2}, 7) == 0 &&
+        profile_scaler.second_profile({64, 10, 2}, 8) == 8);
+  CHECK(profile_scaler.second_profile({64, 10, 2}, 0) == 64);
+  CHECK(!profile_scaler.wants_profile({64, 20, 2, 1250}, 8) &&
+        profile_scaler.wants_profile({64, 21, 2, 0}, 1));
+  CHECK(profile_scaler.wants_profile({64, 10, 2, 1300}, 8) &&
+        !profile_scaler.wants_profile({64, 10, 2}, 4));
 }
 
 TEST(a_schedule_fetches_ahead_within_its_window) {

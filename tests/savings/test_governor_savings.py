@@ -57,7 +57,7 @@ def reference(model, batch, loss_of, steps):
         plain_step(twin, optimizer, batch, loss_of)
     need_bytes = memory().usage().peak_bytes - before_bytes
     torch.manual_seed(1)
-    return [one.cpu().numpy().copy() for one in twin.state_dict().values()], need_bytes
+    return [tensor.cpu().numpy().copy() for tensor in twin.state_dict().values()], need_bytes
 
 
 @pytest.mark.parametrize("make", [contrastive, normalised, heavy])
@@ -76,7 +76,7 @@ def test_savings_come_and_go_with_the_budget(make):
             plans.append(governor.plan)
     assert [plan is not None for plan in plans] == [False, True, True, True, True, False, False]
     assert plans[3].peak_bytes < plans[4].peak_bytes
-    assert not any("forward" in vars(one) for one in model.modules())
+    assert not any("forward" in vars(module) for module in model.modules())
     assert_match(model.state_dict().values(), map(torch.from_numpy, expected), 1e-5)
 
 
@@ -148,7 +148,7 @@ def test_what_does_not_fit_leaves_the_model_as_it_was(savings):
     with vramgov.Governor(model, momentum(model), **options) as governor:
         with pytest.raises(vramgov.DoesNotFit):
             governor.step(batch, lambda x: model(x).mean())
-        assert not any("forward" in vars(one) for one in model.modules())
+        assert not any("forward" in vars(module) for module in model.modules())
     assert_match(model.parameters(), before.parameters())
 
 
@@ -166,7 +166,7 @@ def test_new_parameters_are_noticed_while_the_weights_cannot_come_back():
     tail = nn.Sequential(nn.Linear(10, 2048), nn.Linear(2048, 10))
     plain = momentum(twin)
     train(twin, plain, lambda: plain_step(twin, plain, batch, loss_of))
-    expected = [one.detach().cpu().numpy().copy() for one in twin.parameters()]
+    expected = [tensor.detach().cpu().numpy().copy() for tensor in twin.parameters()]
     twin = plain = None
     optimizer = momentum(model)
     budget_bytes = held_bytes() + memory().supply().overhead_bytes + 40 * MIB

@@ -299,3 +299,20 @@ def test_output_in_a_rare_branch_of_an_installed_package_happens_once(tmp_path, 
 
     assert_recomputes_alike(stack(Switchable, 128), loop)
     assert capsys.readouterr().out == "short\n" * 2
+
+
+def test_a_graph_that_is_first_retained_late_allows_a_second_backward_pass():
+    def loop(model, optimizer, batch, loss_of):
+        train(model, optimizer, batch, loss_of, steps=2)
+        loss = loss_of(model, on_device(batch))
+        loss.backward(retain_graph=True)
+        loss.backward()
+        optimizer.step()
+
+    prepare = forcing(Keeping.selective)
+    assert_trains_alike(stack(samples=128), "min", loop=loop, prepare=prepare)
+    assert prepare.used
+
+
+def test_a_block_that_starts_to_write_its_input_is_no_longer_recomputed():
+    assert_recomputes_alike(stack(Switchable, 128), switch_to(lambda x: x.mul_(0.5)))

@@ -1,4 +1,4 @@
-"""The backward pass sees a saved tensor as plain PyTorch's does, whatever writes to it, and when."""
+"""The backward pass sees a saved tensor as plain PyTorch's does, whatever writes to it."""
 
 import ctypes
 

@@ -82,9 +82,9 @@ def test_compact_mode_saves_exactly_too_and_comes_off():
     vramgov.wrap(model, optimizer, "min", compact=True)
     forcing(Keeping.recompute)(model)
     train(model, optimizer, batch, loss_of, steps=2)
-    assert Keeping.recompute in executor_of(model).orders.keeping.values()
-    assert {one.dtype for one in model.parameters()} == {torch.bfloat16}
-    assert {one.dtype for one in vramgov.unwrap(model).parameters()} == {torch.float32}
+    assert Keeping.recompute in executor_of(model).choices.keeping.values()
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+    assert {weight.dtype for weight in vramgov.unwrap(model).parameters()} == {torch.float32}
     assert type(optimizer) is torch.optim.AdamW
 
 
@@ -185,8 +185,8 @@ def test_a_wrapped_model_under_torch_compile(how):
         elif how == "its loss":
             loss_of = torch.compile(loss_of, backend="aot_eager")
         else:
-            for one in model[:2]:
-                (one if how == "each block" else one.up).compile(backend="aot_eager")
+            for block in model[:2]:
+                (block if how == "each block" else block.up).compile(backend="aot_eager")
         train(model, optimizer, batch, loss_of)
 
     prepare = forcing(Keeping.recompute, Home.streamed)

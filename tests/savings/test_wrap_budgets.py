@@ -83,31 +83,31 @@ def test_a_model_larger_than_the_budget_trains_from_the_host():
             nn.Linear(128, 1024), *(nn.Linear(1024, 1024) for _ in range(40)), nn.Linear(1024, 128)
         ),
     )
-    weight_bytes = sum(one.nbytes for one in model.parameters())
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
     optimizer = models.momentum(model)
     others_bytes = held_bytes() - weight_bytes * (DEVICE == "cpu")
     budget_bytes = others_bytes + memory().supply().overhead_bytes + weight_bytes * 3 // 4
     vramgov.wrap(model, optimizer, budget_bytes, device=DEVICE)
     assert train(model, optimizer, batch, loss_of, steps=2) - others_bytes < weight_bytes * 3 // 4
     vramgov.unwrap(model)
-    assert {one.device.type for one in model.parameters()} == {DEVICE}
+    assert {weight.device.type for weight in model.parameters()} == {DEVICE}
 
 
 def test_a_budget_below_the_floor_changes_nothing():
     model, batch, loss_of = models.gpt2()
     optimizer = adamw(model.to(DEVICE))
-    addresses = [one.data_ptr() for one in model.parameters()]
+    addresses = [weight.data_ptr() for weight in model.parameters()]
     with pytest.raises(vramgov.DoesNotFit, match=r"floor of at least .* set by"):
         vramgov.wrap(model, optimizer, "1MiB")
-    assert addresses == [one.data_ptr() for one in model.parameters()]
-    assert not any("forward" in vars(one) for one in model.modules())
+    assert addresses == [weight.data_ptr() for weight in model.parameters()]
+    assert not any("forward" in vars(module) for module in model.modules())
     train(model, optimizer, batch, loss_of, steps=1)
 
 
 @cpu_only
 def test_a_batch_that_cannot_fit_names_the_block():
     with wrapped(stack(samples=4096), None) as (model, optimizer, batch, loss_of):
-        weight_bytes = sum(one.nbytes for one in model.parameters())
+        weight_bytes = sum(weight.nbytes for weight in model.parameters())
         vramgov.wrap(model, budget=held_bytes() + weight_bytes + 8 * MIB)
         with pytest.raises(vramgov.DoesNotFit, match="forward pass of 0 on this batch"):
             loss_of(model, batch)
@@ -131,7 +131,7 @@ def test_a_backward_pass_that_cannot_fit_names_the_block():
             loss.backward()
         named_mib = float(re.search(r"at least ([\d.]+) MiB", str(refusal.value))[1])
         assert named_mib == pytest.approx(least_mib, abs=8)
-        assert all(one.grad is None for one in model.parameters())
+        assert all(weight.grad is None for weight in model.parameters())
         train(model, optimizer, stack(samples=16)[1], loss_of)
         assert vramgov.plan_of(model)
 
@@ -157,7 +157,7 @@ def test_another_models_failure_leaves_a_wrapped_one_alone():
         for _ in range(30):  # each would make the plan leaner, down to a refusal
             with pytest.raises(RuntimeError, match="memory"):
                 loss.backward()
-        assert all(one.grad is not None for one in model.parameters())
+        assert all(weight.grad is not None for weight in model.parameters())
         train(model, *rest, steps=1)
         assert not vramgov.plan_of(model).savings
 

@@ -231,14 +231,14 @@ def test_a_side_effect_outside_a_block_happens_once(make):
     with wrapped(pair(action)) as (model, *rest):
         forcing(Keeping.recompute)(model)
         train(model, *rest, steps=2)
-        assert [*executor_of(model).orders.keeping.values()][:2] == [
+        assert [*executor_of(model).choices.keeping.values()][:2] == [
             Keeping.keep if make in (in_an_iterator, in_a_file, in_a_log) else Keeping.recompute,
             Keeping.recompute,
         ]
     assert read() - before == 2
 
 
-def test_a_side_effect_that_starts_late_happens_once_or_is_refused():
+def test_a_side_effect_that_starts_late_happens_once():
     seen, due, total, large = set(), {}, torch.zeros(()), torch.zeros(1 << 19)
 
     def action(x):
@@ -255,14 +255,26 @@ def test_a_side_effect_that_starts_late_happens_once_or_is_refused():
         due["add"] = True
         train(model, *rest, steps=2)
         assert (
-            seen == {0, 1} and Keeping.keep not in [*executor_of(model).orders.keeping.values()][:2]
+            seen == {0, 1}
+            and Keeping.keep not in [*executor_of(model).choices.keeping.values()][:2]
         )
         due["write"] = True
         train(model, *rest, steps=2)
         assert total == 2
         due["write much"] = True
-        with pytest.raises(vramgov.Error, match="`large`.*would write twice"):
-            train(model, *rest, steps=1)
+        train(model, *rest, steps=2)
+        assert large[0] == 2
+
+
+@needs_values
+def test_a_write_that_only_the_batch_sets_off_is_refused_by_name():
+    large = torch.zeros(1 << 19)
+
+    with wrapped(pair(lambda x: large.add_(1) if x.max() > 2 else None)) as (model, *rest):
+        forcing(Keeping.recompute)(model)
+        train(model, *rest, steps=2)
+        with pytest.raises(vramgov.Error, match=r"`large`.*would write twice"):
+            model(rest[1]["x"] + 2)
 
 
 def test_a_block_is_recomputed_with_the_settings_that_it_ran_with():
@@ -285,7 +297,7 @@ def test_a_block_is_recomputed_with_the_settings_that_it_ran_with():
 def test_a_profiler_goes_on_after_the_measured_step():
     with wrapped(stack(samples=128)) as (model, *rest), cProfile.Profile() as profile:
         train(model, *rest, steps=1)
-    assert any(getattr(one.code, "co_name", "") == "adam" for one in profile.getstats())
+    assert any(getattr(entry.code, "co_name", "") == "adam" for entry in profile.getstats())
 
 
 def halve(layer):
@@ -301,8 +313,8 @@ def assign(layer):
 
 
 def halve_all(layer):
-    for one in layer.parameters():
-        one.data.mul_(0.5)
+    for weight in layer.parameters():
+        weight.data.mul_(0.5)
 
 
 def halve_openly(layer):
@@ -382,8 +394,8 @@ def test_attributes_and_views_of_a_weight_follow_it():
     made = stack(CheckpointManager, 128)
 
     def make_optimizer(model):
-        for one in model[:4]:
-            one.row = one.up.weight.detach()[0]
+        for block in model[:4]:
+            block.row = block.up.weight.detach()[0]
         return models.momentum(model)
 
     assert_trains_alike(

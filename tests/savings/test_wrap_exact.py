@@ -72,7 +72,7 @@ def test_the_users_optimizer_with_accumulation_clipping_a_scaler_and_a_schedule(
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         scaler, seen = torch.amp.GradScaler(DEVICE, 4.0), []
         optimizer.register_step_pre_hook(
-            lambda one, *_: seen.append(len(one.param_groups[0]["params"]))
+            lambda stepping, *_: seen.append(len(stepping.param_groups[0]["params"]))
         )
         for step in range(4):
             for _ in range(2):
@@ -118,7 +118,7 @@ def test_under_autocast_only_a_chunked_loss_rounds_otherwise_and_no_worse(classe
         with torch.autocast(DEVICE, torch.bfloat16):  # which leaves float64 alone
             loss = F.cross_entropy(model(inputs), targets)
         loss.backward()
-        return [one.grad.clone() for one in model.parameters()]
+        return [weight.grad.clone() for weight in model.parameters()]
 
     model = nn.Sequential(Block(), Block(), nn.Linear(128, classes)).to(DEVICE).eval()
     inputs, targets = on_device([torch.randn(256, 128), torch.randint(classes, (256,))])
@@ -127,7 +127,7 @@ def test_under_autocast_only_a_chunked_loss_rounds_otherwise_and_no_worse(classe
     with wrapped((model, {}, None)):
         forcing(Keeping.recompute, Home.streamed, is_eager=True)(model)
         steps = [gradients_of(model, inputs) for _ in range(2)]
-        assert bool(executor_of(model).orders.chunked) == (classes == 2048)
+        assert bool(executor_of(model).choices.chunked) == (classes == 2048)
     for ours in steps:
         assert 1e-3 < relative_error(ours, exact) < 1.05 * relative_error(plain, exact)
         assert classes == 2048 or relative_error(ours, plain) < 1e-6
@@ -140,8 +140,8 @@ def test_a_model_that_calls_none_of_its_parts():
             self.weights = nn.ParameterList(torch.randn(128, 128) / 11 for _ in range(4))
 
         def forward(self, x):
-            for one in self.weights:
-                x = F.gelu(x @ one)
+            for weight in self.weights:
+                x = F.gelu(x @ weight)
             return x
 
     assert assert_trains_alike((Flat(), *stack()[1:]), "min").savings
@@ -174,10 +174,10 @@ def test_an_adapter_on_a_frozen_model_with_no_optimizer_given():
     twin = copy.deepcopy(model)
     vramgov.wrap(model, budget="min")
     forcing(Keeping.recompute, Home.streamed)(model)
-    for one in (model, twin):
-        train(one, adamw(one), batch, loss_of)
+    for net in (model, twin):
+        train(net, adamw(net), batch, loss_of)
     assert "stream weights" in str(vramgov.plan_of(model))
-    assert Keeping.recompute in executor_of(model).orders.keeping.values()
+    assert Keeping.recompute in executor_of(model).choices.keeping.values()
     assert_match(vramgov.unwrap(model).parameters(), twin.parameters(), 1e-5)
 
 

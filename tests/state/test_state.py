@@ -82,7 +82,7 @@ def count_samples(self, z):
 @pytest.mark.parametrize("act", [warm_up, cache])
 def test_state_that_ignores_the_samples_splits(act):
     results = train_both(Stateful(act), [table() for _ in range(4)], classify, policy=at_most(4))
-    assert [one.pieces for one in results] == [[4, 4, 3]] * 4, results[0].note
+    assert [result.pieces for result in results] == [[4, 4, 3]] * 4, results[0].note
 
 
 @pytest.mark.parametrize("act", [stash, carry, centre_by_data, initialise_from_data, count_samples])
@@ -119,8 +119,8 @@ def test_a_large_buffer_that_is_written_unseen_survives_a_failed_attempt():
 def test_hooks_on_parameters_see_the_whole_batchs_gradient():
     model, batch = mlp(6, 5), table()
     twin = copy.deepcopy(model)
-    for one in (model, twin):
-        one[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    for net in (model, twin):
+        net[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
     classify(twin, on_device(batch)).backward()
     with vramgov.Governor(model, sgd(model), policy=at_most(4)) as governor:
         assert governor.step(batch, lambda b: classify(model, b)).pieces == [4, 4, 3]
@@ -180,5 +180,7 @@ def test_map_joins_a_language_models_whole_output():
         with RowCounter(torch.ops.aten.embedding.default) as counter:
             output = governor.map(tokens, model)
     assert max(counter.rows[-6:]) == 2
-    tensors = ([one.logits, one.past_key_values.layers[1].keys] for one in (output, expected))
+    tensors = (
+        [result.logits, result.past_key_values.layers[1].keys] for result in (output, expected)
+    )
     assert_match(*tensors, 1e-5)

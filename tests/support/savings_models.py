@@ -194,25 +194,25 @@ def forcing(keeping, home=Home.device, is_eager=False):
 
     def prepare(model):
         executor = executor_of(model)
-        plan = executor.before_round
+        plan = executor.before_iteration
 
-        def before_round(inputs):
+        def before_iteration(inputs):
             plan(inputs)
             if executor.planner is not None:
-                options = zip(executor.visits, executor.planner.keeping_options(), strict=True)
-                executor.orders.keeping = {
+                options = zip(executor.calls, executor.planner.keeping_options(), strict=True)
+                executor.choices.keeping = {
                     visit: keeping if keeping in allowed else Keeping.keep
                     for visit, allowed in options
                 }
-                executor.orders.needs_hooks = True
-                executor.orders.eager = executor.orders.chunked if is_eager else set()
+                executor.choices.needs_hooks = True
+                executor.choices.eager = executor.choices.chunked if is_eager else set()
                 executor.weights.settle(
                     [home if group.is_movable else Home.device for group in executor.weights.groups]
                 )
                 executor.mover.set_window(MIB)
-                prepare.used = keeping in executor.orders.keeping.values()
+                prepare.used = keeping in executor.choices.keeping.values()
 
-        executor.before_round = before_round
+        executor.before_iteration = before_iteration
 
     return prepare
 

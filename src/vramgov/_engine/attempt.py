@@ -272,7 +272,7 @@ class Attempt:
         largest = max(cuts, key=lambda cut: len(cut.rows))
         self._enter("forward pass", len(largest.rows), self._elements(largest))
         if executor:
-            executor.expect_pieces(True)
+            executor.expect_micro_batches(True)
         tracer = Tracer(request.function, self._snapshot, parallel.apart)
         hashes = executor is None and not parallel.is_sharded
         micro_batches = self._workload.splitter.prepare(
@@ -286,7 +286,7 @@ class Attempt:
         request, workload, snapshot = self._request, self._workload, self._snapshot
         batch, executor = request.batch, self._trainee.savings.executor
         if executor:
-            executor.expect_pieces(False)
+            executor.expect_micro_batches(False)
         # Savings move the weights, whose addresses a graph has recorded.
         may_use_graphs = workload.may_use_cuda_graphs and executor is None
         function = self._guarded_function()

@@ -300,7 +300,7 @@ class RetryLoop:
         if savings.needs_profile(state, demand) and policy.claim_profile():
             savings.require_room(self._room.ceiling_bytes)
             if policy.is_repeatable:
-                savings.survey(state, demand, aim, self._fits_with_savings)
+                savings.profile_by_trial(state, demand, aim, self._fits_with_savings)
             if not policy.is_repeatable:
                 return Planned.NEEDS_REAL_CALL
             # A profile takes long enough for a neighbour to come.

@@ -27,7 +27,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return [block for block in find_blocks(model) if block is not model and not _is_layer(block)]
 
 
-def count_later_twins(model: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, int]:
+def count_later_alike(model: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, int]:
     """For each block, the later ones in its list with the same class and shapes."""
     counts = {}
     for parent in (module for module in model.modules() if isinstance(module, _LISTS)):

@@ -59,11 +59,13 @@ def plain_gradients(
     """Along the direct paths only: a tied weight has helped to make the other sources too."""
     is_differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
-        aliases = [one if one is None else one.view_as(one) for one in sources]
-        result = function(*(one for one in aliases if one is not None))
-    trained = [one for one in aliases if one is not None and one.requires_grad]
+        aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in sources]
+        result = function(*(tensor for tensor in aliases if tensor is not None))
+    trained = [tensor for tensor in aliases if tensor is not None and tensor.requires_grad]
     found = iter(torch.autograd.grad(result, trained, gradient, create_graph=is_differentiable))
-    return [next(found) if one is not None and one.requires_grad else None for one in aliases]
+    return [
+        next(found) if tensor is not None and tensor.requires_grad else None for tensor in aliases
+    ]
 
 
 def _chunks(hidden: Tensor) -> Iterator[slice]:
@@ -83,8 +85,10 @@ def _gradients(
     hidden, weight, bias, target = sources
     wide = torch.promote_types(weight.dtype, torch.float32)  # or small chunks would round away
     sums = [
-        torch.zeros_like(one, dtype=one.dtype if one is hidden else wide) if is_needed else None
-        for one, is_needed in zip((hidden, weight, bias), needs, strict=False)
+        torch.zeros_like(tensor, dtype=tensor.dtype if tensor is hidden else wide)
+        if is_needed
+        else None
+        for tensor, is_needed in zip((hidden, weight, bias), needs, strict=False)
     ]
     of_hidden, of_weight, of_bias = sums
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -145,11 +149,11 @@ class _Chunks(torch.autograd.Function):
         if torch.is_grad_enabled():  # for a second derivative
 
             def losses_of(*tensors: Tensor) -> Any:
-                return loss_of(F.linear(*(one.to(dtype) for one in tensors)), sources[3])
+                return loss_of(F.linear(*(tensor.to(dtype) for tensor in tensors)), sources[3])
 
             sums = plain_gradients(losses_of, sources[:3], gradient)
         elif sums is None:
             sums = _gradients(sources, context.needs_input_grad, dtype, loss_of, gradient)[1]
         else:  # the losses were added up, so all have one gradient
-            sums = [one if one is None else one.mul_(gradient[0]) for one in sums]
+            sums = [tensor if tensor is None else tensor.mul_(gradient[0]) for tensor in sums]
         return *sums, *[None] * 4

@@ -14,27 +14,27 @@ from .._core import Home
 from .._memory.transfers import to_device
 from .._torch.layout import layout_of
 from .delivery import GradientRoute
-from .held import Held, OffloadQueue
 from .mover import Mover
-from .stash import Stash
+from .profiling_store import ProfilingStore
+from .storage import ManagedStorage, OffloadQueue
 from .weights import Weights
-from .writes import Writes
+from .writes import WeightWrites
 
 
-class Copies:
+class WeightCopies:
     def __init__(self, weights: Weights, mover: Mover) -> None:
         self.mover = mover
-        self.survey: _core.Profiler | None = None
-        self.stash: Callable[[], Stash | None] = lambda: None  # the survey's
+        self.profiler: _core.Profiler | None = None
+        self.store: Callable[[], ProfilingStore | None] = lambda: None  # the profiled step's
         self.users = 0  # forward passes under way; without one, attributes are the parameters
         self.is_watched = False  # by a governor, which must see where each tensor comes from
         self.offload_queue = OffloadQueue()
         self._weights = weights
-        self._current: dict[Tensor, tuple[Tensor, Held]] = {}
-        self.writes = Writes(weights, mover, self.on_device, self._forget)
-        self.routes: dict[Tensor, GradientRoute] = {}  # in this round
-        self._ahead: dict[Tensor, weakref.ref[Held]] = {}
-        self._expected: list[Held | None] = []
+        self._current: dict[Tensor, tuple[Tensor, ManagedStorage]] = {}
+        self.writes = WeightWrites(weights, mover, self.on_device, self._forget)
+        self.routes: dict[Tensor, GradientRoute] = {}  # in this iteration
+        self._ahead: dict[Tensor, weakref.ref[ManagedStorage]] = {}
+        self._expected: list[ManagedStorage | None] = []
         self._order: list[Tensor] = []  # in which this forward pass has used the weights
 
     def substitute(self, parameter: Any) -> Any:
@@ -60,7 +60,7 @@ class Copies:
             self._order.append(parameter)
             self._current[parameter] = copy, held
             held.whole = weakref.ref(copy)
-            self.writes.lend(parameter, copy)
+            self.writes.track(parameter, copy)
             if not self.users:
                 self.drop()
         return copy
@@ -75,10 +75,10 @@ class Copies:
 
     def drop(self) -> None:
         """Autograd keeps what it has saved of them, unless they are streamed."""
-        if not (self._current or self.writes.has_loans):
+        if not (self._current or self.writes.is_tracking):
             return
         self.collect_writes()
-        self.writes.recall(for_good=not self.users)
+        self.writes.untrack(for_good=not self.users)
         for parameter, (_, held) in self._current.items():
             if self._weights.group_of[parameter].home is not Home.lower:
                 held.let_go()
@@ -89,11 +89,13 @@ class Copies:
             if held.is_stale:
                 self._note_write(held)
                 self._forget(parameter)
-        self.writes.collect(by_value=self.survey is not None and not _torch.in_backward())
+        self.writes.collect(by_value=self.profiler is not None and not _torch.in_backward())
 
     @contextmanager
-    def in_use(self, kept: Iterable[Held] = ()) -> Iterator[None]:
-        self._ahead.update((one.source, weakref.ref(one)) for one in kept if one.source is not None)
+    def in_use(self, kept: Iterable[ManagedStorage] = ()) -> Iterator[None]:
+        self._ahead.update(
+            (held.source, weakref.ref(held)) for held in kept if held.source is not None
+        )
         self.users += 1
         try:
             _torch.watch_data(self.writes, True)
@@ -105,14 +107,14 @@ class Copies:
 
     @contextmanager
     def unmeasured(self) -> Iterator[None]:
-        """For a forward pass that the survey is not to see."""
-        survey, self.survey = self.survey, None
+        """For a forward pass that the profiled step is not to see."""
+        profiler, self.profiler = self.profiler, None
         try:
             with self.in_use():
                 yield
             self.offload_queue.flush()
         finally:
-            self.survey = survey
+            self.profiler = profiler
 
     def reset(self) -> None:
         """After a pass that may have ended anywhere."""
@@ -127,13 +129,13 @@ class Copies:
         away = (
             filter(self._weights.is_away, dict.fromkeys(order)) if self.mover.window_bytes else ()
         )
-        self.expect([self._held_for(one) for one in away])
+        self.expect([self._held_for(parameter) for parameter in away])
 
-    def for_recomputation(self) -> tuple[list[Held], list[Callable[[], Held]]]:
+    def for_recomputation(self) -> tuple[list[ManagedStorage], list[Callable[[], ManagedStorage]]]:
         """The weights of the block that has just run: those that stay until it runs again, and
         those to fetch for that, last first."""
-        kept: list[Held] = []
-        streamed: list[Callable[[], Held]] = []
+        kept: list[ManagedStorage] = []
+        streamed: list[Callable[[], ManagedStorage]] = []
         for parameter, (_, held) in reversed(self._current.items()):
             if self._weights.group_of[parameter].home is Home.lower:
                 kept.append(held)
@@ -141,23 +143,23 @@ class Copies:
                 streamed.append(partial(self._held_for, parameter))
         return kept, streamed
 
-    def expect(self, needed: list[Held]) -> None:
+    def expect(self, needed: list[ManagedStorage]) -> None:
         self._expected = [*needed] if self.mover.window_bytes else []
         self._ahead.clear()
         for position, held in reversed([*enumerate(needed)]):
             held.position = position
             if held.source is not None:
                 self._ahead[held.source] = weakref.ref(held)
-        self.mover.schedule.expect([one.size_bytes for one in self._expected if one])
+        self.mover.schedule.expect([held.size_bytes for held in self._expected if held])
         self._fetch_ahead(-1)
 
-    def used(self, held: Held) -> None:
+    def used(self, held: ManagedStorage) -> None:
         position, held.position = held.position, -1
         if 0 <= position < len(self._expected) and self._expected[position] is held:
             self._expected[position] = None
             self._fetch_ahead(position)
 
-    def _device_copy(self, parameter: Tensor, held: Held) -> Tensor:
+    def _device_copy(self, parameter: Tensor, held: ManagedStorage) -> Tensor:
         """Its gradient goes to the parameter."""
 
         def fetch() -> Tensor:
@@ -179,12 +181,12 @@ class Copies:
     def _forget(self, parameter: Tensor) -> None:
         """The next use fetches it anew."""
         self.writes.collect()
-        self.writes.recall(parameter)
+        self.writes.untrack(parameter)
         self._current.pop(parameter, None)
         if ahead := self._fetched_ahead(parameter):
             self.used(ahead)
 
-    def _fetched_ahead(self, parameter: Tensor) -> Held | None:
+    def _fetched_ahead(self, parameter: Tensor) -> ManagedStorage | None:
         held = self._ahead.pop(parameter, lambda: None)()
         if held is not None and held.is_stale:
             self._note_write(held)
@@ -192,7 +194,7 @@ class Copies:
             return None
         return held
 
-    def _note_write(self, held: Held) -> None:
+    def _note_write(self, held: ManagedStorage) -> None:
         """The host's writes would race with copies of the weight, so it stays on the device."""
         assert held.source is not None
         self._weights.group_of[held.source].may_move = False
@@ -202,20 +204,20 @@ class Copies:
             if held := self._expected[due]:
                 held.start_fetching()
 
-    def _held_for(self, parameter: Tensor) -> Held:
-        held = Held(self.mover, parameter.nbytes)
+    def _held_for(self, parameter: Tensor) -> ManagedStorage:
+        held = ManagedStorage(self.mover, parameter.nbytes)
         held.copy_of(parameter)
-        if stash := self.stash():
-            stash.note_weight(held)
-        if survey := self.survey:
+        if store := self.store():
+            store.note_weight(held)
+        if profiler := self.profiler:
             group = self._weights.group_of[parameter].index
-            held.number = number = survey.add_weight(group, parameter.nbytes)
-            held.on_fetch = partial(survey.fetching, number)
-            held.on_gradient = partial(self._note_gradient, survey, number, parameter)
-            held.on_arrival = lambda copy: weakref.finalize(copy, survey.died, number)
+            held.number = number = profiler.add_weight(group, parameter.nbytes)
+            held.on_fetch = partial(profiler.fetching, number)
+            held.on_gradient = partial(self._note_gradient, profiler, number, parameter)
+            held.on_arrival = lambda copy: weakref.finalize(copy, profiler.died, number)
         return held
 
-    def _note_gradient(self, survey: _core.Profiler, number: int, parameter: Tensor) -> None:
-        survey.sent_gradient(number)
-        if survey is self.survey and (stash := self.stash()):
-            stash.note_gradient(parameter)
+    def _note_gradient(self, profiler: _core.Profiler, number: int, parameter: Tensor) -> None:
+        profiler.sent_gradient(number)
+        if profiler is self.profiler and (store := self.store()):
+            store.note_gradient(parameter)

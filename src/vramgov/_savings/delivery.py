@@ -13,7 +13,7 @@ _ADDED_AT_ONCE_BYTES = 4 << 20
 
 
 class GradientRoute:
-    """Serves all copies of one weight in a round, so a tied weight's gradients share one buffer.
+    """Serves all copies of one weight in an iteration, so their gradients share one buffer.
 
     The graph leads from each copy to a node of the host's, and from there to the weight. Autograd
     runs that node on the host's thread, so the GPU's does not wait for the copy.

@@ -1,4 +1,4 @@
-"""Activations that a survey has no room for, and recomputes when the backward pass needs them."""
+"""Activations that do not fit a profiled step, and are recomputed for its backward pass."""
 
 import weakref
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from .. import _torch
 from .._state import SMALL_BYTES
 from .._torch.layout import layout_of
-from .copies import Copies
-from .held import LEAST_MOVED_BYTES, Held
-from .recompute import Call, as_it_is
-from .saved import Saved
-from .stash import Stash
+from .copies import WeightCopies
+from .profiling_store import ProfilingStore
+from .recompute import RecomputableCall, as_it_is
+from .saved import SavedTensor
+from .storage import LEAST_MOVED_BYTES, ManagedStorage
 
 
 class Packed(NamedTuple):
@@ -23,15 +23,15 @@ class Packed(NamedTuple):
 
     shape: torch.Size
     dtype: torch.dtype
-    held: "weakref.ref[Held] | None"  # unless it is small, a weight, or was saved before
+    held: "weakref.ref[ManagedStorage] | None"  # unless it is small, a weight, or was saved before
 
 
-def still_held(packed: list[Packed]) -> set[Held]:
+def still_held(packed: list[Packed]) -> set[ManagedStorage]:
     return {held for saved in packed if saved.held and (held := saved.held())}
 
 
 class DroppedActivations:
-    """They return to the stash, so the backward pass is measured as if they had been there.
+    """They return to the store, so the backward pass is measured as if they had been there.
 
     Plain PyTorch lets the program change what autograd has not saved, so the block's arguments and
     small parameters are copied.
@@ -40,13 +40,13 @@ class DroppedActivations:
     def __init__(
         self,
         block: nn.Module,
-        call: Call,
+        call: RecomputableCall,
         packed: list[Packed],
-        hold: Callable[[Tensor], Held | None],
-        stash: Stash,
-        copies: Copies,
+        hold: Callable[[Tensor], ManagedStorage | None],
+        store: ProfilingStore,
+        copies: WeightCopies,
     ) -> None:
-        self._call, self._packed, self._stash, self._copies = call, packed, stash, copies
+        self._call, self._packed, self._store, self._copies = call, packed, store, copies
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", copies.mover.device.type}
@@ -81,11 +81,11 @@ class DroppedActivations:
                 if tensor.untyped_storage().nbytes() != held.size_bytes:
                     raise self._call.failure("it saved other tensors the second time")
                 held.refill(tensor.untyped_storage())
-                self._stash.put(held)
+                self._store.put(held)
 
         self._call.require_unchanged_operands()
         with ExitStack() as stack:
-            stack.enter_context(self._stash.peak_meter.unseen())
+            stack.enter_context(self._store.peak_meter.unseen())
             stack.enter_context(self._call.before.rewound())
             stack.enter_context(self._copies.unmeasured())
             stack.enter_context(torch.enable_grad())
@@ -108,14 +108,14 @@ class DroppedActivations:
 
 
 class _Argument:
-    def __init__(self, tensor: Tensor, held: Held | None) -> None:
+    def __init__(self, tensor: Tensor, held: ManagedStorage | None) -> None:
         self.held, self._requires_grad = held, tensor.requires_grad
         if held is not None:
             self._layout = layout_of(tensor)
             return
         with _torch.unobserved():
             is_small = tensor.numel() * tensor.itemsize <= SMALL_BYTES
-            self._saved = Saved(tensor.clone() if is_small else tensor, None)
+            self._saved = SavedTensor(tensor.clone() if is_small else tensor, None)
 
     def restore(self) -> Tensor:
         tensor = self.held.peek(self._layout) if self.held else self._saved.unpack().detach()

@@ -1,4 +1,4 @@
-"""While a survey keeps tensors on the device that could leave it, they make way for operators. One
+"""Evicts a profiled step's tensors from the device when operators need the memory. An operator
 that runs out of memory all the same is repeated."""
 
 import weakref

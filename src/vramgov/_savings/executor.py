@@ -16,18 +16,18 @@ from .._core import Home, Keeping
 from .._memory import Memory
 from .._state import StateTracker
 from . import backward
-from .blocks import count_later_twins, find_blocks
-from .copies import Copies
-from .forward import Forward
+from .blocks import count_later_alike, find_blocks
+from .copies import WeightCopies
+from .forward import ForwardInterceptor
 from .host_budget import HostBudget
-from .iteration import BlockCall, Iteration, Orders, Traits
+from .iteration import BlockCall, BlockChoices, BlockFacts, Iteration
 from .logits import output_layers
 from .mover import Mover
 from .passes import Owner, Passes
+from .profiling_store import ProfileRequest, ProfilingStore
 from .sizes import Sizes
 from .slices import Slicer
-from .stash import ProfileRequest, Stash
-from .table import Table
+from .table import ParameterTable
 from .weights import Weights
 
 _MARK = "_vramgov_forward"
@@ -35,10 +35,10 @@ _MARK = "_vramgov_forward"
 
 @dataclass
 class Profile:
-    """What a measured step has shown."""
+    """What a profiled step has shown."""
 
     planner: _core.Planner
-    visits: list[BlockCall]
+    calls: list[BlockCall]
     staying: list[int]  # the groups of weights that could not be offloaded
     room_bytes: int
     is_partial: bool  # memory seemed ample, so some savings were not measured
@@ -60,29 +60,29 @@ class PlanExecutor:
         blocks = find_blocks(model)
         self.mover = Mover(device)
         self.slicer = Slicer(optimizer, self.mover)
-        stepped = {one for group in self.slicer.groups for one in group["params"]}
+        stepped = {weight for group in self.slicer.groups for weight in group["params"]}
         tracker = StateTracker(device, caller_watches_data=True)
         self.weights = Weights(
             model,
             blocks,
             self.mover,
             optimizer,
-            lambda one: self.slicer.can_slice and one in stepped,
+            lambda weight: self.slicer.can_slice and weight in stepped,
             tracker.reachable_tensors([model]),
         )
         self.sizes = Sizes(self.weights, self.slicer, self.mover, optimizer, memory)
-        self._copies = Copies(self.weights, self.mover)
+        self._copies = WeightCopies(self.weights, self.mover)
         self._copies.writes.always_compares = tracker.users_code_takes_pointers
         self.passes = Passes(blocks, self.weights, self._copies, self._begin_iteration)
-        self.before_round: Callable[[list[Tensor]], None] | None = None
+        self.before_iteration: Callable[[list[Tensor]], None] | None = None
         self.room_bytes = _core.UNLIMITED
         self.profile: Profile | None = None
         self.plan: _core.SavingsPlan | None = None
-        self.orders = Orders()
-        self._traits = Traits(output_layers(model), tracker)
+        self.choices = BlockChoices()
+        self._facts = BlockFacts(output_layers(model), tracker)
         self._request: ProfileRequest | None = None
         self._on_profile: Callable[[Profile], None] | None = None
-        self._profiled: set[Tensor] = set()  # parameters that were trained in a measured step
+        self._profiled: set[Tensor] = set()  # parameters that were trained in a profiled step
         self._last_covered: list[Tensor] = []  # found among those; tensors hash slowly
         self._installed = ExitStack()
         self._patched: list[nn.Module] = []
@@ -93,29 +93,29 @@ class PlanExecutor:
 
     def set_owner(self, owner: Owner | None) -> None:
         self.passes.owner = owner
-        self.before_round = owner.before_iteration if owner else None
+        self.before_iteration = owner.before_iteration if owner else None
 
     @property
     def planner(self) -> _core.Planner | None:
         return self.profile.planner if self.profile else None
 
     @property
-    def visits(self) -> list[BlockCall]:
-        return self.profile.visits if self.profile else []
+    def calls(self) -> list[BlockCall]:
+        return self.profile.calls if self.profile else []
 
     def install(self) -> None:
         blocks = self.passes.blocks
-        inner = {one for block in blocks for one in block.modules() if one is not block}
+        inner = {module for block in blocks for module in block.modules() if module is not block}
         for module in self.model.modules():
             if module in blocks or module not in inner:
                 self._patched.append(module)
                 # Under a second name too, since a framework may wrap `forward` in turn.
-                module.forward = vars(module)[_MARK] = Forward(self, module)
+                module.forward = vars(module)[_MARK] = ForwardInterceptor(self, module)
             table = _torch.tensor_tables(module)[0]
-            groups = (self.weights.group_of.get(one) for one in table.values())
-            if any(one is not None and one.is_movable for one in groups):
+            groups = (self.weights.group_of.get(weight) for weight in table.values())
+            if any(group is not None and group.is_movable for group in groups):
                 _torch.set_parameter_table(
-                    module, Table(table, self._copies.substitute, self.device)
+                    module, ParameterTable(table, self._copies.substitute, self.device)
                 )
         self.slicer.install(self.weights, self.steps_in_slices, self._prepare_step)
         self._installed.enter_context(closing(HostBudget(self.device)))
@@ -138,7 +138,7 @@ class PlanExecutor:
         for module in self._patched:
             vars(module).pop(_MARK).retire()
         for module in self.model.modules():
-            if isinstance(table := _torch.tensor_tables(module)[0], Table):
+            if isinstance(table := _torch.tensor_tables(module)[0], ParameterTable):
                 _torch.set_parameter_table(module, table.copy())
         self._patched.clear()
         self.set_owner(None)
@@ -159,21 +159,21 @@ class PlanExecutor:
         return not profile.is_outdated and profile.staying == self._staying_now()
 
     def _staying_now(self) -> list[int]:
-        return [one.index for one in self.weights.groups if not one.is_movable]
+        return [group.index for group in self.weights.groups if not group.is_movable]
 
     def leave_device(self) -> None:
-        """As far as the lower tier has room."""
+        """As far as host memory has room."""
         self.weights.check_aliases()
         self.weights.settle(self.sizes.homes_away())
         self._drop_plan()
 
     def _drop_plan(self) -> None:
-        self.plan, self.orders, self._request = None, Orders(), None
+        self.plan, self.choices, self._request = None, BlockChoices(), None
         self.mover.set_window(0)
-        self.expect_pieces(False)
+        self.expect_micro_batches(False)
 
     def arrive(self, keeps_weights: bool = False) -> None:
-        """Brings to the device all that is not to live in the lower tier."""
+        """Brings to the device all that is not to live in host memory."""
         self.passes.takes_host_inputs = True
         self.weights.adopt_away()
         if not keeps_weights:
@@ -181,7 +181,11 @@ class PlanExecutor:
         self.weights.bring_the_rest()
         for table in map(_torch.buffer_table, self.model.modules()):
             table.update(
-                {name: one.to(self.device) for name, one in table.items() if one is not None}
+                {
+                    name: buffer.to(self.device)
+                    for name, buffer in table.items()
+                    if buffer is not None
+                }
             )
 
     def begin_profile(self, request: ProfileRequest, on_end: Callable[[Profile], None]) -> None:
@@ -204,17 +208,17 @@ class PlanExecutor:
             self.plan = None
             groups = self.weights.groups
             homes = [
-                home if one.is_movable else Home.device
-                for one, home in zip(groups, plan.homes, strict=True)
+                home if group.is_movable else Home.device
+                for group, home in zip(groups, plan.homes, strict=True)
             ]
             self.weights.settle(homes)
             self.mover.set_window(plan.window_bytes)
             self.mover.tier.release_idle()
             sends = {Keeping.offload, Keeping.recompute_from_lower} & {*plan.keeping}
-            self.orders = Orders(
-                dict(zip(self.visits, plan.keeping, strict=False)),
-                set(compress(self.visits, plan.is_chunked)),
-                set(compress(self.visits, plan.is_eager)),
+            self.choices = BlockChoices(
+                dict(zip(self.calls, plan.keeping, strict=False)),
+                set(compress(self.calls, plan.is_chunked)),
+                set(compress(self.calls, plan.is_eager)),
                 needs_hooks=bool(sends) or Home.streamed in homes,
             )
         self.plan, self._request = plan, None
@@ -224,9 +228,9 @@ class PlanExecutor:
         stamp = len(trained), sum(parameter.grad is None for parameter in trained)
         return self.sizes.situation(room_bytes, stamp)
 
-    def expect_pieces(self, is_split: bool) -> None:
-        """A governor weighs pieces by their operators, so it must see those of the loss too."""
-        self.orders.may_chunk, self._copies.is_watched = not is_split, is_split
+    def expect_micro_batches(self, is_split: bool) -> None:
+        """A governor weights micro-batches by their operators, so it must see the loss's too."""
+        self.choices.may_chunk, self._copies.is_watched = not is_split, is_split
 
     @property
     def has_weights_away(self) -> bool:
@@ -251,7 +255,7 @@ class PlanExecutor:
             refusal.args = (f"{refusal} {self.sizes.describe_host()}",)
 
     def refused_bytes(self) -> int:
-        """What the request that the limit has refused in this round would have come to."""
+        """What the request that the limit has refused in this iteration would have come to."""
         peak_meter = self.passes.peak_meter
         return max(
             self._memory.usage().refused_bytes, peak_meter.refused_bytes if peak_meter else 0
@@ -259,56 +263,56 @@ class PlanExecutor:
 
     def _prepare_step(self) -> int:
         """Returns the device memory that is free for it."""
-        if stash := self._copies.stash():  # still open, and the state must not move now
-            stash.close()
+        if store := self._copies.store():  # still open, and the state must not move now
+            store.close()
         self.sizes.require_room_for_state()
         used_bytes = self._memory.usage().allocated_bytes + self.sizes.coming_state_bytes()
         # Without a plan: the backward pass has had room for the largest weight and its gradient.
-        largest_bytes = max((one.nbytes for one in self.weights.trained), default=0)
+        largest_bytes = max((weight.nbytes for weight in self.weights.trained), default=0)
         peak_bytes = self.plan.peak_bytes if self.plan else used_bytes + 2 * largest_bytes
         return min(peak_bytes, self.room_bytes) - used_bytes
 
     def _begin_iteration(self, inputs: list[Tensor]) -> Iteration | None:
-        if self.before_round:
-            self.before_round(inputs)
+        if self.before_iteration:
+            self.before_iteration(inputs)
         self.slicer.stay_innermost()
         self.passes.peak_meter = None
         if self.plan is not None and self.plan.saves_nothing:
             return None
         self.sizes.keep_room_for_gradients()
-        survey = stash = None
+        profiler = store = None
         if request := self._request:
             blocks = sum(any(True for _ in block.children()) for block in self.passes.blocks)
             policy = _core.ProfilingPolicy(self.room_bytes, request.keeps_weights, blocks)
             # A governor has other ways left, such as waiting.
-            twins = count_later_twins(self.model, self.passes.blocks) if self.owner else {}
-            stash = Stash(
+            later_alike = count_later_alike(self.model, self.passes.blocks) if self.owner else {}
+            store = ProfilingStore(
                 policy,
                 self.weights,
                 self.sizes,
                 self.mover,
                 self._memory,
                 self._copies.offload_queue,
-                twins,
+                later_alike,
                 request,
             )
-            self.passes.peak_meter, self._copies.stash = stash.peak_meter, weakref.ref(stash)
-            survey = _core.Profiler(self.sizes.groups(), stash.peak_meter)
-            self._copies.survey, self.mover.time_copies = survey, survey.copied
+            self.passes.peak_meter, self._copies.store = store.peak_meter, weakref.ref(store)
+            profiler = _core.Profiler(self.sizes.groups(), store.peak_meter)
+            self._copies.profiler, self.mover.time_copies = profiler, profiler.copied
         on_end = partial(self._end_iteration, request, len(self.passes.blocks))
-        return Iteration(self.orders, self._copies, self._traits, survey, stash, on_end)
+        return Iteration(self.choices, self._copies, self._facts, profiler, store, on_end)
 
     def _end_iteration(self, request: ProfileRequest | None, blocks: int, ended: Iteration) -> None:
-        if ended.survey is None:
-            if self.profile and self.plan and not self.orders.keeping.keys() >= {*ended.visits}:
+        if ended.profiler is None:
+            if self.profile and self.plan and not self.choices.keeping.keys() >= {*ended.calls}:
                 self.profile.is_outdated = True
         elif request is not None and request is self._request and self._on_profile:
             for group in self.weights.groups:
                 if not (group.is_movable and request.streams_weights):
-                    ended.survey.must_stay(group.index)
+                    ended.profiler.must_stay(group.index)
             self.profile = Profile(
-                _core.Planner(ended.survey.finish(dryrun.active())),
-                ended.visits,
+                _core.Planner(ended.profiler.finish(dryrun.active())),
+                ended.calls,
                 self._staying_now(),
                 self.room_bytes,
                 is_partial=ended.has_skipped_savings or not request.streams_weights,
@@ -323,7 +327,7 @@ class PlanExecutor:
 
 def executor_of(module: nn.Module) -> PlanExecutor | None:
     forward = vars(module).get(_MARK)
-    return forward.executor if isinstance(forward, Forward) else None
+    return forward.executor if isinstance(forward, ForwardInterceptor) else None
 
 
 def take_over(model: nn.Module) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 
-class Forward:
+class ForwardInterceptor:
     """It has the signature of the method, and a copy of the module gets the method itself."""
 
     def __init__(self, executor: Any, module: nn.Module) -> None:

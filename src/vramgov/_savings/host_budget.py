@@ -19,7 +19,7 @@ def read_host_budget(host_budget: Size | None, spill_dir: Folder | None) -> _cor
 
 
 class HostBudget:
-    """It holds until it is closed or dropped, and the lower tier keeps free buffers meanwhile."""
+    """It holds until it is closed or dropped, and host memory keeps free buffers meanwhile."""
 
     def __init__(self, device: torch.device, budget: _core.HostBudget | None = None) -> None:
         tier = _core.LowerTier.beneath(gpu=device.type == "cuda")

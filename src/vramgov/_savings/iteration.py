@@ -17,14 +17,14 @@ from .._batch.tree import tensors_in
 from .._core import Keeping
 from .._state import StateTracker
 from .._torch.layout import layout_of
-from .copies import Copies
+from .copies import WeightCopies
 from .dropped import DroppedActivations, Packed, still_held
-from .held import Held, can_move, is_plain
 from .logits import Head, Logits
 from .operands import DataLog, Operands
-from .recompute import Call, KnownBehaviour, NotRepeatable, rehearse
-from .saved import Saved, SavedTensors
-from .stash import Stash
+from .profiling_store import ProfilingStore
+from .recompute import KnownBehaviour, NotRepeatable, RecomputableCall, try_recomputing
+from .saved import SavedTensor, SavedTensors
+from .storage import ManagedStorage, can_move, is_plain
 
 BlockCall = tuple[nn.Module, int]  # a block, and how often it has been called before
 _LOSS_TENSORS = 4  # of the size of the logits, that a whole cross-entropy holds at once
@@ -33,8 +33,8 @@ _RECOMPUTING = (Keeping.selective, Keeping.recompute, Keeping.recompute_from_low
 
 
 @dataclass
-class Orders:
-    """A visit that they do not know is offloaded, and chunked if it can be."""
+class BlockChoices:
+    """A block call that they do not know is offloaded, and chunked if it can be."""
 
     keeping: dict[BlockCall, Keeping] = field(default_factory=dict)
     chunked: set[BlockCall] = field(default_factory=set)
@@ -44,7 +44,7 @@ class Orders:
 
 
 @dataclass
-class Traits:
+class BlockFacts:
     """What is known of the blocks under any plan."""
 
     output_layers: set[nn.Module]
@@ -74,24 +74,26 @@ class Iteration:
 
     def __init__(
         self,
-        orders: Orders,
-        copies: Copies,
-        traits: Traits,
-        survey: _core.Profiler | None,
-        stash: Stash | None,
+        choices: BlockChoices,
+        copies: WeightCopies,
+        facts: BlockFacts,
+        profiler: _core.Profiler | None,
+        store: ProfilingStore | None,
         on_end: Callable[["Iteration"], None],
     ) -> None:
-        self._orders = orders
+        self._choices = choices
         self._copies = copies
         self._mover = copies.mover
-        self._traits = traits
-        self.survey = survey
-        self._stash = stash  # the survey's
-        self._packed: list[Packed] = []  # in the visit that is being surveyed
-        self._rehearsed: dict[int, Operands] = {}  # by visit, until the backward pass
+        self._facts = facts
+        self.profiler = profiler
+        self._store = store  # the profiled step's
+        self._packed: list[Packed] = []  # in the block call that is being profiled
+        self._tried: dict[int, Operands] = {}  # by block call, until the backward pass
         self._data_log: DataLog | None = None
         # Before autograd has saved any view of them.
-        recomputed = {visit[0] for visit, kept in orders.keeping.items() if kept in _RECOMPUTING}
+        recomputed = {
+            block_call[0] for block_call, kept in choices.keeping.items() if kept in _RECOMPUTING
+        }
         self._aliased = [
             weight
             for block in recomputed
@@ -99,11 +101,12 @@ class Iteration:
             if not copies.is_away(weight) and _torch.has_other_owners(weight)
         ]
         self._on_end = on_end
-        self.visits: list[BlockCall] = []
+        self.calls: list[BlockCall] = []
         self.is_over = False
-        self._calls: Counter[nn.Module] = Counter()
-        self._keeping = Keeping.offload if survey else Keeping.keep
-        self._needed: list[Callable[[], Held | None]] = []  # by the backward pass, last first
+        self._call_counts: Counter[nn.Module] = Counter()
+        self._keeping = Keeping.offload if profiler else Keeping.keep
+        # What the backward pass will need, last first.
+        self._needed: list[Callable[[], ManagedStorage | None]] = []
         self._passes: list[weakref.ref[_Pass]] = []
         self._pass = _Pass()
         self._heads: list[tuple[int, Head, Callable[[], Any], int]] = []
@@ -115,11 +118,11 @@ class Iteration:
     @property
     def goes_on(self) -> bool:
         """Not if its first result was dropped without a backward pass, as in an evaluation."""
-        return not self.is_over and all(one() is not None for one in self._passes[:1])
+        return not self.is_over and all(reference() is not None for reference in self._passes[:1])
 
     @property
     def has_skipped_savings(self) -> bool:
-        return self._stash is not None and self._stash.has_skipped
+        return self._store is not None and self._store.has_skipped
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -128,10 +131,10 @@ class Iteration:
         hook = _torch.saving_hook()
         is_ours = isinstance(getattr(hook, "__self__", None), Iteration)
         self._user_hook = None if is_ours else hook
-        if self._stash:
-            self._stash.begin_forward()
+        if self._store:
+            self._store.begin_forward()
         try:
-            if self._orders.needs_hooks and not self._user_hook:
+            if self._choices.needs_hooks and not self._user_hook:
                 with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                     yield
             else:
@@ -140,8 +143,8 @@ class Iteration:
         finally:
             self._pass, self._user_hook = _Pass(), None
             self._mover.finish_sending()
-            if self.survey:
-                self.survey.end_forward()
+            if self.profiler:
+                self.profiler.end_forward()
 
     def discard(self) -> None:
         """Frees what it has saved, whoever still holds its graph."""
@@ -151,29 +154,29 @@ class Iteration:
         self._heads.clear()
         self._packed.clear()
 
-    def visit(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call_block(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_checkpointed = _torch.saving_hook() not in (None, self._pack, self._user_hook)
         if is_checkpointed or _torch.is_transformed():  # by the model itself
             return forward(*args, **kwargs)
         self._queue.flush()
-        visit, index = (block, self._calls[block]), len(self.visits)
-        self._calls[block] += 1
-        self.visits.append(visit)
-        is_known = visit in self._orders.keeping
-        self._keeping = self._orders.keeping.get(visit, Keeping.offload)
+        block_call, index = (block, self._call_counts[block]), len(self.calls)
+        self._call_counts[block] += 1
+        self.calls.append(block_call)
+        is_known = block_call in self._choices.keeping
+        self._keeping = self._choices.keeping.get(block_call, Keeping.offload)
         if self._user_hook:  # which must get every saved tensor, once
             self._keeping = Keeping.keep
-        if self.survey:
-            self.survey.begin_visit()
+        if self.profiler:
+            self.profiler.begin_call()
 
         is_chunked = (
-            visit in self._orders.chunked if is_known else block in self._traits.output_layers
+            block_call in self._choices.chunked if is_known else block in self._facts.output_layers
         )
         if is_chunked and self._may_chunk(block, args):
             return self._lazy_logits(block, args[0], index)
         with nullcontext() if self._keeping is Keeping.keep else _without_cached_casts():
-            if self.survey:
-                outputs = self._surveyed(self.survey, block, forward, args, kwargs)
+            if self.profiler:
+                outputs = self._profiled_call(self.profiler, block, forward, args, kwargs)
             elif self._keeping in _RECOMPUTING:
                 outputs = self._recomputed(block, forward, args, kwargs)
             else:
@@ -182,18 +185,18 @@ class Iteration:
         self._watch(self._pass, index, *tensors_in(outputs, into_objects=True))
         return outputs
 
-    def _call(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Call:
+    def _call(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> RecomputableCall:
         self._data_log = self._data_log or DataLog()
-        return Call(block, forward, args, kwargs, self._traits.tracker, self._data_log)
+        return RecomputableCall(block, forward, args, kwargs, self._facts.tracker, self._data_log)
 
     def _may_chunk(self, layer: Any, args: Any) -> bool:
-        if not self._orders.may_chunk or self._user_hook or [*map(type, args)] != [Tensor]:
+        if not self._choices.may_chunk or self._user_hook or [*map(type, args)] != [Tensor]:
             return False
         logits_bytes = args[0].shape[:-1].numel() * layer.out_features * max(args[0].itemsize, 4)
-        return not (self._stash and self._stash.can_skip_saving(0, _LOSS_TENSORS * logits_bytes))
+        return not (self._store and self._store.can_skip_saving(0, _LOSS_TENSORS * logits_bytes))
 
     def _recomputed(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        writes, place, kept = self._copies.writes, len(self._needed), list[Held]()
+        writes, place, kept = self._copies.writes, len(self._needed), list[ManagedStorage]()
         unforeseen, before = writes.unforeseen, dict[Tensor, Tensor]()
 
         @contextmanager
@@ -203,18 +206,18 @@ class Iteration:
                 yield
 
         call, writes.before = self._call(block, forward, args, kwargs), before
-        known = self._traits.behaviours[self.visits[-1]]
+        known = self._facts.behaviours[self.calls[-1]]
         try:
             is_selective, first = (
                 self._keeping is Keeping.selective,
                 self._saved.checking_recomputed(),
             )
-            outputs = call.checkpointed(is_selective, known, first, again)
+            outputs = call.checkpointed(is_selective, known, before, first, again)
         except NotRepeatable as effect:
             if before:
                 raise call.failure(f"it has used its weights' `.data` before {effect}") from None
             # The step is measured again, since the plan no longer knows this call.
-            del self._orders.keeping[self.visits[-1]]
+            del self._choices.keeping[self.calls[-1]]
             self._keeping = Keeping.offload
         finally:
             writes.before = None
@@ -232,97 +235,99 @@ class Iteration:
         kept[:], self._needed[place:place] = self._copies.for_recomputation()
         return outputs
 
-    def _surveyed(
-        self, survey: _core.Profiler, block: nn.Module, forward: Any, *arguments: Any
+    def _profiled_call(
+        self, profiler: _core.Profiler, block: nn.Module, forward: Any, *arguments: Any
     ) -> Any:
         call, writes = self._call(block, forward, *arguments), self._copies.writes.count
         has_parts = any(True for _ in block.children())
         for tensor in call.inputs:
             if can_move(tensor, self._mover.device):
-                survey.is_input(self._number(survey, tensor.untyped_storage()))
+                profiler.is_input(self._number(profiler, tensor.untyped_storage()))
         began, self._packed = self._mover.clock(), []
         with call.before.guard(lambda _: None) if has_parts else nullcontext():
             outputs = call.run(*call.inputs)
         self._queue.flush()
-        survey.end_visit(self._mover.clock() - began - call.before.guard_seconds)
+        profiler.end_call(self._mover.clock() - began - call.before.guard_seconds)
         found = None
         packed, self._packed = self._packed, []
         self._copies.collect_writes()
-        stash = self._stash
-        assert stash is not None
+        store = self._store
+        assert store is not None
         helds = still_held(packed)
         saved_bytes = sum(held.size_bytes for held in helds)
-        is_needed = has_parts and not stash.can_skip_saving(saved_bytes)
+        is_needed = has_parts and not store.can_skip_saving(saved_bytes)
         if is_needed and self._copies.writes.count == writes:
-            known = self._traits.behaviours[self.visits[-1]]
-            found = rehearse(call, known, outputs, self._mover)
+            known = self._facts.behaviours[self.calls[-1]]
+            found = try_recomputing(call, known, outputs, self._mover)
         for tensor in call.tensors_in_other_arguments() if found else ():
             if is_plain(tensor) and tensor.device == self._mover.device:
-                survey.is_retained(self._number(survey, tensor.untyped_storage()))
-        survey.rehearsed(found or _core.Rehearsal(0, 0, 0, 0))
+                profiler.is_retained(self._number(profiler, tensor.untyped_storage()))
+        profiler.set_recompute_cost(found or _core.RecomputeCost(0, 0, 0, 0))
         if not found:
-            stash.require_room_for_twins(block, saved_bytes)
+            store.require_room_for_later_blocks(block, saved_bytes)
             return outputs
         call.operands.start_again()
-        self._rehearsed[len(self.visits) - 1] = copy.copy(call.operands)
-        if stash.should_recompute(saved_bytes) and helds:
-            DroppedActivations(block, call, packed, self._stash_input, stash, self._copies)
+        self._tried[len(self.calls) - 1] = copy.copy(call.operands)
+        if store.should_recompute(saved_bytes) and helds:
+            DroppedActivations(block, call, packed, self._store_input, store, self._copies)
         return outputs
 
-    def _check_rehearsed(self, survey: _core.Profiler) -> None:
+    def _check_tried(self, profiler: _core.Profiler) -> None:
         """Plain PyTorch lets the program write to what a block has read and not saved."""
-        while self._rehearsed:
-            index, operands = self._rehearsed.popitem()
+        while self._tried:
+            index, operands = self._tried.popitem()
             if operands.written():
-                survey.cannot_recompute(index)
+                profiler.cannot_recompute(index)
 
-    def _stash_input(self, tensor: Tensor) -> Held | None:
-        assert self._stash is not None
+    def _store_input(self, tensor: Tensor) -> ManagedStorage | None:
+        assert self._store is not None
         if not can_move(tensor, self._mover.device):
             return None
         held = self._hold(tensor)[0]
         if held.source is None:
             held.snapshot(tensor)
             self._queue.remove(held)
-            self._stash.put_now(held)
+            self._store.put_now(held)
         return held
 
     def _lazy_logits(self, layer: nn.Module, hidden: Tensor, index: int) -> Tensor:
         head = Head(layer, self._copies.on_device, hidden)
-        head.is_eager = self.visits[index] in self._orders.eager
+        head.is_eager = self.calls[index] in self._choices.eager
         head.on_result = partial(self._watch, self._pass, index)
         logits = Logits.of(head, hidden)
         head.on_result(logits)
         self._heads.append((index, head, weakref.ref(logits), logits.numel()))
-        if self.survey:
-            self.survey.end_visit(0)
+        if self.profiler:
+            self.profiler.end_call(0)
         return logits
 
     def _watch(self, of_pass: _Pass, index: int, *tensors: Tensor) -> None:
-        for one in tensors:
-            if type(one) in (Tensor, Logits) and one.grad_fn is not None:
-                one.grad_fn.register_prehook(partial(self._reach, of_pass, index))
+        for tensor in tensors:
+            if type(tensor) in (Tensor, Logits) and tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(partial(self._reach, of_pass, index))
 
     def _reach(self, of_pass: _Pass, index: int, _: Any) -> None:
         if self.is_over:
             return
         for place, head, _, _ in self._heads:
             head.is_spent |= place == index and not _torch.keeps_graph()
-        is_first, self.reached = self.reached is None, self.visits[index][0]
+        is_first, self.reached = self.reached is None, self.calls[index][0]
         if is_first:
-            if self.survey:
-                self._check_rehearsed(self.survey)
+            if self.profiler:
+                self._check_tried(self.profiler)
             self._queue.flush()
             self._queue.clear()
             _torch.after_backward(self._end)
             self._copies.drop()
-            needed = [one for held in reversed(self._needed) if (one := held()) and one.is_away]
+            needed = [
+                found for held in reversed(self._needed) if (found := held()) and found.is_away
+            ]
             self._copies.expect(list(dict.fromkeys(needed)))
             self._needed.clear()
-        if self.survey:
+        if self.profiler:
             if _torch.keeps_graph():
-                self.survey.retains_graph()
-            self.survey.begin_backward(index)
+                self.profiler.retains_graph()
+            self.profiler.begin_backward(index)
 
     def _end(self) -> None:
         self.is_over = True
@@ -330,90 +335,90 @@ class Iteration:
         self._copies.expect([])
         while self._heads:
             if head := self._close_head(*self._heads.pop())():
-                stash = self._stash
-                head.outlive_the_step(stash.copy_of if stash else self._mover.copy_aside)
+                store = self._store
+                head.outlive_the_step(store.copy_of if store else self._mover.copy_aside)
         self._mover.synchronize()
         self._on_end(self)
 
     def _close_head(self, index: int, head: Head, logits: Any, elements: int) -> weakref.ref[Head]:
         """The result is dead unless the caller still has logits."""
-        if self.survey and not head.is_read:
+        if self.profiler and not head.is_read:
             weight, logits_bytes = head.weights[0], elements * head.dtype.itemsize
             whole = _core.Head(
                 head.loss_bytes,
                 logits_bytes * head.is_widened,
                 logits_bytes * (logits() is not None),
                 weight.numel() * head.dtype.itemsize * (weight.dtype != head.dtype),
-                self._copies.tied_bytes(self.visits[index][0], weight),
+                self._copies.tied_bytes(self.calls[index][0], weight),
                 head.eager_weight_bytes,
                 head.eager_row_bytes,
                 2 * elements * weight.shape[1],
             )
-            self.survey.chunked(index, whole)
+            self.profiler.chunked(index, whole)
         return weakref.ref(head)
 
     @_torch.uncompiled
-    def _pack(self, tensor: Tensor) -> Saved:
+    def _pack(self, tensor: Tensor) -> SavedTensor:
         self._queue.flush()
         held, is_new = self._hold(tensor) if can_move(tensor, self._mover.device) else (None, False)
-        if self.survey and not tensor.is_nested:
+        if self.profiler and not tensor.is_nested:
             reference = weakref.ref(held) if held and is_new else None
             self._packed.append(Packed(tensor.shape, tensor.dtype, reference))
         if held is None:
             return self._saved.add(tensor, None)
         if held.source is None:
-            if self.survey:
-                held.number = number = self._number(self.survey, tensor.untyped_storage())
-                self.survey.saved(number)
-                held.on_fetch = partial(self.survey.fetching, number)
+            if self.profiler:
+                held.number = number = self._number(self.profiler, tensor.untyped_storage())
+                self.profiler.saved(number)
+                held.on_fetch = partial(self.profiler.fetching, number)
             # The last block call that saves a storage decides where it waits.
             if self._keeping in _SENDING:
-                self._queue.add(held, self._stash.put_now if self._stash else Held.let_go)
+                self._queue.add(held, self._store.put_now if self._store else ManagedStorage.let_go)
             else:
                 self._queue.remove(held)
-        elif self.survey and held.number >= 0:
-            self.survey.saved(held.number)
+        elif self.profiler and held.number >= 0:
+            self.profiler.saved(held.number)
         self._needed.append(weakref.ref(held))
         return self._saved.add(tensor, held)
 
-    def _hold(self, tensor: Tensor) -> tuple[Held, bool]:
+    def _hold(self, tensor: Tensor) -> tuple[ManagedStorage, bool]:
         """Also says whether nothing had held it before."""
         storage = tensor.untyped_storage()
-        held = Held.of(storage)
+        held = ManagedStorage.of(storage)
         if held is not None and held.source is not None:
             return held, False
         is_new = held is None or not held.has_values_of(tensor)
         if held is None or is_new:
-            held = Held(self._mover, storage.nbytes())
+            held = ManagedStorage(self._mover, storage.nbytes())
         held.save(storage)
         return held, is_new
 
     @_torch.uncompiled
-    def _unpack(self, saved: Saved) -> Tensor:
+    def _unpack(self, saved: SavedTensor) -> Tensor:
         tensor = saved.unpack()
         if not (held := saved.held):
             return tensor
         self._queue.remove(held)
         self._copies.used(held)
-        survey = self.survey
+        profiler = self.profiler
         if (
-            survey
+            profiler
             and held.number >= 0
             and not torch.is_grad_enabled()
-            and survey.unpacked(held.number)
+            and profiler.unpacked(held.number)
         ):
             # A slice is a storage of its own, which dies when the operator is done with it.
             storage = tensor.untyped_storage()[:]
-            weakref.finalize(storage, survey.spent, held.number).atexit = False
-            weakref.finalize(saved, survey.mark).atexit = False
+            weakref.finalize(storage, profiler.spent, held.number).atexit = False
+            weakref.finalize(saved, profiler.mark).atexit = False
             with _torch.unobserved():
                 return layout_of(tensor).over(_torch.bytes_of(storage))
         return tensor
 
     @staticmethod
-    def _number(survey: _core.Profiler, storage: Any) -> int:
-        if getattr(storage, "vramgov_survey", (None,))[0] is not survey:
-            number = survey.add_storage(storage.nbytes())
-            storage.vramgov_survey = survey, number
-            weakref.finalize(storage, survey.died, number).atexit = False
-        return int(storage.vramgov_survey[1])
+    def _number(profiler: _core.Profiler, storage: Any) -> int:
+        if getattr(storage, "vramgov_profile", (None,))[0] is not profiler:
+            number = profiler.add_storage(storage.nbytes())
+            storage.vramgov_profile = profiler, number
+            weakref.finalize(storage, profiler.died, number).atexit = False
+        return int(storage.vramgov_profile[1])

@@ -28,12 +28,12 @@ _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 def output_layers(model: nn.Module) -> set[nn.Module]:
     """Wide linear layers, less those that a later one seems to go on from."""
     found, later_widths = set[nn.Module](), set()
-    for one in reversed([*model.modules()]):
-        if type(one) is nn.Linear:
-            is_wide = one.out_features >= max(_LEAST_CLASSES, 2 * one.in_features)
-            if is_wide and one.out_features not in later_widths:
-                found.add(one)
-            later_widths.add(one.in_features)
+    for layer in reversed([*model.modules()]):
+        if type(layer) is nn.Linear:
+            is_wide = layer.out_features >= max(_LEAST_CLASSES, 2 * layer.in_features)
+            if is_wide and layer.out_features not in later_widths:
+                found.add(layer)
+            later_widths.add(layer.in_features)
     return found
 
 
@@ -60,7 +60,7 @@ class Head:
         self._kept: list[Any] | None = None
 
     def _read_versions(self) -> list[int]:
-        return [_torch.version(one) for one in self.weights if one is not None]
+        return [_torch.version(weight) for weight in self.weights if weight is not None]
 
     @property
     def has_graph(self) -> bool:
@@ -69,7 +69,9 @@ class Head:
     def outlive_the_step(self, keep: Callable[[Tensor], Tensor]) -> None:
         """Logits that are read after the optimizer's step must come from the weights before it."""
         self._kept = [
-            keep(one) if one.requires_grad else one for one in self.weights if one is not None
+            keep(weight) if weight.requires_grad else weight
+            for weight in self.weights
+            if weight is not None
         ]
 
     def compute(self, hidden: Tensor) -> Tensor:
@@ -80,9 +82,11 @@ class Head:
                 "logits out only when they are. Read them first, for example with .clone()."
             )
         sources = [
-            one for one in (self.weights if is_live else self._kept or ()) if one is not None
+            weight
+            for weight in (self.weights if is_live else self._kept or ())
+            if weight is not None
         ]
-        weights = [self.fetch(one).to(self.dtype) for one in sources]
+        weights = [self.fetch(weight).to(self.dtype) for weight in sources]
         with torch.autocast(self.device_type, enabled=False):
             logits = F.linear(hidden.to(self.dtype), *weights)
         self.on_result(logits)
@@ -134,13 +138,15 @@ class Logits(Tensor):
     @classmethod
     @_torch.uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_tensors(Logits, lambda one: one.real_values().detach(), (args, kwargs))
+        args, kwargs = map_tensors(
+            Logits, lambda logits: logits.real_values().detach(), (args, kwargs)
+        )
         return func(*args, **kwargs or {})
 
     def _lazily(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         if func is F.cross_entropy:
             return self._loss(_CROSS_ENTROPY.bind(self, *args, **kwargs).arguments)
-        has_tensors = any(isinstance(one, Tensor) for one in (*args, *kwargs.values()))
+        has_tensors = any(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
         hidden, pointwise, is_transposed = self._hidden, self._pointwise, self._is_transposed
         like = torch.empty(self.shape, dtype=self.dtype, device="meta")
 
@@ -214,8 +220,8 @@ class Logits(Tensor):
             self._hidden, weight, bias, head.dtype, finish, target, arguments, is_eager
         )
         # Its logarithms, their gradient and that of the logits, and what `tanh` saves.
-        tensors = 2 + sum(getattr(one, "saves_result", False) for one in self._pointwise)
-        # On a card, autocast widens the logarithms and not the logits.
+        tensors = 2 + sum(getattr(step, "saves_result", False) for step in self._pointwise)
+        # On a GPU, autocast widens the logarithms and not the logits.
         last_bytes = (self if self.is_cuda else loss).element_size()
         head.loss_bytes += (tensors * loss.element_size() + last_bytes) * self.numel()
         head.is_widened |= loss.dtype != head.dtype
@@ -225,13 +231,15 @@ class Logits(Tensor):
 
 def _spares_classes(index: Any, dimensions: int) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
-    if any(isinstance(one, list | bool) for one in parts) or parts[-1] is None:
+    if any(isinstance(part, list | bool) for part in parts) or parts[-1] is None:
         return False
-    is_mask = [isinstance(one, Tensor) and one.dtype in (torch.bool, torch.uint8) for one in parts]
+    is_mask = [
+        isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8) for part in parts
+    ]
     used = sum(
-        one.ndim if mask else one is not None for one, mask in zip(parts, is_mask, strict=True)
+        part.ndim if mask else part is not None for part, mask in zip(parts, is_mask, strict=True)
     )
-    if used < dimensions and not any(one is Ellipsis for one in parts):
+    if used < dimensions and not any(part is Ellipsis for part in parts):
         return True
     return isinstance(parts[-1], slice) and parts[-1] == slice(None)
 
@@ -266,7 +274,7 @@ class _Link(torch.autograd.Function):
         dtype, pointwise, is_transposed, *sources = context.parts
 
         def logits_of(*tensors: Tensor) -> Tensor:
-            logits = F.linear(*(one.to(gradient.device, dtype) for one in tensors))
+            logits = F.linear(*(tensor.to(gradient.device, dtype) for tensor in tensors))
             return _finish(pointwise, logits.mT if is_transposed else logits)
 
         return *[None] * 4, *plain_gradients(logits_of, sources, gradient)

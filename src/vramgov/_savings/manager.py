@@ -15,7 +15,7 @@ from .._core import Aim, Demand
 from .._memory import Memory
 from .._memory.oom import is_out_of_memory, release_frames
 from .executor import PlanExecutor, Profile, executor_of
-from .stash import ProfileRequest
+from .profiling_store import ProfileRequest
 from .summary import summarise
 
 log = logging.getLogger("vramgov")
@@ -119,14 +119,14 @@ class SavingsManager:
             return True
         if self._own_loop:
             return scaler.is_outgrown_by(demand.elements_per_sample)
-        return scaler.wants_survey(demand, state.piece_samples)
+        return scaler.wants_profile(demand, state.piece_samples)
 
     def begin_profile(self, state: SavingsState, demand: Demand, aim: Aim, samples: int) -> None:
         """Measures the next forward pass. `state` gets the result after its backward pass."""
 
         def on_end(profile: Profile) -> None:
             state.profile, state.plan = profile, None
-            state.profile_scaler.surveyed(samples, demand.elements_per_sample)
+            state.profile_scaler.profiled(samples, demand.elements_per_sample)
 
         executor = self.engage()
         executor.room_bytes = demand.room_bytes
@@ -153,7 +153,7 @@ class SavingsManager:
         The gradients are those of a plain pass. `samples` is for a pass on a part of the batch.
         """
         if not samples:
-            state.profile_scaler.begin_survey(demand)
+            state.profile_scaler.begin_profile(demand)
         try:
             self.begin_profile(state, demand, Aim.least, samples or demand.samples)
             yield
@@ -163,14 +163,14 @@ class SavingsManager:
         finally:
             self.engage().end_profile()
 
-    def survey(
+    def profile_by_trial(
         self, state: SavingsState, demand: Demand, aim: Aim, run: Callable[[int], bool]
     ) -> None:
         """For a repeatable call. `run` tries so many samples, undoes them, and says if they fit."""
         measure = partial(self._measure, state, demand, run)
-        if any(map(measure, state.profile_scaler.begin_survey(demand))):
+        if any(map(measure, state.profile_scaler.begin_profile(demand))):
             piece_samples = self._best_plan(state, demand, aim).piece_samples
-            if samples := state.profile_scaler.second_survey(demand, piece_samples):
+            if samples := state.profile_scaler.second_profile(demand, piece_samples):
                 measure(samples)
 
     def _measure(

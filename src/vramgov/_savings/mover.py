@@ -1,4 +1,4 @@
-"""Copies between the device and the lower tier. On a card they run beside the computation."""
+"""Copies between the device and host memory. On a GPU they run beside the computation."""
 
 import threading
 import time
@@ -110,7 +110,7 @@ class Mover:
             return host_work.copy(to, tensor) if dryrun.active() else to.copy_(tensor)
 
     def copy_aside(self, tensor: Tensor) -> Tensor:
-        """In the lower tier if that has room, and otherwise beside the tensor."""
+        """In host memory if that has room, and otherwise beside the tensor."""
         if (to := self.try_lower_like(tensor)) is not None:
             return self.copy_to_lower(tensor, to)
         if self.is_lower(tensor):
@@ -152,7 +152,7 @@ class Mover:
             stream.synchronize()
 
     def synchronize(self) -> None:
-        """Afterwards the host may read and write what is in the lower tier."""
+        """Afterwards the host may read and write what is in host memory."""
         self.finish_sending()
         for stream in self._streams:
             stream.synchronize()

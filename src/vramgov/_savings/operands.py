@@ -134,6 +134,15 @@ class Operands:
                 or (id(operand.tensor()) not in excepted and any(map(operand.is_written_by, uses)))
             ]
 
+    def share_memory_with(self, tensor: Tensor, excepted: Collection[Tensor]) -> bool:
+        with _torch.unobserved():
+            memory, skipped = _torch.memory_id(tensor), set(map(id, excepted))
+            alive = (operand.tensor() for operand in self._operands)
+            return any(
+                other is not None and id(other) not in skipped and _torch.memory_id(other) == memory
+                for other in alive
+            )
+
     def start_again(self) -> None:
         self._mark = self._log.mark()
 

@@ -12,7 +12,7 @@ from .. import _torch
 from .._batch.tree import map_tensors, tensors_in
 from .._core import DoesNotFit
 from .._memory.oom import is_out_of_memory
-from .copies import Copies
+from .copies import WeightCopies
 from .iteration import Iteration
 from .peak_meter import PeakMeter
 from .weights import Weights
@@ -40,12 +40,12 @@ class Passes:
         self,
         blocks: list[nn.Module],
         weights: Weights,
-        copies: Copies,
+        copies: WeightCopies,
         begin_iteration: Callable[[list[Tensor]], Iteration | None],
     ) -> None:
         self.blocks = set(blocks)
         self.owner: Owner | None = None
-        self.peak_meter: PeakMeter | None = None  # of the last iteration, if that was a survey
+        self.peak_meter: PeakMeter | None = None  # of the last iteration, if it was profiled
         self._weights = weights
         self._copies = copies
         self._mover = copies.mover
@@ -90,10 +90,10 @@ class Passes:
 
     def abandon_iteration(self) -> None:
         self._iteration = lambda: None
-        self._copies.survey = self._mover.time_copies = None
-        if stash := self._copies.stash():
-            stash.close()
-        self._copies.stash = lambda: None
+        self._copies.profiler = self._mover.time_copies = None
+        if store := self._copies.store():
+            store.close()
+        self._copies.store = lambda: None
         for group in self._weights.groups if self.peak_meter else ():
             group.is_parked = False
         if self.peak_meter:
@@ -114,7 +114,7 @@ class Passes:
         try:
             if self._running is None or not torch.is_grad_enabled() or _torch.in_backward():
                 return forward(*args, **kwargs)
-            return self._running.visit(module, forward, args, kwargs)
+            return self._running.call_block(module, forward, args, kwargs)
         finally:
             self._in_block = False
 
@@ -157,12 +157,14 @@ class Passes:
         self.takes_host_inputs |= first is not None and self._weights.group_of[first].is_movable
         if not (self._mover.on_gpu and self.takes_host_inputs):
             return args, kwargs
-        is_placed = any(torch.is_tensor(one) and one.is_cuda for one in (*args, *kwargs.values()))
+        is_placed = any(
+            torch.is_tensor(value) and value.is_cuda for value in (*args, *kwargs.values())
+        )
 
-        def moved(one: Tensor) -> Tensor:
+        def moved(tensor: Tensor) -> Tensor:
             """The lengths of packed sequences belong on the host."""
-            is_meant = is_placed and one.ndim < 2 and not one.is_floating_point()
-            return one.to(self._mover.device) if one.is_cpu and not is_meant else one
+            is_meant = is_placed and tensor.ndim < 2 and not tensor.is_floating_point()
+            return tensor.to(self._mover.device) if tensor.is_cpu and not is_meant else tensor
 
         return map_tensors(Tensor, moved, (args, kwargs))
 

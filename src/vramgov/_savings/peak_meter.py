@@ -1,4 +1,4 @@
-"""Readings for a survey: what is allocated, and the peak since the last one."""
+"""Readings for a profiled step: what is allocated, and the peak since the last one."""
 
 import gc
 import weakref
@@ -14,7 +14,7 @@ _paused_bytes: dict[Memory, int] = {}  # what was allocated when `unseen` began
 
 
 class PeakMeter:
-    """Two models may be surveyed at once, and the ledger has one peak. What the collector frees
+    """Two models may be profiled at once, and the ledger has one peak. What the collector frees
     meanwhile still counts, or the step would seem to need that much less."""
 
     def __init__(self, memory: Memory) -> None:

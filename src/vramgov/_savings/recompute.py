@@ -62,7 +62,7 @@ class KnownBehaviour:
         self.repeatable_at = None if guarded.has_run_unread_code else guarded.digest
 
 
-class Call:
+class RecomputableCall:
     """One call of a block, with the state from before it."""
 
     def __init__(
@@ -138,10 +138,12 @@ class Call:
         self,
         selective: bool,
         known: KnownBehaviour,
+        restorable: Collection[Tensor],
         first: AbstractContextManager[Any],
         again: Callable[[], AbstractContextManager[Any]],
     ) -> Any:
-        """Raises `NotRepeatable` if the block has to run without it."""
+        """Raises `NotRepeatable` if the block has to run without it. `again` puts back the weights
+        that are `restorable`."""
         has_run = False
         stops_early = known.stops_early_at == self.before.digest and not known.uses_pointers
 
@@ -154,7 +156,7 @@ class Call:
                 with first:
                     if is_known and not self.before.may_be_irreversible:
                         return self.run(*inputs)
-                    return self._run_guarded(known, *inputs)
+                    return self._run_guarded(known, restorable, *inputs)
             self.require_unchanged_operands()
             with self.before.rewound(), again():
                 if stops_early:
@@ -164,7 +166,7 @@ class Call:
         options: dict[str, Any] = {}
         if selective:
             products = [getattr(torch.ops.aten, name).default for name in _PRODUCTS]
-            options["context_fn"] = partial(create_selective_checkpoint_contexts, products)
+            options["context_fn"] = partial(_selective_contexts, products)
             if "respect_saved_tensors_hooks" in _CHECKPOINT_OPTIONS:
                 options["respect_saved_tensors_hooks"] = False  # the plan has them on the device
         inputs, self.inputs = self.inputs, []
@@ -173,14 +175,27 @@ class Call:
                 run, *inputs, use_reentrant=False, preserve_rng_state=False, **options
             )
 
-    def _run_guarded(self, known: KnownBehaviour, *inputs: Tensor) -> Any:
+    def _run_guarded(
+        self, known: KnownBehaviour, restorable: Collection[Tensor], *inputs: Tensor
+    ) -> Any:
         arguments_before = self._tracker.snapshot([self._others, dict(contextvars.copy_context())])
 
         def abort(effect: str) -> None:
             raise NotRepeatable(effect)
 
+        def refuse_writes(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            schema = _torch.schema(op)
+            arguments = schema.bind(args, kwargs) if schema.written else {}
+            for tensor in tensors_in([arguments[name] for name in schema.written]):
+                if self.operands.share_memory_with(tensor, restorable):
+                    abort("a write in place")
+            return op(*args, **kwargs)
+
         try:
-            with self.before.guard(abort, allows_pointers=known.uses_pointers):
+            with (
+                _torch.observer(refuse_writes, False),
+                self.before.guard(abort, allows_pointers=known.uses_pointers),
+            ):
                 outputs = self.run(*inputs)
             if self.before.unrepeatable_input:
                 raise NotRepeatable(self.before.unrepeatable_input)
@@ -192,6 +207,26 @@ class Call:
             raise
         known.learn(self.before)
         return outputs
+
+
+class _FirstTimeOnly:
+    """A context that does nothing when it is entered again."""
+
+    def __init__(self, context: AbstractContextManager[Any]) -> None:
+        self._next = self._current = context
+
+    def __enter__(self) -> None:
+        self._current, self._next = self._next, nullcontext()
+        self._current.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._current.__exit__(*error)
+
+
+def _selective_contexts(products: list[Any]) -> tuple[Any, _FirstTimeOnly]:
+    """The first backward pass uses up the products, so a second one recomputes everything."""
+    keeping, reusing = create_selective_checkpoint_contexts(products)
+    return keeping, _FirstTimeOnly(reusing)
 
 
 def _context_as_it_is(context: contextvars.Context) -> contextvars.Context:
@@ -225,9 +260,9 @@ def as_it_is(
     return twin
 
 
-def rehearse(
-    call: Call, known: KnownBehaviour, outputs: Any, mover: Mover
-) -> _core.Rehearsal | None:
+def try_recomputing(
+    call: RecomputableCall, known: KnownBehaviour, outputs: Any, mover: Mover
+) -> _core.RecomputeCost | None:
     """Runs a block a second time, after a guarded run. Nothing if it must not be recomputed."""
     before = call.before
     if before.irreversible or before.unrepeatable_input or before.cannot_rewind():
@@ -253,7 +288,7 @@ def rehearse(
         return None
     known.learn(before)
     kept_bytes = 0 if known.uses_pointers else operators.kept_bytes()
-    return _core.Rehearsal(seconds, operators.seconds, kept_bytes, operators.count)
+    return _core.RecomputeCost(seconds, operators.seconds, kept_bytes, operators.count)
 
 
 class _Operators:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core import Error
 from .._torch.layout import layout_of
-from .held import Held, is_plain
+from .storage import ManagedStorage, is_plain
 
 
-class Saved:
+class SavedTensor:
     """One saved tensor. Under hooks autograd does not notice a write in place, so this does.
 
     Its values are in `held`, or come from `recompute`, or else stay where they are.
@@ -26,7 +26,10 @@ class Saved:
     )
 
     def __init__(
-        self, tensor: Tensor, held: Held | None, recompute: Callable[[], Tensor] | None = None
+        self,
+        tensor: Tensor,
+        held: ManagedStorage | None,
+        recompute: Callable[[], Tensor] | None = None,
     ) -> None:
         self.held, self._recompute = held, recompute
         self._replacement: Tensor | None = None
@@ -88,13 +91,13 @@ class SavedTensors:
     """Those of one iteration. It is a `_torch.DataWatcher`, since `.data` changes no version."""
 
     def __init__(self) -> None:
-        self._all: weakref.WeakSet[Saved] = weakref.WeakSet()
-        self._recomputed: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Saved]] = (
+        self._all: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
+        self._recomputed: weakref.WeakKeyDictionary[Any, weakref.WeakSet[SavedTensor]] = (
             weakref.WeakKeyDictionary()
         )  # by storage
 
-    def add(self, tensor: Tensor, held: Held | None) -> Saved:
-        self._all.add(saved := Saved(tensor, held))
+    def add(self, tensor: Tensor, held: ManagedStorage | None) -> SavedTensor:
+        self._all.add(saved := SavedTensor(tensor, held))
         return saved
 
     @contextmanager
@@ -107,12 +110,12 @@ class SavedTensors:
             packed = inner_pack(tensor)
             if not is_plain(tensor) or tensor.is_nested or tensor.is_quantized:
                 return packed
-            self._all.add(saved := Saved(tensor, None, lambda: inner_unpack(packed)))
+            self._all.add(saved := SavedTensor(tensor, None, lambda: inner_unpack(packed)))
             self._recomputed.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(saved)
             return saved
 
         def unpack(packed: Any) -> Any:
-            return packed.unpack() if type(packed) is Saved else inner_unpack(packed)
+            return packed.unpack() if type(packed) is SavedTensor else inner_unpack(packed)
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             yield
@@ -120,7 +123,7 @@ class SavedTensors:
     def get_data(self, tensor: Tensor) -> None:
         if is_plain(tensor):
             storage = tensor.untyped_storage()
-            if held := Held.of(storage):
+            if held := ManagedStorage.of(storage):
                 held.note_data_access(storage)
             for saved in self._recomputed.pop(storage, ()):
                 saved.pin(storage)

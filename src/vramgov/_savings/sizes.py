@@ -13,7 +13,7 @@ from .weights import Weights
 
 
 class _Totals(NamedTuple):
-    away_bytes: int  # in the lower tier
+    away_bytes: int  # in host memory
     own_host_bytes: int  # in other host memory, which moving them frees
     gradient_bytes: int  # of those that can leave the device
     largest_gradient_bytes: int
@@ -43,15 +43,15 @@ class Sizes:
         self._totals: _Totals | None = None
 
     def groups(self) -> list[_core.Group]:
-        return [self._group(one.parameters, one.is_movable) for one in self._weights.groups]
+        return [self._group(group.parameters, group.is_movable) for group in self._weights.groups]
 
     def homes_away(self) -> list[_core.Home]:
-        """With as many groups in the lower tier as that has room for."""
+        """With as many groups in host memory as that has room for."""
         homes = [group.home for group in self._weights.groups]
         return _core.homes_away(self.groups(), homes, self._lower_room_bytes(self._add_up()))
 
     def keep_room_for_gradients(self) -> None:
-        """In the lower tier, for the backward pass to come."""
+        """In host memory, for the backward pass to come."""
         weights, mover = self._weights, self._mover
         groups = (group for group in weights.groups if group.home is not _core.Home.device)
         away = [weight for group in groups for weight in group.parameters if weight.requires_grad]
@@ -119,9 +119,9 @@ class Sizes:
     def floor(self, model: nn.Module, situation: _core.Situation) -> tuple[int, str]:
         """Whatever the batch, and what sets it."""
         names, parameters = [], []
-        for name, one in model.named_parameters():
+        for name, weight in model.named_parameters():
             names.append(f"{name} and its gradient")
-            parameters.append(self._group([one], self._weights.group_of[one].is_movable))
+            parameters.append(self._group([weight], self._weights.group_of[weight].is_movable))
         floor = _core.floor_of(parameters, situation)
         cause = names[floor.parameter] if floor.parameter >= 0 else "the optimizer's step"
         hint = " (with one of torch's optimizers, weights need not)" * (not self._slicer.can_slice)
@@ -134,14 +134,18 @@ class Sizes:
 
     def _coming_state_bytes(self, away: bool) -> int:
         weights = self._weights
-        new = (one for one in weights.trained if one.grad is not None and not weights.state_of(one))
-        return sum(self._state_bytes(one) for one in new if weights.is_away(one) == away)
+        new = (
+            weight
+            for weight in weights.trained
+            if weight.grad is not None and not weights.state_of(weight)
+        )
+        return sum(self._state_bytes(weight) for weight in new if weights.is_away(weight) == away)
 
     def _group(self, parameters: list[nn.Parameter], is_movable: bool) -> _core.Group:
-        trained = [one for one in parameters if one.requires_grad]
+        trained = [weight for weight in parameters if weight.requires_grad]
         return _core.Group(
-            sum(one.nbytes for one in parameters),
-            sum(one.nbytes for one in trained),
+            sum(weight.nbytes for weight in parameters),
+            sum(weight.nbytes for weight in trained),
             sum(map(self._state_bytes, trained)),
             is_movable,
         )

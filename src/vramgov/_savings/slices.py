@@ -53,19 +53,19 @@ class Slicer:
 
     def least_bytes(self, trained: list[Tensor]) -> int:
         whole = (
-            one.nbytes // (len(one) if self._cuts_tensors and one.ndim else 1)
-            for one in trained
-            if one.numel()
+            weight.nbytes // (len(weight) if self._cuts_tensors and weight.ndim else 1)
+            for weight in trained
+            if weight.numel()
         )
         return _core.least_step_bytes(max(whole, default=0), self.state_tensors)
 
     def plain_bytes(self, trained: list[Tensor]) -> int:
-        """The temporaries of an ordinary step, which on a card goes through all tensors at once."""
+        """The temporaries of an ordinary step, which on a GPU goes through all tensors at once."""
         group = self.groups[0] if self.groups else {}
         if group.get("fused"):
             return 0
         at_once = self._mover.on_gpu if group.get("foreach") is None else group["foreach"]
-        sizes = [one.nbytes for one in trained]
+        sizes = [weight.nbytes for weight in trained]
         has_decay = bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
         usual = {optim.SGD: 0, optim.Adam: 1, optim.AdamW: 1}.get(type(self._optimizer), 2)
         tensors = (1 if self._optimizer is None else usual) + has_decay
@@ -114,7 +114,7 @@ class Slicer:
         probe.grad = torch.ones_like(probe)
         state: dict[str, Any] = self._fresh_state(probe, group)
         self._run(group, [probe], {probe: state})
-        return sum(getattr(one, "shape", None) == probe.shape for one in state.values())
+        return sum(getattr(value, "shape", None) == probe.shape for value in state.values())
 
     def _fresh_state(self, probe: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         """Adagrad makes its state before the first step."""
@@ -137,10 +137,12 @@ class Slicer:
             parts = next(slices, None)
             while parts is not None:
                 coming = next(slices, None) if overlaps else None
-                for ready in [ready for one in parts for ready in one.arrivals]:
+                for ready in [ready for part in parts for ready in part.arrivals]:
                     mover.wait(ready)
                 self._run(
-                    group, [one.proxy for one in parts], {one.proxy: one.state for one in parts}
+                    group,
+                    [part.proxy for part in parts],
+                    {part.proxy: part.state for part in parts},
                 )
                 while parts:
                     self._put_back(parts.pop(0), weights)
@@ -152,24 +154,26 @@ class Slicer:
     ) -> Iterator[list[_Part]]:
         parts: list[_Part] = []
         size_bytes = 0
-        for one in group["params"]:
-            if one.grad is None:
+        for weight in group["params"]:
+            if weight.grad is None:
                 continue
-            is_cut = self._cuts_tensors and one.nbytes > most_bytes and not one.grad.is_sparse
-            length = len(one) if one.ndim else 1
-            rows = max(1, most_bytes * length // one.nbytes) if is_cut else max(length, 1)
-            before = self._state_of(one).copy()
+            is_cut = self._cuts_tensors and weight.nbytes > most_bytes and not weight.grad.is_sparse
+            length = len(weight) if weight.ndim else 1
+            rows = max(1, most_bytes * length // weight.nbytes) if is_cut else max(length, 1)
+            before = self._state_of(weight).copy()
             for start in range(0, max(length, 1), rows):
-                part_bytes = one.nbytes * min(rows, length - start) // max(length, 1)
+                part_bytes = weight.nbytes * min(rows, length - start) // max(length, 1)
                 if parts and size_bytes + part_bytes > most_bytes:
                     yield parts
                     parts, size_bytes = [], 0
                 size_bytes += part_bytes
-                if is_cut or weights.is_away(one):
+                if is_cut or weights.is_away(weight):
                     cut = slice(start, start + rows)
-                    parts.append(self._take(one, before, cut, start + rows >= length, group))
+                    parts.append(self._take(weight, before, cut, start + rows >= length, group))
                 else:
-                    parts.append(_Part(one, slice(None), True, one, self._state_of(one), []))
+                    parts.append(
+                        _Part(weight, slice(None), True, weight, self._state_of(weight), [])
+                    )
         if parts:
             yield parts
 
@@ -200,10 +204,10 @@ class Slicer:
         proxy = on_device(parameter)
         proxy.grad = parameter.grad if parameter.grad.is_sparse else on_device(parameter.grad)
         state = {
-            key: on_device(one)
-            if getattr(one, "shape", None) == parameter.shape
-            else small(key, one)
-            for key, one in state.items()
+            key: on_device(value)
+            if getattr(value, "shape", None) == parameter.shape
+            else small(key, value)
+            for key, value in state.items()
         }
         return _Part(parameter, rows, is_last, proxy, state, arrivals)
 

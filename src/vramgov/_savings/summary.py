@@ -35,24 +35,24 @@ class Plan:
     savings: tuple[Saving, ...]
     peak_bytes: int
     plain_peak_bytes: int
-    lower_bytes: int  # in the lower tier
+    lower_bytes: int  # in host memory
     added_seconds: float
     plain_seconds: float
     piece_samples: int | None  # under a governor that splits the batch too
 
     def __str__(self) -> str:
         rows = [["saving", "where", "saves", "costs"]]
-        for one in self.savings:
+        for saving in self.savings:
             rows.append(
                 [
-                    one.what,
-                    _shorten(one.where),
-                    format_size(one.saved_bytes),
-                    self._share(one.seconds),
+                    saving.what,
+                    _shorten(saving.where),
+                    format_size(saving.saved_bytes),
+                    self._share(saving.seconds),
                 ]
             )
-        pieces = f" in pieces of {self.piece_samples}" if self.piece_samples else ""
-        lower = f" and {format_size(self.lower_bytes)} in the lower tier" * bool(self.lower_bytes)
+        pieces = f" in micro-batches of {self.piece_samples}" if self.piece_samples else ""
+        lower = f" and {format_size(self.lower_bytes)} offloaded" * bool(self.lower_bytes)
         peaks = (
             f"{format_size(self.peak_bytes)}{pieces}, against {format_size(self.plain_peak_bytes)}"
         )
@@ -70,7 +70,7 @@ def summarise(executor: PlanExecutor) -> Plan | None:
     if plan is None:
         return None
     names = {module: name for name, module in executor.model.named_modules()}
-    blocks = [block for block, _ in executor.visits]
+    blocks = [block for block, _ in executor.calls]
     entries = [
         *zip(map(_WORDS.get, plan.keeping), blocks, plan.keeping_costs, strict=False),
         *zip(
@@ -81,7 +81,7 @@ def summarise(executor: PlanExecutor) -> Plan | None:
         ),
         *zip(
             map(_WORDS.get, plan.homes),
-            (one.block for one in executor.weights.groups),
+            (group.block for group in executor.weights.groups),
             plan.home_costs,
             strict=True,
         ),
@@ -113,20 +113,20 @@ def summarise(executor: PlanExecutor) -> Plan | None:
 
 
 def describe_pass(model: nn.Module, block: nn.Module | None, in_backward: bool) -> str:
-    name = next((name for name, one in model.named_modules() if one is block), "")
+    name = next((name for name, module in model.named_modules() if module is block), "")
     return f"the {'backward' if in_backward else 'forward'} pass of {name or 'the model'}"
 
 
 def list_savings(plan: Plan | None) -> str:
     """On one line."""
     savings = plan.savings if plan else ()
-    return "; ".join(f"{one.what} ({format_size(one.saved_bytes)})" for one in savings)
+    return "; ".join(f"{saving.what} ({format_size(saving.saved_bytes)})" for saving in savings)
 
 
 def describe_peak(model: nn.Module, profile: Profile, plan: SavingsPlan) -> str:
-    if not 0 <= plan.peak_visit < len(profile.visits):
+    if not 0 <= plan.peak_call < len(profile.calls):
         return "the optimizer's step"
-    return describe_pass(model, profile.visits[plan.peak_visit][0], plan.peaks_in_backward)
+    return describe_pass(model, profile.calls[plan.peak_call][0], plan.peaks_in_backward)
 
 
 def _shorten(names: tuple[str, ...]) -> str:

@@ -9,7 +9,7 @@ import torch
 from .. import _torch
 
 
-class Table(dict[str, Any]):
+class ParameterTable(dict[str, Any]):
     """A module's parameters. An attribute is looked up by name, and `parameters()` is not."""
 
     def __init__(
@@ -29,9 +29,9 @@ class Table(dict[str, Any]):
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         """A copy of the model is not wrapped, so it needs all its weights on the device."""
         table = deepcopy(self.copy(), memo)
-        for one in table.values():
-            if one is not None and one.device != self._device:
-                one.data = one.data.to(self._device)
+        for weight in table.values():
+            if weight is not None and weight.device != self._device:
+                weight.data = weight.data.to(self._device)
         return table
 
     def copy(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Parameters that live in the lower tier, with their gradients and optimizer state.
+"""Parameters that live in host memory, with their gradients and optimizer state.
 
 The parameter itself moves, so `state_dict()`, clipping and accumulation see ordinary tensors.
 During a forward pass, a module's attribute gives a copy on the device instead.
@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 from .. import _signals, _torch
 from .._core import Home, InvalidInput
 from .aliases import Aliases
-from .held import LEAST_MOVED_BYTES
 from .mover import Mover
+from .storage import LEAST_MOVED_BYTES
 
 
 @dataclass(eq=False)
-class Group:
+class WeightGroup:
     """The large parameters of one block."""
 
     index: int
@@ -31,7 +31,7 @@ class Group:
     home: Home = Home.device
     may_move: bool = False  # false once a forward pass has written to it
     is_aliased: bool = False  # by something that could not follow it
-    is_parked: bool = False  # it is on the device, and a survey streams it from there
+    is_parked: bool = False  # it is on the device, and a profiled step streams it from there
 
     @property
     def is_movable(self) -> bool:
@@ -57,48 +57,51 @@ class Weights:
         self._mover = mover
         self._optimizer = optimizer
         self.moves = 0
-        self.groups = [Group(0, None)]
-        self.group_of: dict[Tensor, Group] = {}
+        self.groups = [WeightGroup(0, None)]
+        self.group_of: dict[Tensor, WeightGroup] = {}
         self.first = next(model.parameters(), None)
         stay = {
-            one for module in model.modules() if _must_stay(module) for one in module.parameters()
+            weight
+            for module in model.modules()
+            if _must_stay(module)
+            for weight in module.parameters()
         }
         self.first_owner: dict[Tensor, nn.Module] = {
-            one: block for block in reversed(blocks) for one in block.parameters()
+            weight: block for block in reversed(blocks) for weight in block.parameters()
         }
         for module in model.modules():
             if _names_data(module):  # it may keep what it gets
                 near = [module, *module.children()]
-                stay.update(one for each in near for one in each.parameters(recurse=False))
+                stay.update(weight for each in near for weight in each.parameters(recurse=False))
         # A forward pass would find a view of an offloaded weight in host memory.
         viewed = {
-            _torch.storage_id(one)
-            for one in reachable
-            if type(one) is Tensor and _torch.has_storage(one)
+            _torch.storage_id(tensor)
+            for tensor in reachable
+            if type(tensor) is Tensor and _torch.has_storage(tensor)
         }
         plain = [*filter(_is_plain, model.parameters())]
         users = Counter(map(_torch.storage_id, plain))  # weights may be tied through `.data`
         viewed.update(storage for storage, count in users.items() if count > 1)
         stay.update(weight for weight in plain if _torch.storage_id(weight) in viewed)
         for block in blocks:
-            group = Group(len(self.groups), block, may_move=True)
-            for one in block.parameters():
-                is_free = one not in self.group_of and one not in stay and _is_plain(one)
-                if is_free and (not one.requires_grad or can_step(one)):
-                    self._add(one, group)
+            group = WeightGroup(len(self.groups), block, may_move=True)
+            for weight in block.parameters():
+                is_free = weight not in self.group_of and weight not in stay and _is_plain(weight)
+                if is_free and (not weight.requires_grad or can_step(weight)):
+                    self._add(weight, group)
             if group.parameters:
                 self.groups.append(group)
-        for one in model.parameters():
-            if one not in self.group_of:
-                self._add(one, self.groups[0])
+        for weight in model.parameters():
+            if weight not in self.group_of:
+                self._add(weight, self.groups[0])
 
-    def _add(self, parameter: nn.Parameter, group: Group) -> None:
+    def _add(self, parameter: nn.Parameter, group: WeightGroup) -> None:
         group.parameters.append(parameter)
         self.group_of[parameter] = group
 
     @property
     def trained(self) -> list[Tensor]:
-        return [one for one in self.group_of if one.requires_grad]
+        return [weight for weight in self.group_of if weight.requires_grad]
 
     def is_away(self, parameter: Any) -> bool:
         group = self.group_of.get(parameter)
@@ -112,7 +115,9 @@ class Weights:
         yield parameter
         if parameter.grad is not None:
             yield parameter.grad
-        yield from (one for one in self.state_of(parameter).values() if torch.is_tensor(one))
+        yield from (
+            tensor for tensor in self.state_of(parameter).values() if torch.is_tensor(tensor)
+        )
 
     def all_tensors(self) -> Iterator[Tensor]:
         return (tensor for parameter in self.group_of for tensor in self.tensors_of(parameter))
@@ -120,13 +125,13 @@ class Weights:
     def resident_bytes(self) -> int:
         device, is_lower = self._mover.device, self._mover.is_lower
         return sum(
-            one.nbytes
+            tensor.nbytes
             for parameter in self.group_of
-            for one in self.tensors_of(parameter)
-            if one.layout is torch.strided and one.device == device and not is_lower(one)
+            for tensor in self.tensors_of(parameter)
+            if tensor.layout is torch.strided and tensor.device == device and not is_lower(tensor)
         )
 
-    def can_leave(self, group: Group, aliases: Aliases) -> bool:
+    def can_leave(self, group: WeightGroup, aliases: Aliases) -> bool:
         """Notes whether some alias keeps it on the device."""
         if group.may_move and group.home is Home.device:
             tensors = (tensor for weight in group.parameters for tensor in self._moving(weight))
@@ -156,14 +161,14 @@ class Weights:
         for group in returning:
             self.move_group(group, Home.device, aliases)
 
-    def move_group(self, group: Group, home: Home, aliases: Aliases) -> None:
+    def move_group(self, group: WeightGroup, home: Home, aliases: Aliases) -> None:
         if home is not Home.device:
             group.home = home  # even if only some of it has left
         for parameter in group.parameters:
             self._move(parameter, home is not Home.device, aliases)
         group.home = home
 
-    def _bytes_to_send(self, group: Group) -> int:
+    def _bytes_to_send(self, group: WeightGroup) -> int:
         tensors = (tensor for weight in group.parameters for tensor in self.tensors_of(weight))
         return sum(tensor.nbytes for tensor in tensors if not self._mover.is_in_tier(tensor))
 

@@ -12,15 +12,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch, dryrun
 from .._torch.layout import layout_of
-from .held import Held, is_plain
 from .mover import Mover
+from .storage import ManagedStorage, is_plain
 from .weights import Weights
 
 _COMPARED_BYTES = 1 << 20
 
 
 @dataclass
-class _Loan:
+class _Tracked:
     parameter: Tensor
     tensor: Tensor  # whose version counts the writes
     version: int
@@ -28,7 +28,7 @@ class _Loan:
     holder: Callable[[], Tensor | None]  # alive while the user's code can still write
 
 
-class Writes:
+class WeightWrites:
     """`.data` has a version of its own, so while this is a `_torch.DataWatcher` it hands that out.
 
     `copy_of` gives a parameter's copy on the device, and `forget` drops the one that there is.
@@ -49,17 +49,17 @@ class Writes:
         self._mover = mover
         self._copy_of = copy_of
         self._forget = forget
-        self._loans: list[_Loan] = []
+        self._tracked: list[_Tracked] = []
         self._source_of: Any = WeakIdKeyDictionary()
 
     @property
-    def has_loans(self) -> bool:
-        return bool(self._loans)
+    def is_tracking(self) -> bool:
+        return bool(self._tracked)
 
-    def lend(self, parameter: Tensor, copy: Tensor) -> None:
+    def track(self, parameter: Tensor, copy: Tensor) -> None:
         self._source_of[copy] = parameter
         copy.__dict__ = vars(parameter)  # for code that keeps attributes on a weight
-        self._loans.append(_Loan(parameter, copy, _torch.version(copy), copy, lambda: None))
+        self._tracked.append(_Tracked(parameter, copy, _torch.version(copy), copy, lambda: None))
 
     def get_data(self, tensor: Tensor) -> Tensor | None:
         parameter = self._parameter_behind(tensor)
@@ -79,7 +79,9 @@ class Writes:
         with _torch.unobserved():
             ours = alias.detach()  # it shares the version
             values = ours if values is alias else values
-        self._loans.append(_Loan(parameter, ours, _torch.version(ours), values, weakref.ref(alias)))
+        self._tracked.append(
+            _Tracked(parameter, ours, _torch.version(ours), values, weakref.ref(alias))
+        )
         return alias
 
     def set_data(self, tensor: Tensor, value: Tensor) -> bool:
@@ -91,48 +93,50 @@ class Writes:
         self._foresee(parameter)
         if not self._weights.is_copied(parameter):
             return False
-        self._loans = [one for one in self._loans if one.parameter is not parameter]
+        self._tracked = [tracked for tracked in self._tracked if tracked.parameter is not parameter]
         # In new memory, since a view that autograd has saved goes on seeing the old.
         self._replace(parameter, value)
         return is_parameter
 
     def collect(self, by_value: bool = False) -> None:
         """A write through a pointer or numpy shows only `by_value`."""
-        for loan in self._loans:
-            parameter, values = loan.parameter, loan.values
-            is_compared = values is loan.tensor and not dryrun.active()
-            is_compared = is_compared and (by_value or self.always_compares or _is_exported(loan))
-            if _torch.version(loan.tensor) != loan.version or (
-                is_compared and _differs(loan.tensor, parameter)
+        for tracked in self._tracked:
+            parameter, values = tracked.parameter, tracked.values
+            is_compared = values is tracked.tensor and not dryrun.active()
+            is_compared = is_compared and (
+                by_value or self.always_compares or _is_exported(tracked)
+            )
+            if _torch.version(tracked.tensor) != tracked.version or (
+                is_compared and _differs(tracked.tensor, parameter)
             ):
-                loan.version = _torch.version(loan.tensor)
+                tracked.version = _torch.version(tracked.tensor)
                 self._note(parameter)
-                self.unforeseen += loan.tensor in self._source_of
+                self.unforeseen += tracked.tensor in self._source_of
                 if values is not None:
                     self._mover.synchronize()
                     with _torch.unobserved():
                         _torch.data_of(parameter).copy_(values)
 
-    def recall(self, parameter: Tensor | None = None, for_good: bool = False) -> None:
+    def untrack(self, parameter: Tensor | None = None, for_good: bool = False) -> None:
         """Lets go of the copies, or of one, after `collect`."""
-        self._loans = [
-            one
-            for one in self._loans
-            if (parameter is not None and one.parameter is not parameter)
-            or (one.holder() is not None and not for_good)
+        self._tracked = [
+            tracked
+            for tracked in self._tracked
+            if (parameter is not None and tracked.parameter is not parameter)
+            or (tracked.holder() is not None and not for_good)
         ]
 
     @contextmanager
     def as_before(self, before: dict[Tensor, Tensor]) -> Iterator[None]:
         """Those weights have their old values, in memory that is thrown away afterwards."""
-        now = {one: _torch.data_of(one) for one in before}
-        for one, old in before.items():
-            self._replace(one, old)
+        now = {weight: _torch.data_of(weight) for weight in before}
+        for weight, old in before.items():
+            self._replace(weight, old)
         try:
             yield
         finally:
-            for one, data in now.items():
-                _torch.set_data(one, data)
+            for weight, data in now.items():
+                _torch.set_data(weight, data)
 
     def _replace(self, parameter: Tensor, values: Tensor) -> None:
         if self._weights.is_away(parameter):
@@ -151,25 +155,27 @@ class Writes:
 
     def _parameter_behind(self, tensor: Tensor) -> Any:
         known = self._weights.group_of
-        for one in tensor, self._source_of.get(tensor), _torch.base(tensor):
-            if one is not None and one in known:
-                return one
+        for candidate in tensor, self._source_of.get(tensor), _torch.base(tensor):
+            if candidate is not None and candidate in known:
+                return candidate
         if (held := _held(tensor)) and held.source in known:
             return held.source
         if not is_plain(tensor):
             return None
         storage = _torch.storage_id(tensor)
-        lent = (one for one in self._loans if _torch.storage_id(one.tensor) == storage)
-        return next((one.parameter for one in lent), None)
+        on_storage = (
+            tracked for tracked in self._tracked if _torch.storage_id(tracked.tensor) == storage
+        )
+        return next((tracked.parameter for tracked in on_storage), None)
 
 
-def _is_exported(loan: _Loan) -> bool:
+def _is_exported(tracked: _Tracked) -> bool:
     """numpy makes a storage fixed in size."""
-    return loan.tensor.is_cpu and not loan.tensor.untyped_storage().resizable()
+    return tracked.tensor.is_cpu and not tracked.tensor.untyped_storage().resizable()
 
 
-def _held(tensor: Tensor) -> Held | None:
-    return Held.of(tensor.untyped_storage()) if is_plain(tensor) else None
+def _held(tensor: Tensor) -> ManagedStorage | None:
+    return ManagedStorage.of(tensor.untyped_storage()) if is_plain(tensor) else None
 
 
 def _differs(copy: Tensor, parameter: Tensor) -> bool:
@@ -183,4 +189,4 @@ def _differs(copy: Tensor, parameter: Tensor) -> bool:
 
 def _words(tensor: Tensor) -> list[Tensor]:
     parts = _torch.bytes_of(tensor.untyped_storage())[: tensor.nbytes].split(_COMPARED_BYTES)
-    return [one if len(one) % 8 else one.view(torch.int64) for one in parts]
+    return [part if len(part) % 8 else part.view(torch.int64) for part in parts]

@@ -48,7 +48,7 @@ def names_of(code: CodeType) -> CodeNames:
 
 def _read(code: CodeType, names: CodeNames) -> None:
     instructions = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
-    previous = None
+    previous: str | None = None
     for index, (step, following) in enumerate(pairwise(instructions)):
         name = step.argval
         method = following.argval if following.opname in _ATTRIBUTE_LOADS else None

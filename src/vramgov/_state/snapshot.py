@@ -304,7 +304,7 @@ class Snapshot:
         found = self._walk.tensors(0, only_buffers=False)
         return [tensor for _, tensor in found if id(tensor) not in self._tensors.copied]
 
-    def copy(self, tensors: list[Tensor]) -> list[Tensor]:
+    def copy(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """As they are now. Returns those that it could copy."""
         with _torch.unobserved():
             dense = [tensor for tensor in tensors if _torch.is_dense(tensor) and tensor.numel()]

@@ -16,37 +16,37 @@ SMALL_BYTES = 1 << 20
 _SMALL_ACTIVATION_BYTES = 4 << 10
 
 
-class _Batch:
+class _JoinedCopy:
     """Small tensors of one type on one device, which are quickest to copy joined."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
         self._shapes = [tensor.shape for tensor in tensors]
-        self.joined = _torch.joined(tensors)
+        self.values = _torch.joined(tensors)
         self._parts: list[Tensor] = []
 
     def parts(self) -> list[Tensor]:
         if not self._parts:
-            pieces = self.joined.split([shape.numel() for shape in self._shapes])
+            pieces = self.values.split([shape.numel() for shape in self._shapes])
             self._parts = [*map(Tensor.view, pieces, self._shapes)]
         return self._parts
 
     def is_reshaped(self) -> bool:
-        kind = self.joined.dtype, self.joined.device
+        kind = self.values.dtype, self.values.device
         return any(
             tensor.shape != shape or (tensor.dtype, tensor.device) != kind
             for tensor, shape in zip(self.tensors, self._shapes, strict=True)
         )
 
     def differing(self) -> list[tuple[Tensor, Tensor]]:
-        if not self.is_reshaped() and _has_same_bits(_torch.joined(self.tensors), self.joined):
+        if not self.is_reshaped() and _has_same_bits(_torch.joined(self.tensors), self.values):
             return []
         pairs = zip(self.tensors, self.parts(), strict=True)
         return [(tensor, values) for tensor, values in pairs if not _has_same_bits(tensor, values)]
 
     def restore(self) -> None:
         # A comparison would wait for the GPU. On the CPU, a tensor may be mapped read-only.
-        if self.joined.is_cuda and not self.is_reshaped():
+        if self.values.is_cuda and not self.is_reshaped():
             _torch.overwrite_each(self.tensors, self.parts())
         else:
             for tensor, values in self.differing():
@@ -67,7 +67,7 @@ class TensorCopies:
         self._walk = walk
         self._written_before = written_before  # ids, which the tracker keeps from step to step
         self._next_record = 0
-        self._batches: list[_Batch] = []
+        self._joined_copies: list[_JoinedCopy] = []
         self._copies: list[_Copy] = []
         self.copied: set[int] = set()  # ids of tensors
         self.is_watched = False  # `before_write` is called for every write
@@ -101,13 +101,13 @@ class TensorCopies:
         alike = defaultdict(list)
         for tensor in tensors:
             alike[tensor.dtype, tensor.device].append(tensor)
-        self._batches += map(_Batch, alike.values())
+        self._joined_copies += map(_JoinedCopy, alike.values())
         self.copied.update(map(id, tensors))
 
     def as_they_are_now(self) -> "TensorCopies":
         """Copies of the same tensors."""
         now = TensorCopies(self._walk, self._written_before)
-        now.copy_together([tensor for batch in self._batches for tensor in batch.tensors])
+        now.copy_together([tensor for joined in self._joined_copies for tensor in joined.tensors])
         for copy in self._copies:
             now._copy(copy.owner)
         if self._data:
@@ -116,7 +116,7 @@ class TensorCopies:
         return now
 
     def copied_tensors(self) -> list[Tensor]:
-        small = (tensor for batch in self._batches for tensor in batch.tensors)
+        small = (tensor for joined in self._joined_copies for tensor in joined.tensors)
         return [*small, *(copy.owner for copy in self._copies)]
 
     def _place(self, index: int) -> int:
@@ -173,8 +173,8 @@ class TensorCopies:
         yield from self._seen_written.values()
         yield from self.new_versions()
         yield from self._data.assigned() if self._data else ()
-        for batch in self._batches:
-            yield from (tensor for tensor, _ in batch.differing())
+        for joined in self._joined_copies:
+            yield from (tensor for tensor, _ in joined.differing())
 
     def uncopied_writes(self) -> list[Tensor]:
         """From now on, these are copied."""
@@ -193,13 +193,15 @@ class TensorCopies:
             if copy.owner.shape != copy.target.shape and _torch.is_dense(copy.owner):
                 _torch.assign_data(copy.owner, copy.target)
             _torch.data_of(copy.target).copy_(copy.values)
-        for batch in reversed(self._batches):
-            batch.restore()
+        for joined in reversed(self._joined_copies):
+            joined.restore()
         self._seen_written.clear()
         self._whole_storages.clear()
 
     def bytes_on(self, device: torch.device) -> int:
-        copies = [batch.joined for batch in self._batches] + [copy.values for copy in self._copies]
+        copies = [joined.values for joined in self._joined_copies] + [
+            copy.values for copy in self._copies
+        ]
         return sum(copy.nbytes for copy in copies if copy.device.type == device.type)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .patches import Patch
+
 
 def uses_expandable_segments() -> bool:
     return bool(torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"])
@@ -16,7 +18,7 @@ _record_history = torch.cuda.memory._record_memory_history
 
 def start_allocator_history() -> None:
     """Starts afresh, without the stack traces that make it slow. The program cannot stop it."""
-    torch.cuda.memory._record_memory_history = lambda *args, **kwargs: None
+    Patch(torch.cuda.memory, "_record_memory_history", lambda _: lambda *_, **__: None).install()
     # Leaving out the entries that we do not read saves a third of the time.
     can_skip = "skip_actions" in inspect.signature(_record_history).parameters
     options = {"skip_actions": ["free_requested"]} if can_skip else {}

@@ -12,7 +12,7 @@ def has_cuda_graphs() -> bool:
     if (trees := sys.modules.get(_TREES)) is None:
         return False
     containers = getattr(trees.local, "tree_manager_containers", {})
-    return any(one.tree_manager is not None for one in containers.values())
+    return any(container.tree_manager is not None for container in containers.values())
 
 
 def free_cuda_graphs() -> None:

@@ -24,12 +24,12 @@ def tensors_saved_by(node: Any) -> Iterator[Tensor]:
     """Unpacks nothing, so it starts no recomputation and no transfer."""
     kind: type = type(node)
     if (names := _SAVED_NAMES.get(kind)) is None:
-        names = _SAVED_NAMES[kind] = [one for one in dir(kind) if one.startswith("_raw_saved_")]
+        names = _SAVED_NAMES[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
     for name in names:
         try:
             saved = getattr(node, name)
         except RuntimeError:  # the backward pass has freed it
             continue
-        for one in saved if isinstance(saved, (tuple, list)) else [saved]:
-            if isinstance(data := getattr(one, "data", None), Tensor):
+        for value in saved if isinstance(saved, (tuple, list)) else [saved]:
+            if isinstance(data := getattr(value, "data", None), Tensor):
                 yield data

@@ -100,15 +100,20 @@ def _read_schema(op: Any) -> Schema:
         name = name.removesuffix("_")
     out_of_place = getattr(torch.ops.aten, name, None)
     overloads = out_of_place.overloads() if out_of_place else []
-    tags = {*op.tags, *(tag for one in overloads for tag in getattr(out_of_place, one).tags)}
+    tags = {
+        *op.tags,
+        *(tag for overload in overloads for tag in getattr(out_of_place, overload).tags),
+    }
     return Schema(
         op=op,
         call=op._op,
         name=name,
-        arguments=tuple(one.name for one in arguments),
-        defaults={one.name: one.default_value for one in arguments},
+        arguments=tuple(argument.name for argument in arguments),
+        defaults={argument.name: argument.default_value for argument in arguments},
         written=frozenset(
-            one.name for one in arguments if one.alias_info and one.alias_info.is_write
+            argument.name
+            for argument in arguments
+            if argument.alias_info and argument.alias_info.is_write
         ),
         returned=tuple(
             argument.name
@@ -119,9 +124,13 @@ def _read_schema(op: Any) -> Schema:
             and argument.alias_info
             and argument.alias_info.before_set == result.alias_info.before_set
         ),
-        tensors=tuple(one.name for one in arguments if "Tensor" in str(one.type)),
-        numbers=tuple(one.name for one in arguments if str(one.type) in _NUMBER_TYPES),
-        options=tuple(one.name for one in arguments if str(one.type) in _OPTION_TYPES),
+        tensors=tuple(argument.name for argument in arguments if "Tensor" in str(argument.type)),
+        numbers=tuple(
+            argument.name for argument in arguments if str(argument.type) in _NUMBER_TYPES
+        ),
+        options=tuple(
+            argument.name for argument in arguments if str(argument.type) in _OPTION_TYPES
+        ),
         is_view=name != "lift_fresh"
         and (op.is_view or torch.Tag.inplace_view in op.tags or name in _VIEWS_WITHOUT_ANNOTATION),
         pointwise=torch.Tag.pointwise in tags,

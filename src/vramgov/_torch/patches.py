@@ -1,4 +1,5 @@
-"""Every change to torch's own modules and classes. Each is installed only while it is in use."""
+"""Every change to torch's own modules and classes is a `Patch`, installed only while it is in use.
+The estimate and the dry-run GPU have processes of their own, and install theirs for good."""
 
 import sys
 import threading

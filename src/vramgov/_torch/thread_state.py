@@ -34,7 +34,7 @@ class ThreadState:
             _autograd._pop_saved_tensors_default_hooks()
         # A bottom mode outlasts calls, so its owner takes it off.
         modes = _get_current_dispatch_mode_stack()
-        wanted = [mode for mode in modes if isinstance(mode, BottomMode)]
+        wanted: list[object] = [mode for mode in modes if isinstance(mode, BottomMode)]
         wanted += [mode for mode in self._dispatch_modes if not isinstance(mode, BottomMode)]
         set_dispatch_modes(wanted)
         if (present := function_modes()) != self._function_modes:

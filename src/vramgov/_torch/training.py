@@ -94,7 +94,7 @@ def is_transformed() -> bool:
     """Whether the code runs under `torch.func`, or is being traced or exported."""
     return (
         torch._C._functorch.maybe_current_level() is not None
-        or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+        or not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
         or torch._C._get_tracing_state() is not None
         or torch.compiler.is_exporting()
     )

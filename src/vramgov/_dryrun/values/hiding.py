@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..._torch import modes
+from ..._torch import Patch, modes
 
 
 def hide_from_fast_paths(mode: TorchFunctionMode) -> None:
@@ -25,5 +25,5 @@ def hide_from_fast_paths(mode: TorchFunctionMode) -> None:
         finally:
             mode.__enter__()
 
-    torch.overrides.has_torch_function = check_without_ours
+    Patch(torch.overrides, "has_torch_function", lambda _: check_without_ours).install()
     modes.script_as(check_without_ours, "aten::has_torch_function")

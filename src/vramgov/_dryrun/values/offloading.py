@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch import modes
+from ..._torch import Patch, modes
 from .contents import contents_of, forget, is_on_device, set_contents, set_storage_contents
 
 
@@ -24,7 +24,7 @@ def follow_offloading() -> None:
             set_storage_contents(part, storage.vramgov)
         return part
 
-    torch.UntypedStorage.__getitem__ = part_with_values  # type: ignore[method-assign]
+    Patch(torch.UntypedStorage, "__getitem__", lambda _: part_with_values).install()
 
 
 class _OwnCopies(torch.overrides.TorchFunctionMode):

@@ -29,7 +29,7 @@ def save_true_storages() -> None:
                     _torch.bytes_of(moved).copy_(data)
         return moved
 
-    torch.UntypedStorage.cpu = to_host_with_values  # type: ignore[method-assign, assignment]
+    _torch.Patch(torch.UntypedStorage, "cpu", lambda _: to_host_with_values).install()
 
 
 def _restore(storage: Any, location: str) -> Any:

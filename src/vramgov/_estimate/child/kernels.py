@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..._torch import Patch
+
 
 def prepare(refuse: Callable[[str], NoReturn]) -> None:
     _refuse_rnns(refuse)
@@ -33,7 +35,7 @@ def _refuse_rnns(refuse: Callable[[str], NoReturn]) -> None:
                 "memory on a real GPU. With torch.backends.cudnn.enabled = False they can."
             )
 
-    torch.nn.RNNBase.flatten_parameters = check  # type: ignore[method-assign, assignment]
+    Patch(torch.nn.RNNBase, "flatten_parameters", lambda _: check).install()
 
 
 def _refuse_compiled_code(refuse: Callable[[str], NoReturn]) -> None:
@@ -52,4 +54,4 @@ def _refuse_compiled_code(refuse: Callable[[str], NoReturn]) -> None:
             stop()
         return model if disable else lambda *args, **kwargs: stop()
 
-    torch.compile = compile_later
+    Patch(torch, "compile", lambda _: compile_later).install()

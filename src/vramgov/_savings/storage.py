@@ -20,7 +20,7 @@ class Parked(Protocol):
     tensor: Tensor
 
 
-class Held:
+class ManagedStorage:
     """One storage, on the device, in host memory or in both."""
 
     def __init__(self, mover: Mover, size_bytes: int) -> None:
@@ -45,7 +45,7 @@ class Held:
         self._fetched: Ready = None
 
     @staticmethod
-    def of(storage: torch.UntypedStorage) -> "Held | None":
+    def of(storage: torch.UntypedStorage) -> "ManagedStorage | None":
         reference = getattr(storage, "vramgov_held", None)
         return reference and reference()
 
@@ -214,14 +214,14 @@ class OffloadQueue:
     """
 
     def __init__(self) -> None:
-        self._waiting: weakref.WeakKeyDictionary[Held, Callable[[Held], None]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._waiting: weakref.WeakKeyDictionary[
+            ManagedStorage, Callable[[ManagedStorage], None]
+        ] = weakref.WeakKeyDictionary()
 
-    def add(self, held: Held, offload: Callable[[Held], None]) -> None:
+    def add(self, held: ManagedStorage, offload: Callable[[ManagedStorage], None]) -> None:
         self._waiting[held] = offload
 
-    def remove(self, held: Held) -> None:
+    def remove(self, held: ManagedStorage) -> None:
         self._waiting.pop(held, None)
 
     def flush(self) -> bool:

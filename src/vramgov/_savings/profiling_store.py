@@ -1,7 +1,7 @@
-"""Where tensors wait during a survey.
+"""Where tensors wait during a profiled step.
 
-The survey must see each activation leave and each weight come and go. What stays on the device is
-therefore copied there, or "parked", and the survey's readings leave the copy out.
+The profiler must see each activation leave and each weight come and go. What stays on the device is
+therefore copied there, or "parked", and the readings leave the copy out.
 """
 
 import weakref
@@ -15,11 +15,11 @@ from .. import _core, _torch
 from .._memory import Memory
 from . import eviction
 from .aliases import Aliases
-from .held import Held, OffloadQueue
 from .mover import Mover
 from .peak_meter import PeakMeter
 from .sizes import Sizes
-from .weights import Group, Weights
+from .storage import ManagedStorage, OffloadQueue
+from .weights import WeightGroup, Weights
 
 
 class ProfileRequest(NamedTuple):
@@ -29,7 +29,7 @@ class ProfileRequest(NamedTuple):
     on_failure: Callable[[], None]  # it has run out of memory
 
 
-class _Parked:
+class _DeviceCopy:
     def __init__(self, source: Tensor, peak_meter: PeakMeter) -> None:
         self._peak_meter = peak_meter
         with peak_meter.unseen(), _torch.unobserved():
@@ -40,7 +40,7 @@ class _Parked:
             vars(self).pop("tensor", None)
 
 
-class Stash:
+class ProfilingStore:
     def __init__(
         self,
         policy: _core.ProfilingPolicy,
@@ -49,19 +49,21 @@ class Stash:
         mover: Mover,
         memory: Memory,
         queue: OffloadQueue,
-        later_twins: dict[nn.Module, int],
+        later_alike: dict[nn.Module, int],
         request: ProfileRequest,
     ) -> None:
         """With `later_twins`, it refuses a step as soon as those blocks are sure not to fit."""
-        self._later_twins, self._on_failure = later_twins, request.on_failure
+        self._later_alike, self._on_failure = later_alike, request.on_failure
         self._queue = queue
         self._may_skip = request.may_skip_savings
         self.has_skipped = False  # a saving was not measured, since memory seemed ample
         self.policy = policy
         self.peak_meter = PeakMeter(memory)
         self._weights, self._sizes, self._mover, self._memory = weights, sizes, mover, memory
-        self._activations: weakref.WeakKeyDictionary[Held, None] = weakref.WeakKeyDictionary()
-        self._weight_copies: weakref.WeakSet[Held] = weakref.WeakSet()
+        self._activations: weakref.WeakKeyDictionary[ManagedStorage, None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._weight_copies: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
         self._used: set[Tensor] = set()  # parameters that have been copied
         self._fixed: set[Tensor] = set()  # those that the program has used themselves
         self._moved_after_use: set[Tensor] = set()
@@ -80,14 +82,16 @@ class Stash:
         self._is_open = False
         eviction.stop(self)
 
-    def put(self, held: Held) -> None:
+    def put(self, held: ManagedStorage) -> None:
         """Once no tensor shares its storage any more."""
         self._queue.add(held, self.put_now)
         self._queue.flush()
 
-    def put_now(self, held: Held) -> None:
+    def put_now(self, held: ManagedStorage) -> None:
         if held.needs_copy and (self._keeps(held.size_bytes) or not held.send()):
-            held.park(eviction.retrying(lambda: _Parked(held.bytes_on_device(), self.peak_meter)))
+            held.park(
+                eviction.retrying(lambda: _DeviceCopy(held.bytes_on_device(), self.peak_meter))
+            )
             self._activations[held] = None
         held.let_go()
 
@@ -109,18 +113,20 @@ class Stash:
             saved_bytes, self._allocated_bytes(), self._lower_room_bytes()
         )
 
-    def require_room_for_twins(self, block: nn.Module, saved_bytes: int) -> None:
+    def require_room_for_later_blocks(self, block: nn.Module, saved_bytes: int) -> None:
         """Of a block that cannot be recomputed."""
-        twins = self._later_twins.get(block, 0)
-        if lack_bytes := self.policy.foresee_lack(saved_bytes, twins, self._lower_room_bytes()):
+        later_alike = self._later_alike.get(block, 0)
+        if lack_bytes := self.policy.foresee_lack(
+            saved_bytes, later_alike, self._lower_room_bytes()
+        ):
             raise _core.DoesNotFit(
-                f"On this batch, {twins} more of {type(block).__name__} save "
+                f"On this batch, {later_alike} more of {type(block).__name__} save "
                 f"{_core.format_size(lack_bytes)} for the backward pass and cannot be recomputed. "
                 f"The device's budget leaves {_core.format_size(self.policy.room_bytes)}. "
                 f"{self._sizes.describe_host()}"
             )
 
-    def note_weight(self, held: Held) -> None:
+    def note_weight(self, held: ManagedStorage) -> None:
         assert held.source is not None
         self._weight_copies.add(held)
         self._used.add(held.source)
@@ -144,7 +150,7 @@ class Stash:
         if not self._moved_after_use.isdisjoint(inputs):
             self._on_failure()
             raise _core.DoesNotFit(
-                "The measured step ran out of memory, and weights had to leave the device after "
+                "The profiled step ran out of memory, and weights had to leave the device after "
                 "their use. Autograd cannot give their gradients by name. Run the step again: it "
                 "will begin with the weights offloaded."
             )
@@ -187,7 +193,7 @@ class Stash:
         self._sizes.keep_room_for_gradients()
         return bool(leaving)
 
-    def _can_leave(self, group: Group, is_urgent: bool) -> bool:
+    def _can_leave(self, group: WeightGroup, is_urgent: bool) -> bool:
         """Not while autograd is storing a gradient, which must end where its parameter is."""
         return not any(
             parameter is self._receiving
