@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,6 @@ from common import dense_tokens, gpt2, own_loss, paragraphs, plain_step
 from torch.distributed.fsdp import fully_shard
 
 import vramgov
-from vramgov._distributed import channel
 
 TINY = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 8000}
 SMALL = {"n_embd": 256, "n_layer": 4, "n_head": 4, "vocab_size": 8000}
@@ -30,7 +28,7 @@ WORK = {
 
 
 def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
-    engine, hosts, name = case.split("|")
+    engine, name = case.split("|")
     sizes, make_batches, _ = WORK[name]
     model = gpt2(device, **sizes)
     batches = itertools.cycle(make_batches()[dist.get_rank() :: 2])
@@ -42,17 +40,12 @@ def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
     optimizer = torch.optim.AdamW(model.parameters())
     if not is_governed:
         return lambda: plain_step(model, optimizer, next(batches))
-    local = channel._core.LocalRanks
-    apart = f"host {dist.get_rank()} " if hosts == "2" else ""  # then they find no one here
-    with mock.patch.object(
-        channel._core, "LocalRanks", lambda name, *rest: local(apart + name, *rest)
-    ):
-        governor = vramgov.Governor(model, optimizer)
+    governor = vramgov.Governor(model, optimizer)
     return lambda: governor.step(next(batches), partial(own_loss, model))
 
 
 def main(device: str) -> None:
-    print("| Engine | Hosts | Each rank's work | Plain | Governor | Speed |\n" + "|---" * 6 + "|")
+    print("| Engine | Each rank's work | Plain | Governor | Speed |\n" + "|---" * 5 + "|")
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         both = [
@@ -63,8 +56,8 @@ def main(device: str) -> None:
             for side in ("plain", "ours")
         ]
         with turns.sides(*both) as take_turns:
-            for case in itertools.product(["DDP", "FSDP2"], "12", WORK):
-                times = take_turns("|".join(case), WORK[case[2]][2])
+            for case in itertools.product(["DDP", "FSDP2"], WORK):
+                times = take_turns("|".join(case), WORK[case[1]][2])
                 plain, ours = (1e3 * statistics.median(side_times) for side_times in times)
                 figures = f"{plain:,.1f} ms", f"{ours:,.1f} ms", f"{plain / ours:.2f}x"
                 print("|", " | ".join((*case, *figures)), "|", flush=True)

@@ -8,7 +8,7 @@
 
 namespace vramgov {
 
-// From best to worst. The worst rank's status decides a meeting. A spoiled rank can go on, but
+// From best to worst. The worst rank's status decides an exchange. A spoiled rank can go on, but
 // what it has contributed so far (gradients, or a checkpoint's files) is incomplete.
 enum class Standing : std::uint8_t { kFine, kSpoiled, kDoesNotFit, kFailed };
 
@@ -57,7 +57,7 @@ struct RankDecision {
   int wishes = 0;  // of all ranks together
 };
 
-// One rank's side of a meeting: it writes its message, an all-to-all carries each rank's `outbox`
+// One rank's side of an exchange: it writes its message, an all-to-all carries each rank's `outbox`
 // to every `inbox`, and all ranks then reach the same decision. Not thread-safe.
 class Consensus {
  public:

@@ -4,7 +4,7 @@ import datetime
 import itertools
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 import torch
@@ -168,7 +168,8 @@ def test_any_collective_of_a_step_may_fail(engine):
                     if at == len(fault.seen):
                         wanted = {"all-reduce", "wait", "broadcast"}
                         if engine != "ddp":
-                            wanted = {"all-gather", "reduce-scatter", "all-reduce", "norm"}
+                            wanted = {"all-gather", "reduce-scatter", "norm"}
+                            wanted |= {"all-reduce"} if engine == "hybrid" else set()
                         assert kinds == wanted
                         return
                     kinds.add(fault.seen[at])
@@ -281,7 +282,7 @@ def test_a_collective_fails_under_a_framework(engine):
     with as_over_nccl(fault := Fault()):
         for accumulates in False, True:
             model, outer = new_model(engine)
-            with FrameworkGovernor(outer, sgd(model), None, {}) as gov:
+            with closing(FrameworkGovernor(outer, sgd(model), None, {})) as gov:
                 for _ in range(accumulates):
                     with outer.no_sync():
                         gov.loss(batch, lambda b, it=outer: by_token(it, b), 1)[0].backward()
@@ -376,7 +377,7 @@ def test_a_wait_under_a_framework(engine):
     model, outer = new_model(engine, SHORT_SECONDS)
     twin, (own, everything) = new_model("ddp")[0], own_batch()
     options = {"policy": vramgov.Policy(max_wait=None)}
-    with FrameworkGovernor(outer, sgd(model), None, options) as gov:
+    with closing(FrameworkGovernor(outer, sgd(model), None, options)) as gov:
         loss = lambda: gov.loss(own, lambda b: by_token(outer, b), 1)[0]  # noqa: E731
         with neighbour(gov, SHORT_SECONDS + 1):  # while the others send their gradients
             loss().backward()

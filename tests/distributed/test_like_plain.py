@@ -106,7 +106,42 @@ class AcrossRanks(nn.Module):
 
 
 def collectives_in_the_model(engine):
-    return Program(spread(net(AcrossRanks(), nn.SyncBatchNorm(40).eval()), engine))
+    return Program(spread(net(AcrossRanks()), engine))
+
+
+def log_on_the_first_rank(engine):
+    model, logged = spread(net(), engine), []
+
+    def loss_of(b):
+        loss = F.cross_entropy(model(b["x"]), b["y"])
+        if rank() == 0:
+            logged.append(loss.detach().clone())
+            print(f"loss {loss:.2f}")
+        return loss
+
+    return Program(model, loss_of, (logged,), splits=engine == "ddp")
+
+
+def samples_coupled_on_the_first_rank(engine):
+    """Under FSDP2 that rank adds muted passes, which must leave its other leaves alone."""
+    model, gain = spread(net(), engine), nn.Linear(5, 5).double()
+
+    def loss_of(b):
+        logits = gain(model(b["x"]))
+        return F.cross_entropy(logits if rank() else logits - logits.mean(0), b["y"])
+
+    return Program(model, loss_of, (gain,), splits=True)
+
+
+def count_that_needs_the_model(engine):
+    model = spread(net(), engine)
+
+    def loss_of(b):
+        logits = model(b["x"])
+        is_counted = logits > 0
+        return (logits * is_counted).sum() / is_counted.sum() if rank() else logits.std()
+
+    return Program(model, loss_of, splits=True)
 
 
 def sharded_teacher(engine):
@@ -187,6 +222,16 @@ def thawed_after_wrapping(_):
     return Program(model, splits=True)
 
 
+def module_beneath_the_wrapper(_):
+    model = DDP(net(nn.BatchNorm1d(40)))
+    return Program(model, lambda b: F.cross_entropy(model.module(b["x"]), b["y"]))
+
+
+def steps_without_sync(_):
+    model = DDP(net())
+    return Program(model, scope=model.no_sync, splits=True)
+
+
 def bucket_views(_):
     return Program(DDP(net(), gradient_as_bucket_view=True), splits=True)
 
@@ -223,9 +268,11 @@ def delayed_parameters(_):
     inner = net()
     delayed = [(f"1.{name}", parameter) for name, parameter in inner[1].named_parameters()]
     first = inner[0][0].weight
-    return Program(
-        DDP(inner, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=first)
-    )
+    torch.set_default_dtype(torch.float64)  # for its buffer
+    model = DDP(inner, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=first)
+    torch.set_default_dtype(torch.float32)
+    first.register_hook(lambda _: dist.barrier())  # DDP does not wait for that all-reduce
+    return Program(model)
 
 
 def with_hook(model, state=None, hook=None):
@@ -308,12 +355,19 @@ WITH_COLLECTIVES = [
     sharded_teacher,
     critic_without_a_governor,
 ]
+UNLIKE_RANKS = [
+    log_on_the_first_rank,
+    samples_coupled_on_the_first_rank,
+    count_that_needs_the_model,
+]
 OF_DDP = [
     buffers_and_two_forward_passes,
     constant_buffers_and_two_forward_passes,
     buffers_that_stay_apart,
     sparse_embedding,
     thawed_after_wrapping,
+    module_beneath_the_wrapper,
+    steps_without_sync,
     bucket_views,
     unused_parameters,
     static_graph,
@@ -330,7 +384,7 @@ OF_DDP = [
 
 @on_ranks("ddp", "fsdp")
 @PRESSURE
-@pytest.mark.parametrize("make", [*WITH_COLLECTIVES, parameter_hooks, batch_norm])
+@pytest.mark.parametrize("make", [*WITH_COLLECTIVES, *UNLIKE_RANKS, parameter_hooks, batch_norm])
 def test_program(engine, make, pressure):
     assert_same_as_plain(make, engine, pressure)
 
@@ -347,6 +401,13 @@ def test_feature_of_ddp(engine, make, pressure):
 @pytest.mark.parametrize("make", [unsharded_parameters])
 def test_feature_of_fsdp(engine, make, pressure):
     assert_same_as_plain(make, engine, pressure)
+
+
+@on_ranks("ddp", "fsdp")
+@pytest.mark.parametrize("make", [count_of_all_ranks, sharded_teacher])
+def test_no_rank_makes_a_collective_alone_for_a_split_that_is_vouched_for(engine, make):
+    ours = train(make, engine, True, split="always", policy=at_most(3) if rank() else None)
+    assert_match(ours, train(make, engine, False))
 
 
 @on_ranks("ddp")
@@ -376,7 +437,9 @@ def test_an_evaluation_has_the_first_ranks_buffers(engine, pressure):
 
 @on_ranks("ddp")
 @PRESSURE
-@pytest.mark.parametrize("make", [batch_norm, bucket_views, communication_hook, static_graph])
+@pytest.mark.parametrize(
+    "make", [batch_norm, bucket_views, communication_hook, static_graph, hook_and_static_graph]
+)
 def test_accumulation_under_no_sync(engine, make, pressure):
     records = []
     for governed in True, False:
@@ -385,7 +448,7 @@ def test_accumulation_under_no_sync(engine, make, pressure):
         optimizer = sgd(program.model)
         options = {"policy": at_most(3) if pressure and rank() else None}
         gov = FrameworkGovernor(program.model, optimizer, None, options) if governed else None
-        with gov or contextlib.nullcontext():
+        with contextlib.closing(gov) if gov else contextlib.nullcontext():
             for syncs, batch in zip([1, 1, 0, 0, 1, 1, 0, 1], batches(8), strict=True):
                 with contextlib.nullcontext() if syncs else program.model.no_sync():
                     loss_of = program.loss_of

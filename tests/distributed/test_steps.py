@@ -5,8 +5,6 @@ import os
 import random
 import signal
 import tempfile
-from importlib.util import find_spec
-from unittest import mock
 
 import pytest
 import torch
@@ -31,6 +29,7 @@ from distributed.models import (
 )
 from distributed.pool import on_ranks
 from support.training import assert_match, at_most, gradients, held_bytes, padded_tokens, sgd
+from support.unseen import Unseen
 
 FAILURES = int(os.environ.get("VRAMGOV_FAILURES", "20"))
 
@@ -66,29 +65,31 @@ def test_a_rank_whose_batch_cannot_be_split_runs_it_whole(engine):
 
 
 @on_ranks("ddp", "fsdp")
-@pytest.mark.parametrize("policy", [None, at_most(2)], ids=["whole", "split"])
-def test_the_documented_loss_is_the_token_mean_over_all_ranks(engine, policy):
+@pytest.mark.parametrize("is_short", [False, True], ids=["plenty", "short"])
+def test_the_documented_loss_is_the_token_mean_over_all_ranks(engine, is_short):
     model = Model().double()
     twin, chance = copy.deepcopy(model), random.Random(0)
-    outer, twin_optimizer, pieces = spread(model, engine), sgd(twin), []
+    outer, twin_optimizer = spread(model, engine), sgd(twin)
 
     def loss_of(b):
         logits = outer(b["input_ids"]).flatten(0, 1)
-        return F.cross_entropy(logits, b["labels"].flatten(), reduction="sum") * scale
+        summed = F.cross_entropy(logits, b["labels"].flatten(), reduction="sum")
+        return summed * dist.get_world_size() / tokens
 
-    with vramgov.Governor(outer, sgd(model), policy=policy if rank() else None) as gov:
-        for _ in range(4):
-            batches = uneven_batches(chance)
+    with vramgov.Governor(outer, sgd(model)) as gov:
+        for _ in range(3):
+            batches = [padded_tokens(chance.choices([9, 200], k=size), 200) for size in (5, 32)]
             batch = batches[rank()]
             dist.all_reduce(tokens := (batch["labels"] != -100).sum())
-            scale = dist.get_world_size() / tokens.item()
-            pieces.append(len(gov.step(batch, loss_of).pieces))
+            gov.budget = held_bytes() + (3 << 20) if is_short and rank() else None
+            result = gov.step(batch, loss_of)
+            gov.budget = None
+            assert not (is_short and rank()) or len(result.pieces) > 1
             twin_optimizer.zero_grad()
             joined = {key: torch.cat([part[key] for part in batches]) for key in batch}
             by_token(twin, joined).backward()
             twin_optimizer.step()
             assert_match(whole(model.parameters()), twin.parameters())
-    assert not (policy and rank()) or max(pieces) > 1
 
 
 @on_ranks("ddp")
@@ -149,17 +150,17 @@ def test_attempts_fail_on_random_ranks_at_random_places(engine):
 @pytest.mark.parametrize("failing", [[1], [0, 1]], ids=["one", "two"])
 @pytest.mark.parametrize("layer", [0, 1, 3])
 def test_no_rank_repeats_its_call_when_others_fail_after_sending_buckets(engine, failing, layer):
-    pair, calls = Pair(engine), tempfile.TemporaryFile()  # a list would be restored
+    pair, calls = Pair(engine), Unseen()
     shortage = Shortage(pair)
     if rank() not in failing:
-        pair.model.register_forward_hook(lambda *_: calls.write(b"x") and None)
-    with pair.gov, calls:
+        pair.model.register_forward_hook(lambda *_: calls.append(None))
+    with pair.gov:
         pair.step(by_token, even_batches())
         shortage.arm(("backward", layer) if rank() in failing else None)
         result = pair.step(by_token, even_batches())
         assert result.retries == (rank() in failing)
         pair.step(by_token, even_batches())
-        assert rank() in failing or calls.tell() == 3
+    assert rank() in failing or len(calls) == 3
 
 
 @on_ranks("ddp")
@@ -215,39 +216,6 @@ def test_a_rank_follows_its_own_budget(engine):
 
 
 @on_ranks("ddp")
-@pytest.mark.parametrize("kind", ["plain", "sft"] if find_spec("trl") else ["plain"])
-def test_trainer_learns_and_logs_the_same(engine, kind, tmp_path):
-    from adapters.framework_runs import fit_trainer
-
-    with as_under_torchrun():
-        plain = fit_trainer(tmp_path, kind)
-        ours = fit_trainer(tmp_path, kind, policy=at_most(3) if rank() else None)
-    assert_match(ours.model.parameters(), plain.model.parameters(), 1e-5)
-    for actual, expected in zip(ours.state.log_history, plain.state.log_history, strict=True):
-        for key in expected.keys() & {"loss", "eval_loss", "num_tokens", "entropy"}:
-            assert actual[key] == pytest.approx(expected[key], rel=1e-4), key
-
-
-@on_ranks("ddp")
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_lightning_learns_the_same(engine, accumulation):
-    from adapters.framework_runs import fit_module
-
-    settings = {"devices": 2, "strategy": "ddp", "accumulate_grad_batches": accumulation}
-    with as_under_torchrun():
-        plain = fit_module(True, trainer_options=settings)[0]
-        ours = fit_module(True, trainer_options=settings, split="auto")[0]
-    assert_match(ours.state_dict().values(), plain.state_dict().values())
-
-
-def as_under_torchrun():
-    places = dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank()))
-    sizes = dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(dist.get_world_size()))
-    job = {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
-    return mock.patch.dict(os.environ, places | sizes | job)
-
-
-@on_ranks("ddp")
 def test_the_function_may_call_another_governed_model_and_still_splits(engine):
     pair, critic = Pair(engine, policy=at_most(1 + rank())), Pair(engine)
 
@@ -296,6 +264,23 @@ def test_memory_runs_out_at_each_allocation_of_fsdp(engine):
                 seen.add("refused")
             pair.gov.budget = None
     assert seen == {"finished", "refused"}
+
+
+@on_ranks("fsdp")
+def test_no_rank_starts_again_if_another_has_an_effect(engine):
+    def loss_of(model, batch):
+        loss = by_token(model, batch)
+        if rank() == 0 and model is pair.outer:
+            log.write(b"x")
+        return loss
+
+    pair, batches = Pair(engine), even_batches(32, 200)
+    with pair.gov, tempfile.TemporaryFile() as log:
+        pair.gov.budget = held_bytes() + (6 << 20) if rank() else None
+        results = [pair.step(loss_of, batches) for _ in range(2)]
+        assert log.tell() == (0 if rank() else 2)
+    assert all(result.pieces == [32] and bool(result.spilled_bytes) == rank() for result in results)
+    assert "rank 0 can neither split" in results[1].note or rank() == 0, results[1].note
 
 
 @on_ranks("fsdp")

@@ -89,7 +89,7 @@ class Ranks(SaveGroup):
 
     @contextmanager
     def together(self, topic: Topic, detail: int = 0) -> Iterator[None]:
-        with _meeting(self.channel, topic, detail):
+        with _exchanging(self.channel, topic, detail):
             yield
 
     def open(self, folder: Path, keep: int) -> _core.Store:
@@ -101,7 +101,7 @@ class Ranks(SaveGroup):
     def begin(self, store: _core.Store, step: int, sizes: list[int], room_bytes: int) -> _core.Save:
         save = None
         try:
-            with _meeting(self.channel, Topic.save, step) as numbers:
+            with _exchanging(self.channel, Topic.save, step) as numbers:
                 if self.rank == 0:
                     save = super().begin(store, step, sizes, room_bytes)
                 numbers.append(store.ticket)
@@ -118,7 +118,7 @@ class Ranks(SaveGroup):
         self, store: _core.Store, save: _core.Save, is_torn: bool
     ) -> tuple[Path, str] | None:
         channel, self._is_awaited = self._of_writers, False
-        with _meeting(channel, Topic.save, 0, is_torn) as numbers:
+        with _exchanging(channel, Topic.save, 0, is_torn) as numbers:
             numbers += [x for file in save.finish() for x in (file.size_bytes, file.checksum)]
         if channel.was_spoiled:
             return None
@@ -129,7 +129,7 @@ class Ranks(SaveGroup):
                 self._names(rank), row[::2], row[1::2], strict=False
             )
         ]
-        with _meeting(channel, Topic.save, 1):
+        with _exchanging(channel, Topic.save, 1):
             saved = None if self.rank else save.commit(others)
         return (saved.path, saved.warning) if saved else (store.folder, "")
 
@@ -145,7 +145,7 @@ class Ranks(SaveGroup):
         self, store: _core.Store, path: Path
     ) -> tuple[_core.Checkpoint | None, list[_core.Checkpoint]]:
         """The first rank reads every byte for all."""
-        with _meeting(self.channel, Topic.resume, 0) as numbers:
+        with _exchanging(self.channel, Topic.resume, 0) as numbers:
             chosen, skipped = (None, []) if self.rank else super().choose(store, path)
             numbers += [1, chosen.number, chosen.step] if chosen else []
         is_there, *which = self.channel.heard(3)[0]
@@ -170,7 +170,7 @@ class Ranks(SaveGroup):
     def keep_apart(self, saved: States, generators: Generators, ranks: int) -> None:
         own = states_of(generators)
         for name in sorted(own) if ranks < self.size else ():
-            with _meeting(self.channel, Topic.resume, 3) as numbers:
+            with _exchanging(self.channel, Topic.resume, 3) as numbers:
                 numbers.append(zlib.crc32(pickle.dumps(own[name])))
             if self.channel.heard(1)[self.rank % ranks] != numbers:
                 saved[name] = own[name]
@@ -180,7 +180,7 @@ class Ranks(SaveGroup):
 
 
 @contextmanager
-def _meeting(
+def _exchanging(
     channel: Channel, topic: Topic, detail: int, is_torn: bool = False
 ) -> Iterator[list[float]]:
     """The ranks meet at its end, with the numbers that they have put in the list."""
@@ -188,7 +188,7 @@ def _meeting(
     try:
         with channel.sharing_failure():
             yield numbers
-            channel.meet(topic, detail, numbers, Standing.spoiled if is_torn else Standing.fine)
+            channel.exchange(topic, detail, numbers, Standing.spoiled if is_torn else Standing.fine)
     except RankMismatch:
         raise
     except RankFailed as error:

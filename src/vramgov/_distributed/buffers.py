@@ -72,6 +72,6 @@ class BufferSync:
             self.reducing.add(model)
 
     def _broadcast(self, model: DistributedDataParallel, tensors: list[Tensor]) -> None:
-        self._channel.meet(Topic.buffers)
+        self._channel.exchange(Topic.buffers)
         with self._watchdog.guard("The broadcast of the buffers"), self._lift_limit():
             _torch.broadcast_like_ddp(model, tensors)

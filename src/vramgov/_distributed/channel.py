@@ -1,4 +1,4 @@
-"""Carries meetings: rounds of small control messages, in which every rank hears every other."""
+"""Exchanges of small control messages, in which every rank hears every other."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +13,7 @@ from .._core import DoesNotFit, Error, Standing, Topic, Turn
 
 _ACTIVITIES = {Topic.set_up: "making its governor", Topic.save: "saving", Topic.resume: "resuming"}
 _WITHIN_FSDP_ATTEMPT = {Topic.forward, Topic.gather, Topic.used, Topic.reduce, Topic.verdict}
-# Meetings keep their own timeout, which a rank that waits for memory can extend.
+# Exchanges keep their own timeout, which a rank that waits for memory can extend.
 _GLOO_TIMEOUT = timedelta(days=20)
 
 
@@ -51,13 +51,13 @@ class Channel:
         self._inbox = torch.from_numpy(self._consensus.inbox())
         self._extensions = 0
         #: That this rank has come to.
-        self.meetings = 0
-        #: Whether a meeting since `begin` has ended in an error for all.
+        self.exchanges = 0
+        #: Whether an exchange since `begin` has ended in an error for all.
         self.others_know = False
         #: Gives this rank's wishes for a verdict.
         self.wish: Callable[[], int] = int
         self.granted = 0  # the wishes of all ranks at the last verdict
-        self.spoiled_ranks = 0  # at the last meeting
+        self.spoiled_ranks = 0  # at the last exchange
 
     @property
     def was_spoiled(self) -> bool:
@@ -71,7 +71,7 @@ class Channel:
         """Ranks that still wait for this one get an error."""
         self._group = None
 
-    def meet(
+    def exchange(
         self,
         topic: Topic,
         detail: int = 0,
@@ -80,32 +80,32 @@ class Channel:
     ) -> None:
         """Returns once all ranks have come with the same topic and detail."""
         self._consensus.write(self._message(topic, detail, standing), numbers)
-        while not self._exchange(topic):
+        while not self._send_and_decide(topic):
             pass
 
     def heard(self, count: int = _core.MOST_NUMBERS) -> list[list[float]]:
-        """Each rank's numbers at the last meeting."""
+        """Each rank's numbers at the last exchange."""
         return self._consensus.numbers(count)
 
     def any_of(
         self, topic: Topic, detail: int, flags: list[bool], standing: Standing = Standing.fine
     ) -> list[bool]:
-        """A meeting that gives the flags that any rank has set."""
+        """An exchange that gives the flags that any rank has set."""
         union: list[bool] = []
         for begin in range(0, len(flags) or 1, _core.MOST_FLAGS):
             part = flags[begin : begin + _core.MOST_FLAGS]
             self._consensus.write_flags(self._message(topic, detail, standing), part)
-            self._exchange(topic)
+            self._send_and_decide(topic)
             union += self._consensus.flags(len(part))
         return union
 
     def extend_timeout(self) -> None:
-        """Keeps the ranks that wait for this one at a meeting from giving up."""
+        """Keeps the ranks that wait for this one at an exchange from giving up."""
         _torch.default_store().add(f"{self._name}-extensions", 1)
 
     @contextmanager
     def sharing_failure(self) -> Iterator[None]:
-        """For code that is followed by a meeting, or ends with one: if it raises, so does that."""
+        """For code that is followed by an exchange, or ends with one: if it raises, so does that."""
         self.begin()
         try:
             yield
@@ -120,18 +120,18 @@ class Channel:
         if not self.others_know:
             standing = Standing.does_not_fit if isinstance(error, DoesNotFit) else Standing.failed
             with suppress(Error):  # this rank has an error of its own
-                self.meet(Topic.verdict, standing=standing)
+                self.exchange(Topic.verdict, standing=standing)
 
     def _message(self, topic: Topic, detail: int, standing: Standing) -> _core.RankMessage:
         wishes = self.wish() if topic is Topic.verdict else 0
         return _core.RankMessage(topic, detail, standing, wishes)
 
-    def _exchange(self, topic: Topic) -> bool:
+    def _send_and_decide(self, topic: Topic) -> bool:
         """False if the message must be sent again."""
         self.others_know = True
         if self._group is None:
             raise Error("This governor is closed, or has lost the other ranks.")
-        self.meetings += 1
+        self.exchanges += 1
         try:
             with _torch.unobserved():  # one round of messages, where a sum takes two a rank
                 self._wait(self._group.alltoall_base(self._inbox, self._outbox, [], []))

@@ -47,7 +47,6 @@ class DataParallel:
     is_distributed = False
     is_sharded = False
     uses_nccl = False
-    loss_factor = 1.0
     #: Only if it is distributed.
     channel: Channel
 

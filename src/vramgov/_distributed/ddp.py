@@ -24,9 +24,9 @@ _governed: "weakref.WeakSet[Ddp]" = weakref.WeakSet()  # one's function may call
 
 
 class Ddp(MultiProcess):
-    """During a run DDP only calls its module. The ranks meet for a verdict, and then reduce.
+    """During a run DDP only calls its module. The ranks exchange a verdict, and then reduce.
 
-    After a step that every rank ran in one plain pass, they also meet before the backward pass. If
+    After a step that every rank ran in one plain pass, they also agree before the backward pass. If
     all are ready again, the buckets leave during it. So no collective of ours is ever in flight
     while a rank repeats its attempt, waits for memory, or makes a collective of the user's.
     """
@@ -46,7 +46,7 @@ class Ddp(MultiProcess):
         self._native_feature = ""  # for which DDP must run unchanged
         self._calls = 0
         self._is_open = False  # until the verdict
-        self._must_meet_for_backward = False
+        self._must_agree_on_overlap = False
         self._is_plain = False  # whether this rank could have overlapped
 
     @property
@@ -75,7 +75,7 @@ class Ddp(MultiProcess):
     def rescan(self, trained: list[Tensor]) -> None:
         """As in plain DDP, parameters that were trained only later stay each rank's own."""
         super().rescan(trained)
-        averaged = set(trained) & {*self._reduced, *_torch.delayed_by_ddp(self._model)}
+        averaged = set(self._reduced)
         parameters = [parameter for parameter in trained if parameter in averaged]
         sparse = _torch.sparse_parameters(self.module)
         self._reducer = Reducer(parameters, sparse, self.device, self._groups[0], self._watchdog)
@@ -83,7 +83,9 @@ class Ddp(MultiProcess):
     def run(
         self, compute: Callable[[], T], trains: bool, finish: Callable[[T], T] = unchanged
     ) -> T:
-        is_joining = _torch.is_joining(self._model)  # then ranks that have finished meet no one
+        is_joining = _torch.is_joining(
+            self._model
+        )  # then ranks that have finished exchange nothing
         self._is_joint = trains and self.is_asked_to_sync and not is_joining
         if self._is_joint:
             return super().run(compute, trains, finish)
@@ -97,7 +99,7 @@ class Ddp(MultiProcess):
             with self._computing(trains):
                 return finish(compute())
         except Exception as error:
-            # The others may be anywhere in their own loop, so no meeting would reach them.
+            # The others may be anywhere in their own loop, so no exchange would reach them.
             is_late = _core.endangers_collective(self._waited_seconds, self._timeout_seconds)
             if trains and is_late and isinstance(error, DoesNotFit):
                 self._watchdog.report(DoesNotFit(f"On rank {dist.get_rank()}: {error}"))
@@ -129,7 +131,7 @@ class Ddp(MultiProcess):
             and not self._watchdog.count_user_collectives()
         )
         self._reducer.begin_backward()
-        self._meet_for_backward(self._is_plain)
+        self._agree_on_overlap(self._is_plain)
         self._reducer.sends_early = self._reducer.is_in_round and self._is_plain
 
     def abandon(self) -> None:
@@ -142,7 +144,7 @@ class Ddp(MultiProcess):
         if not self._is_open:
             return
         reducer, reduces = self._reducer, self._model in self._reducing_models
-        self._meet_for_backward(is_ready=False)
+        self._agree_on_overlap(is_ready=False)
         if not reduces or self._comm_hook.is_registered:
             self._verdict([])
             if reduces:
@@ -166,7 +168,7 @@ class Ddp(MultiProcess):
         with self._sharing_failure(), self._reducing():
             self.conclude()
             self._watchdog.check()
-            self.channel.meet(Topic.commit)
+            self.channel.exchange(Topic.commit)
 
     def _timeout_of_others(self) -> float | None:
         return super()._timeout_of_others() if self._is_joint else self._timeout_seconds
@@ -211,7 +213,7 @@ class Ddp(MultiProcess):
     @contextmanager
     def _reducing(self) -> Iterator[None]:
         self._is_open, self._is_plain = True, False
-        self._must_meet_for_backward, self._may_overlap = self._may_overlap, False
+        self._must_agree_on_overlap, self._may_overlap = self._may_overlap, False
         self._reducer.begin_step()
         try:
             yield
@@ -234,9 +236,9 @@ class Ddp(MultiProcess):
             self._buffers.begin_call()
         return function(batch)
 
-    def _meet_for_backward(self, is_ready: bool) -> None:
-        if self._must_meet_for_backward:
-            self._must_meet_for_backward = False
+    def _agree_on_overlap(self, is_ready: bool) -> None:
+        if self._must_agree_on_overlap:
+            self._must_agree_on_overlap = False
             self._reducer.is_in_round = not self.channel.any_of(Topic.backward, 0, [not is_ready])[
                 0
             ]

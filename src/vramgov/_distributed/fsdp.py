@@ -1,4 +1,4 @@
-"""FSDP2: the ranks run the same passes, and meet before each collective.
+"""FSDP2: the ranks run the same passes, and agree before each collective.
 
 So a rank may give up its attempt anywhere, and the others learn of it where they would have waited.
 """
@@ -99,7 +99,7 @@ class Fsdp(MultiProcess):
             yield
 
     def clip(self, clip: Callable[[], T]) -> T:
-        self.channel.meet(Topic.clip)
+        self.channel.exchange(Topic.clip)
         with self._guard("The all-reduce of the gradients' norm or overflow"):
             return clip()
 
@@ -110,7 +110,7 @@ class Fsdp(MultiProcess):
         has_effect = may_have_effect()
         pieces = 0 if plan.is_whole else len(plan.pieces)
         own = [pieces, has_effect, has_effect and not work.may_split]
-        self.channel.meet(Topic.opening, self._trains, own)
+        self.channel.exchange(Topic.opening, self._trains, own)
         all_pieces, effects, called_once = zip(*self.channel.heard(len(own)), strict=True)
         self.opening = Opening(int(max(all_pieces)), any(effects))
         if self.opening.passes and any(called_once):
@@ -128,7 +128,7 @@ class Fsdp(MultiProcess):
         again before they have called their function."""
         if not self.opening.passes:
             return own
-        self.channel.meet(Topic.forward, 0, [own])
+        self.channel.exchange(Topic.forward, 0, [own])
         return int(max(self.channel.heard(1))[0])
 
     def abandon(self) -> None:
@@ -140,12 +140,12 @@ class Fsdp(MultiProcess):
         self._watchdog.count_user_collectives()
         with self._lift_limit():
             self._sharded.settle()
-        self._meet(Topic.verdict, 0)
+        self._exchange(Topic.verdict, 0)
         self._is_open = False
 
-    def _meet(self, topic: Topic, detail: int) -> None:
+    def _exchange(self, topic: Topic, detail: int) -> None:
         try:
-            self.channel.meet(topic, detail)
+            self.channel.exchange(topic, detail)
         except RankMismatch as error:
             if self._fills_gradients or not (error.is_within_step and self._trains):
                 raise
@@ -156,7 +156,7 @@ class Fsdp(MultiProcess):
 
     def _gather(self, unit: int, rows: Tensor, rank: int) -> bool:
         if self._is_open:
-            self._meet(Topic.gather, hash((unit, rows.nbytes)))
+            self._exchange(Topic.gather, hash((unit, rows.nbytes)))
             return True
         generator = torch.Generator(rows.device).manual_seed(unit)
         for row in (row for index, row in enumerate(rows) if index != rank):
@@ -183,5 +183,5 @@ class Fsdp(MultiProcess):
             return False
         if self.is_muted:
             rows.zero_()
-        self._meet(Topic.reduce, self._reducing)
+        self._exchange(Topic.reduce, self._reducing)
         return True

@@ -83,7 +83,7 @@ class MultiProcess(DataParallel, abc.ABC):
                 result = finish(result)
             if trains:
                 self._watchdog.check()
-                self.channel.meet(Topic.commit)
+                self.channel.exchange(Topic.commit)
         return result
 
     def while_waiting(self, controller: _core.Controller, wait_seconds: float) -> None:
@@ -116,7 +116,7 @@ class MultiProcess(DataParallel, abc.ABC):
 
     @contextmanager
     def _sharing_failure(self) -> Iterator[None]:
-        """The inner scope frees other ranks for the meeting, and the outer explains its result."""
+        """The inner scope frees other ranks for the exchange, and the outer explains its result."""
         watchdog = self._watchdog
         with watchdog.watching(), self.channel.sharing_failure(), watchdog.announcing_failure():
             yield
@@ -147,5 +147,5 @@ class MultiProcess(DataParallel, abc.ABC):
             return False
         with self._watchdog.guard("The warm-up of the collectives"), self._lift_limit():
             call()
-        self.channel.meet(Topic.set_up, detail)
+        self.channel.exchange(Topic.set_up, detail)
         return True

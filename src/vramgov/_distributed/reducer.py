@@ -54,7 +54,7 @@ class Reducer:
             self._lay_out(bucket, buffers[index % _BUFFERS]) for index, bucket in enumerate(layout)
         ]
         self._in_flight: deque[tuple[Any, list[Tensor], list[Tensor]]] = deque()
-        #: Whether the ranks have agreed to send every bucket before they next meet.
+        #: Whether the ranks have agreed to send every bucket before their next exchange.
         self.is_in_round = False
         #: Whether a bucket leaves as soon as the backward pass has completed it.
         self.sends_early = False

@@ -40,7 +40,7 @@ class Watchdog:
         self.function_has_communicated = False
 
     def start(self, name: str, channel: Channel) -> None:
-        """A thread reads the store, since a rank that is stuck reaches no meeting."""
+        """A thread reads the store, since a rank that is stuck reaches no exchange."""
         self._name, self._channel = name, channel
         self._thread.start()
 
@@ -96,7 +96,7 @@ class Watchdog:
 
     @contextmanager
     def announcing_failure(self) -> Iterator[None]:
-        """Within `watching`, for code after whose failure this rank waits at a meeting."""
+        """Within `watching`, for code after whose failure this rank waits at an exchange."""
         try:
             yield
         except BaseException as error:
@@ -108,7 +108,7 @@ class Watchdog:
             raise
 
     def announce_departure(self, cause: BaseException) -> None:
-        """This rank makes no more collectives before its next meeting. A rank that has launched
+        """This rank makes no more collectives before its next exchange. A rank that has launched
         more would wait for ever, so it aborts the groups."""
         kind = DoesNotFit if isinstance(cause, DoesNotFit) else CollectiveFailed
         failure = (
@@ -118,7 +118,7 @@ class Watchdog:
         )
         counts = {group.group_name: count for group, count in self._launched().items()}
         with suppress(RuntimeError):  # the store's host may be gone
-            departure = json.dumps([self._channel.meetings, counts, failure])
+            departure = json.dumps([self._channel.exchanges, counts, failure])
             _torch.default_store().set(f"{self._name}-departure", departure)
 
     def wait_for_gloo(self, work: Any) -> None:
@@ -180,10 +180,10 @@ class Watchdog:
     def _look_for_departure(self) -> None:
         if not (departure := self._read(f"{self._name}-departure")):
             return
-        meetings, counts, failure = json.loads(departure)
-        launched = self._launched().items()  # before the meetings are read, which only rise
+        exchanges, counts, failure = json.loads(departure)
+        launched = self._launched().items()  # before the exchanges are read, which only rise
         is_ahead = any(count > counts.get(group.group_name, count) for group, count in launched)
-        if is_ahead and self._channel.meetings == meetings:
+        if is_ahead and self._channel.exchanges == exchanges:
             self._report(failure)
 
     def _abort(self, failure: str) -> None:

@@ -245,7 +245,7 @@ class Attempt:
                     placed = [*map(_copy_of_leaf, function.place(part.tree.leaves))]
                     guard = snapshot.guard(_stop, watch_tensors=self._workload.is_new)
                     with _UNWATCHED if with_backward else forward_only():
-                        loss = function.call(part.tree, placed, guard).loss
+                        loss = function.call_on(part.tree.build(placed), guard).loss
                     if with_backward and loss is not None:
                         hooks_off = _torch.suspended_hooks(gradients.trained)
                         with gradients.muted(), hooks_off, snapshot.guard(_stop):

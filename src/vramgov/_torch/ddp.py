@@ -32,11 +32,6 @@ def reduced_by_ddp(model: DistributedDataParallel) -> list[Tensor]:
     return [parameter for parameter in parameters if parameter in known]
 
 
-def delayed_by_ddp(model: DistributedDataParallel) -> list[Tensor]:
-    """Those of `delay_all_reduce_named_params`, which it averages without its reducer."""
-    return list(model._delay_all_reduce_params)
-
-
 def sparse_parameters(module: nn.Module) -> set[Tensor]:
     """Those whose gradients DDP expects to be sparse."""
     kinds = nn.Embedding, nn.EmbeddingBag
@@ -57,8 +52,10 @@ def needs_native_ddp(model: DistributedDataParallel) -> str:
         return "its Python reducer"
     if hasattr(model, "buffer_hook"):
         return "its hook for buffers"
-    if getattr(model, "_comm_hooks", None) and (model.static_graph or delayed_by_ddp(model)):
-        return "a communication hook with a static graph or delayed parameters"
+    if model._delay_all_reduce_params:
+        return "its delayed parameters"
+    if getattr(model, "_comm_hooks", None) and model.static_graph:
+        return "a communication hook with a static graph"
     if hasattr(model._module_parameters[0], "_in_backward_optimizers"):
         return "its optimizer in the backward pass"
     return ""

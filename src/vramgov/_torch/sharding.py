@@ -106,25 +106,25 @@ class Sharded:
 
     def __init__(self, model: nn.Module) -> None:
         modules: list[Any] = list(filter(is_fully_sharded, model.modules()))
-        self._states = list(dict.fromkeys(one._get_fsdp_state() for one in modules))
+        self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
         for state in self._states:
             state._lazy_init()
         self._units: list[Any] = [unit for state in self._states for unit in _units_of(state)]
-        self._roots = [one for one in self._states if one._is_root]
-        self._meshes = list({id(one.mesh_info): one.mesh_info for one in self._units}.values())
+        self._roots = [state for state in self._states if state._is_root]
+        self._meshes = list({id(unit.mesh_info): unit.mesh_info for unit in self._units}.values())
         if not self._units:
             raise InvalidInput("The sharded model has no parameters.")
         self.mesh = self._meshes[0].mesh
         self.device: torch.device = self._units[0].device
-        self._replicas = [getattr(one, "replicate_process_group", None) for one in self._meshes]
+        self._replicas = [getattr(info, "replicate_process_group", None) for info in self._meshes]
         self._require_plain()
         self.settle()
 
     def _require_plain(self) -> None:
         what = ""
-        if any(one.mesh != self.mesh for one in self._meshes):
+        if any(info.mesh != self.mesh for info in self._meshes):
             what = "over more than one mesh"
-        elif any(one.is_dtensor for unit in self._units for one in unit.fsdp_params):
+        elif any(part.is_dtensor for unit in self._units for part in unit.fsdp_params):
             what = "with tensor parallelism"
         elif self.mesh.size() > 1 and getattr(self._meshes[0], "shard_mesh_size", 1) == 1:
             what = "that only replicates"
@@ -136,7 +136,9 @@ class Sharded:
 
     def groups(self) -> list[Any]:
         """Those of the units, which may have some beside the mesh's."""
-        each = ((*_gather_groups(one), one._reduce_scatter_process_group) for one in self._sharding)
+        each = (
+            (*_gather_groups(unit), unit._reduce_scatter_process_group) for unit in self._sharding
+        )
         return [group for groups in each for group in groups]
 
     @property
@@ -156,15 +158,15 @@ class Sharded:
 
         for unit in self._sharding:
             shards, parts = unit.mesh_info.shard_mesh_size, unit.fsdp_params
-            sizes = {one: one.padded_sharded_param_size.numel() for one in parts}
-            types = {one: one.param_dtype or one.orig_dtype for one in parts}
-            size_bytes = shards * sum(sizes[one] * types[one].itemsize for one in parts)
+            sizes = {part: part.padded_sharded_param_size.numel() for part in parts}
+            types = {part: part.param_dtype or part.orig_dtype for part in parts}
+            size_bytes = shards * sum(sizes[part] * types[part].itemsize for part in parts)
             for group in _gather_groups(unit):  # NCCL gathers bytes, whatever their type
                 add(unit._all_gather_comm, group, size_bytes, torch.uint8, None)
-            if not (trained := [one for one in parts if one.sharded_param.requires_grad]):
+            if not (trained := [part for part in parts if part.sharded_param.requires_grad]):
                 continue
             dtype = unit._reduce_dtype or _gradient_type(trained[0])
-            elements = sum(sizes[one] for one in trained)
+            elements = sum(sizes[part] for part in trained)
             group = unit._reduce_scatter_process_group
             replicas = getattr(unit.mesh_info, "replicate_process_group", None)
             scatter_op, sum_op = _reduce_ops(unit, group, replicas, dtype)
@@ -178,8 +180,8 @@ class Sharded:
 
     def gathered(self, units: list[Any] | None = None) -> list[Tensor]:
         """The whole parameters, which have memory only while their unit runs."""
-        parts = (one for unit in units or self._units for one in unit.fsdp_params)
-        return [one._unsharded_param for one in parts if hasattr(one, "_unsharded_param")]
+        parts = (part for unit in units or self._units for part in unit.fsdp_params)
+        return [part._unsharded_param for part in parts if hasattr(part, "_unsharded_param")]
 
     @contextmanager
     def communicating(
@@ -244,13 +246,13 @@ class Sharded:
         """After a pass that has ended anywhere. The shards' gradients stay."""
         self._states[0]._device_handle.synchronize()
         idle = type(self._states[0]._training_state).IDLE
-        for one in (*self._states, *self._units):
-            one._training_state = idle
+        for owner in (*self._states, *self._units):
+            owner._training_state = idle
         self.settle()
-        for one in (one for unit in self._units for one in unit.fsdp_params):
-            one.to_sharded()  # also where it was gathered only in part
-        for one in self.gathered():
-            one.grad = None
+        for part in (part for unit in self._units for part in unit.fsdp_params):
+            part.to_sharded()  # also where it was gathered only in part
+        for whole in self.gathered():
+            whole.grad = None
         for state in self._states:
             state._modules_to_run_forward.clear()
         for root in self._roots:
@@ -267,7 +269,7 @@ def _units_of(state: Any) -> list[Any]:
 
 def _gather_groups(unit: Any) -> list[Any]:
     meshes = filter(None, (unit.mesh_info, unit.post_forward_mesh_info))
-    return [one.shard_process_group for one in meshes]
+    return [info.shard_process_group for info in meshes]
 
 
 def _gradient_type(part: Any) -> torch.dtype:
