@@ -6,6 +6,7 @@ overwrites, and the pool is freed only by a reset.
 """
 
 import copy
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +28,7 @@ from support.training import (
     sgd,
     table,
 )
-from vramgov._adapters.guest import Guest
+from vramgov._adapters.framework_governor import FrameworkGovernor
 
 pytestmark = cpu_only
 
@@ -144,9 +145,9 @@ def test_outputs_of_map_outlive_the_next_replay(pool):
 def test_a_framework_accumulates_over_replays(pool):
     model = mlp(6, 7, 5)
     twin, compiled, batches = copy.deepcopy(model), pool.compile(model), [table(4), table(4)]
-    with Guest(model, sgd(model), None, {}) as guest:
+    with closing(FrameworkGovernor(model, sgd(model), None, {})) as governor:
         for batch in batches:
-            guest.loss(batch, lambda piece: loss_of(compiled, piece))[0].backward()
+            governor.loss(batch, lambda part: loss_of(compiled, part), 1.0)[0].backward()
     assert pool.replays == 4
     assert_match(gradients(model), plain_gradients(twin, batches))
 
