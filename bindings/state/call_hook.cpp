@@ -28,6 +28,9 @@ void CallHook::start(nb::object on_code, nb::object on_builtin) {
 }
 
 bool CallHook::stop() {
+  if (!on_code_) {
+    return true;
+  }
   CallHook** link = &innermost_hook;
   while (*link != nullptr && *link != this) {
     link = &(*link)->outer_;

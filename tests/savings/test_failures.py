@@ -40,7 +40,8 @@ class Interrupter:
 
     def __enter__(self):
         self._tracer = sys.gettrace()
-        sys.settrace(self._trace)
+        self._own = self._trace  # Python may call it once more after it has dropped it
+        sys.settrace(self._own)
         return self
 
     def __exit__(self, *_):

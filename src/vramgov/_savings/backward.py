@@ -32,8 +32,6 @@ def listen(listener: Listener) -> Callable[[], None]:
 def _report(error: BaseException | None) -> None:
     if _torch.in_backward():
         return
-    if error is not None:
-        _torch.finish_contexts(error)
     try:
         for listener in [*_listeners]:
             listener.after_backward(error)

@@ -50,6 +50,8 @@ class Guard:
         self._abort: BaseException | None = None
         self._has_reported = False
         self._hook = CallHook()
+        #: Compiled, so that no signal can come before it. False if the call has replaced the hook.
+        self.stop = self._hook.stop
         _torch.never_compile(Guard._on_code)
         _torch.never_compile(Guard._on_builtin)
 
@@ -61,10 +63,9 @@ class Guard:
     def start(self) -> None:
         self._hook.start(self._on_code, self._on_builtin)
 
-    def stop(self) -> bool:
-        """False if the call has put another profile hook in this one's place."""
+    def forget_abort(self) -> None:
+        """Its traceback holds the call's frames."""
         self._abort = None
-        return self._hook.stop()
 
     def report(self, description: str) -> None:
         if self._abort is not None:  # the user's code has caught it, and goes on

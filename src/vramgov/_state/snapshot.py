@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._core import Error, ReachLevel, Walk, format_size
+from .._signals import uninterruptible
 from . import irreversible
 from .bytecode import names_of
 from .catalog import ARRAY_TYPES, Catalog, is_opaque
@@ -196,12 +197,14 @@ class Snapshot:
         guard = Guard(self, report, allows_pointers)
         writes = WriteWatcher(self._tensors, self._generators.add)
         with _torch.BottomMode(writes.dispatch) if watch_tensors else nullcontext():
-            guard.start()
             try:
+                guard.start()
                 yield
             finally:
+                is_intact = guard.stop()
+                guard.forget_abort()
                 self.guard_seconds += guard.seconds
-                if not guard.stop() and not self.irreversible:
+                if not is_intact and not self.irreversible:
                     self.irreversible = "a profiler that was started within the call"
 
     def before_code(self, frame: FrameType, origin: Origin) -> str:
@@ -328,18 +331,20 @@ class Snapshot:
             arrays = [(value, _copy_array(value)) for value, _, _ in self._arrays.values()]
             versioned = [tensor for tensor in tensors.copied_tensors() if not tensor.is_inference()]
             versions = [*map(_torch.version, versioned)]
-            undone = self._undo()
+        undone: list[Difference] | None = None
         try:
-            with _torch.unobserved():
+            with uninterruptible(), _torch.unobserved():
+                undone = self._undo()
                 self._tensors.restore()
                 self._generators.restore()
                 _put_arrays([(value, copy) for value, copy, _ in self._arrays.values()])
             yield
         finally:
-            with _torch.unobserved():
-                self._undo()
-                for difference in undone:
-                    difference.redo()
+            with uninterruptible(), _torch.unobserved():
+                if undone is not None:
+                    self._undo()
+                    for difference in undone:
+                        difference.redo()
                 tensors.restore()
                 _torch.set_versions(versioned, versions)
                 generators.restore()

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import _MultiDeviceReplicator
 
 from .tensors import DATA_DESCRIPTOR, assign_data, data_listeners, data_of
+from .thread_state import ThreadState
 from .training import saved_tensor_hooks
 
 _INHERITED = object()
@@ -92,12 +93,14 @@ def report_backward(
 
     def replace(run: Callable[..., Any]) -> Callable[..., Any]:
         def run_and_report(*args: Any, **kwargs: Any) -> Any:
+            thread_state = ThreadState()
             try:
                 if len(args) > 4 and args[4]:
                     before([value for value in args[4] if isinstance(value, Tensor)])
                 result = run(*args, **kwargs)
                 after(None)
             except BaseException as error:
+                thread_state.restore(error)
                 after(error)
                 raise
             return result

@@ -11,6 +11,8 @@ from .bottom_mode import BottomMode, set_dispatch_modes
 from .modes import function_modes
 
 _autograd = torch._C._autograd
+_LAST_KEY = int(torch._C.DispatchKey.PythonDispatcher)  # that a thread can exclude
+_FUNCTIONALITY_KEYS = [torch._C.DispatchKey(number) for number in range(1, _LAST_KEY + 1)]
 
 
 class ThreadState:
@@ -24,10 +26,12 @@ class ThreadState:
         self._dispatch_modes = _get_current_dispatch_mode_stack()
         self._function_modes = function_modes()
         self._function_state = torch._C._get_torch_function_state()
+        self._excluded_keys = torch._C._dispatch_tls_local_exclude_set()
+        self._autocast_depth = _autocast_depth()
         self._profiler = sys.getprofile()
 
     def restore(self, error: BaseException) -> None:
-        finish_contexts(error)
+        _finish_contexts(error)
         torch.set_grad_enabled(self._is_grad_enabled)
         torch.set_autocast_cache_enabled(self._caches_casts)
         while _autograd._top_saved_tensors_default_hooks(True) not in (None, self._saving_hooks):
@@ -43,11 +47,23 @@ class ThreadState:
             for mode in self._function_modes:
                 torch._C._push_on_torch_function_stack(mode)
         torch._C._set_torch_function_state(self._function_state)
+        excluded = torch._C._dispatch_tls_local_exclude_set()
+        for key in _FUNCTIONALITY_KEYS:
+            if excluded.has(key) != self._excluded_keys.has(key):
+                torch._C._dispatch_tls_set_dispatch_key_excluded(key, self._excluded_keys.has(key))
+        while _autocast_depth() > self._autocast_depth:
+            torch.autocast_decrement_nesting()
+            torch.clear_autocast_cache()
         if self._profiler is None:
             sys.setprofile(None)
 
 
-def finish_contexts(error: BaseException) -> None:
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+def _finish_contexts(error: BaseException) -> None:
     """Ends the contexts that `error` has left half open. Its traceback would keep them so, and they
     would undo their changes at some later time. The user's frames stay as they are."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
