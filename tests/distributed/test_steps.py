@@ -4,7 +4,6 @@ import copy
 import os
 import random
 import signal
-import tempfile
 
 import pytest
 import torch
@@ -271,16 +270,17 @@ def test_no_rank_starts_again_if_another_has_an_effect(engine):
     def loss_of(model, batch):
         loss = by_token(model, batch)
         if rank() == 0 and model is pair.outer:
-            log.write(b"x")
+            print("logged")
+            calls.append(None)
         return loss
 
-    pair, batches = Pair(engine), even_batches(32, 200)
-    with pair.gov, tempfile.TemporaryFile() as log:
+    pair, batches, calls = Pair(engine), even_batches(32, 200), Unseen()
+    with pair.gov:
         pair.gov.budget = held_bytes() + (6 << 20) if rank() else None
         results = [pair.step(loss_of, batches) for _ in range(2)]
-        assert log.tell() == (0 if rank() else 2)
+    assert len(calls) == (0 if rank() else 2)
     assert all(result.pieces == [32] and bool(result.spilled_bytes) == rank() for result in results)
-    assert "rank 0 can neither split" in results[1].note or rank() == 0, results[1].note
+    assert "rank 0 can neither split" in results[1].note or rank() == 0
 
 
 @on_ranks("fsdp")

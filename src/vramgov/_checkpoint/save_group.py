@@ -183,7 +183,7 @@ class Ranks(SaveGroup):
 def _exchanging(
     channel: Channel, topic: Topic, detail: int, is_torn: bool = False
 ) -> Iterator[list[float]]:
-    """The ranks meet at its end, with the numbers that they have put in the list."""
+    """At its end the ranks exchange the numbers that they have put in the list."""
     numbers: list[float] = []
     try:
         with channel.sharing_failure():

@@ -105,7 +105,7 @@ class Channel:
 
     @contextmanager
     def sharing_failure(self) -> Iterator[None]:
-        """For code that is followed by an exchange, or ends with one: if it raises, so does that."""
+        """For code that ends with an exchange, or comes before one: if it raises, that does."""
         self.begin()
         try:
             yield
