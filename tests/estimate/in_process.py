@@ -41,6 +41,7 @@ class Estimator:
 
 
 def fresh(room_bytes=PLENTY):
+    _torch.release_last_backward()
     gc.collect()
     _torch.free_cublas_workspaces()
     torch.cuda.empty_cache()
