@@ -1,64 +1,31 @@
 """Runs the proof of trimming, and checks what it approves against numbers."""
 
-from dataclasses import dataclass, field
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor
 
-from vramgov import _core, _torch
 from vramgov._batch.batch import Batch, Cut
 from vramgov._batch.padding import find_axes
-from vramgov._split.calls import Call, tensors_in, view_of
-from vramgov._split.describe import describe_call, describe_tensor
+from vramgov._split.calls import Refusal
+from vramgov._split.function import BatchFunction
+from vramgov._split.tracer import Tracer
 from vramgov._split.trimming import obstacle_to_trimming
+from vramgov._state import StateTracker
 
-
-@dataclass
-class Recording(_torch.DispatchMode):
-    samples: int
-    calls: list = field(default_factory=list)
-    operator_calls: list = field(default_factory=list)
-    operators: list = field(default_factory=list)
-    alive: list = field(default_factory=list)
-
-    def __post_init__(self):
-        super().__init__()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        self.alive.append((args, result))
-        schema = _torch.schema(func)
-        if not schema.is_view and list(tensors_in(result)):
-            given = schema.bind(args, kwargs or {})
-            inputs = [
-                _core.Argument(name, position, name in schema.written, describe_tensor(item))
-                for name, value in given.items()
-                for position, item in enumerate(value if type(value) in (list, tuple) else (value,))
-                if isinstance(item, Tensor)
-            ]
-            self.operator_calls.append(len(self.calls))
-            self.calls.append(Call(schema, given, (), None))
-            self.operators.append(describe_call(schema, given, inputs, result, False))
-        return result
-
-    def for_core(self):
-        return _core.Trace(self.samples, self.batch, [], self.operators, self.outputs, [])
+CPU = torch.device("cpu")
 
 
 def obstacle(model, function, data):
-    def record(part):
-        trace = Recording(part.samples)
-        trace.leaves = {view_of(part.tree.leaves[i]): i for i in part.tensors}
-        trace.batch = list(map(describe_tensor, part.tensor_leaves))
-        with trace:
-            outputs = function(part.tree.build(part.tree.leaves))
-        trace.outputs = list(map(describe_tensor, tensors_in(outputs)))
-        return trace
-
+    snapshot = StateTracker(CPU).snapshot((model, function))
+    tracer = Tracer(BatchFunction(function, CPU, trains=False), snapshot, nullcontext)
     batch = Batch(data)
     axes = find_axes(batch)
     assert axes
-    return obstacle_to_trimming(record, batch, axes)
+    try:
+        answers = [read.value for read in tracer.abstractly(batch).reads if read.is_forced]
+        return obstacle_to_trimming(lambda part: tracer.abstractly(part, answers), batch, axes)
+    except Refusal as refusal:
+        return str(refusal)
 
 
 def randomise(model):

@@ -1,4 +1,4 @@
-"""Calls such as `self.log`, which wait until a step has run and then get the whole batch's values."""
+"""Calls such as `self.log`, which wait for the step's end and get the whole batch's values."""
 
 from collections.abc import Callable
 from typing import Any

@@ -159,7 +159,7 @@ class RetryLoop:
         return work
 
     def _find_axes(self) -> list[Axis] | None:
-        """Trimming splits with plenty of memory, so the function must be unable to have an effect."""
+        """Trimming splits with plenty of memory, so it needs a function that has no effect."""
         if self._snapshot is None:
             return None
         try:

@@ -18,7 +18,7 @@ _FACTORY_PREFIXES = "new_empty", "new_zeros", "new_ones", "new_full"
 
 
 class Refusal(BaseException):
-    """The batch may not be split; the message says why. The user's `except Exception` lets it by."""
+    """The batch may not be split; the message says why. `except Exception` lets it by."""
 
     samples = 0  # of the micro-batch that is at fault, if one is
 

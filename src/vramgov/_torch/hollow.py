@@ -118,7 +118,7 @@ def _as_views(result: Any) -> Any:
 
 
 def pin_storage_id(tensor: Tensor) -> object:
-    """While the result lives, no other storage gets the id of this tensor's, even once it is freed."""
+    """While the result lives, no other storage gets this one's id, even once it is freed."""
     from torch.multiprocessing.reductions import StorageWeakRef
 
     return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
