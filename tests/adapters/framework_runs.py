@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from support.training import DEVICE, mlp, padded_tokens
+from support.unseen import Unseen
 from vramgov import hf
 
 
@@ -16,7 +17,7 @@ class OwnLoss(transformers.Trainer):
         outputs = model(**inputs)
         loss = nn.functional.cross_entropy(outputs.logits.transpose(1, 2), labels)
         if model.training:
-            self.log({"first": outputs.logits[:, 0].mean().item()})
+            self.log({"first": outputs.logits[:, 0].mean().detach()})
         return (loss, {"logits": outputs.logits}) if return_outputs else loss
 
 
@@ -62,13 +63,11 @@ def fit_trainer(folder, kind, width=16, save_steps=100, resume=None, hook=None, 
     trainer = make(model, settings, train_dataset=rows, eval_dataset=rows, **more)
     trainer.remove_callback(transformers.PrinterCallback)
 
-    trainer.widths, trainer.eval_sizes = set(), set()
+    trainer.widths, trainer.eval_sizes = widths, eval_sizes = Unseen(), Unseen()
 
     def note(module, args):
-        if trainer.state.global_step > 1 and module.training:
-            trainer.widths.add(args[0].shape[1])
-        if not module.training:
-            trainer.eval_sizes.add(len(args[0]))
+        if type(args[0]) is torch.Tensor:  # and not a trace's stand-in
+            widths.append(args[0].shape[1]) if module.training else eval_sizes.append(len(args[0]))
 
     model.get_input_embeddings().register_forward_pre_hook(note)
     if hook:
@@ -80,7 +79,7 @@ def fit_trainer(folder, kind, width=16, save_steps=100, resume=None, hook=None, 
     return trainer
 
 
-def fit_module(coupled, logs_perplexity=False, trainer_options=None, **options):
+def fit_module(coupled, has_metrics=False, logs_perplexity=False, trainer_options=None, **options):
     import lightning
     import torchmetrics
 
@@ -110,9 +109,10 @@ def fit_module(coupled, logs_perplexity=False, trainer_options=None, **options):
             logits = self.net(batch[0])
             loss = nn.functional.cross_entropy(logits, batch[1], ignore_index=0)
             self.log_dict({"loss": loss, "size": logits.square().mean(), "index": float(index)})
-            self.log("accuracy", self.accuracy(logits, batch[1]))
-            self.running.update(loss)
-            self.log("running", self.running.compute())
+            if has_metrics:
+                self.log("accuracy", self.accuracy(logits, batch[1]))
+                self.running.update(loss)
+                self.log("running", self.running.compute())
             if logs_perplexity:
                 self.log("perplexity", loss.exp())
             return {"loss": loss, "logits": logits}

@@ -159,8 +159,9 @@ def type_effect(kind: type, names: Set[str]) -> str:
             if not isinstance(method, FunctionType | MethodDescriptorType):
                 continue
             origin = origin_of_class(base)
-            # A LightningModule's `log` only adds to metrics in memory.
-            is_listed = _FRAMEWORK_EFFECTS.fullmatch(name) and not (is_module and name == "log")
+            # The adapters defer the `log` of a LightningModule and of a Trainer.
+            is_deferred = name == "log" and (is_module or hasattr(kind, "compute_loss"))
+            is_listed = _FRAMEWORK_EFFECTS.fullmatch(name) and not is_deferred
             is_compiled = isinstance(method, MethodDescriptorType) and origin is Origin.USER
             if (
                 (origin is Origin.FRAMEWORK and is_listed)
