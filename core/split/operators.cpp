@@ -47,7 +47,8 @@ constexpr std::array kFamilies{
     Members{Family::kTrailing,
             "native_layer_norm _fused_rms_norm constant_pad_nd reflection_pad* replication_pad* "
             "tril triu _scaled_dot_product* _cdist_forward _euclidean_dist diag_embed multinomial "
-            "linalg_cholesky_ex linalg_inv_ex _linalg_det _linalg_slogdet linalg_matrix_exp"},
+            "linalg_cholesky_ex linalg_inv_ex _linalg_det _linalg_slogdet linalg_matrix_exp "
+            "bitsandbytes::gemm_4bit"},
     Members{Family::kLeading,
             "convolution _convolution native_group_norm max_pool* max_unpool* avg_pool* "
             "_adaptive_avg_pool* adaptive_max_pool* upsample_* _upsample_* pixel_shuffle "
@@ -87,7 +88,9 @@ int trailing_dims(const Operator& op) {
     if (name == "normalized_shape") return std::ssize(values);
     if (name == "pad" || name == "padding") return std::ssize(values) / 2;
   }
-  return is_among(op.name, "multinomial diag_embed _cdist_forward _euclidean_dist") ? 1 : 2;
+  const bool has_one = is_among(
+      op.name, "multinomial diag_embed _cdist_forward _euclidean_dist bitsandbytes::gemm_4bit");
+  return has_one ? 1 : 2;
 }
 
 bool is_linear(const Operator& op, const std::vector<bool>& varies) {

@@ -92,6 +92,21 @@ AbstractTensor matrix_product(const AbstractCall& call) {
   return rounded(call.outputs.at(0), result);
 }
 
+// `linear`, with a weight that is packed.
+AbstractTensor quantized_product(const AbstractCall& call) {
+  const AbstractTensor& input = call.inputs.at(0);
+  Fact weights;
+  for (const AbstractTensor& other : std::span(call.inputs).subspan(1)) {
+    if (other.rows || std::ranges::any_of(other.shape, varies)) throw NoRule{};
+    weights = depending_on(weights, other.summary());
+  }
+  if (varies(input.shape.back())) throw NoRule{};
+  AbstractTensor result =
+      mix_along(map_cells({input, uniform({}, weights)}, any_function), {input.rank() - 1});
+  result.shape = call.shape();
+  return result;
+}
+
 AbstractTensor triangle(const AbstractCall& call) {
   const auto diagonal = static_cast<double>(call.op.option("diagonal", 0));
   const AbstractTensor zero = uniform({}, exactly(0));
@@ -149,6 +164,7 @@ std::vector<AbstractTensor> by_name(const AbstractCall& call) {
     return {rounded(call.outputs.at(0), uniform(call.shape(), literal(call.number("self", 0))))};
   }
   if (call.is("cat stack")) return {joined(call)};
+  if (call.is("bitsandbytes::gemm_4bit")) return {quantized_product(call)};
   if (call.is("repeat")) return {repeated(call)};
   if (call.is("constant_pad_nd")) return {rounded(call.outputs.at(0), constant_pad(call))};
   if (call.is("tril triu")) return {triangle(call)};

@@ -157,7 +157,7 @@ Order StepPolicy::size_attempt(StepReadings& readings) {
     return may_wait_for_a_better_plan() ? fall_short("") : size_attempt(readings);
   }
   if (should_start_again(work, room, std::ssize(decision.plan.pieces))) {
-    return size_attempt(readings);
+    return choose(readings);
   }
   Order order = order_to(Action::kAttempt);
   order.plan = std::move(decision.plan);
@@ -252,10 +252,12 @@ void StepPolicy::had_effect(const std::string& effect) {
 
 bool StepPolicy::should_start_again(const Work& work, const Room& room, int micro_batches_left) {
   if (step_.trusts_room || micro_batches_left < kManyMicroBatches) return false;
-  if (room.on_device_bytes() <= controller().planned_bytes()) return false;
-  const int needed = controller().pieces_within(work, room.on_device_bytes());
+  if (!fits_with_margin(controller().planned_bytes(), room.on_device_bytes())) return false;
+  const int needed = std::min(controller().pieces_within(work, room.on_device_bytes()),
+                              plain_.pieces_within(work, room.on_device_bytes()));
   if (needed * kMuchFewer > micro_batches_left) return false;
   step_.trusts_room = step_.begins_attempts = true;
+  if (step_.has_savings && trains_) step_.queued = Action::kPlanSavings;
   return true;
 }
 

@@ -17,7 +17,7 @@ class OwnLoss(transformers.Trainer):
         outputs = model(**inputs)
         loss = nn.functional.cross_entropy(outputs.logits.transpose(1, 2), labels)
         if model.training:
-            self.log({"first": outputs.logits[:, 0].mean().detach()})
+            self.log({"rows": len(labels)})
         return (loss, {"logits": outputs.logits}) if return_outputs else loss
 
 
@@ -58,6 +58,7 @@ def fit_trainer(folder, kind, width=16, save_steps=100, resume=None, hook=None, 
         report_to=[],
         disable_tqdm=True,
         bf16=False,
+        gradient_checkpointing=False,
         use_cpu=DEVICE == "cpu",
     )
     trainer = make(model, settings, train_dataset=rows, eval_dataset=rows, **more)

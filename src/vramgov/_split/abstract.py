@@ -28,7 +28,7 @@ from .trace import Read
 # may keep it in a cache that we do not restore.
 _LARGEST_COMPUTED_BYTES = 64 << 20
 _MOST_READS = 256
-# A mask is taken to pick this many rows more than it has, which sets that size apart from others.
+# A mask is taken to pick this many rows and one for each sample: a size apart from all others.
 PICKED_ROWS = 7919
 _READS = {"_local_scalar_dense", "equal", "allclose", "is_nonzero"}
 _VOTES = {"any": False, "_is_any_true": False, "all": True, "_is_all_true": True}
@@ -230,7 +230,7 @@ class AbstractRecorder(Recorder):
 
     def _picked_shape(self, call: Call, mask: View) -> View:
         source = as_view(call.arguments["self"])
-        rows = torch.Size(mask.sizes).numel() + PICKED_ROWS
+        rows = PICKED_ROWS + self.trace.samples * bool(self._taints.get(mask.storage, 0) & _BATCH)
         if call.schema.name == "masked_select":
             sizes: tuple[int, ...] = (rows,)
         else:

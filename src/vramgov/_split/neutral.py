@@ -15,6 +15,8 @@ _WHOLE = {"randint", "randint_like", "random", "multinomial"}
 _DROPOUT_RATES = ("dropout_p", "dropout")
 _COLLECTIVES = "c10d::", "_c10d_functional::"  # which no other rank would join
 _LEVEL = 0.5  # of its range, that each draw gives
+# A table that is large and is only looked up, and a weight that is packed.
+_UNWIDENED = {"embedding": {"weight"}, "bitsandbytes::gemm_4bit": {"B"}}
 _NARROW = torch.float16, torch.bfloat16
 
 
@@ -36,9 +38,9 @@ class Neutral(_torch.DispatchMode):
         if schema.name.startswith(_COLLECTIVES):
             raise Refusal("the function makes a collective call")
         given = dict(zip(schema.arguments, args, strict=False)) | kwargs
-        if self._widens and not schema.is_view and "::" not in schema.name:
-            # An embedding's table is large, and is only looked up.
-            kept = schema.written | ({"weight"} if schema.name == "embedding" else set())
+        is_known = "::" not in schema.name or schema.name in _UNWIDENED
+        if self._widens and is_known and not schema.is_view:
+            kept = schema.written | _UNWIDENED.get(schema.name, set())
             given = {name: it if name in kept else _widened(it) for name, it in given.items()}
         rates = {rate: 0.0 for rate in _DROPOUT_RATES if rate in schema.numbers}
         given |= rates
