@@ -45,8 +45,9 @@ class _CtrlCHandler:
         self._previous(number, frame)
 
     def remove(self) -> None:
+        previous = self._previous
         if signal.getsignal(signal.SIGINT) is self:
-            signal.signal(signal.SIGINT, self._previous)
+            signal.signal(signal.SIGINT, previous)
 
 
 class _Scope:

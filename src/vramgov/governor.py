@@ -186,10 +186,10 @@ class Governor:
 
     def register(self, **objects: Any) -> None:
         """Adds objects to every checkpoint, under these names. Call it before `resume`."""
-        for name, one in objects.items():
+        for name, part in objects.items():
             if self._checkpoints and name in self._checkpoints.unclaimed:
                 raise InvalidInput(f"Register {name!r} before resume(), which has left it out.")
-            self._contents.register(name, one)
+            self._contents.register(name, part)
 
     def save(self, wait: bool = False) -> None:
         """Saves the run as it is now. Unless it is to `wait`, the disk's part is done meanwhile."""

@@ -27,7 +27,7 @@ def fit_trainer(folder, kind, width=16, save_steps=100, resume=None, hook=None, 
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, use_cache=False, **sizes)
     model = transformers.LlamaForCausalLM(config)
     tokens = padded_tokens(torch.randint(3, width + 1, (64,)).tolist(), width)
-    rows = [{key: one[row] for key, one in tokens.items()} for row in range(64)]
+    rows = [{key: tensor[row] for key, tensor in tokens.items()} for row in range(64)]
     make, arguments, more = transformers.Trainer, transformers.TrainingArguments, {}
     if kind == "own loss":
         make = OwnLoss
@@ -40,7 +40,7 @@ def fit_trainer(folder, kind, width=16, save_steps=100, resume=None, hook=None, 
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
         make, arguments, more = trl.SFTTrainer, trl.SFTConfig, {"processing_class": tokenizer}
         rows = pytest.importorskip("datasets").Dataset.from_list(
-            [{"input_ids": one["input_ids"][one["input_ids"] > 0].tolist()} for one in rows]
+            [{"input_ids": row["input_ids"][row["input_ids"] > 0].tolist()} for row in rows]
         )
     else:
         more["compute_metrics"] = lambda it: {"logits": float((it.predictions**2).mean())}

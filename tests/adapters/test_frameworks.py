@@ -78,7 +78,7 @@ def test_a_trainer_resumes_and_meets_a_budget_that_falls(tmp_path):
         tmp_path, "plain", width=128, resume=tmp_path / "checkpoint-2", hook=Squeeze(), split="auto"
     )
     assert_match(ours.model.parameters(), plain.model.parameters(), 1e-5)
-    assert max(one.get("vramgov/pieces", 0) for one in ours.state.log_history) > 1
+    assert max(entry.get("vramgov/pieces", 0) for entry in ours.state.log_history) > 1
 
 
 def test_the_outputs_of_an_evaluation_may_exceed_the_budget(tmp_path):
@@ -113,10 +113,10 @@ def test_lightning_learns_and_logs_the_same(habit):
     plain, plain_logs = fit_module(**habits)
     ours, logs = fit_module(**habits, policy=at_most(3))
     assert_match(ours.state_dict().values(), plain.state_dict().values())
-    figures = [one for one in logs if "vramgov/pieces" in one]
-    assert [one["vramgov/micro_batch"] for one in figures] == [8 if habit else 3] * 4
-    assert_same_logs([one for one in logs if one not in figures], plain_logs)
-    assert_match(*([one["logits"] for one in side.outputs] for side in (ours, plain)))
+    figures = [entry for entry in logs if "vramgov/pieces" in entry]
+    assert [entry["vramgov/micro_batch"] for entry in figures] == [8 if habit else 3] * 4
+    assert_same_logs([entry for entry in logs if entry not in figures], plain_logs)
+    assert_match(*([output["logits"] for output in side.outputs] for side in (ours, plain)))
     assert ours.guesses == plain.guesses
 
 
@@ -130,7 +130,7 @@ def test_an_accelerate_loop_with_accumulation_and_a_scaled_loss(budget):
         governor = governed and accelerate.Governor(accelerator, model, optimizer, budget=budget)
         losses = []
         for _ in range(6):
-            batch = {key: one.to(DEVICE) for key, one in table().items()}
+            batch = {key: tensor.to(DEVICE) for key, tensor in table().items()}
             with accelerator.accumulate(model):
                 function = lambda piece: classify(model, piece)  # noqa: E731
                 losses.append(governor.loss(batch, function) if governed else function(batch))
@@ -168,15 +168,15 @@ USES = {
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 @pytest.mark.parametrize("arguments", [(), (torch.tensor(5.0),)])
 def test_the_gradients_follow_whatever_is_done_to_the_loss(use, arguments):
-    model, batch = mlp(6, 16, 5), {key: one.to(DEVICE) for key, one in table().items()}
+    model, batch = mlp(6, 16, 5), {key: tensor.to(DEVICE) for key, tensor in table().items()}
     use(classify(model, batch)).backward(*arguments)
-    expected = [one.grad for one in model.parameters()]
+    expected = [weight.grad for weight in model.parameters()]
     model.zero_grad()
     with accelerate.Governor(Accelerator(cpu=DEVICE == "cpu"), model, sgd(model)) as governor:
         loss = use(governor.loss(batch, lambda piece: classify(model, piece)))
         loss.backward(*arguments)
-        for one, gradient in zip(model.parameters(), expected, strict=True):
-            torch.testing.assert_close(one.grad, gradient)
+        for weight, gradient in zip(model.parameters(), expected, strict=True):
+            torch.testing.assert_close(weight.grad, gradient)
         with pytest.raises((vramgov.InvalidInput, RuntimeError), match="backward"):
             loss.backward()
 
@@ -187,7 +187,7 @@ def test_a_governed_loss_prints_and_saves_as_a_tensor_and_is_not_scaled_again(tm
         loss = governor.loss(torch.ones(2, 4), lambda piece: model(piece).mean())
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             accelerator.backward(loss)
-    assert not [one.name for one in profile.events() if "_mul" in one.name]
+    assert not [event.name for event in profile.events() if "_mul" in event.name]
     assert model.bias.grad.item() == 1 and f"{loss:.3f}" == f"{loss.item():.3f}"
     assert type(loss) is torch.Tensor
     torch.save({"loss": loss}, tmp_path / "loss.pt")

@@ -55,7 +55,7 @@ def bytes_per_sample(model):
     with vramgov.Governor(model, optim.SGD(model.parameters(), lr=0)) as governor:
         x = samples(8)
         step(governor, model, x[:4])
-        small, large = (step(governor, model, one).peak_bytes for one in (x[:4], x))
+        small, large = (step(governor, model, part).peak_bytes for part in (x[:4], x))
     model.zero_grad()
     return (large - small) / 4
 
@@ -80,7 +80,7 @@ def test_the_fewest_pieces_that_fit_and_the_same_weights(model, room):
     budget = room_for(room, each)
     with vramgov.Governor(model, sgd(model), budget=budget) as governor:
         results = [step(governor, model, x) for _ in range(9)]
-    assert max(one.peak_bytes for one in results) <= budget
+    assert max(result.peak_bytes for result in results) <= budget
     assert results[0].retries <= 3
     assert results[-1].retries == 0
     lost_to_fragments = DEVICE == "cuda" and room == 2
@@ -111,8 +111,8 @@ def test_short_batches_regain_their_size_after_a_long_one(model):
     with vramgov.Governor(model, sgd(model), budget=budget) as governor:
         short, long = samples(16, POSITIONS // 4), samples(16)
         results = [step(governor, model, x) for x in (short, long, short, long)]
-    assert [len(one.pieces) for one in results] == [1, 4, 1, 4]
-    assert [one.retries for one in results] == [0, 0, 0, 0]
+    assert [len(result.pieces) for result in results] == [1, 4, 1, 4]
+    assert [result.retries for result in results] == [0, 0, 0, 0]
 
 
 def test_evaluation_is_sized_separately(model):
@@ -187,7 +187,7 @@ def test_the_optimizer_never_starts_without_its_memory(name, savings):
     for quarters in range(1, 26, 4) if savings else range(3, 26):
         model = nn.Sequential(*(nn.Linear(width, width) for _ in range(4))).to(DEVICE)
         optimizer = OPTIMIZERS[name](model.parameters())
-        weight_bytes = sum(one.nbytes for one in model.parameters())
+        weight_bytes = sum(weight.nbytes for weight in model.parameters())
         budget = held_bytes() + weight_bytes * quarters // 4
         with vramgov.Governor(model, optimizer, budget=budget, savings=savings) as governor:
             try:

@@ -38,7 +38,7 @@ def test_host_batches_add_no_synchronisation_and_device_batches_one():
                 warnings.simplefilter("always")
                 note = governor.step(batch, loss_of).note
             torch.cuda.set_sync_debug_mode("default")
-            count = sum("synchroniz" in str(one.message) for one in seen)
+            count = sum("synchroniz" in str(warning.message) for warning in seen)
             if dryrun.active():
                 count = max(count, dryrun.synchronisations() - before)
         return count, note.split(",")[0]
@@ -61,7 +61,7 @@ def test_a_card_that_is_too_small_is_followed_without_a_budget():
         torch.cuda.reset_peak_memory_stats()
         results = [step(governor, model, samples(128)) for _ in range(3)]
         assert len(results[-1].pieces) > 3 and results[-1].retries == 0, results
-        assert torch.cuda.max_memory_allocated() >= max(one.peak_bytes for one in results) > 0
+        assert torch.cuda.max_memory_allocated() >= max(result.peak_bytes for result in results) > 0
         with pytest.raises(vramgov.DoesNotFit, match="can be had"):  # and does not wait
             step(governor, model, samples(1, 1 << 21))
 
@@ -77,4 +77,4 @@ def test_a_profiler_follows_a_plain_backward_pass_to_the_cards_thread():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         loss_of().backward()
     loss_of().backward()
-    assert [one.name for one in profile.events()].count("aten::tanh_backward") == 1
+    assert [event.name for event in profile.events()].count("aten::tanh_backward") == 1

@@ -140,7 +140,7 @@ def test_activations_are_dead_before_the_retry_without_the_collector():
     model, held, alive = mlp(6, 7, 5), Unseen(), Unseen()
 
     def loss_of(batch):
-        alive.append(any(one() is not None for one in held))
+        alive.append(any(reference() is not None for reference in held))
         logits = model(batch["x"])
         if not held:
             held.append(weakref.ref(logits))
@@ -186,7 +186,7 @@ def test_every_spelling_of_out_of_memory_is_retried_and_the_size_settles(make):
         results = [governor.step(table(32), loss_of) for _ in range(30)]
     assert results[0].retries == 3
     assert max(results[-1].pieces) == 5
-    assert sum(one.retries for one in results[4:]) <= 2
+    assert sum(result.retries for result in results[4:]) <= 2
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_bad_steps_leave_model_and_optimizer_untouched(name, size):
         assert governor.steps == 0
     assert_match(model.state_dict().values(), before.values(), 1e-30)
     assert not optimizer.state
-    assert all(one.grad is None for one in model.parameters())
+    assert all(weight.grad is None for weight in model.parameters())
 
 
 def test_misuse():

@@ -52,7 +52,7 @@ def test_ten_steps_match_with_any_optimizer(name):
         make_optimizer=lambda model: OPTIMIZERS[name](model.parameters()),
         policy=at_most(4),
     )
-    assert [one.pieces for one in results] == [[4, 4, 3]] * 10
+    assert [result.pieces for result in results] == [[4, 4, 3]] * 10
 
 
 @needs_values
@@ -296,7 +296,7 @@ def pool_patches(model, b):
 
 def split_patches(batch, size):
     counts = batch["counts"].split(size)
-    parts = batch["patches"].split([int(one.sum()) for one in counts])
+    parts = batch["patches"].split([int(count.sum()) for count in counts])
     pieces = zip(counts, batch["y"].split(size), parts, strict=True)
     return [dict(zip(batch, piece, strict=True)) for piece in pieces]
 
@@ -311,7 +311,7 @@ def test_rows_that_are_not_samples_are_left_whole_and_named():
 def test_a_function_cuts_them():
     batches = [patches([3, 1, 4, 2, 5, 2, 2]) for _ in range(4)]
     results = train_both(mlp(6, 5), batches, pool_patches, policy=at_most(3), split=split_patches)
-    assert [one.pieces for one in results] == [[3, 3, 1]] * 4
+    assert [result.pieces for result in results] == [[3, 3, 1]] * 4
 
 
 @needs_values
@@ -345,10 +345,10 @@ def test_lists_of_targets(reduce):
 def test_parameters_of_another_model_get_their_gradient_once():
     model, critic, batch = mlp(6, 5), mlp(5, 1), table()
     critic(model(batch["x"].to(DEVICE))).mean().backward()
-    once = [one.clone() for one in gradients(critic)]
+    once = [gradient.clone() for gradient in gradients(critic)]
     with vramgov.Governor(model, sgd(model), policy=at_most(4)) as governor:
         governor.step(batch, lambda b: critic(model(b["x"])).mean())
-    assert_match(gradients(critic), [2 * one for one in once])
+    assert_match(gradients(critic), [2 * tensor for tensor in once])
 
 
 @pytest.mark.parametrize("size", [1, 4, 11])
@@ -364,7 +364,7 @@ def test_map_keeps_order_and_takes_no_gradients(size):
     with vramgov.Governor(model, policy=at_most(size)) as governor:
         outputs = governor.map(batch, predict)
     assert outputs.pop("nothing") is None
-    assert not any(one.requires_grad for one in outputs.values())
+    assert not any(output.requires_grad for output in outputs.values())
     assert_match(outputs.values(), [expected[name] for name in outputs])
 
 

@@ -62,7 +62,9 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_late_change_of_the_count_is_followed(name):
     results = run(lambda model, b: CHANGES[name](model(b["x"]), b, b["step"] >= SETTLED))
-    assert all(one.pieces == [4, 4, 3] for one in results), [one.note for one in results]
+    assert all(result.pieces == [4, 4, 3] for result in results), [
+        result.note for result in results
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:.*requires_grad")
@@ -77,7 +79,7 @@ def test_a_late_change_of_a_dimension_stops_the_splitting(hidden):
             checkpoint(soft, y, use_reentrant=True) if hidden else soft(y), b["y"]
         )
 
-    assert [len(one.pieces) for one in run(loss_of)] == [3] * SETTLED + [1, 1]
+    assert [len(tensor.pieces) for tensor in run(loss_of)] == [3] * SETTLED + [1, 1]
 
 
 def test_a_profiler_sees_nested_operators_and_the_backward_pass():
@@ -94,7 +96,7 @@ def test_a_profiler_sees_nested_operators_and_the_backward_pass():
             assert step().pieces == [4, 4, 3]
         step()
 
-    operators = Counter(one.name for one in profile.events() if one.scope == 0)
+    operators = Counter(event.name for event in profile.events() if event.scope == 0)
     assert operators["aten::linear"] == 2 * 3
     assert operators["aten::addmm"] >= 2 * 3  # one that a dispatch mode passes on is listed twice
     assert operators["aten::nll_loss_backward"] == 3

@@ -33,7 +33,7 @@ def each(model, b):
 
 
 def penalty(model):
-    return 0.01 * sum(one.square().sum() for one in model.parameters())
+    return 0.01 * sum(weight.square().sum() for weight in model.parameters())
 
 
 def kept(b):
@@ -141,7 +141,7 @@ SEPARABLE_BY_VALUES = {
 
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize(
-    "name", [*SEPARABLE, *(pytest.param(one, marks=needs_values) for one in SEPARABLE_BY_VALUES)]
+    "name", [*SEPARABLE, *(pytest.param(name, marks=needs_values) for name in SEPARABLE_BY_VALUES)]
 )
 def test_ordinary_losses_split_and_match(name, size):
     size = max(size, 2 * (name == "squeezed"))
@@ -224,7 +224,7 @@ COUPLED_BY_VALUES = {
 
 
 @pytest.mark.parametrize(
-    "name", [*COUPLED, *(pytest.param(one, marks=needs_values) for one in COUPLED_BY_VALUES)]
+    "name", [*COUPLED, *(pytest.param(name, marks=needs_values) for name in COUPLED_BY_VALUES)]
 )
 def test_coupled_losses_run_whole_and_say_why(name):
     loss_of, reason = (COUPLED | COUPLED_BY_VALUES)[name]
@@ -256,7 +256,7 @@ def test_a_term_that_starts_to_couple_is_noticed_at_once():
         return classify(model, b) + (contrastive(model, b) if b["step"] >= 3 else 0)
 
     results = train_both(mlp(6, 7, 5), batches, loss_of, policy=at_most(4))
-    assert [len(one.pieces) for one in results] == [3, 3, 3, 1, 1, 1]
+    assert [len(result.pieces) for result in results] == [3, 3, 3, 1, 1, 1]
 
 
 def test_changes_of_reduction_weights_and_coefficients_are_followed():
@@ -275,7 +275,9 @@ def test_changes_of_reduction_weights_and_coefficients_are_followed():
         return loss + 0.1 * step * each(model, b).sum()
 
     results = train_both(mlp(6, 7, 5), batches, loss_of, policy=at_most(4))
-    assert all(one.pieces == [4, 4, 3] for one in results), [one.note for one in results]
+    assert all(result.pieces == [4, 4, 3] for result in results), [
+        result.note for result in results
+    ]
 
 
 def test_a_change_of_which_tensor_holds_the_targets_is_followed():
@@ -294,7 +296,7 @@ def test_a_batch_with_no_targets_gives_what_torch_gives(weight):
     with vramgov.Governor(model, sgd(model), policy=at_most(4)) as governor:
         result = governor.step(batch, lambda b: F.cross_entropy(model(b["x"]), b["y"], weight))
     assert (result.pieces, bool(result.loss.isnan())) == ([4, 4, 3], True)
-    assert not any(one.grad.any() for one in model.parameters())
+    assert not any(weight.grad.any() for weight in model.parameters())
 
 
 @needs_values
@@ -307,7 +309,7 @@ def test_a_branch_that_one_sample_triggers_is_taken_for_all(row):
     batches = [table(classes=4) for _ in range(3)]
     batches[1]["y"][row] = 4
     results = train_both(mlp(6, 7, 5), batches, loss_of, policy=at_most(3))
-    assert [len(one.pieces) for one in results] == [4, 4, 4]
+    assert [len(result.pieces) for result in results] == [4, 4, 4]
 
 
 def test_opting_in_gives_ghost_batch_norm():

@@ -231,7 +231,7 @@ def test_padding_that_matters_is_kept(name):
     batches = [padded_tokens(LENGTHS, 128)] * 2
     assert "trimmed" in train_both(Bag().double(), batches, masked_mean)[-1].note
     results = train_both(Bag().double(), batches, PADDING_MATTERS[name])
-    assert [one.pieces for one in results] == [[len(LENGTHS)]] * 2
+    assert [result.pieces for result in results] == [[len(LENGTHS)]] * 2
 
 
 @needs_values
@@ -243,7 +243,7 @@ def test_padding_that_starts_to_matter_is_noticed_at_once():
         return masked_mean(model, b) + leak
 
     results = train_both(Bag().double(), batches, loss_of)
-    assert ["trimmed" in one.note for one in results] == [True, True, False, False]
+    assert ["trimmed" in result.note for result in results] == [True, True, False, False]
 
 
 def test_real_tokens_that_look_like_padding_are_kept():
@@ -265,7 +265,7 @@ def test_splits_follow_from_shapes_alone():
         model = hf.BertForMaskedLM(hf.BertConfig(**SMALL)).to(DEVICE).train()  # with dropout
         with vramgov.Governor(model, torch.optim.AdamW(model.parameters())) as governor:
             results = [governor.step(batch, lambda b: model(**b).loss) for batch in batches]
-        return [(one.pieces, float(one.loss) if DEVICE == "cpu" else 0) for one in results]
+        return [(result.pieces, float(result.loss) if DEVICE == "cpu" else 0) for result in results]
 
     first = run()
     assert first == run()

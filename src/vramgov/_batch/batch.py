@@ -189,7 +189,7 @@ def map_leaves(function: Callable[[Tensor], Tensor], leaves: Sequence[Any]) -> l
 
 def _lists(leaf: Any, samples: int) -> bool:
     if isinstance(leaf, np.ndarray):
-        return leaf.shape[:1] == (samples,)
+        return leaf.ndim > 0 and len(leaf) == samples
     return isinstance(leaf, list | tuple) and _may_list_samples(leaf) and len(leaf) == samples
 
 

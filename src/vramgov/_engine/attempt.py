@@ -78,7 +78,7 @@ class _WouldHaveEffect(BaseException):
 
 
 @dataclass(frozen=True)
-class Trainee:
+class Runtime:
     """A model on its device, with all that its passes go through."""
 
     device: torch.device
@@ -93,11 +93,11 @@ class Trainee:
 
 
 class Attempt:
-    def __init__(self, trainee: Trainee, request: Request, snapshot: Snapshot) -> None:
-        self._trainee, self._request, self._snapshot = trainee, request, snapshot
+    def __init__(self, runtime: Runtime, request: Request, snapshot: Snapshot) -> None:
+        self._runtime, self._request, self._snapshot = runtime, request, snapshot
         self._workload, self._policy = request.workload, request.workload.policy
-        self._memory, self._gradients = trainee.memory, trainee.gradients
-        self._parallel, self._trains = trainee.parallel, request.function.trains
+        self._memory, self._gradients = runtime.memory, runtime.gradients
+        self._parallel, self._trains = runtime.parallel, request.function.trains
         self._phase, self._samples, self._shape = "start of the step", 0, _NO_SHAPE
         self._made: tuple[Returned, list[int], bool] | None = None
         self._micro_batches: MicroBatches | None = None
@@ -119,7 +119,7 @@ class Attempt:
         optimizer lacks memory after a call that cannot be repeated: then run it again."""
         result: Result
         try:
-            with self._trainee.limit.scope(room.on_device_bytes):
+            with self._runtime.limit.scope(room.on_device_bytes):
                 if self._made:
                     self._allow_spill()
                 else:
@@ -131,7 +131,7 @@ class Attempt:
                         self._made = self._run_micro_batches(plan, should_start_again)
                 return self._finish(*self._made, room.now_bytes)
         except Lack as lack:
-            self._trainee.oom_reporter.examine(None, "optimizer step")
+            self._runtime.oom_reporter.examine(None, "optimizer step")
             result = OptimizerLacks(lack.needed_bytes)
             if self.effect:
                 return result
@@ -149,7 +149,7 @@ class Attempt:
                 with suppress(Exception):  # after a device fault, nothing works on that device
                     self.undo()
                 raise
-            self._trainee.oom_reporter.examine(error, self._phase, self._samples)
+            self._runtime.oom_reporter.examine(error, self._phase, self._samples)
             release_frames(error)
             result = RanOut(self._shape, usage, self._phase, self._samples)
         self.undo()
@@ -160,7 +160,7 @@ class Attempt:
     def undo(self) -> None:
         self._made = None
         self._parallel.abandon()
-        self._trainee.savings.discard_attempt()
+        self._runtime.savings.discard_attempt()
         if self._trains:
             self._gradients.clear()
         if not self._workload.writes_batch and self._has_written_batch():
@@ -177,7 +177,7 @@ class Attempt:
         function, snapshot = self._request.function, self._snapshot
         try:
             with (
-                self._trainee.limit.scope(limit_bytes),
+                self._runtime.limit.scope(limit_bytes),
                 self._parallel.apart(),
                 _torch.suspended_hooks(self._gradients.parameters),
                 _torch.without_cuda_graphs(),
@@ -267,7 +267,7 @@ class Attempt:
         return dataclasses.replace(function, function=guarded)
 
     def _prepare(self, plan: _core.Plan, axes: list[Axis]) -> MicroBatches:
-        request, parallel, executor = self._request, self._parallel, self._trainee.savings.executor
+        request, parallel, executor = self._request, self._parallel, self._runtime.savings.executor
         cuts = _cuts_of(plan, axes)
         largest = max(cuts, key=lambda cut: len(cut.rows))
         self._enter("forward pass", len(largest.rows), self._elements(largest))
@@ -278,13 +278,13 @@ class Attempt:
         micro_batches = self._workload.splitter.prepare(
             tracer, request.batch, cuts, axes if plan.order else [], hashes
         )
-        if executor and not executor.passes.blocks.isdisjoint(micro_batches.recipe.watched_modules):
+        if executor and not executor.passes.blocks.isdisjoint(micro_batches.spec.watched_modules):
             raise Refusal("a block that may be recomputed depends on the whole batch")
         return micro_batches
 
     def _run_whole(self) -> Returned:
         request, workload, snapshot = self._request, self._workload, self._snapshot
-        batch, executor = request.batch, self._trainee.savings.executor
+        batch, executor = request.batch, self._runtime.savings.executor
         if executor:
             executor.expect_micro_batches(False)
         # Savings move the weights, whose addresses a graph has recorded.
@@ -325,7 +325,7 @@ class Attempt:
         micro_batches, self._micro_batches = self._micro_batches, None
         assert micro_batches is not None
         micro_batches.guard_with(parallel.guard)
-        cuts, executor = micro_batches.cuts, self._trainee.savings.executor
+        cuts, executor = micro_batches.cuts, self._runtime.savings.executor
         passes = max(len(cuts), parallel.opening.passes)
         widens = self._trains and passes > _core.PIECES_PER_WIDE_SUM
         mover = executor.mover if executor else None
@@ -336,12 +336,12 @@ class Attempt:
         with _torch.without_cuda_graphs():
             micro_batches.count(self._enter_micro_batch, passes)
             for part in micro_batches.each(passes):
-                self._enter_micro_batch(part, accumulating=part.index > 0)
+                self._enter_micro_batch(part, accumulating=part.nth > 0)
                 loss, weight, _ = micro_batches.forward(part)
                 if loss is not None:
-                    if part.index == passes - 1:
+                    if part.nth == passes - 1:
                         parallel.before_last_backward(not (widens or has_hooks or executor))
-                    is_muted = part.index >= len(cuts)
+                    is_muted = part.nth >= len(cuts)
                     with (
                         gradients.muted() if is_muted else _UNWATCHED,
                         _torch.suspended_hooks(hooked),
@@ -349,7 +349,7 @@ class Attempt:
                         self._backward(loss, 1.0 if is_muted else weight)
                     loss = None
                 self._measure()
-                done = part.index + 1
+                done = part.nth + 1
                 if widens and done % _core.PIECES_PER_WIDE_SUM == 0:
                     gradients.widen(mover)
                 if done % _MICRO_BATCHES_PER_READING == 0 and should_start_again(passes - done):
@@ -367,7 +367,7 @@ class Attempt:
     ) -> Succeeded:
         update, grad_norm = self._request.update, None
         if update is not None and returned.loss is not None:
-            if self._trainee.device.type == "cuda" and max(pieces) > 1:
+            if self._runtime.device.type == "cuda" and max(pieces) > 1:
                 self._phase = "optimizer step"  # smaller micro-batches may leave it fewer fragments
                 self._restart_peak()
             else:
@@ -377,7 +377,7 @@ class Attempt:
                 grad_norm = update.clip()
         self._parallel.conclude()
         self._restart_peak()
-        self._request.batch.write_back(self._written, returned.entries, self._trainee.device)
+        self._request.batch.write_back(self._written, returned.entries, self._runtime.device)
         return Succeeded(returned, pieces, is_trimmed, grad_norm)
 
     def _place(self, batch: Batch) -> list[Any]:
@@ -413,11 +413,11 @@ class Attempt:
             self._allow_spill()
 
     def _allow_spill(self) -> None:
-        limit, folder = self._trainee.limit, self._trainee.spill_dir
+        limit, folder = self._runtime.limit, self._runtime.spill_dir
         limit.allow_spill(limit.spill_room_bytes(folder), folder)
 
     def _backward(self, loss: Tensor, weight: float | Tensor) -> None:
-        trainee, workload = self._trainee, self._workload
+        runtime, workload = self._runtime, self._workload
         self._phase = "backward pass"
         if workload.leaves_found_at != workload.scanned_at:
             self._gradients.find_foreign(loss)
@@ -425,11 +425,11 @@ class Attempt:
         self._gradients.before_backward()
         if self._request.loss_weight != 1:
             weight = weight * self._request.loss_weight
-        if trainee.scaler is not None:
+        if runtime.scaler is not None:
             is_whole = not isinstance(weight, Tensor) and weight == 1
-            loss, weight = trainee.scaler.scale(loss if is_whole else loss * weight), 1.0
+            loss, weight = runtime.scaler.scale(loss if is_whole else loss * weight), 1.0
         # The host waits for offloaded gradients, and must not keep kernels from being launched.
-        executor = trainee.savings.executor
+        executor = runtime.savings.executor
         with_threads = bool(executor and executor.mover.on_gpu and executor.has_weights_away)
         with _torch.without_autocast(), interruptible():
             _torch.weighted_backward(loss, weight, with_threads)

@@ -30,12 +30,12 @@ from .._telemetry.oom_report.reporter import OomReporter
 from .._telemetry.telemetry import Telemetry
 from ..policy import Size, read_budget
 from .accumulated import Accumulated, deliver
-from .attempt import Trainee
+from .attempt import Runtime
 from .budget import Budget
 from .gradients import Gradients
 from .options import Options
 from .placement import Placement
-from .retry_loop import Outcome, RetryLoop, Surroundings
+from .retry_loop import LoopContext, Outcome, RetryLoop
 from .spill import SpillMover, lasting_tensors
 from .update import HalfUpdated, Update
 from .workload import Request, Workload
@@ -84,7 +84,7 @@ class GradientEngine:
         #: Waits for a checkpoint that is being copied, and says whether there was one.
         self.await_save: Callable[[], bool] = bool
         self._oom_reporter = OomReporter(self.model, optimizer, device, memory)
-        self._trainee = Trainee(
+        self._runtime = Runtime(
             device,
             memory,
             limit,
@@ -117,7 +117,7 @@ class GradientEngine:
 
     def new_update(self, optimizer: Optimizer, max_grad_norm: float | None) -> Update:
         parts = self.gradients, self.savings, self.memory, self.device
-        return Update(optimizer, self._trainee.scaler, max_grad_norm, *parts)
+        return Update(optimizer, self._runtime.scaler, max_grad_norm, *parts)
 
     def set_budget(self, value: Size | None) -> None:
         budget = read_budget(value)
@@ -210,7 +210,7 @@ class GradientEngine:
         workload = self._workload_of(identity or _identity_of(function), trains, batch)
         request = Request(batch, call, workload, update, loss_weight, roots)
         never = 'the governor has split="never".' if self._options.split == "never" else ""
-        around = Surroundings(
+        context = LoopContext(
             self.budget,
             self.telemetry,
             self.accumulated,
@@ -218,7 +218,7 @@ class GradientEngine:
             self.await_save,
             never,
         )
-        loop = RetryLoop(self._trainee, around, request)
+        loop = RetryLoop(self._runtime, context, request)
         if update is None:
             return self.parallel.run(loop.run, False)
 
@@ -304,5 +304,5 @@ class GradientEngine:
 
 def _identity_of(function: Any) -> Hashable:
     inner = getattr(function, "func", function)  # a partial is made anew for each step
-    identity: Hashable = getattr(inner, "__code__", type(inner))
+    identity: Hashable = getattr(inner, "__code__", None) or inner.__class__
     return identity

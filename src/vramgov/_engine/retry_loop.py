@@ -22,7 +22,7 @@ from .._split.tracer import Tracer
 from .._state import Snapshot
 from .._telemetry.telemetry import Telemetry
 from .accumulated import Accumulated
-from .attempt import Attempt, OptimizerLacks, RanOut, Refused, Succeeded, Trainee
+from .attempt import Attempt, OptimizerLacks, RanOut, Refused, Runtime, Succeeded
 from .budget import Budget
 from .workload import Request
 
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     foreign_gradients: Mapping[Tensor, Tensor] = MappingProxyType({})
 
 
-class Surroundings(NamedTuple):
+class LoopContext(NamedTuple):
     """What the remedies act on, beside the model."""
 
     budget: Budget
@@ -56,10 +56,10 @@ class Surroundings(NamedTuple):
 
 
 class RetryLoop:
-    def __init__(self, trainee: Trainee, around: Surroundings, request: Request) -> None:
-        self._trainee, self._around, self._request = trainee, around, request
+    def __init__(self, runtime: Runtime, context: LoopContext, request: Request) -> None:
+        self._runtime, self._context, self._request = runtime, context, request
         self._workload, self._policy = request.workload, request.workload.policy
-        self._obstacle = around.obstacle or request.batch.obstacle
+        self._obstacle = context.obstacle or request.batch.obstacle
         self._snapshot: Snapshot | None = None
         self._attempt: Attempt | None = None  # kept only if its call cannot be repeated
         self._axes: list[Axis] | None = None
@@ -67,16 +67,16 @@ class RetryLoop:
         self._retries = self._peak_bytes = self._spilled_bytes = 0
 
     def run(self) -> Outcome:
-        policy, trainee = self._policy, self._trainee
+        policy, runtime = self._policy, self._runtime
         policy.begin_step()
-        trainee.memory.restart_peak()
+        runtime.memory.restart_peak()
         try:
             while True:
                 try:
                     readings = self._read()
                     order = policy.next(readings)
                     if order.ends_wait:
-                        self._around.telemetry.note(
+                        self._context.telemetry.note(
                             "relief", "There is room again, and the step goes on."
                         )
                     if order.action is Action.REFUSE:
@@ -84,7 +84,7 @@ class RetryLoop:
                     if order.action not in (Action.ATTEMPT, Action.PROFILE):
                         self._apply(order)
                         continue
-                    attempt = self._attempt or Attempt(trainee, self._request, self._taken())
+                    attempt = self._attempt or Attempt(runtime, self._request, self._taken())
                     is_profile = order.action is Action.PROFILE
                     with self._profiling(order) if is_profile else nullcontext():
                         plan, axes = None if is_profile else order.plan, self._axes or []
@@ -107,35 +107,35 @@ class RetryLoop:
             if self._attempt:
                 self._attempt.undo()
         error = DoesNotFit(order.reason)
-        if executor := trainee.savings.executor:
+        if executor := runtime.savings.executor:
             executor.add_host_figures(error)
-        trainee.savings.disengage()
+        runtime.savings.disengage()
         raise error
 
     def _read(self) -> _core.StepReadings:
-        trainee, around = self._trainee, self._around
+        runtime, context = self._runtime, self._context
         try:
             self._taken()  # its copies count as held
         except Exception as error:
             self._note_lack(error)
-        self._room = around.budget.read_room(self._is_first_reading)
+        self._room = context.budget.read_room(self._is_first_reading)
         self._is_first_reading = False
         self._work = self._describe_work()
         return _core.StepReadings(
             self._work,
             self._room,
-            trainee.memory.usage(),
+            runtime.memory.usage(),
             time.monotonic(),
             self._obstacle,
-            around.budget.is_smallest,
-            trainee.savings.executor is not None,
+            context.budget.is_smallest,
+            runtime.savings.executor is not None,
             _torch.has_cuda_graphs(),
-            around.accumulated.on_device_bytes,
+            context.accumulated.on_device_bytes,
         )
 
     def _taken(self) -> Snapshot:
         if self._snapshot is None:
-            self._snapshot = self._around.take_snapshot(self._request)
+            self._snapshot = self._context.take_snapshot(self._request)
         return self._snapshot
 
     def _note_lack(self, error: Exception) -> None:
@@ -147,8 +147,8 @@ class RetryLoop:
         batch, work = self._request.batch, _core.Work()
         work.samples, work.elements_per_sample = batch.samples, batch.elements_per_sample
         work.even_pieces = batch.custom
-        work.on_gpu = self._trainee.device.type == "cuda"
-        self._trainee.gradients.describe(work, self._request.function.trains)
+        work.on_gpu = self._runtime.device.type == "cuda"
+        self._runtime.gradients.describe(work, self._request.function.trains)
         if self._axes is None and self._policy.may_trim and not (self._obstacle or batch.custom):
             self._axes = self._find_axes()
         if self._axes:
@@ -169,13 +169,13 @@ class RetryLoop:
             return None
 
     def _is_slow(self, micro_batches_left: int) -> bool:
-        if self._trainee.parallel.is_sharded:
+        if self._runtime.parallel.is_sharded:
             return False
-        room = self._around.budget.read_room()
+        room = self._context.budget.read_room()
         return self._policy.should_start_again(self._work, room, micro_batches_left)
 
     def _report(self, attempt: Attempt, result: object, is_trimmed: bool) -> None:
-        policy, trainee = self._policy, self._trainee
+        policy, runtime = self._policy, self._runtime
         self._attempt = attempt if attempt.effect and isinstance(result, OptimizerLacks) else None
         if isinstance(result, Refused):
             self._note_refusal(result.reason, result.samples, is_trimmed)
@@ -185,15 +185,15 @@ class RetryLoop:
         elif isinstance(result, RanOut):
             if not attempt.effect:
                 self._note_retry(result.phase, result.samples)
-            policy.ran_out(result.shape, result.usage, result.phase, trainee.gradients.are_spare)
-            if trainee.device.type == "cuda":
-                trainee.memory.release_cache()  # blocks of other sizes would fragment the next
+            policy.ran_out(result.shape, result.usage, result.phase, runtime.gradients.are_spare)
+            if runtime.device.type == "cuda":
+                runtime.memory.release_cache()  # blocks of other sizes would fragment the next
 
     def _note_retry(self, phase: str, samples: int) -> None:
         self._retries += 1
         of_samples = f" of {samples} sample{'s' * (samples > 1)}" if samples else ""
         text = f"Out of memory in the {phase}{of_samples}; trying again."
-        self._around.telemetry.note("retry", text, phase=phase, samples=samples or None)
+        self._context.telemetry.note("retry", text, phase=phase, samples=samples or None)
 
     def _note_refusal(self, reason: str, samples: int, is_trimmed: bool) -> None:
         opt_in = (
@@ -207,7 +207,7 @@ class RetryLoop:
 
     def _outcome(self, result: Succeeded) -> Outcome:
         returned, pieces, is_trimmed, grad_norm = result
-        obstacle = self._policy.obstacle or self._trainee.parallel.opening.obstacle
+        obstacle = self._policy.obstacle or self._runtime.parallel.opening.obstacle
         if len(pieces) > 1 or is_trimmed:
             how = "split and trimmed" if is_trimmed else "split"
             note, obstacle = f"{how}, {self._workload.splitter.evidence}", ""
@@ -217,14 +217,14 @@ class RetryLoop:
         return Outcome(*returned[:2], pieces, *figures, grad_norm, is_trimmed, obstacle, note)
 
     def _apply(self, order: _core.Order) -> None:
-        trainee, around, policy = self._trainee, self._around, self._policy
+        runtime, context, policy = self._runtime, self._context, self._policy
         match order.action:
             case Action.RELEASE_CACHE:
-                trainee.memory.release_cache()
+                runtime.memory.release_cache()
             case Action.FREE_CUDA_GRAPHS:
                 self._free_cuda_graphs()
             case Action.DROP_GRADIENTS:
-                trainee.gradients.release()
+                runtime.gradients.release()
             case Action.COLLECT_GARBAGE:
                 gc.collect()
             case Action.ANALYSE:
@@ -232,36 +232,36 @@ class RetryLoop:
             case Action.PLAN_SAVINGS:
                 policy.planned(self._plan_savings(order.room_bytes))
             case Action.TIGHTEN_SAVINGS:
-                policy.tightened(trainee.savings.tighten(self._workload.savings))
+                policy.tightened(runtime.savings.tighten(self._workload.savings))
             case Action.OFFLOAD:
-                trainee.savings.leave_device(self._workload.savings)
+                runtime.savings.leave_device(self._workload.savings)
             case Action.WAIT:
                 self._wait(order)
             case Action.PARK_GRADIENTS:
-                around.accumulated.park()
+                context.accumulated.park()
             case Action.AWAIT_SAVE:
-                policy.freed(around.await_save())
+                policy.freed(context.await_save())
             case Action.TAKE_BACK_BUDGET:
-                policy.freed(around.telemetry.take_back())
+                policy.freed(context.telemetry.take_back())
 
     def _free_cuda_graphs(self) -> None:
         """Their pool keeps all that it has ever taken, and only they can use it."""
-        self._trainee.gradients.release()
+        self._runtime.gradients.release()
         _torch.free_cuda_graphs()
         gc.collect()
-        self._trainee.memory.release_cache()
+        self._runtime.memory.release_cache()
         self._workload.may_use_cuda_graphs = False
         log.warning("Memory is short, so torch.compile starts again, without CUDA graphs.")
 
     def _wait(self, order: _core.Order) -> None:
-        telemetry = self._around.telemetry
+        telemetry = self._context.telemetry
         if order.starts_wait:
             telemetry.note("wait", f"Waiting for memory: {order.reason}.", logging.WARNING)
-            self._trainee.memory.release_cache()
+            self._runtime.memory.release_cache()
         if self._attempt is None:
             self._snapshot = None  # other threads go on meanwhile
         telemetry.wait(self._room)
-        self._trainee.parallel.while_waiting(self._policy.controller, order.wait_seconds)
+        self._runtime.parallel.while_waiting(self._policy.controller, order.wait_seconds)
         with interruptible():
             time.sleep(order.wait_seconds)
 
@@ -270,8 +270,8 @@ class RetryLoop:
         if batch.samples == 1:
             return
         try:
-            tracer = Tracer(self._request.function, self._taken(), self._trainee.parallel.apart)
-            with self._trainee.limit.scope(self._room.on_device_bytes):
+            tracer = Tracer(self._request.function, self._taken(), self._runtime.parallel.apart)
+            with self._runtime.limit.scope(self._room.on_device_bytes):
                 self._workload.splitter.examine(tracer, batch)
             self._policy.may_split()
         except Refusal as refusal:
@@ -285,17 +285,17 @@ class RetryLoop:
         return _core.Demand(batch.samples, batch.elements_per_sample, fewest, room_bytes)
 
     def _profiling(self, order: _core.Order) -> Any:
-        return self._trainee.savings.profiling(
+        return self._runtime.savings.profiling(
             self._workload.savings, self._demand(order.room_bytes)
         )
 
     def _plan_savings(self, room_bytes: int) -> Planned:
         """Follows the best plan for the room that there is."""
-        savings, state, policy = self._trainee.savings, self._workload.savings, self._policy
+        savings, state, policy = self._runtime.savings, self._workload.savings, self._policy
         before, was_engaged = state.plan, savings.executor is not None
         demand, aim = (
             self._demand(room_bytes),
-            Aim.least if self._around.budget.is_smallest else Aim.fit,
+            Aim.least if self._context.budget.is_smallest else Aim.fit,
         )
         if savings.needs_profile(state, demand) and policy.claim_profile():
             savings.require_room(self._room.ceiling_bytes)
@@ -304,7 +304,7 @@ class RetryLoop:
             if not policy.is_repeatable:
                 return Planned.NEEDS_REAL_CALL
             # A profile takes long enough for a neighbour to come.
-            demand = self._demand(min(room_bytes, self._around.budget.read_room().now_bytes))
+            demand = self._demand(min(room_bytes, self._context.budget.read_room().now_bytes))
         if state.planner is None:
             return Planned.NOTHING
         if savings.follow(state, demand, aim, even_if_short=not policy.is_repeatable):
@@ -320,11 +320,11 @@ class RetryLoop:
             return False
         part = batch if samples == batch.samples else batch.part(Cut(range(samples), {}))
         try:
-            attempt = Attempt(self._trainee, self._request, self._taken())
+            attempt = Attempt(self._runtime, self._request, self._taken())
         except Exception as error:
             self._note_lack(error)
             return False
-        fits = attempt.fits_with_savings(part, self._around.budget.read_room().now_bytes)
+        fits = attempt.fits_with_savings(part, self._context.budget.read_room().now_bytes)
         if fits is None:
             self._policy.would_have_effect()
         return bool(fits)

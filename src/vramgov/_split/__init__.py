@@ -1,5 +1,5 @@
-"""Shows that a function may be run on pieces of a batch, and runs it so.
+"""Shows that a function may be run on micro-batches, and runs it so.
 
-`trace` records its operators, the core judges them, `check` turns the verdict into a `Recipe` and
-confirms it numerically, and `pieces` follows the recipe under a `Watch`.
+`tracer` records its operators without values, and the core judges them. `analysis` turns the
+verdict into a `SplitSpec`, which `micro_batches` follows.
 """

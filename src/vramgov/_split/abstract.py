@@ -19,7 +19,7 @@ from .._batch.tree import tensors_in
 from .._memory.oom import is_out_of_memory, release_frames
 from .._torch.hollow import HollowTensor, hollow_tensor, restride, result_shapes
 from .callers import Caller
-from .calls import Call, Refusal, View, as_view, is_dropout, view_of
+from .calls import OperatorCall, Refusal, View, as_view, is_dropout, view_of
 from .recorder import Recorder
 from .replay import Program, Tap
 from .trace import Read
@@ -143,7 +143,7 @@ class AbstractRecorder(Recorder):
         if hook is not self._outer_saving_hook and not hook.__module__.startswith("torch."):
             self.refuse(f"a hook{caller} sees what autograd saves, and may mix the samples")
 
-    def _result(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _result(self, call: OperatorCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = call.schema
         if schema.is_view:
             return self._view(call, args, kwargs)
@@ -184,7 +184,7 @@ class AbstractRecorder(Recorder):
                 self.trace.unknown.add(storage)
         return result
 
-    def _taint_of(self, call: Call) -> tuple[int, bool]:
+    def _taint_of(self, call: OperatorCall) -> tuple[int, bool]:
         taint, is_unknown = 0, False
         for item in call.sources():
             if type(item) is View:
@@ -195,10 +195,10 @@ class AbstractRecorder(Recorder):
                 taint, is_unknown = _PICKED, True
         return taint, is_unknown
 
-    def _hollow_result(self, call: Call, shapes: Any, given: dict[str, Any]) -> Any:
+    def _hollow_result(self, call: OperatorCall, shapes: Any, given: dict[str, Any]) -> Any:
         return self._make(call, shapes, iter([given[name] for name in call.schema.returned]))
 
-    def _make(self, call: Call, shape: Any, written: Iterator[Any]) -> Any:
+    def _make(self, call: OperatorCall, shape: Any, written: Iterator[Any]) -> Any:
         if type(shape) in (list, tuple):
             return type(shape)(self._make(call, item, written) for item in shape)
         if type(shape) is not View:
@@ -209,7 +209,7 @@ class AbstractRecorder(Recorder):
             raise Refusal(f"`{call.schema.name}`{call.caller} resizes a tensor")
         return target
 
-    def _view(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _view(self, call: OperatorCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema, source = call.schema, args[0]
         storage = view_of(source).storage
         if schema.written and storage not in self._made:
@@ -228,7 +228,7 @@ class AbstractRecorder(Recorder):
             self.trace.unknown.add(storage)
         return result
 
-    def _picked_shape(self, call: Call, mask: View) -> View:
+    def _picked_shape(self, call: OperatorCall, mask: View) -> View:
         source = as_view(call.arguments["self"])
         rows = PICKED_ROWS + self.trace.samples * bool(self._taints.get(mask.storage, 0) & _BATCH)
         if call.schema.name == "masked_select":
@@ -241,12 +241,13 @@ class AbstractRecorder(Recorder):
             sizes = (*source.sizes[:first], rows, *source.sizes[first + len(mask.sizes) :])
         return View(0, sizes, torch.empty(sizes, device="meta").stride(), 0, source.dtype)
 
-    def _read(self, call: Call) -> Any:
+    def _read(self, call: OperatorCall) -> Any:
         trace = self.trace
         if len(trace.reads) == _MOST_READS:
             raise Refusal(f"Python reads more than {_MOST_READS} values from tensors{call.caller}")
         taint, is_unknown = self._taint_of(call)
         is_forced, vote = bool(taint & (_BATCH | _RANDOM)), None
+        value: Any
         if is_unknown:
             is_forced, (value, vote) = False, self._assume_vote(call)
         elif is_forced and self._answers is not None:
@@ -257,7 +258,7 @@ class AbstractRecorder(Recorder):
         trace.reads.append(Read(call, len(trace.calls), value, is_forced, vote))
         return value
 
-    def _assume_vote(self, read: Call) -> tuple[bool, View]:
+    def _assume_vote(self, read: OperatorCall) -> tuple[bool, View]:
         storage = as_view(read.arguments["self"]).storage
         writers = (
             call for call in reversed(self.trace.calls) if storage in call.written_storages()
@@ -270,7 +271,7 @@ class AbstractRecorder(Recorder):
             )
         return _VOTES[writer.schema.name], as_view(writer.arguments["self"])
 
-    def _evaluate(self, read: Call, has_draws: bool) -> Any:
+    def _evaluate(self, read: OperatorCall, has_draws: bool) -> Any:
         trace = self.trace
         taps = _draw_taps(trace.calls) if has_draws else []
         taps += [Tap(len(trace.calls), item) for item in read.sources()]
@@ -281,7 +282,7 @@ class AbstractRecorder(Recorder):
             return repeat_read(read, values[-len(read.sources()) :])
 
 
-def _draw_taps(calls: Sequence[Call]) -> list[Tap]:
+def _draw_taps(calls: Sequence[OperatorCall]) -> list[Tap]:
     """Of the random draws that can be made beforehand."""
     return [
         Tap(index + 1, call.outputs[0])
@@ -290,14 +291,14 @@ def _draw_taps(calls: Sequence[Call]) -> list[Tap]:
     ]
 
 
-def repeat_read(read: Call, values: list[Tensor]) -> Any:
+def repeat_read(read: OperatorCall, values: list[Tensor]) -> Any:
     if len(values) == 1:
         return values[0].item() if read.schema.name == "_local_scalar_dense" else bool(values[0])
     operands = {"self": values[0].cpu(), "other": values[1].cpu()}
     return read.schema.call(**read.arguments | operands)
 
 
-def _mask_of(call: Call) -> View | None:
+def _mask_of(call: OperatorCall) -> View | None:
     if call.schema.name == "masked_select":
         return as_view(call.arguments["mask"])
     indices = call.arguments["indices"] if call.schema.name == "index" else ()

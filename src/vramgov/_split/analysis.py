@@ -1,4 +1,4 @@
-"""Finds a batch's recipe from abstract runs, and keeps it for batches of the same shapes."""
+"""Finds a batch's spec from abstract runs, and keeps it for batches of the same shapes."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -9,8 +9,8 @@ from .._batch.batch import Batch, Cut
 from .._batch.padding import Axis
 from .._memory.oom import is_out_of_memory, release_frames
 from .calls import Refusal
-from .method import Method, derive, require_same_course
-from .recipe import Recipe, WholeValues
+from .method import Method, derive, require_same_outline
+from .spec import SplitSpec, WholeValues
 from .trace import Trace
 from .tracer import Tracer
 from .trimming import obstacle_to_trimming
@@ -30,42 +30,42 @@ class Analysis:
     """What has been shown of a function. It holds while the function's Python state is the same."""
 
     def __init__(self) -> None:
-        self._recipes: dict[Hashable, list[Recipe]] = {}  # by the batch's shapes
+        self._specs: dict[Hashable, list[SplitSpec]] = {}  # by the batch's shapes
         self._methods: dict[Hashable, Method] = {}
         self._parts: dict[Hashable, tuple[_core.Outline, dict[str, int]]] = {}
         self._obstacles_to_trimming: dict[Hashable, str] = {}
         #: From a few real samples of a function that the user vouches for.
-        self.vouched: Recipe | None = None
+        self.vouched: SplitSpec | None = None
 
     def forget_traces(self) -> None:
-        self._recipes.clear()
+        self._specs.clear()
         self._parts.clear()
 
     def find(
         self, tracer: Tracer, batch: Batch, is_vouched: bool
-    ) -> tuple[Recipe, WholeValues | None]:
-        """The values come only with a recipe that was known."""
+    ) -> tuple[SplitSpec, WholeValues | None]:
+        """The values come only with a spec that was known."""
         snapshot, key = tracer.snapshot, (batch.shapes, is_vouched)
-        recipes = remember(self._recipes, key, self._recipes.get(key, []))
-        for recipe in recipes:
-            if recipe.tensor_digest is None or recipe.tensor_digest == snapshot.tensor_digest:
-                if (whole := recipe.evaluate(batch.tree.leaves)) is not None:
-                    return recipe, whole
+        specs = remember(self._specs, key, self._specs.get(key, []))
+        for spec in specs:
+            if spec.tensor_digest is None or spec.tensor_digest == snapshot.tensor_digest:
+                if (whole := spec.evaluate(batch.tree.leaves)) is not None:
+                    return spec, whole
                 snapshot.restore_generators()
-        recipe = self._make_recipe(tracer, batch, is_vouched)
-        if recipe.program.has_constants:
-            recipe.tensor_digest = snapshot.tensor_digest
-        recipes[:] = [recipe, *recipes[: _BRANCHES_KEPT - 1]]
-        return recipe, None
+        spec = self._make_spec(tracer, batch, is_vouched)
+        if spec.program.has_constants:
+            spec.tensor_digest = snapshot.tensor_digest
+        specs[:] = [spec, *specs[: _BRANCHES_KEPT - 1]]
+        return spec, None
 
-    def recipe_for(self, tracer: Tracer, is_vouched: bool, batch: Batch) -> Recipe:
+    def spec_for(self, tracer: Tracer, is_vouched: bool, batch: Batch) -> SplitSpec:
         """It leaves the generators as the snapshot has them."""
         tracer.snapshot.restore_generators()
-        recipe = self.find(tracer, batch, is_vouched)[0]
+        spec = self.find(tracer, batch, is_vouched)[0]
         tracer.snapshot.restore_generators()
-        return recipe
+        return spec
 
-    def _make_recipe(self, tracer: Tracer, batch: Batch, is_vouched: bool) -> Recipe:
+    def _make_spec(self, tracer: Tracer, batch: Batch, is_vouched: bool) -> SplitSpec:
         trace, traced = _trace_largest(tracer, batch)
         answers = [read.value for read in trace.reads if read.is_forced]
         if answers and (batch.custom or traced is not batch):
@@ -80,48 +80,48 @@ class Analysis:
             method = dataclasses.replace(method, draws=())
         elif method.draws and traced is not batch:
             raise Refusal("the function draws random numbers, and could not be traced whole")
-        return Recipe(method, trace, is_of_batch=traced is batch)
+        return SplitSpec(method, trace, is_of_batch=traced is batch)
 
-    def admit(self, tracer: Tracer, batch: Batch, recipe: Recipe, cut: Cut) -> None:
+    def admit(self, tracer: Tracer, batch: Batch, spec: SplitSpec, cut: Cut) -> None:
         """Python must do with this micro-batch just what it does with the whole."""
         part = batch.part(cut)
-        key = part.shapes, *(read.value for read in recipe.reads)
+        key = part.shapes, *(read.value for read in spec.reads)
         try:
             if key not in self._parts:
-                trace = tracer.abstractly(part, recipe.answers)
+                trace = tracer.abstractly(part, spec.answers)
                 remember(self._parts, key, (trace.outline, trace.changes))
         except Refusal as refusal:
             refusal.samples = part.samples
             raise
         try:
-            whole, powers = (recipe.outline, recipe.changes), recipe.method.number_powers
-            require_same_course(*whole, *self._parts[key], powers, bool(cut.widths))
+            whole, powers = (spec.outline, spec.changes), spec.method.number_powers
+            require_same_outline(*whole, *self._parts[key], powers, bool(cut.widths))
         except Refusal as refusal:
             mismatch = Mismatch(*refusal.args)
             mismatch.samples = part.samples
             raise mismatch from None
-        recipe.admitted[cut.shape] = None
+        spec.admitted[cut.shape] = None
 
     def prove_trimming(
-        self, tracer: Tracer, batch: Batch, recipe: Recipe, axes: list[Axis]
+        self, tracer: Tracer, batch: Batch, spec: SplitSpec, axes: list[Axis]
     ) -> None:
-        if not recipe.may_be_trimmed:
+        if not spec.may_be_trimmed:
             raise Refusal("the function keeps or tests tensors that may have the padded width")
-        values = tuple(read.value for read in recipe.reads)
-        key = recipe.course, values, *(axis.kind for axis in axes)
+        values = tuple(read.value for read in spec.reads)
+        key = spec.api_hash, values, *(axis.kind for axis in axes)
         if key not in self._obstacles_to_trimming:
             obstacle = obstacle_to_trimming(
-                lambda part: tracer.abstractly(part, recipe.answers), batch, axes
+                lambda part: tracer.abstractly(part, spec.answers), batch, axes
             )
             remember(self._obstacles_to_trimming, key, obstacle)
         if obstacle := self._obstacles_to_trimming[key]:
             raise Refusal(obstacle)
 
 
-def whole_values(tracer: Tracer, batch: Batch, recipe: Recipe) -> WholeValues:
+def whole_values(tracer: Tracer, batch: Batch, spec: SplitSpec) -> WholeValues:
     """It leaves the generators as they are after the batch's draws."""
     tracer.snapshot.restore_generators()
-    if (whole := recipe.evaluate(batch.tree.leaves)) is None:
+    if (whole := spec.evaluate(batch.tree.leaves)) is None:
         raise Refusal("Python reads a value that is not the same twice")
     return whole
 

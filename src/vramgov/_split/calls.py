@@ -35,7 +35,7 @@ def view_of(tensor: Tensor) -> View:
 
 
 @dataclass(slots=True)
-class Call:
+class OperatorCall:
     schema: _torch.Schema
     # A View for each tensor, except for small ones from outside the function that are not learned.
     arguments: dict[str, Any]
@@ -97,7 +97,7 @@ def is_dropout(schema: _torch.Schema, caller: Caller) -> bool:
     return has_rate or schema.name == "native_dropout" or caller.is_in_dropout
 
 
-def literal_values(call: Call) -> list[Any] | None:
+def literal_values(call: OperatorCall) -> list[Any] | None:
     """The numbers of a small `torch.tensor(...)`."""
     tensor = call.arguments.get("self")
     if call.schema.name != "lift_fresh" or not isinstance(tensor, Tensor):
@@ -106,7 +106,7 @@ def literal_values(call: Call) -> list[Any] | None:
         return tensor.flatten().tolist()
 
 
-def numbers(call: Call) -> list[float]:
+def numbers(call: OperatorCall) -> list[float]:
     """The Python numbers that a call computes with."""
     values = literal_values(call)
     if values is None or call.outputs[0].sizes:
@@ -114,7 +114,7 @@ def numbers(call: Call) -> list[float]:
     return [float(value) for value in values if type(value) in (int, float)]
 
 
-def counts_up(call: Call) -> bool:
+def counts_up(call: OperatorCall) -> bool:
     """Whether it makes the tensor 0, 1, 2, ..."""
     if call.schema.name == "arange":
         return bool(call.arguments.get("start", 0) == 0 and call.arguments.get("step", 1) == 1)

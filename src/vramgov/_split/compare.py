@@ -12,7 +12,7 @@ from .._memory.oom import is_out_of_memory, release_frames
 from .calls import Refusal
 from .micro_batches import MicroBatches
 from .neutral import Neutral, forward_only
-from .recipe import Recipe
+from .spec import SplitSpec
 from .tracer import Tracer, take_apart
 
 
@@ -25,7 +25,7 @@ class Verdict(Enum):
 
 
 def compare(
-    tracer: Tracer, batch: Batch, recipe_for: Callable[[Batch], Recipe], is_proof: bool
+    tracer: Tracer, batch: Batch, spec_for: Callable[[Batch], SplitSpec], is_proof: bool
 ) -> Verdict:
     """Without gradients, and in float32 at least. If it `is_proof`, no operators support it."""
     verdict = Verdict.NOTHING_SHOWN
@@ -40,7 +40,7 @@ def compare(
         middle = min(sizes[0], part.samples - 1)
         cuts = [Cut(range(middle), {}), Cut(range(middle, part.samples), {})]
         try:
-            return _compare(tracer, part, cuts, recipe_for(part), widens, is_proof)
+            return _compare(tracer, part, cuts, spec_for(part), widens, is_proof)
         except Refusal:
             continue
         except Exception as error:
@@ -52,19 +52,19 @@ def compare(
 
 
 def _compare(
-    tracer: Tracer, batch: Batch, cuts: list[Cut], recipe: Recipe, widens: bool, is_proof: bool
+    tracer: Tracer, batch: Batch, cuts: list[Cut], spec: SplitSpec, widens: bool, is_proof: bool
 ) -> Verdict:
     function = tracer.function
     with tracer.undone(batch), Neutral(widens), forward_only():
         placed = map_leaves(Tensor.clone, function.place(batch.tree.leaves))
         returned = function.call(batch.tree, placed)
-        written = [placed[leaf] for leaf in recipe.written_leaves]
+        written = [placed[leaf] for leaf in spec.written_leaves]
         expected = [tensor.detach() for tensor in take_apart(returned, written)[1]]
         del returned, placed
     with tracer.undone(batch), Neutral(widens), forward_only():
-        if (whole := recipe.evaluate(batch.tree.leaves)) is None:
+        if (whole := spec.evaluate(batch.tree.leaves)) is None:
             return Verdict.NOTHING_SHOWN
-        micro_batches = MicroBatches(function, tracer.snapshot, batch, cuts, recipe, whole)
+        micro_batches = MicroBatches(function, tracer.snapshot, batch, cuts, spec, whole)
         micro_batches.count(lambda _: None)
         for part in micro_batches.each():
             micro_batches.forward(part)
@@ -77,12 +77,12 @@ def _compare(
     if [tensor.shape for tensor in expected] != [tensor.shape for tensor in actual]:
         return Verdict.DIFFERENT
 
-    epsilon = recipe.epsilon if widens else max(recipe.epsilon, *map(_epsilon, expected))
+    epsilon = spec.epsilon if widens else max(spec.epsilon, *map(_epsilon, expected))
     tolerance = _core.rounding_tolerance(epsilon, is_proof)
     for index, (left, right) in enumerate(zip(expected, actual, strict=True)):
         # Rounding can flip a prediction, and with it a count. The operators vouch for those.
         is_smooth = left.is_floating_point() and (
-            recipe.method.output_axes[index] >= 0 or (function.trains and index == 0)
+            spec.method.output_axes[index] >= 0 or (function.trains and index == 0)
         )
         if is_smooth or is_proof:
             left, right = (tensor.double().nan_to_num(0, 0, 0) for tensor in (left, right))

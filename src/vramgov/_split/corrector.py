@@ -17,7 +17,7 @@ from .._core import SiteKind
 from .._memory.transfers import to_device
 from .callers import find_caller
 from .calls import Refusal
-from .recipe import Recipe, Role, Stop, Switch, WholeValues
+from .spec import Role, SplitSpec, Stop, Switch, WholeValues
 
 
 class Corrector:
@@ -25,17 +25,17 @@ class Corrector:
 
     def __init__(
         self,
-        recipe: Recipe,
+        spec: SplitSpec,
         whole: WholeValues,
         totals: dict[int, Tensor],
         cut: Cut,
         share: float,
         hashes: bool,
     ) -> None:
-        self._recipe, self._whole, self._totals = recipe, whole, totals
+        self._spec, self._whole, self._totals = spec, whole, totals
         self._cut, self._share = cut, share
         self._hasher = names_hasher() if hashes else None
-        self._stops = recipe.stops.copy()
+        self._stops = spec.stops.copy()
         self._met: Counter[tuple[int, Hashable]] = Counter()
         self._unscaled: list[tuple[Tensor, float | Tensor]] = []
         self._exits = ExitStack()
@@ -48,18 +48,18 @@ class Corrector:
         return not self._stops
 
     def __enter__(self) -> None:
-        recipe, exits = self._recipe, self._exits
-        if recipe.stops:
+        spec, exits = self._spec, self._exits
+        if spec.stops:
             self._entry = sys._getframe(1)
             mode = _torch.BottomMode(self._dispatch)
             exits.callback(vars(self).pop, "_entry")
             exits.callback(mode.set_active, False)
-            if recipe.runs_uncompiled:
+            if spec.runs_uncompiled:
                 exits.enter_context(torch.compiler.set_stance("force_eager"))
-            for switch in recipe.switches:
+            for switch in spec.switches:
                 hook = _switch_hook(switch, mode.set_active)
                 exits.enter_context(switch.module.register_forward_hook(hook, prepend=True))
-            mode.set_active(recipe.starts_on)
+            mode.set_active(spec.starts_on)
         if self._hasher:
             self._hasher.start()
 
@@ -75,29 +75,29 @@ class Corrector:
         if self._unscaled:
             self._scale_gradients()
         stop = None
-        if id(schema.op) in self._recipe.stop_operators:
+        if id(schema.op) in self._spec.stop_operators:
             place = id(schema.op), find_caller(self._entry).place
             stop = self._stops.pop((place, self._met[place]), None)
             self._met[place] += 1
         if stop is None:
             return schema.call(*args, **kwargs)
         if stop.role is Role.READ:
-            return self._recipe.reads[stop.index].value
+            return self._spec.reads[stop.nth].value
         if stop.role is Role.DRAW:
             return self._draw(stop, schema, args, kwargs)
         result = schema.call(*args, **kwargs)
         if stop.role is Role.VOTE:
-            self.has_other_vote |= result != self._recipe.reads[stop.index].value
+            self.has_other_vote |= result != self._spec.reads[stop.nth].value
             if self.has_other_vote:
-                caller = self._recipe.reads[stop.index].call.caller
+                caller = self._spec.reads[stop.nth].call.caller
                 raise Refusal(f"Python branches{caller} on a value of the whole batch")
             return result
-        return self._correct(stop.index, self._recipe.method.sites[stop.index][1], args[0], result)
+        return self._correct(stop.nth, self._spec.method.sites[stop.nth][1], args[0], result)
 
     def _draw(
         self, stop: Stop, schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor:
-        part, axis = self._whole.draws[stop.index], self._recipe.method.draws[stop.index][1]
+        part, axis = self._whole.draws[stop.nth], self._spec.method.draws[stop.nth][1]
         if axis >= 0:
             rows = to_device(torch.tensor(self._cut.rows, device="cpu"), part.device)
             part = part.index_select(axis, rows)

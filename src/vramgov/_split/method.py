@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .calls import Call, Refusal, is_dropout
+from .calls import OperatorCall, Refusal, is_dropout
 from .trace import Trace
 
 # One of a trace's calls: the call of the Python API, the operator, and how many such came before.
@@ -48,7 +48,7 @@ def derive(large: Trace, small: Trace, trains: bool, is_vouched: bool) -> Method
     powers: list[int] = []
     if not is_vouched:
         powers = _core.number_powers(large.outline, small.outline)
-        require_same_course(large.outline, large.changes, small.outline, small.changes, powers)
+        require_same_outline(large.outline, large.changes, small.outline, small.changes, powers)
         _require_joinable(large, small)
     places = anchors(large)
     pairs = zip(large.operator_calls, small.operator_calls, strict=True)
@@ -79,7 +79,7 @@ def mean_of_samples(large: Trace, small: Trace) -> Method:
     return Method(output_axes=tuple(axes))
 
 
-def require_same_course(
+def require_same_outline(
     whole: _core.Outline,
     whole_changes: dict[str, int],
     part: _core.Outline,
@@ -130,7 +130,7 @@ def _axis_of_draw(
     raise _refusal_of(call, "draws random numbers that a micro-batch cannot be given its part of")
 
 
-def _refusal_of(call: Call, reason: str) -> Refusal:
+def _refusal_of(call: OperatorCall, reason: str) -> Refusal:
     return Refusal(f"`{call.schema.name}`{call.caller} {reason}")
 
 

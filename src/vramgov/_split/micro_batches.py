@@ -16,7 +16,7 @@ from .corrector import Corrector
 from .function import BatchFunction, Returned
 from .neutral import forward_only
 from .outputs import Outputs
-from .recipe import Recipe, WholeValues
+from .spec import SplitSpec, WholeValues
 from .tracer import failure_on, raise_if_not_the_functions
 
 
@@ -25,7 +25,7 @@ class Stale(Exception):
 
 
 class MicroBatch(NamedTuple):
-    index: int  # type: ignore[assignment]
+    nth: int
     cut: Cut
     tree: Tree
     leaves: list[Any]
@@ -38,22 +38,22 @@ class MicroBatches:
         snapshot: Snapshot,
         batch: Batch,
         cuts: Sequence[Cut],
-        recipe: Recipe,
+        spec: SplitSpec,
         whole: WholeValues,
         is_approximate: bool = False,
         hashes: bool = False,
     ) -> None:
         """If it `hashes`, it compares the names of the operators with those of earlier steps."""
         self._function, self._snapshot, self._batch = function, snapshot, batch
-        self.cuts, self.recipe, self._whole = cuts, recipe, whole
+        self.cuts, self.spec, self._whole = cuts, spec, whole
         self._is_approximate, self._hashes = is_approximate, hashes
-        self._outputs = Outputs(recipe, batch.samples)
+        self._outputs = Outputs(spec, batch.samples)
         self._has_run = False
         self._totals: dict[int, Tensor] = {}
         self._weights: Sequence[float | Tensor] = [
-            1.0 if recipe.method.adds_up else len(cut.rows) / batch.samples for cut in cuts
+            1.0 if spec.method.adds_up else len(cut.rows) / batch.samples for cut in cuts
         ]
-        if recipe.weighs_by_targets and whole.counts:
+        if spec.weighs_by_targets and whole.counts:
             self._weights = _shares_of_targets(whole.counts[0], cuts)
         elif whole.counts:
             counts = whole.counts.items()
@@ -76,20 +76,20 @@ class MicroBatches:
 
     @property
     def counting_rounds(self) -> int:
-        return self.recipe.method.count_depth if self._whole.counts is None else 0
+        return self.spec.method.count_depth if self._whole.counts is None else 0
 
     def count(self, on_start: Callable[[MicroBatch], None], at_least: int = 0) -> None:
         """Takes the counts that need the model, in passes without gradients."""
         if self._whole.counts is not None:
             return
         generators = self._snapshot.generator_state()
-        for _ in range(self.recipe.method.count_depth):
+        for _ in range(self.spec.method.count_depth):
             sums: dict[int, Tensor] = {}
             for part in self.each(at_least):
                 on_start(part)
                 with forward_only():
                     counts = self.forward(part, is_counting=True)[2]
-                for site, count in counts.items() if part.index < len(self.cuts) else ():
+                for site, count in counts.items() if part.nth < len(self.cuts) else ():
                     sums[site] = sums.get(site, 0) + count
             self._totals = sums
             self._snapshot.restore(generators=False)
@@ -100,16 +100,16 @@ class MicroBatches:
         self, part: MicroBatch, is_counting: bool = False
     ) -> tuple[Tensor | None, float | Tensor, dict[int, Tensor]]:
         """Gives its loss, the weight of that in the whole batch's, and its counts."""
-        recipe, cut, is_extra = self.recipe, part.cut, part.index >= len(self.cuts)
+        spec, cut, is_extra = self.spec, part.cut, part.nth >= len(self.cuts)
         if self._has_run and (is_extra or not self._is_approximate):
             self._snapshot.restore(generators=False)  # so that a step changes the state once
         self._has_run = True
         placed = self._function.place(part.leaves)
-        if recipe.written_leaves:
+        if spec.written_leaves:
             placed = map_leaves(Tensor.clone, placed)
         share = len(cut.rows) / self._batch.samples
         hashes = self._hashes and not is_counting
-        corrector = Corrector(recipe, self._whole, self._totals, cut, share, hashes)
+        corrector = Corrector(spec, self._whole, self._totals, cut, share, hashes)
         try:
             try:
                 returned = self._function.call(part.tree, placed, corrector)
@@ -123,9 +123,9 @@ class MicroBatches:
                 raise Refusal("the function reduces some micro-batches in other ways than others")
             if hashes:
                 self._compare_names(cut, corrector.names_hash)
-            weight = 0.0 if is_extra else self._weights[part.index]
+            weight = 0.0 if is_extra else self._weights[part.nth]
             if not (is_counting or is_extra):
-                written = [placed[leaf] for leaf in recipe.written_leaves]
+                written = [placed[leaf] for leaf in spec.written_leaves]
                 self._outputs.add(returned, written, cut.rows, weight)
         except Refusal as refusal:
             refusal.samples = len(cut.rows)
@@ -133,15 +133,15 @@ class MicroBatches:
         return returned.loss, weight, corrector.counts
 
     def _compare_names(self, cut: Cut, names_hash: int | None) -> None:
-        known = self.recipe.admitted.get(cut.shape)
+        known = self.spec.admitted.get(cut.shape)
         if known is not None and known != names_hash:
             raise Stale
-        self.recipe.admitted[cut.shape] = names_hash
+        self.spec.admitted[cut.shape] = names_hash
 
     def result(self) -> tuple[Returned, dict[int, Tensor]]:
         """With the new values of the batch's tensors that the function has written to."""
         returned, written = self._outputs.result()
-        return returned, dict(zip(self.recipe.written_leaves, written, strict=True))
+        return returned, dict(zip(self.spec.written_leaves, written, strict=True))
 
 
 def _shares_of_targets(counted: Tensor, cuts: Sequence[Cut]) -> Sequence[float | Tensor]:

@@ -11,26 +11,26 @@ from .._batch.tree import Tree
 from .._memory.transfers import to_device
 from .calls import Refusal
 from .function import Returned
-from .recipe import Recipe
+from .spec import SplitSpec
 from .tracer import take_apart
 
 
 class Outputs:
-    def __init__(self, recipe: Recipe, samples: int) -> None:
-        self._recipe, self._samples = recipe, samples
+    def __init__(self, spec: SplitSpec, samples: int) -> None:
+        self._spec, self._samples = spec, samples
         self._joined: list[Tensor] = []
         # Python's own values are those of the whole batch's trace, if there is one.
-        self._template: Tree | None = recipe.template if recipe.is_of_batch else None
+        self._template: Tree | None = spec.template if spec.is_of_batch else None
 
     def add(
         self, returned: Returned, written: list[Tensor], rows: Sequence[int], weight: float | Tensor
     ) -> None:
         tree, tensors = take_apart(returned, written)
         tensors = [tensor.detach() for tensor in tensors]
-        axes = self._recipe.method.output_axes
+        axes = self._spec.method.output_axes
         if len(tensors) != len(axes):
             raise Refusal("the function returns other values for other samples")
-        if not self._recipe.is_of_batch:
+        if not self._spec.is_of_batch:
             self._require_same_values(tree)
         if not self._joined:
             pairs = zip(tensors, axes, strict=True)
@@ -52,7 +52,7 @@ class Outputs:
         assert self._template is not None
         final = (
             (tensor.round() if _is_rounded(tensor, view.dtype) else tensor).to(view.dtype)
-            for tensor, view in zip(self._joined, self._recipe.outputs, strict=True)
+            for tensor, view in zip(self._joined, self._spec.outputs, strict=True)
         )
         leaves = [next(final) if leaf is Tensor else _own(leaf) for leaf in self._template.leaves]
         *returned, written = self._template.build(leaves)

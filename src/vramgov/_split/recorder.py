@@ -15,7 +15,7 @@ from .._batch.batch import Batch, map_leaves
 from .._batch.tree import tensors_in
 from .._torch.hollow import HollowTensor
 from .callers import Caller, find_caller
-from .calls import LONGEST_LITERAL, Call, Refusal, View, view_of
+from .calls import LONGEST_LITERAL, OperatorCall, Refusal, View, view_of
 from .trace import ModuleCall, Trace
 
 LARGEST_CONSTANT_BYTES = 1 << 20
@@ -103,9 +103,9 @@ class Recorder(_torch.DispatchMode):
 
     def _begin_call(
         self, schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, Any], caller: Caller
-    ) -> Call:
+    ) -> OperatorCall:
         given = schema.bind(args, kwargs)
-        call = Call(
+        call = OperatorCall(
             schema, given, (), caller, len(self.trace.api_calls), _HOST, (), torch.is_grad_enabled()
         )
         for name in schema.tensors:
@@ -119,7 +119,7 @@ class Recorder(_torch.DispatchMode):
             call.device = torch.device("cuda", torch.cuda.current_device()) if is_open else device
         return call
 
-    def _describe(self, call: Call, tensor: Any, is_written: bool) -> Any:
+    def _describe(self, call: OperatorCall, tensor: Any, is_written: bool) -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
         view = view_of(tensor)
@@ -145,7 +145,7 @@ class Recorder(_torch.DispatchMode):
             self.trace.unknown.add(view.storage)
         return view if view.storage in self.trace.unknown else tensor
 
-    def _end_call(self, call: Call, result: Any) -> None:
+    def _end_call(self, call: OperatorCall, result: Any) -> None:
         tensors = tensors_in(result)
         call.outputs = tuple(map(view_of, tensors))
         if call.schema.name == "lift_fresh" and not tensors[0].untyped_storage().resizable():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._batch.tree import tensors_in
 from .._memory.transfers import to_device
-from .calls import Call, View, as_view, takes_only_shapes
+from .calls import OperatorCall, View, as_view, takes_only_shapes
 
 _HOST = torch.device("cpu")
 
@@ -24,9 +24,11 @@ class Program:
     """For batches of the traced one's shapes. It runs on the host as far as its inputs are there,
     and so does not wait for a GPU. Draws are made on the device that the function makes them on."""
 
-    def __init__(self, calls: Sequence[Call], leaves: dict[View, int], taps: Sequence[Tap]) -> None:
+    def __init__(
+        self, calls: Sequence[OperatorCall], leaves: dict[View, int], taps: Sequence[Tap]
+    ) -> None:
         """The taps are in the order of the calls."""
-        self._steps: list[Call | View | Tensor] = []
+        self._steps: list[OperatorCall | View | Tensor] = []
         needed: set[int] = set()
         waiting = list(taps)
         for after in range(taps[-1].after if taps else -1, -1, -1):
@@ -40,12 +42,14 @@ class Program:
         self._leaves = {
             view.storage: leaf for view, leaf in leaves.items() if view.storage in needed
         }
-        self._writes = any(isinstance(step, Call) and step.schema.written for step in self._steps)
+        self._writes = any(
+            isinstance(step, OperatorCall) and step.schema.written for step in self._steps
+        )
         #: Whether it uses tensors from outside the function.
         self.has_constants = any(
             isinstance(item, Tensor)
             for step in self._steps
-            for item in (step.sources() if isinstance(step, Call) else [step])
+            for item in (step.sources() if isinstance(step, OperatorCall) else [step])
         )
 
     def run(self, leaves: Sequence[Any]) -> Iterator[Tensor]:
@@ -57,7 +61,7 @@ class Program:
             for storage, leaf in self._leaves.items()
         }
         for step in self._steps:
-            if isinstance(step, Call):
+            if isinstance(step, OperatorCall):
                 _repeat(step, storages)
             else:
                 value = _load(step, storages)
@@ -73,7 +77,7 @@ def _load(item: View | Tensor, storages: dict[int, Tensor]) -> Tensor:
     return base.as_strided(item.sizes, item.strides, int(base.storage_offset()) + item.offset)
 
 
-def _repeat(call: Call, storages: dict[int, Tensor]) -> None:
+def _repeat(call: OperatorCall, storages: dict[int, Tensor]) -> None:
     schema, given = call.schema, call.arguments.copy()
     if schema.name == "lift_fresh":
         storages[call.outputs[0].storage] = given["self"].clone()

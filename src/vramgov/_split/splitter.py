@@ -11,7 +11,7 @@ from .analysis import Analysis, Mismatch, remember, whole_values
 from .calls import Refusal
 from .compare import Verdict, compare
 from .micro_batches import MicroBatches
-from .recipe import Recipe, WholeValues
+from .spec import SplitSpec, WholeValues
 from .tracer import Tracer
 from .vouched import candidates
 
@@ -46,20 +46,20 @@ class Splitter:
         is_vouched = (self._is_approximate or batch.custom) and not axes
         try:
             if is_vouched:
-                recipe, whole = self._trust(analysis, tracer, batch)
+                spec, whole = self._trust(analysis, tracer, batch)
             else:
-                recipe, whole = self._show(analysis, tracer, batch, cuts, axes)
+                spec, whole = self._show(analysis, tracer, batch, cuts, axes)
         except Mismatch:
             analysis.forget_traces()
             tracer.snapshot.restore_generators()
-            recipe, whole = self._show(analysis, tracer, batch, cuts, axes)
+            spec, whole = self._show(analysis, tracer, batch, cuts, axes)
         finally:
             # A trace adds to the digest what it has seen the function reach.
             remember(self._analyses, _state_of(tracer), analysis, _STATES_KEPT)
         hashes = hashes and not is_vouched and self._surprises < _MOST_SURPRISES
         is_approximate = self._is_approximate and is_vouched
         return MicroBatches(
-            tracer.function, tracer.snapshot, batch, cuts, recipe, whole, is_approximate, hashes
+            tracer.function, tracer.snapshot, batch, cuts, spec, whole, is_approximate, hashes
         )
 
     def examine(self, tracer: Tracer, batch: Batch) -> None:
@@ -68,9 +68,9 @@ class Splitter:
             return
         analysis = self._analyses.get(_state_of(tracer)) or Analysis()
         try:
-            analysis.recipe_for(tracer, False, batch)
+            analysis.spec_for(tracer, False, batch)
         except Mismatch:
-            analysis.recipe_for(tracer, False, batch)
+            analysis.spec_for(tracer, False, batch)
         remember(self._analyses, _state_of(tracer), analysis, _STATES_KEPT)
 
     def forget(self) -> None:
@@ -85,20 +85,20 @@ class Splitter:
         batch: Batch,
         cuts: Sequence[Cut],
         axes: list[Axis],
-    ) -> tuple[Recipe, WholeValues]:
-        recipe, whole = analysis.find(tracer, batch, is_vouched=False)
-        if recipe.written_leaves and tracer.function.shares_batch and batch.has_aliases:
+    ) -> tuple[SplitSpec, WholeValues]:
+        spec, whole = analysis.find(tracer, batch, is_vouched=False)
+        if spec.written_leaves and tracer.function.shares_batch and batch.has_aliases:
             raise Refusal("the function writes to its batch, whose tensors share memory")
         traces = tracer.calls
         if axes:
-            analysis.prove_trimming(tracer, batch, recipe, axes)
+            analysis.prove_trimming(tracer, batch, spec, axes)
         for cut in cuts:
-            if cut.shape not in recipe.admitted:
-                analysis.admit(tracer, batch, recipe, cut)
-        if (verdict := self._verdicts.get(recipe.method)) is None:
-            recipe_for = partial(analysis.recipe_for, tracer, False)
-            verdict = compare(tracer, batch, recipe_for, is_proof=False)
-            remember(self._verdicts, recipe.method, verdict)
+            if cut.shape not in spec.admitted:
+                analysis.admit(tracer, batch, spec, cut)
+        if (verdict := self._verdicts.get(spec.method)) is None:
+            spec_for = partial(analysis.spec_for, tracer, False)
+            verdict = compare(tracer, batch, spec_for, is_proof=False)
+            remember(self._verdicts, spec.method, verdict)
         if verdict is Verdict.DIFFERENT:
             raise Refusal(
                 "its operators keep the samples apart, yet micro-batches gave another result than "
@@ -108,36 +108,36 @@ class Splitter:
             "confirmed numerically" if verdict is Verdict.SAME else "shown by its operators"
         )
         if whole is None or tracer.calls > traces:
-            whole = whole_values(tracer, batch, recipe)
-        return recipe, whole
+            whole = whole_values(tracer, batch, spec)
+        return spec, whole
 
     def _trust(
         self, analysis: Analysis, tracer: Tracer, batch: Batch
-    ) -> tuple[Recipe, WholeValues]:
-        recipe = analysis.vouched or self._confirmed_candidate(analysis, tracer, batch)
-        if not recipe.is_of_batch:
-            analysis.vouched = recipe
-        verdict = self._verdicts[recipe.method, recipe.is_of_batch]
+    ) -> tuple[SplitSpec, WholeValues]:
+        spec = analysis.vouched or self._confirmed_candidate(analysis, tracer, batch)
+        if not spec.is_of_batch:
+            analysis.vouched = spec
+        verdict = self._verdicts[spec.method, spec.is_of_batch]
         self.evidence = "confirmed numerically"
         if verdict is not Verdict.SAME:
             self.evidence = "approximately" if self._is_approximate else "values unverified"
-        return recipe, whole_values(tracer, batch, recipe)
+        return spec, whole_values(tracer, batch, spec)
 
-    def _confirmed_candidate(self, analysis: Analysis, tracer: Tracer, batch: Batch) -> Recipe:
+    def _confirmed_candidate(self, analysis: Analysis, tracer: Tracer, batch: Batch) -> SplitSpec:
         tried = []
-        for recipe, recipe_for in candidates(analysis, tracer, batch):
-            tried.append(recipe)
-            key = recipe.method, recipe.is_of_batch
+        for spec, spec_for in candidates(analysis, tracer, batch):
+            tried.append(spec)
+            key = spec.method, spec.is_of_batch
             if (verdict := self._verdicts.get(key)) is None:
-                verdict = compare(tracer, batch, recipe_for, is_proof=True)
+                verdict = compare(tracer, batch, spec_for, is_proof=True)
             if verdict is Verdict.NO_MEMORY and not self._is_approximate:
                 raise Refusal("there is no memory to compare the first samples with their parts")
             remember(self._verdicts, key, verdict)
             if verdict in (Verdict.SAME, Verdict.NO_VALUES):
-                return recipe
+                return spec
             # Coupled samples never agree, and the operators have shown how the loss is reduced.
-            if self._is_approximate and (recipe.is_of_batch or recipe.method.sites):
-                return recipe
+            if self._is_approximate and (spec.is_of_batch or spec.method.sites):
+                return spec
         if not self._is_approximate:
             raise Refusal("the micro-batches from split= did not add up to the result of the whole")
         return tried[0]

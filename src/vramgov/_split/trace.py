@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _core
 from .._batch.tree import Tree
-from .calls import Call, View, as_view, counts_up, literal_values, numbers
+from .calls import OperatorCall, View, as_view, counts_up, literal_values, numbers
 
 _SHAPE_OPTIONS = {"size", "stride", "repeats", "N", "dtype", "layout", "memory_format"}
 _TF32_EPSILON = 2.0**-10
@@ -19,7 +19,7 @@ _TF32_EPSILON = 2.0**-10
 class Read(NamedTuple):
     """Python has taken a number from a tensor."""
 
-    call: Call
+    call: OperatorCall
     after: int  # so many of the trace's calls
     value: Any
     # Whether the value depends on the batch or on a draw. A micro-batch is given the whole's.
@@ -39,7 +39,7 @@ class ModuleCall(NamedTuple):
 @dataclass
 class Trace:
     samples: int
-    calls: list[Call] = field(default_factory=list)
+    calls: list[OperatorCall] = field(default_factory=list)
     leaves: dict[View, int] = field(default_factory=dict)  # the batch's tensors, by leaf
     trained: set[int] = field(default_factory=set)  # storages
     unknown: set[int] = field(default_factory=set)  # storages that no replay can compute
@@ -96,7 +96,7 @@ class Trace:
         return coarsest
 
 
-def _telling_numbers(call: Call) -> list[float]:
+def _telling_numbers(call: OperatorCall) -> list[float]:
     """Without those that differ between `addmm`, and `mm` with `add`."""
     if call.schema.name == "lift_fresh":
         values = [] if counts_up(call) else literal_values(call) or []
@@ -126,7 +126,7 @@ def _describe(view: View, needs_gradient: bool = False) -> _core.TensorView:
     return _core.TensorView(*view[:4], view.dtype.itemsize, number, needs_gradient)
 
 
-def _describe_call(call: Call) -> _core.Operator:
+def _describe_call(call: OperatorCall) -> _core.Operator:
     schema, given = call.schema, call.arguments
     inputs = []
     for name in schema.tensors if schema.name != "lift_fresh" else ():

@@ -11,7 +11,7 @@ from .. import _core
 from .._batch.batch import Batch, Cut
 from .._batch.padding import Axis
 from .._core import LeafFacts, LeafKind
-from .calls import Call, View
+from .calls import OperatorCall, View
 from .trace import Trace
 
 # Few models have a dimension of this size, which could be taken for the samples'.
@@ -72,7 +72,7 @@ def _leaf_facts(leaf: int, axes: list[Axis]) -> LeafFacts:
     return LeafFacts(LeafKind.DATA, 0, 0)
 
 
-def _literals(call: Call) -> _core.Literals:
+def _literals(call: OperatorCall) -> _core.Literals:
     given = {name: value for name, value in call.arguments.items() if name not in _SIZE_ARGUMENTS}
     if call.schema.name == "arange":
         del given["end"]

@@ -10,19 +10,19 @@ from .._memory.oom import is_out_of_memory, release_frames
 from .analysis import Analysis, first_samples, trace_if_it_fits
 from .calls import Refusal
 from .method import Method, derive, mean_of_samples
-from .recipe import Recipe
+from .spec import SplitSpec
 from .tracer import Tracer
 
-RecipeFor = Callable[[Batch], Recipe]
+SpecFor = Callable[[Batch], SplitSpec]
 
 
 def candidates(
     analysis: Analysis, tracer: Tracer, batch: Batch
-) -> Iterator[tuple[Recipe, RecipeFor]]:
+) -> Iterator[tuple[SplitSpec, SpecFor]]:
     """The likeliest first, each with what gives its like for a few samples."""
-    recipe_for = partial(analysis.recipe_for, tracer, True)
+    spec_for = partial(analysis.spec_for, tracer, True)
     try:
-        recipe = recipe_for(batch)
+        spec = spec_for(batch)
     except Refusal:
         pass
     except Exception as error:
@@ -30,16 +30,16 @@ def candidates(
             raise
         release_frames(error)
     else:
-        yield recipe, recipe_for
-    for recipe in _from_real_samples(tracer, batch):
-        yield recipe, partial(_same, recipe)
+        yield spec, spec_for
+    for spec in _from_real_samples(tracer, batch):
+        yield spec, partial(_same, spec)
 
 
-def _same(recipe: Recipe, _: Batch) -> Recipe:
-    return recipe
+def _same(spec: SplitSpec, _: Batch) -> SplitSpec:
+    return spec
 
 
-def _from_real_samples(tracer: Tracer, batch: Batch) -> list[Recipe]:
+def _from_real_samples(tracer: Tracer, batch: Batch) -> list[SplitSpec]:
     for fewer in dict.fromkeys([min(2, batch.samples - 1) if batch.custom else 2, 1]):
         large = trace_if_it_fits(tracer.really, first_samples(batch, fewer + 1))
         if large is None:
@@ -49,7 +49,7 @@ def _from_real_samples(tracer: Tracer, batch: Batch) -> list[Recipe]:
             methods.append(derive(large, small, tracer.function.trains, is_vouched=True))
         mean = mean_of_samples(large, small)
         methods += mean, dataclasses.replace(mean, adds_up=True)
-        return [Recipe(method, large, is_of_batch=False) for method in methods]
+        return [SplitSpec(method, large, is_of_batch=False) for method in methods]
     lone = tracer.really(first_samples(batch, 1))
     axes = tuple(0 if view.sizes else -1 for view in lone.outputs)
-    return [Recipe(Method(output_axes=axes), lone, is_of_batch=False)]
+    return [SplitSpec(Method(output_axes=axes), lone, is_of_batch=False)]

@@ -32,7 +32,7 @@ class HollowTensor(Tensor):
     stands_for: View
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise RuntimeError(
             "This tensor has no values: vramgov made it to trace the loss function, which kept it "
             'in a place that cannot be restored. Pass split="never" to turn tracing off.'
@@ -88,7 +88,7 @@ def result_shapes(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _frozen(values: Any) -> Hashable:
     """1, 1.0 and True are equal, and give results of different types."""
-    frozen: list[Hashable] = []
+    frozen: list[Any] = []
     for value in values:
         kind = type(value)
         if kind is list or kind is tuple:
@@ -121,9 +121,9 @@ def pin_storage_id(tensor: Tensor) -> object:
     """While the result lives, no other storage gets this one's id, even once it is freed."""
     from torch.multiprocessing.reductions import StorageWeakRef
 
-    return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def set_is_compiling(is_compiling: bool) -> None:
     """Libraries read no values while they are compiled, and so run other operators."""
-    torch.compiler._is_compiling_flag = is_compiling
+    vars(torch.compiler)["_is_compiling_flag"] = is_compiling

@@ -14,7 +14,7 @@ from .. import _torch
 from .._core import SiteKind
 from .._memory.transfers import to_device
 from .abstract import repeat_read
-from .calls import Call, Refusal, View, as_view
+from .calls import OperatorCall, Refusal, View, as_view
 from .method import Method, anchors
 from .replay import Program, Tap
 from .trace import Trace
@@ -36,7 +36,7 @@ class Role(Enum):
 
 class Stop(NamedTuple):
     role: Role
-    index: int  # among the method's sites or draws, or the trace's reads
+    nth: int  # among the method's sites or draws, or the trace's reads
 
 
 class Switch(NamedTuple):
@@ -56,13 +56,13 @@ class WholeValues:
     counts: dict[int, Tensor] | None = None
 
 
-class Recipe:
+class SplitSpec:
     def __init__(self, method: Method, trace: Trace, is_of_batch: bool) -> None:
         """Unless the trace `is_of_batch`, it had a few samples, and gives nothing of the whole."""
         self.method, self.is_of_batch = method, is_of_batch
         self.samples, self.epsilon = trace.samples, trace.epsilon
         self.outline, self.changes = trace.outline, trace.changes
-        self.course = hash(tuple(trace.api_calls))
+        self.api_hash = hash(tuple(trace.api_calls))
         self.template, self.outputs = trace.template, trace.outputs
         self.written_leaves = trace.written_leaves
         self.reads = trace.reads
@@ -180,14 +180,14 @@ class Recipe:
         with torch.no_grad(), _torch.without_autocast():
             for stop, tensors in self._grouped(self.program.run(leaves)):
                 if stop.role is Role.READ:
-                    read = self.reads[stop.index]
+                    read = self.reads[stop.nth]
                     if repeat_read(read.call, tensors) != read.value:
                         return None
                 elif stop.role is Role.DRAW:
-                    values.draws[stop.index] = tensors[0]
+                    values.draws[stop.nth] = tensors[0]
                 elif values.counts is not None:
-                    ignored = self._ignored_targets[stop.index]
-                    values.counts[stop.index] = (
+                    ignored = self._ignored_targets[stop.nth]
+                    values.counts[stop.nth] = (
                         tensors[0] if ignored is None else _count_targets(ignored, *tensors)
                     )
         return values
@@ -199,7 +199,7 @@ class Recipe:
 
 def _count_taps(trace: Trace, index: int, kind: SiteKind) -> list[Tap]:
     """What a site's count follows from. Nothing if that takes the model."""
-    call: Call = trace.calls[index]
+    call: OperatorCall = trace.calls[index]
     if kind is SiteKind.MEAN_OF_ROWS:
         return []
     if kind is not SiteKind.MEAN_OF_TARGETS:
