@@ -79,5 +79,7 @@ def test_two_ranks():
         text=True,
     )
     assert done.returncode == 0, done.stderr[-4000:]
+    # Each rank's loss is that of its own batch, as under plain DDP.
     first, second = map(float, re.findall(r"loss ([\d.]+)", done.stdout))
-    assert 1 < first == second < MOST_LOSS
+    assert 1 < min(first, second) < max(first, second) < MOST_LOSS
+    assert re.search(r"rank 0: loss [\d.]+ in pieces of \[2, 2\]", done.stdout)
