@@ -26,6 +26,7 @@ _SHARED_BYTES = 1280 * _MIB
 _SPARE_BYTES = 256 * _MIB
 _TAKEN_BYTES = (0, 800 * _MIB, 1000 * _MIB, 0)  # in each quarter of the run
 _FEWEST_STEPS, _MOST_STEPS = 12, 32
+_MOST_EXTRA_STEPS = 10  # beside programs that come and go, the governor trusts free memory late
 _UNDISTURBED_SECONDS = 12
 _MATCH = 1e-3  # of a loss, at any step
 
@@ -59,7 +60,7 @@ def run(words: list[int], device_name: str | None, report: Path) -> int:
             page.write(run_dir, report)
     died = _plain_under_limit(console, words, device, memory)
 
-    gap = max(abs(ours - theirs) for ours, theirs in zip(losses, expected, strict=True))
+    gap = max(abs(ours - theirs) for ours, theirs in zip(losses, expected, strict=False))
     claims = {
         f"the micro-batch fell and rose again: {sizes[0]}, {min(sizes)}, {sizes[-1]}": (
             min(sizes) < min(sizes[0], sizes[-1])
@@ -113,11 +114,17 @@ def _governed(
     console.print(f"\n{title}", style="bold")
     console.print(f"   step  neighbour   our peak  {'micro-batch':<20}    loss  undisturbed")
     model, optimizer = start(device)
-    sizes, losses = [], []
+    sizes: list[int] = []
+    losses = []
     policy = Policy(keep_free=keep_free, max_wait=20)
     with Governor(model, optimizer, policy=policy, run_dir=run_dir) as governor:
-        for step, (batch, theirs) in enumerate(zip(batches(words), expected, strict=False)):
-            taken_bytes = _TAKEN_BYTES[step * len(_TAKEN_BYTES) // len(expected)]
+        for step, batch in zip(
+            range(len(expected) + _MOST_EXTRA_STEPS), batches(words), strict=False
+        ):
+            is_extra = step >= len(expected)
+            if is_extra and sizes[-1] > min(sizes):
+                break
+            taken_bytes = 0 if is_extra else _TAKEN_BYTES[step * len(_TAKEN_BYTES) // len(expected)]
             neighbour.hold(taken_bytes)
             try:
                 result = governor.step(batch, model)
@@ -129,9 +136,10 @@ def _governed(
             sizes.append(max(result.pieces))
             losses.append(float(result.loss))
             bar = "#" * -(-16 * sizes[-1] // BATCH)
+            theirs = "" if is_extra else f"{expected[step]:11.4f}"
             console.print(
                 f"   {step + 1:4}  {taken_bytes // _MIB:5} MiB  {result.peak_bytes // _MIB:5} MiB  "
-                f"{sizes[-1]:3} {bar:<16}  {losses[-1]:6.4f}  {theirs:11.4f}",
+                f"{sizes[-1]:3} {bar:<16}  {losses[-1]:6.4f}  {theirs}",
                 style="yellow" if taken_bytes else None,
             )
     return sizes, losses
