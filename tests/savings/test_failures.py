@@ -138,3 +138,17 @@ def test_each_attempt_with_savings_starts_from_the_same_memory(block, op):
     finally:
         gc.enable()
     assert len(failing.starts) >= 3 and max(failing.starts) < failing.starts[0] + MIB
+
+
+@pytest.mark.parametrize("keeping", [Keeping.selective, Keeping.recompute, Keeping.offload])
+def test_a_step_leaves_no_tensor_for_the_garbage_collector(keeping):
+    with wrapped(stack(), make_optimizer=sgd) as (model, *rest):
+        forcing(keeping, Home.streamed)(model)
+        train(model, *rest, steps=2)
+        before = held_bytes()
+        gc.disable()
+        try:
+            train(model, *rest, steps=2)
+            assert models.memory().usage().allocated_bytes <= before
+        finally:
+            gc.enable()

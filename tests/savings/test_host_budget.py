@@ -18,6 +18,7 @@ from support.processes import (
 from support.savings_models import MIB, Block, held_bytes, memory, momentum, stack, train
 from support.training import DEVICE, assert_match, gradients, needs_values, sgd
 from vramgov import _core, _torch
+from vramgov._savings.executor import executor_of
 
 pytestmark = runs_in(None, CARD)
 
@@ -86,10 +87,12 @@ def test_logits_that_outlive_the_first_step_stay_on_the_device():
     assert peak_bytes() == 0
 
 
-def test_a_first_step_on_the_device_measures_what_one_in_the_lower_tier_does():
+def test_a_first_step_on_the_device_measures_what_an_offloaded_one_does():
     plans = []
     for first_budget in "min", "6GiB":
         with models.wrapped(deep(), first_budget) as (model, *rest):
+            # With ample memory the first step would skip some measurements.
+            executor_of(model).owner._savings._measures_all = True
             before_bytes = held_bytes()
             train(model, *rest, steps=1)
             vramgov.wrap(model, budget="min")
@@ -323,7 +326,10 @@ def test_activations_that_fit_neither_are_refused_with_both_figures(interface):
     model, batch, loss_of = deep(Printing)
     optimizer, room_bytes = momentum(model.to(DEVICE)), SAMPLES * 128 * 4 * 40
     options = {"budget": budget_for(room_bytes), "host_budget": room_bytes}
-    with pytest.raises(vramgov.DoesNotFit, match=r"(?s)budget .*\d MiB.*host budget is \d"):
+    with pytest.raises(
+        vramgov.DoesNotFit,
+        match=r"(?s)(?=.*(?<!host )budget (of|is|leaves| ) *[\d.]+ MiB).*host budget is \d",
+    ):
         if interface == "governor":
             with vramgov.Governor(model, optimizer, split="never", **options) as governor:
                 governor.step(batch, lambda piece: loss_of(model, piece))

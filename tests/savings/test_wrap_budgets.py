@@ -144,6 +144,7 @@ def test_after_a_planned_backward_pass_has_failed_the_plan_is_leaner():
         loss.register_hook(lambda _: torch.empty(64 * MIB))
         with pytest.raises(RuntimeError, match="memory"):
             loss.backward()
+        del loss
         train(model, optimizer, batch, loss_of, steps=1)
         assert vramgov.plan_of(model).peak_bytes < before.peak_bytes
 

@@ -107,8 +107,7 @@ class RetryLoop:
             if self._attempt:
                 self._attempt.undo()
         error = DoesNotFit(order.reason)
-        if executor := runtime.savings.executor:
-            executor.add_host_figures(error)
+        runtime.savings.add_host_figures(error, has_spilled=self._spilled_bytes > 0)
         runtime.savings.disengage()
         raise error
 

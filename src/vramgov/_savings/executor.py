@@ -251,7 +251,7 @@ class PlanExecutor:
         )
         groups = zip(self.weights.groups, self.sizes.homes_away(), strict=True)
         is_short |= any(group.is_movable and home is Home.device for group, home in groups)
-        if is_short and "host budget" not in str(refusal):
+        if is_short and "host budget is" not in str(refusal):
             refusal.args = (f"{refusal} {self.sizes.describe_host()}",)
 
     def refused_bytes(self) -> int:

@@ -52,7 +52,7 @@ class SavingsManager:
         own_loop: bool = False,
     ) -> None:
         self._new_executor = partial(PlanExecutor, model, optimizer, device, memory)
-        self._own_loop = own_loop
+        self._device, self._own_loop = device, own_loop
         self._executor: PlanExecutor | None = None
         self._has_failed_profile = False
         self._measures_all = False  # a partial profile has led to no plan that fits
@@ -95,6 +95,13 @@ class SavingsManager:
     def require_room(self, room_bytes: int) -> None:
         """Raises `DoesNotFit`, before anything has moved, if the host is too small to help."""
         self.prepare().sizes.require_room(room_bytes)
+
+    def add_host_figures(self, refusal: _core.DoesNotFit, has_spilled: bool) -> None:
+        if has_spilled and "host budget is" not in str(refusal):
+            tier = _core.LowerTier.beneath(self._device.type == "cuda")
+            refusal.args = (f"{refusal} {tier.describe(0)}",)
+        elif executor := self.executor:
+            executor.add_host_figures(refusal)
 
     def arrive(self, room_bytes: int = 0, aim: Aim = Aim.least) -> None:
         """Brings a model from another device, except for the weights that are to be offloaded."""

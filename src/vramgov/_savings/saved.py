@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -103,22 +104,21 @@ class SavedTensors:
     @contextmanager
     def checking_recomputed(self) -> Iterator[None]:
         """Goes over the hooks of `torch.utils.checkpoint`, which notice no write at all."""
-        inner_pack, inner_unpack = _torch.saved_tensor_hooks()
-
-        @_torch.uncompiled
-        def pack(tensor: Tensor) -> Any:
-            packed = inner_pack(tensor)
-            if not is_plain(tensor) or tensor.is_nested or tensor.is_quantized:
-                return packed
-            self._all.add(saved := SavedTensor(tensor, None, lambda: inner_unpack(packed)))
-            self._recomputed.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(saved)
-            return saved
-
-        def unpack(packed: Any) -> Any:
-            return packed.unpack() if type(packed) is SavedTensor else inner_unpack(packed)
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        inner = _torch.saved_tensor_hooks()
+        hooks = partial(self._pack_over, *inner), partial(_unpack_over, inner[1])
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
             yield
+
+    @_torch.uncompiled  # on a closure it would make a cycle, which keeps the block's inputs
+    def _pack_over(
+        self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor], tensor: Tensor
+    ) -> Any:
+        packed = pack(tensor)
+        if not is_plain(tensor) or tensor.is_nested or tensor.is_quantized:
+            return packed
+        self._all.add(saved := SavedTensor(tensor, None, partial(unpack, packed)))
+        self._recomputed.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(saved)
+        return saved
 
     def get_data(self, tensor: Tensor) -> None:
         if is_plain(tensor):
@@ -136,3 +136,7 @@ class SavedTensors:
     def discard(self) -> None:
         for saved in [*self._all]:
             saved.discard()
+
+
+def _unpack_over(unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+    return packed.unpack() if type(packed) is SavedTensor else unpack(packed)
