@@ -16,7 +16,7 @@ from support.unseen import Unseen
 
 pytestmark = also_on_card
 
-LENGTHS = [128, 9, 30, 17, 5, 64, 12, 40, 22, 8, 31, 14] * (2 if DEVICE == "cpu" else 12)
+LENGTHS = [128, 9, 30, 17, 5, 64, 12, 40, 22, 8, 31, 14] * (2 if DEVICE == "cpu" else 24)
 WIDTH = 64 if DEVICE == "cpu" else 512  # a GPU runs a narrow model faster whole
 SMALL = {
     "vocab_size": 50,

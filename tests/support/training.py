@@ -10,7 +10,7 @@ from torch import nn
 
 import vramgov
 from support.gpu import REAL_GPU
-from vramgov import dryrun
+from vramgov import _memory, dryrun
 
 HAS_VALUES = not dryrun.active()
 DEVICE = "cuda" if REAL_GPU or not HAS_VALUES else "cpu"
@@ -82,7 +82,7 @@ def train_both(model, batches, loss_of, tolerance=1e-9, make_optimizer=sgd, **op
 
 def held_bytes():
     """What a budget must cover before a step's own needs."""
-    memory = vramgov._memory.attach(torch.device(DEVICE))
+    memory = _memory.attach(torch.device(DEVICE))
     return memory.usage().allocated_bytes + memory.supply().overhead_bytes
 
 

@@ -1,6 +1,7 @@
 """The optimizer's step, and securing its memory before it starts."""
 
 import copy
+import gc
 import inspect
 import math
 import warnings
@@ -242,7 +243,9 @@ class Update:
         elements = sum(tensor.numel() for tensor in self._parts())
         shrink = max(elements / _REHEARSED_ELEMENTS, 8)
         random_state = GeneratorState(default_generators(self._device))
+        was_collecting = gc.isenabled()
         try:
+            gc.disable()  # what it freed meanwhile would seem not to be needed
             small = {id(tensor): _shrunken(tensor, shrink) for tensor in self._gradients.optimized}
             twin = copy.deepcopy(optimizer, small | {id(optimizer.state): defaultdict(dict)})
             before = memory.usage().allocated_bytes
@@ -258,6 +261,8 @@ class Update:
             return None
         finally:
             random_state.restore()
+            if was_collecting:
+                gc.enable()
         small_elements = sum(small[id(tensor)].numel() for tensor in self._updated)
         return int(peak_bytes * elements / max(small_elements, 1))
 
