@@ -106,10 +106,14 @@ class RetryLoop:
             self._snapshot = None
             if self._attempt:
                 self._attempt.undo()
-        error = DoesNotFit(order.reason)
-        runtime.savings.add_host_figures(error, has_spilled=self._spilled_bytes > 0)
-        runtime.savings.disengage()
-        raise error
+        raise self._refusal(order.reason)
+
+    def _refusal(self, reason: str) -> DoesNotFit:
+        """In a local of the frame that raises it, it would keep the model until a collection."""
+        error, savings = DoesNotFit(reason), self._runtime.savings
+        savings.add_host_figures(error, has_spilled=self._spilled_bytes > 0)
+        savings.disengage()
+        return error
 
     def _read(self) -> _core.StepReadings:
         runtime, context = self._runtime, self._context
