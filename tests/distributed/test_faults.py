@@ -39,6 +39,13 @@ LONG_SECONDS = 900  # a timeout that outlasts the test's own
 SHORT_SECONDS = 6
 
 
+@pytest.fixture(scope="module", autouse=True)
+def new_ranks_afterwards(rank_pool):
+    """DTensor's caches keep these tests' many process groups, each with a thread that polls."""
+    yield
+    rank_pool.close()
+
+
 def new_model(engine, timeout_seconds=LONG_SECONDS, dtype=torch.float64, **options):
     """The module, and what is called, on process groups of their own."""
     torch.manual_seed(0)

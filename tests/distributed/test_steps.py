@@ -91,6 +91,23 @@ def test_the_documented_loss_is_the_token_mean_over_all_ranks(engine, is_short):
             assert_match(whole(model.parameters()), twin.parameters())
 
 
+@on_ranks("ddp", "fsdp")
+def test_a_stock_language_model_is_trimmed_on_the_rank_that_has_padding(engine):
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
+    twin = transformers.LlamaForCausalLM(config)
+    model = copy.deepcopy(twin)
+    outer = spread(model, engine, units=model.model.layers)
+    batches = [padded_tokens([256] * 2, 256), padded_tokens([256] + [8] * 15, 256)]
+    with vramgov.Governor(outer, sgd(model)) as gov:
+        note = gov.step(batches[rank()], lambda batch: outer(**batch).loss).note
+    (sum(twin(**batch).loss for batch in batches) / 2).backward()
+    assert_match(whole(gradients(model)), gradients(twin), 1e-5)
+    assert ("trimmed" in note) == rank(), note
+
+
 @on_ranks("ddp")
 def test_one_rank_alone_uses_savings(engine):
     def wide():
