@@ -301,7 +301,7 @@ std::uint64_t Walk::visit_object(PyObject* value, int traits, const Edge& edge) 
   if ((traits & (trait::kModule | trait::kIdentity)) != 0 || PyModule_Check(value)) {
     hash = inner.place = address(value);
   } else if ((traits & trait::kHashed) != 0) {
-    hash = mix(hash, hash_of(value));
+    hash = mix(hash, hash_of(checked(PyObject_Repr(value)).ptr()));  // hash(-1) is hash(-2)
   }
   if (PyModule_Check(value)) {
     traits = nb::cast<int>(ask(known_types_, value, catalog_, "learn_module", value));

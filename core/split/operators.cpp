@@ -94,8 +94,8 @@ int trailing_dims(const Operator& op) {
 }
 
 bool is_linear(const Operator& op, const std::vector<bool>& varies) {
-  if (op.name == "_to_copy") return op.outputs.at(0).number == Number::kFloating;
-  if (is_among(op.name, "add sub rsub neg clone copy sum mean stack cat")) return true;
+  if (is_among(op.name, "_to_copy copy")) return op.outputs.at(0).number == Number::kFloating;
+  if (is_among(op.name, "add sub rsub neg clone sum mean stack cat")) return true;
   if (is_among(op.name, "mul dot mv mm bmm")) return std::ranges::count(varies, true) == 1;
   const auto constant = [&](std::string_view name) {
     for (std::size_t i = 0; i < varies.size(); ++i) {

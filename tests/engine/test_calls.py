@@ -75,6 +75,24 @@ def test_a_failed_attempt_puts_back_what_it_took_from_the_batch():
     assert_match(gradients(model), gradients(twin))
 
 
+def test_a_function_that_reads_its_governor_gets_each_steps_values():
+    model, batch = mlp(6, 5), table()
+
+    def loss_of(part):
+        return classify(model, part), governor.steps
+
+    with vramgov.Governor(model, sgd(model), policy=at_most(4)) as governor:
+        results = [governor.step(batch, loss_of) for _ in range(3)]
+    assert [(len(result.pieces), result.extras) for result in results] == [(3, 0), (3, 1), (3, 2)]
+
+
+def test_a_sum_near_the_end_of_float16_stays_finite():
+    model = nn.Linear(1, 1).to(DEVICE, torch.float16)
+    x = torch.tensor([1.0] * 2 + [0.0] * 6).half()[:, None]
+    with vramgov.Governor(model, sgd(model), policy=at_most(2)) as governor:
+        assert governor.step(x, lambda x: (20000 * x + model(x)).sum()).loss.isfinite()
+
+
 def test_lazy_modules_get_their_size_in_the_first_step():
     def make():
         torch.manual_seed(0)

@@ -112,12 +112,16 @@ class Batch:
             )
         for i, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
-                plain = not leaf.requires_grad and leaf.layout == torch.strided
+                plain = type(leaf) is Tensor and not leaf.requires_grad
+                plain &= leaf.layout == torch.strided and all(key[0] == "_" for key in vars(leaf))
             else:
                 plain = not isinstance(leaf, PackedSequence)
             if not plain:
                 name = self.tree.name(i)
-                self.obstacle = f"{name} is packed, is sparse or needs a gradient. {_HOW_TO_CUT}"
+                self.obstacle = (
+                    f"{name} is packed, is sparse, needs a gradient, or has a class or attributes "
+                    f"of its own. {_HOW_TO_CUT}"
+                )
         return samples
 
     def pieces(self, cuts: Sequence[Cut]) -> Iterator[tuple[Tree, list[Any]]]:

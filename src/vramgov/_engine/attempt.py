@@ -28,7 +28,7 @@ from .._split.neutral import forward_only
 from .._split.tracer import Tracer
 from .._state import Snapshot
 from .._telemetry.oom_report.reporter import OomReporter
-from .gradients import Gradients
+from .gradients import Gradients, nodes_of
 from .update import Lack
 from .workload import Request
 
@@ -187,6 +187,7 @@ class Attempt:
                 guard = snapshot.guard(_stop, watch_tensors=self._workload.is_new)
                 if (loss := function.call_on(part.tree.build(placed), guard).loss) is None:
                     return False
+                self._check_older_graphs(loss, _stop)
                 with snapshot.guard(_stop):
                     self._backward(loss, 1.0)
         except _WouldHaveEffect as error:
@@ -307,6 +308,7 @@ class Attempt:
                     Tensor, _detached_copy if has_graphs else Tensor.detach, returned
                 )
             if loss is not None:
+                self._check_older_graphs(loss, self._note_effect)
                 # A framework accumulates gradients, so they must leave the graphs' pool.
                 must_copy = has_graphs and self._gradients.are_lent
                 self._parallel.before_last_backward(not (executor or must_copy or self.effect))
@@ -397,6 +399,13 @@ class Attempt:
 
     def _has_written_batch(self) -> bool:
         return any(_torch.version(leaf) != version for leaf, version in self._versions)
+
+    def _check_older_graphs(self, loss: Tensor, on_effect: Callable[[str], None]) -> None:
+        """A backward pass frees the graphs that it goes through."""
+        leaves = (leaf for leaf in self._request.batch.tree.leaves if isinstance(leaf, Tensor))
+        older = {tensor.grad_fn for tensor in (*leaves, *self._snapshot.computed_tensors)} - {None}
+        if older and not older.isdisjoint(nodes_of(loss)):
+            on_effect("its backward pass goes through a graph that was made outside it")
 
     def _may_have_effect(self) -> bool:
         is_sure = self._policy.is_repeatable and not self._gradients.lazy

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, filterfalse
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,16 @@ from .._distributed.data_parallel import DataParallel
 from .._savings.mover import Mover
 
 _NARROW = (torch.float16, torch.bfloat16)
+
+
+def nodes_of(loss: Tensor) -> set[Any]:
+    """Of its graph."""
+    seen, stack = set(), [loss.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack.extend(child for child, _ in node.next_functions)
+    return seen
 
 
 class Gradients:
@@ -89,14 +100,8 @@ class Gradients:
             work.wide_sum_bytes = self.wide_sum_bytes
 
     def find_foreign(self, loss: Tensor) -> None:
-        seen, stack = set(), [loss.grad_fn]
         ours = {*self.parameters, *self._parallel.leaves(self.trained)}
-        while stack:
-            node = stack.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            stack.extend(child for child, _ in node.next_functions)
+        for node in nodes_of(loss):
             if (leaf := getattr(node, "variable", None)) is not None and leaf not in ours:
                 self.note_foreign(leaf)
 

@@ -57,7 +57,7 @@ class Corrector:
             if spec.runs_uncompiled:
                 exits.enter_context(torch.compiler.set_stance("force_eager"))
             for switch in spec.switches:
-                hook = _switch_hook(switch, mode.set_active)
+                hook = _switch_hook(switch, functools.partial(self._switch, mode))
                 exits.enter_context(switch.module.register_forward_hook(hook, prepend=True))
             mode.set_active(spec.starts_on)
         if self._hasher:
@@ -68,6 +68,10 @@ class Corrector:
             self.names_hash = self._hasher.stop()
         self._exits.close()
         self._scale_gradients()
+
+    def _switch(self, mode: _torch.BottomMode, is_on: bool) -> None:
+        self._scale_gradients()  # before an unseen operator writes to a result in place
+        mode.set_active(is_on)
 
     def _dispatch(
         self, schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _core
 from .calls import OperatorCall, Refusal, is_dropout
-from .trace import Trace
+from .trace import Listing, Trace
 
 # One of a trace's calls: the call of the Python API, the operator, and how many such came before.
 Anchor = tuple[int, int, int]
@@ -50,6 +50,10 @@ def derive(large: Trace, small: Trace, trains: bool, is_vouched: bool) -> Method
         powers = _core.number_powers(large.outline, small.outline)
         require_same_outline(large.outline, large.changes, small.outline, small.changes, powers)
         _require_joinable(large, small)
+        for site in verdict.sites:
+            call = large.calls[large.operator_calls[site.op]]
+            if site.kind is _core.SiteKind.GROWS and call.outputs[0].dtype == torch.float16:
+                raise _refusal_of(call, "sums in float16, where a micro-batch's share may overflow")
     places = anchors(large)
     pairs = zip(large.operator_calls, small.operator_calls, strict=True)
     draws = [
@@ -105,7 +109,7 @@ def _require_joinable(large: Trace, small: Trace) -> None:
         is_plain = leaf is None or isinstance(
             leaf, int | float | complex | str | bytes | list | tuple | torch.device
         )
-        if not (is_plain or leaf is Tensor or leaf is twin):
+        if not (is_plain or leaf is Tensor or leaf is twin or type(leaf) is Listing):
             raise Refusal(
                 f"the function returns a {type(leaf).__name__}, whose parts cannot be joined"
             )

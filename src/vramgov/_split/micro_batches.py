@@ -47,7 +47,7 @@ class MicroBatches:
         self._function, self._snapshot, self._batch = function, snapshot, batch
         self.cuts, self.spec, self._whole = cuts, spec, whole
         self._is_approximate, self._hashes = is_approximate, hashes
-        self._outputs = Outputs(spec, batch.samples)
+        self._outputs = Outputs(spec, batch)
         self._has_run = False
         self._totals: dict[int, Tensor] = {}
         self._weights: Sequence[float | Tensor] = [

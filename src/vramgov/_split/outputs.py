@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._batch.batch import Batch
 from .._batch.tree import Tree
 from .._memory.transfers import to_device
 from .calls import Refusal
 from .function import Returned
 from .spec import SplitSpec
+from .trace import Listing
 from .tracer import take_apart
 
 
 class Outputs:
-    def __init__(self, spec: SplitSpec, samples: int) -> None:
-        self._spec, self._samples = spec, samples
+    def __init__(self, spec: SplitSpec, batch: Batch) -> None:
+        self._spec, self._samples, self._batch_leaves = spec, batch.samples, batch.tree.leaves
         self._joined: list[Tensor] = []
         # Python's own values are those of the whole batch's trace, if there is one.
         self._template: Tree | None = spec.template if spec.is_of_batch else None
@@ -41,6 +43,8 @@ class Outputs:
                 self._place(joined, tensor, axis, rows)
             elif joined.shape != tensor.shape:
                 raise Refusal("the shape of an output depends on the samples")
+            elif not (joined.is_floating_point() or joined.is_complex()):
+                joined.copy_(tensor)
             elif isinstance(weight, Tensor):  # a micro-batch without targets returns NaN
                 weight = to_device(weight, tensor.device)
                 joined += tensor.where(weight != 0, 0) * weight
@@ -54,9 +58,17 @@ class Outputs:
             (tensor.round() if _is_rounded(tensor, view.dtype) else tensor).to(view.dtype)
             for tensor, view in zip(self._joined, self._spec.outputs, strict=True)
         )
-        leaves = [next(final) if leaf is Tensor else _own(leaf) for leaf in self._template.leaves]
+        leaves = [
+            next(final) if leaf is Tensor else self._own(leaf) for leaf in self._template.leaves
+        ]
         *returned, written = self._template.build(leaves)
         return Returned(*returned), written
+
+    def _own(self, leaf: Any) -> Any:
+        """The template serves many steps."""
+        if type(leaf) is Listing:
+            return self._batch_leaves[leaf.leaf]
+        return copy.copy(leaf) if isinstance(leaf, list) else leaf
 
     def _require_same_values(self, tree: Tree) -> None:
         tree.replace([Tensor if isinstance(leaf, Tensor) else leaf for leaf in tree.leaves])
@@ -69,6 +81,9 @@ class Outputs:
 
     def _blank(self, tensor: Tensor, axis: int, rows: int) -> Tensor:
         if axis < 0:
+            # An integer that follows the samples has been scaled, and is no integer any more.
+            if self._spec.is_of_batch and not (tensor.is_floating_point() or tensor.is_complex()):
+                return torch.empty_like(tensor)
             return torch.zeros_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float64))
         if axis >= tensor.ndim or tensor.shape[axis] % rows:
             raise Refusal("an output loses its dimension of samples in a small micro-batch")
@@ -91,8 +106,3 @@ class Outputs:
 
 def _is_rounded(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype == torch.float64 and not (dtype.is_floating_point or dtype.is_complex)
-
-
-def _own(leaf: Any) -> Any:
-    """The template serves many steps."""
-    return copy.copy(leaf) if isinstance(leaf, list) else leaf

@@ -29,6 +29,15 @@ class Read(NamedTuple):
     vote: View | None = None
 
 
+class Listing:
+    """In a result, it stands for a list of the batch's that the function has handed back."""
+
+    __slots__ = ("leaf",)
+
+    def __init__(self, leaf: int) -> None:
+        self.leaf = leaf
+
+
 class ModuleCall(NamedTuple):
     module: nn.Module
     nth: int  # among this module's returns

@@ -20,7 +20,7 @@ from .calls import Refusal, as_view, view_of
 from .function import BatchFunction, Returned
 from .neutral import Neutral, forward_only
 from .recorder import Recorder
-from .trace import Trace
+from .trace import Listing, Trace
 
 
 @dataclass
@@ -107,9 +107,9 @@ class Tracer:
         trace.kept = [view for view in written.values() if recorder.is_outside(view)]
         trace.template, tensors = take_apart(returned, [leaves[i] for i in trace.written_leaves])
         trace.outputs = list(map(view_of, tensors))
-        trace.template.replace(
-            [Tensor if isinstance(leaf, Tensor) else leaf for leaf in trace.template.leaves]
-        )
+        marks: dict[int, Any] = {id(tensor): Tensor for tensor in tensors}
+        marks |= {id(leaf): Listing(i) for i, leaf in enumerate(leaves) if type(leaf) is _Sealed}
+        trace.template.replace([marks.get(id(leaf), leaf) for leaf in trace.template.leaves])
         for change in self.snapshot.changes():
             trace.changes[change.place] = change.digest
             trace.kept += map(view_of, change.tensors)
@@ -141,6 +141,8 @@ def failure_on(samples: int, error: Exception) -> Refusal:
 
 class _Sealed(Sequence[Any]):
     """Stands for a list or an array that has an item for each sample."""
+
+    __slots__ = ("_name", "_recorder", "_samples")
 
     def __init__(self, name: str, samples: int, recorder: AbstractRecorder) -> None:
         self._name, self._samples, self._recorder = name, samples, recorder

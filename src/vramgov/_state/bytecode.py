@@ -72,6 +72,7 @@ def _read(code: CodeType, names: CodeNames) -> None:
             names.assigns_data |= name == "data"
         elif step.opname == "IMPORT_NAME":
             names.imports.add(name)
+        names.computes_names |= name in ("attrgetter", "methodcaller")
         if step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
             names.global_names.add(name)
         previous = name if isinstance(name, str) else None

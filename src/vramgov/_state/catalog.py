@@ -3,10 +3,13 @@
 import array
 import builtins
 import contextvars
+import datetime
 import enum
 import functools
+import gc
 import logging
 import numbers
+import operator
 import pathlib
 import sys
 import threading
@@ -15,6 +18,7 @@ import weakref
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from inspect import isdatadescriptor
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -42,7 +46,11 @@ _IMPLICIT_NAMES = (
 )
 # Many a class's constructor prints, and few run in a step. A guard follows those that do.
 _IGNORED_NAMES = ("__init__", "__class__", "__dict__", "__builtins__", "__doc__")
-_VALUES = (numbers.Number, np.generic, torch.device, range, str, bytes, pathlib.PurePath)
+_VALUES = (
+    *(numbers.Number, np.generic, torch.device, range, slice, str, bytes, pathlib.PurePath),
+    *(datetime.date, datetime.time, datetime.timedelta, operator.itemgetter),
+)
+_CACHE = type(functools.lru_cache(int))
 _CONSTANTS = (enum.Enum, torch.dtype, torch.layout, torch.memory_format)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
@@ -53,9 +61,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     types.BuiltinMethodType: ("__self__",),
     types.MethodWrapperType: ("__self__",),
-    type(functools.lru_cache(int)): ("__wrapped__",),
 }
-_HOLDERS = (*_WRAPPERS, weakref.ref, contextvars.ContextVar, types.MappingProxyType)
+_HOLDERS = (*_WRAPPERS, _CACHE, weakref.ref, contextvars.ContextVar, types.MappingProxyType)
 _WEAK_PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
 _OPEN_CONTAINERS = (UserDict, UserList, ChainMap, weakref.WeakKeyDictionary, weakref.WeakSet)
 # The runtime's code whose names matter, since it reads the attributes of the user's objects.
@@ -78,6 +85,7 @@ class Catalog:
         # By the id of the code: traits, the uses of free variables and of globals, and the code.
         self.functions: dict[int, tuple[int, Any, Any, CodeType]] = {}
         self.effects: dict[int, str] = {}  # that the user's code names, by the id of the code
+        self.cached_code: set[int] = set()  # ids of the user's, under `functools.cache`
         self.assigns_data = self.reads_environment = False
         self._computes_names = False
         self._learned: dict[int, CodeType] = {}
@@ -200,7 +208,7 @@ class Catalog:
         if origin is Origin.VRAMGOV:
             return 0 if issubclass(kind, dict) else Walk.OURS | Walk.PARTS
         if issubclass(kind, _CONSTANTS):
-            return Walk.IDENTITY
+            return Walk.IDENTITY | (traits if is_users else 0)
         if issubclass(kind, _VALUES):
             return Walk.HASHED | self._reported_if_effect(kind)
         if issubclass(kind, (*ARRAY_TYPES, *GENERATOR_TYPES, logging.Logger)):
@@ -229,13 +237,13 @@ class Catalog:
     def _reported_if_effect(self, kind: type) -> int:
         return Walk.REPORTED if irreversible.type_effect(kind, self.user_names) else 0
 
-    @staticmethod
-    def parts(value: Any) -> dict[Any, Any]:
+    def parts(self, value: Any) -> dict[Any, Any]:
         """What an object holds other than in a `__dict__`."""
         kind = type(value)
         if origin_of_class(kind) is Origin.VRAMGOV:
-            wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
-            return {} if wrapped is None else {"__wrapped__": wrapped}
+            return self._public_parts(value)
+        if kind is _CACHE:
+            return {"__wrapped__": value.__wrapped__, "referent": self._results_in(value)}
         for wrapper, names in _WRAPPERS.items():
             if issubclass(kind, wrapper):
                 return {name: getattr(value, name) for name in names}
@@ -258,6 +266,28 @@ class Catalog:
             with suppress(AttributeError):
                 found[slot.__name__] = slot.__get__(value)
         return found
+
+    def _public_parts(self, value: Any) -> dict[Any, Any]:
+        """Of an object of ours, such as a governor's `steps`."""
+        kind, table = type(value), getattr(value, "__dict__", {})
+        names = ["__wrapped__"] * ("__wrapped__" in table)
+        if "._" not in kind.__module__:
+            fields = (name for name, member in vars(kind).items() if isdatadescriptor(member))
+            names += sorted(self.user_names.intersection([*table, *fields]))
+        return {name: getattr(value, name, None) for name in names}
+
+    def _results_in(self, cache: Any) -> tuple[Any, ...]:
+        code = getattr(cache.__wrapped__, "__code__", None)
+        if code is None or origin_of_module(cache.__module__) not in (
+            Origin.USER,
+            Origin.INSTALLED,
+        ):
+            return ()
+        self.cached_code.add(id(code))
+        held = [item for item in gc.get_referents(cache) if item is not vars(cache)]
+        if cache.cache_parameters()["maxsize"] is None:
+            return tuple(result for item in held if type(item) is dict for result in item.values())
+        return tuple(item for item in held if not _is_table_of_links(item))
 
     def possible_effect(self, value: Any) -> str:
         """Of something that the user's code names."""
@@ -282,12 +312,21 @@ def is_opaque(kind: type) -> bool:
     step = getattr(kind, "__next__", None) if issubclass(kind, Iterator) else None
     if step is not None:
         return origin is Origin.RUNTIME or not isinstance(step, FunctionType)
-    if kind.__module__ in ("ctypes", "_ctypes"):
+    if kind.__module__ in ("ctypes", "_ctypes") or kind in (
+        operator.attrgetter,
+        operator.methodcaller,
+    ):
         return True
     call = next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
     if not isinstance(call, types.WrapperDescriptorType):
         return False
     return origin_of_class(call.__objclass__) in (Origin.INSTALLED, Origin.USER)
+
+
+def _is_table_of_links(value: Any) -> bool:
+    """Such as a bounded cache keeps its order in, which must not be put back."""
+    first = next(iter(value.values()), None) if type(value) is dict else value
+    return first is None or type(first).__name__ == "_lru_list_elem"
 
 
 def _slots_of(kind: type) -> list[Any]:

@@ -84,14 +84,16 @@ class Guard:
         code, module, origin = frame.f_code, module_of(frame), origin_of_frame(frame)
         if origin is Origin.VRAMGOV:
             return CallVerdict.harmless
+        if code.co_name == "__del__":  # the collector runs it, whatever the call does
+            return CallVerdict.muted
         if origin is Origin.RUNTIME:
             return self._on_runtime_code(frame, module, code.co_name)
         if code.co_name in _MODE_METHODS and code.co_argcount:
             mode = frame.f_locals.get(code.co_varnames[0])
             if any(mode is outer for outer in self._outer_modes):  # it stands for the device
                 return CallVerdict.muted
-        if code.co_name == "__del__":  # the collector runs it, whatever the call does
-            return CallVerdict.muted
+        if origin is Origin.INSTALLED and irreversible.has_compiled_code(module.partition(".")[0]):
+            self.report(f"a call of {module}, whose compiled code cannot be looked into")
         if _torch.is_generated_by_dynamo(code):
             return CallVerdict.harmless
         if effect := self._watched.before_code(frame, origin):
@@ -123,20 +125,26 @@ class Guard:
         if effect := irreversible.function_effect(module, name):
             self._report_unless_ours(effect, frame)
             return CallVerdict.ask_again
+        if effect := irreversible.hidden_effect(module, name):
+            self._report_if_users(effect, frame.f_back)
+            return CallVerdict.ask_again
         if module.startswith("torch"):
             self._watched.before_code(frame, Origin.RUNTIME)
         return CallVerdict.harmless
 
     def _on_builtin(self, frame: FrameType, function: Any) -> CallVerdict:
+        home = irreversible.builtin_home(function)
         if effect := irreversible.builtin_effect(function):
             self._report_unless_ours(effect, frame)
         elif irreversible.is_unrepeatable(function):
             _note(self._watched.note_input, f"a call of {function.__name__}()", frame)
-        elif function.__name__ in _SEEDING and irreversible.builtin_home(function) == "torch._C":
+        elif function.__name__ in _SEEDING and home == "torch._C":
             _note(self._watched.note_seeding, "a generator of torch's was seeded", frame)
-        elif function.__name__ in _POINTERS and irreversible.builtin_home(function) == "torch._C":
+        elif function.__name__ in _POINTERS and home == "torch._C":
             if origin_of_frame(frame) is not Origin.VRAMGOV:
                 self._on_pointer(f"a call of {function.__name__}()")
+        elif effect := irreversible.hidden_effect(home, function.__name__):
+            self._report_if_users(effect, frame)
         else:
             return CallVerdict.harmless
         return CallVerdict.ask_again
@@ -145,6 +153,10 @@ class Guard:
         if not self._allows_pointers:
             self.report(use)
         self._watched.note_pointer(use)
+
+    def _report_if_users(self, effect: str, caller: FrameType | None) -> None:
+        if caller and origin_of_frame(caller) in (Origin.USER, Origin.INSTALLED):
+            self.report(f"{effect}, in {describe_line(caller)}")
 
     def _report_unless_ours(self, effect: str, frame: FrameType) -> None:
         if caller := _caller(frame):

@@ -1,12 +1,15 @@
 """Which functions and objects act beyond the memory that a snapshot can put back."""
 
+import functools
 import io
 import logging
 import queue
 import re
 import socket
+import sys
 import threading
 from collections.abc import Set
+from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
@@ -15,7 +18,19 @@ from torch.optim import Optimizer
 
 from .origin import Origin, origin_of_class, origin_of_module
 
-# The runtime's C functions are harmless, but for these: a pattern of names for each module.
+# The runtime's modules that keep no state which a snapshot misses. The user's code may call them.
+_TRANSPARENT = {
+    *("torch", "numpy", "triton", "functorch", "sympy", "optree", "packaging", "pybind11_builtins"),
+    *("builtins", "math", "cmath", "numbers", "fractions", "decimal", "statistics", "random"),
+    *("collections", "collections_abc", "itertools", "functools", "operator", "bisect", "heapq"),
+    *("array", "struct", "copy", "copyreg", "contextlib", "contextvars", "dataclasses", "enum"),
+    *("abc", "types", "typing", "typing_extensions", "weakref", "weakrefset", "argparse", "gc"),
+    *("string", "re", "sre", "textwrap", "json", "codecs", "encodings", "reprlib", "fnmatch"),
+    *("sys", "os", "posixpath", "time", "datetime", "thread", "logging", "warnings", "inspect"),
+    *("importlib", "traceback", "None"),  # the last for generated code
+}
+_OPAQUE_IN_TORCH = "torch.quasirandom", "torch.cuda.memory", "torch.accelerator.memory"
+# The effects among the runtime's C functions, whoever calls them: a pattern for each module.
 _BUILTIN_EFFECTS = {
     "builtins": "print|input|breakpoint",
     "sys": "setprofile|exit",
@@ -73,11 +88,35 @@ _UNREPEATABLE = {
     "datetime": "now|utcnow|today",
     "posix": "urandom|getrandom",
     "_random": "seed",
+    "torch._C": "initial_seed",
 }
 
 
 def _listed(table: dict[str, str], module: str, name: str) -> bool:
     return module in table and re.fullmatch(table[module], name) is not None
+
+
+@functools.cache
+def has_hidden_state(module: str) -> bool:
+    """For a module of the runtime, as seen from the user's code."""
+    package = module.partition(".")[0].lstrip("_")
+    is_known = package in _TRANSPARENT or package.startswith("namedtuple_")
+    return not is_known or module.startswith(_OPAQUE_IN_TORCH)
+
+
+def hidden_effect(module: str, name: str) -> str:
+    """Of a function of the runtime that the user's code calls itself."""
+    if has_hidden_state(module) or (module == "builtins" and name in ("globals", "eval", "exec")):
+        return f"a call of {module.lstrip('_')}.{name}(), whose state cannot be saved"
+    return ""
+
+
+@functools.cache
+def has_compiled_code(package: str) -> bool:
+    """Its objects may then keep state where no walk finds it."""
+    modules = [module for name, module in [*sys.modules.items()] if name.startswith(f"{package}.")]
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    return any(str(file).endswith(tuple(EXTENSION_SUFFIXES)) for file in files)
 
 
 def builtin_home(function: Any) -> str:
@@ -120,7 +159,7 @@ def possible_effect(value: Any, names: Set[str]) -> str:
     """Of a library's function, class or object, in the hands of code that uses these names."""
     kind = type(value)
     if kind in (BuiltinFunctionType, MethodDescriptorType):
-        return builtin_effect(value)
+        return builtin_effect(value) or hidden_effect(builtin_home(value), value.__name__)
     if kind in (FunctionType, type(np.save)) or issubclass(kind, type):
         module, name = str(value.__module__), value.__name__
         origin = origin_of_module(module)
@@ -128,7 +167,8 @@ def possible_effect(value: Any, names: Set[str]) -> str:
             return f"a call of {module}.{name}()"
         if origin is Origin.INSTALLED and kind is FunctionType:
             return f"a call of {module}.{name}(), which is not known to be free of effects"
-        return function_effect(module, name)
+        is_called = origin is Origin.RUNTIME and kind is FunctionType
+        return function_effect(module, name) or (hidden_effect(module, name) if is_called else "")
     if issubclass(kind, logging.Logger):
         return "a logger" if _logs(value, names) else ""
     return type_effect(kind, names)
@@ -167,6 +207,7 @@ def type_effect(kind: type, names: Set[str]) -> str:
                 (origin is Origin.FRAMEWORK and is_listed)
                 or (origin is Origin.INSTALLED and not is_module)
                 or is_compiled
+                or (origin is Origin.RUNTIME and has_hidden_state(str(base.__module__)))
                 or _listed(_LEADING_TO_EFFECTS, str(base.__module__), name)
             ):
                 return f"a call of {base.__name__}.{name}()"

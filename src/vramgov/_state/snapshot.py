@@ -111,6 +111,8 @@ class Snapshot:
             kind = type(value)
             if issubclass(kind, GENERATOR_TYPES):
                 self._generators.add(value)
+                if isinstance(value, np.random.Generator) and "spawn" in self._catalog.user_names:
+                    self._add_unobservable("a generator's spawn()", parent, key)
             elif issubclass(kind, ARRAY_TYPES):
                 self._add_array(value, level, parent, key)
             elif level == ReachLevel.user and (effect := _unobservable_effect(value)):
@@ -173,6 +175,11 @@ class Snapshot:
         return self._walk.tensor_digest()
 
     @property
+    def computed_tensors(self) -> list[Tensor]:
+        """The reachable ones that have a graph."""
+        return self._tensors.computed
+
+    @property
     def copied_bytes(self) -> int:
         return self._tensors.bytes_on(self._tracker.device)
 
@@ -228,6 +235,8 @@ class Snapshot:
                 if self._walk.size() > size or self._catalog.assigns_data or self._walk.reported:
                     self._take_in()
         self.has_run_unread_code |= origin is Origin.INSTALLED
+        if id(code) in self._catalog.cached_code:
+            return "a new entry in a function's cache"
         if origin is not Origin.USER:
             return ""
         used = names_of(code)

@@ -70,6 +70,7 @@ class TensorCopies:
         self._joined_copies: list[_JoinedCopy] = []
         self._copies: list[_Copy] = []
         self.copied: set[int] = set()  # ids of tensors
+        self.computed: list[Tensor] = []  # that have a graph
         self.is_watched = False  # `before_write` is called for every write
         self._seen_written: dict[int, Tensor] = {}
         self._by_storage: dict[int, list[Tensor]] | None = None
@@ -86,7 +87,10 @@ class TensorCopies:
             self._data.add(tensor for _, tensor in walk.tensors(0, only_buffers=False))
         small = []
         for index, tensor in walk.tensors(first, only_buffers=True):
-            most_bytes = _SMALL_ACTIVATION_BYTES if tensor.requires_grad else SMALL_BYTES
+            most_bytes = SMALL_BYTES
+            if tensor.requires_grad:
+                most_bytes = _SMALL_ACTIVATION_BYTES
+                self.computed += [tensor] * (not tensor.is_leaf)
             if _torch.is_dense(tensor) and 0 < tensor.nbytes <= most_bytes:
                 small.append(tensor)
             elif self._written_before and self._place(index) in self._written_before:
