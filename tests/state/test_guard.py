@@ -177,6 +177,7 @@ def test_caches_warnings_and_silent_loggers_are_no_effects(tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     logger, layer = logging.Logger("run", logging.ERROR), nn.Linear(2, 2)
     cached = functools.lru_cache(lambda size: np.linspace(0, 1, size))
+    cached(2)
 
     def harmless():
         logger.debug("loss")

@@ -173,7 +173,9 @@ class Catalog:
         if traits & Walk.ATTRIBUTES and not traits & (Walk.OURS | Walk.TENSOR):
             for base in kind.__mro__:
                 if origin_of_class(base) is not Origin.USER:
-                    for name in vars(base).keys() & {*self.user_names, "forward", "__call__"}:
+                    # The adapters defer `log`. If it does run, a guard learns its names.
+                    used = self.user_names - {"log"} | {"forward", "__call__"}
+                    for name in vars(base).keys() & used:
                         self._learn_member(vars(base)[name])
         return self._note(kind, traits)
 

@@ -106,6 +106,8 @@ def has_hidden_state(module: str) -> bool:
 
 def hidden_effect(module: str, name: str) -> str:
     """Of a function of the runtime that the user's code calls itself."""
+    if (module, name) == ("threading", "RLock"):
+        return ""
     if has_hidden_state(module) or (module == "builtins" and name in ("globals", "eval", "exec")):
         return f"a call of {module.lstrip('_')}.{name}(), whose state cannot be saved"
     return ""

@@ -158,7 +158,7 @@ def attribute_on_a_tensor_of_the_batch():
     return Job(net, lambda b: classify(net, b) * getattr(b["weight"], "scale", 1), batches)
 
 
-@program(only=("step", "wrap"), finishes=True)
+@program(only=("step", "wrap", "accelerate"), finishes=True)
 def scale_computed_before_the_step():
     net, box = Net(), SimpleNamespace()
     return Job(
