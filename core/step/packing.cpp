@@ -69,12 +69,13 @@ Plan in_equal_pieces(const Work& work, int count) {
   return plan;
 }
 
-// GPU libraries build a plan or pick a kernel for each new shape, so there a trimmed micro-batch
-// has one of few widths: a power of two or, above a quarter of the full width, halfway between two.
-// Tensor cores want multiples of 8.
-int round_width_for_gpu(int width, int full_width) {
+// Each new shape of micro-batch is traced, and GPU libraries build a plan for it. So a trimmed one
+// has one of few widths: a power of two, or halfway between two. A GPU gets the latter only above a
+// quarter of the full width, and its tensor cores want multiples of 8.
+int round_width(int width, int full_width, bool on_gpu) {
   const int octave = static_cast<int>(std::bit_floor(static_cast<unsigned>(width)));
-  const int step = std::max(4 * width > full_width ? octave / 2 : octave, 8);
+  const bool is_coarse = on_gpu && 4 * width <= full_width;
+  const int step = std::max(is_coarse ? octave : octave / 2, on_gpu ? 8 : 2);
   return ceil_div(width, step) * step;
 }
 
@@ -112,12 +113,10 @@ class SortedSamples {
   }
 
  private:
-  // Never below 2, since shifting the targets by one would leave nothing.
   void widen(std::vector<int>& widths, int sample) const {
     for (std::size_t a = 0; a < widths.size(); ++a) {
       const PaddedAxis& axis = work_.axes[a];
-      const int needed = std::max(axis.lengths[sample], 2);
-      const int rounded = work_.on_gpu ? round_width_for_gpu(needed, axis.width) : needed;
+      const int rounded = round_width(std::max(axis.lengths[sample], 1), axis.width, work_.on_gpu);
       widths[a] = std::max(widths[a], std::min(rounded, axis.width));
     }
   }
@@ -141,18 +140,13 @@ struct CostedPlan {
   double tokens = kNever;
 };
 
-// A shortest path over the places to cut. A piece ends where it is full or where the length has
-// fallen by 3%, which keeps the search near linear in the number of samples. On a GPU its size is
-// a power of two where that is allowed, again to keep the shapes few.
+// A shortest path over the places to cut. A piece's size is a power of two where that is allowed,
+// again to keep the shapes few. On the CPU, where a shape costs less, the last takes all that is
+// left.
 CostedPlan pack_trimmed(const Work& work, const Policy& policy, const Fits& fits) {
   const SortedSamples sorted(work);
   const int samples = work.samples;
   const int smallest = smallest_piece(work, policy);
-  std::vector<int> drops{0};
-  for (int i = 1; i < samples; ++i) {
-    if (sorted.elements_from(i) < 0.97 * sorted.elements_from(drops.back())) drops.push_back(i);
-  }
-
   const double start = tokens_per_start(work);
   std::vector<double> cost(samples + 1, kNever);
   std::vector<int> previous(samples + 1);
@@ -168,15 +162,9 @@ CostedPlan pack_trimmed(const Work& work, const Policy& policy, const Fits& fits
       cost[end] = total;
       previous[end] = begin;
     };
-    if (work.on_gpu) {
-      if (begin == 0 || full < samples) reach(full);
-      for (int size = smallest; size < 2 * smallest; ++size) reach(begin + size);
-      for (int size = 1; begin + size <= full; size *= 2) reach(begin + size);
-    } else {
-      reach(full);
-      reach(samples - smallest);
-      for (const int drop : drops) reach(drop);
-    }
+    if (begin == 0 || full < samples || !work.on_gpu) reach(full);
+    for (int size = smallest; size < 2 * smallest; ++size) reach(begin + size);
+    for (int size = 1; begin + size <= full; size *= 2) reach(begin + size);
   }
 
   CostedPlan result{{sorted.order(), {}}, cost[samples]};

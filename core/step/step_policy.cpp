@@ -257,7 +257,7 @@ bool StepPolicy::should_start_again(const Work& work, const Room& room, int micr
                               plain_.pieces_within(work, room.on_device_bytes()));
   if (needed * kMuchFewer > micro_batches_left) return false;
   step_.trusts_room = step_.begins_attempts = true;
-  if (step_.has_savings && trains_) step_.queued = Action::kPlanSavings;
+  if (step_.has_savings && trains_ && step_.effect.empty()) step_.queued = Action::kPlanSavings;
   return true;
 }
 

@@ -99,7 +99,7 @@ TEST(one_long_sample_gets_a_piece_of_its_own_and_little_padding_is_left_alone) {
   const auto roomy = [](const Shape&) { return true; };
   const Plan plan = pack(work, {}, roomy);
   CHECK(plan.pieces.size() == 2 && plan.order[0] == 7 && plan.pieces[0].end == 1);
-  CHECK(plan.pieces[1].widths == std::vector{20});
+  CHECK(plan.pieces[1].widths == std::vector{24});
 
   work.axes[0].lengths.assign(32, 500);
   CHECK(pack(work, {}, roomy).is_whole());

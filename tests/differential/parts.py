@@ -85,8 +85,8 @@ def classifier(net):
 
 
 def right_mask(samples=SAMPLES, length=LENGTH):
-    """About a third full: two samples have the whole length, and the rest a quarter or less."""
-    lengths = torch.randint(2, max(length // 4, 2) + 1, (samples,))
+    """About a third full: two samples have the whole length, and the rest under a quarter."""
+    lengths = torch.randint(2, max(length // 4, 3), (samples,))
     lengths[torch.randperm(samples)[:2]] = length
     return (torch.arange(length) < lengths[:, None]).long()
 
