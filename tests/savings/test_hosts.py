@@ -139,7 +139,7 @@ def test_the_default_budget_is_a_share_of_the_host():
 def test_long_samples_that_cannot_be_recomputed_are_refused_early():
     model = blocks(32, 1024)
     for block in model:
-        block.up.register_forward_hook(lambda *_: None)
+        block.up.register_forward_hook(lambda *_: print(end=""))
     vramgov.wrap(model, torch.optim.AdamW(model.parameters()), "23GiB")
     figures = r"30 more of Block save 75\.00 GiB.* leaves 22\.\d+ GiB. The host budget is 2\d\."
     sent_bytes = counters().to_host_bytes
@@ -265,3 +265,16 @@ def test_gradients_are_awaited_beside_the_thread_that_launches_kernels(monkeypat
             waiting.clear(), launching.clear()
             governor.step(torch.ones(1, 1024), loss_of)
     assert len(waiting) >= 4 and launching and launching.isdisjoint(waiting)
+
+
+@on_card(memory="8GiB")
+def test_a_host_copy_of_offloaded_weights_is_a_copy():
+    model = blocks(4, 1024)
+    optimizer = torch.optim.AdamW(model.parameters())
+    train(vramgov.wrap(model, optimizer, "min"), optimizer)
+    assert any(weight.is_cpu for weight in model.parameters())
+    best = [weight.cpu() for weight in model.state_dict().values()]
+    addresses = {weight.data_ptr() for weight in model.parameters()}
+    assert addresses.isdisjoint(weight.data_ptr() for weight in best)
+    vramgov.unwrap(model)
+    assert all(weight.is_cpu for weight in best) and "cpu" not in vars(torch.Tensor)

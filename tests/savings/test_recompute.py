@@ -95,6 +95,7 @@ def test_output_that_starts_late_happens_once():
     assert file.getvalue() == "ran\n" * 4
 
 
+@needs_values
 def test_a_block_that_starts_to_read_a_clock_is_not_recomputed():
     factors = []
 

@@ -229,3 +229,13 @@ def test_a_saved_tensor_that_is_changed_in_place_raises(is_outside, first_step, 
             hidden.detach().mul_(2) if is_outside else None
             loss.backward()
     assert not isinstance(raised.value, vramgov.Error)
+
+
+@cpu_only
+@pytest.mark.parametrize("keeping", [Keeping.offload, Keeping.recompute])
+def test_jagged_tensors_are_saved(keeping):
+    def loss_of(model, batch):
+        rows = torch.nested.nested_tensor([*batch["x"].split([100, 28])], layout=torch.jagged)
+        return model(rows).values().square().mean()
+
+    assert_trains_alike((*stack(samples=128)[:2], loss_of), "min", prepare=forcing(keeping))

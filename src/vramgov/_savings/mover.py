@@ -39,6 +39,18 @@ class Backlog:
         self._bytes = 0
 
 
+def _is_offloaded_from_gpu(tensor: Tensor) -> bool:
+    tier = _core.LowerTier.beneath(True)
+    return (
+        _torch.is_plain(tensor)
+        and not _torch.is_wrapped(tensor)
+        and tier.contains(tensor.data_ptr())
+    )
+
+
+cpu_patch = _torch.cpu_copies(_is_offloaded_from_gpu)
+
+
 class Mover:
     """Memory on both sides is always allocated and freed in the order of the computing stream,
     which waits for a copy before it uses or frees its tensors."""

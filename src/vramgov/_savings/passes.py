@@ -60,6 +60,7 @@ class Passes:
     def after_backward(self, error: BaseException | None) -> None:
         iteration, owner = self._iteration(), self.owner
         if error is None:
+            self._weights.reunite_gradients()
             if owner:
                 owner.after_backward()
             return

@@ -36,7 +36,8 @@ class SavedTensor:
         self._replacement: Tensor | None = None
         self._original, self._node_order = weakref.ref(tensor), _torch.latest_node_order()
         self._version = _torch.version(tensor)
-        with _torch.unobserved():
+        # A subclass, such as a jagged tensor, needs its own dispatch to detach.
+        with _torch.unobserved() if _torch.has_plain_dispatch(tensor) else torch.no_grad():
             # What is assigned to a parameter's `.data` later is what autograd would see.
             self._source = held.source if held and held.whole() is tensor else None
             is_parameter = isinstance(tensor, nn.Parameter)

@@ -56,7 +56,7 @@ class Weights:
         """`reachable` are the tensors that the model's code can find."""
         self._mover = mover
         self._optimizer = optimizer
-        self.moves = 0
+        self.moves = self._reunited_at = 0
         self.groups = [WeightGroup(0, None)]
         self.group_of: dict[Tensor, WeightGroup] = {}
         self.first = next(model.parameters(), None)
@@ -185,6 +185,15 @@ class Weights:
         for group in self.groups:
             if group.home is Home.device:
                 self.move_group(group, Home.device, aliases)
+
+    def reunite_gradients(self) -> None:
+        """A graph from before a parameter has moved leaves its gradient in the old place."""
+        if self._reunited_at != self.moves:
+            self._reunited_at = self.moves
+            for parameter in self.group_of:
+                if parameter.grad is not None and parameter.grad.device != parameter.device:
+                    parameter.grad = self._moved(parameter.grad, self.is_away(parameter))
+            self._mover.synchronize()
 
     def repair(self) -> None:
         """`model.to()` moves parameters, or makes new tensors for them."""

@@ -163,6 +163,20 @@ scaler_patch = Patch(_MultiDeviceReplicator, "get", _wait_after)
 scaler_waits_for_copies = scaler_patch.applied
 
 
+def cpu_copies(is_offloaded: Callable[[Tensor], bool]) -> Patch:
+    """`.cpu()` copies an offloaded tensor, as it would if that were still on the GPU."""
+
+    def replace(to_host: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def cpu(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            result = to_host(tensor, *args, **kwargs)
+            is_same = result is tensor and type(tensor) in (Tensor, torch.nn.Parameter)
+            return tensor.clone() if is_same and is_offloaded(tensor) else result
+
+        return cpu
+
+    return Patch(Tensor, "cpu", replace)
+
+
 class DataWatcher(Protocol):
     """It returns `None` or `False` to leave the access to torch."""
 

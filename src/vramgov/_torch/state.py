@@ -46,9 +46,13 @@ def is_dense(tensor: Tensor) -> bool:
     return is_plain(tensor) and (tensor.is_contiguous() or 0 not in tensor.stride())
 
 
+def has_plain_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+
+
 def is_plain(tensor: Tensor) -> bool:
     return (
-        type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+        has_plain_dispatch(tensor)
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and has_storage(tensor)
         and not nn.parameter.is_lazy(tensor)
@@ -93,7 +97,8 @@ def joined(tensors: list[Tensor]) -> Tensor:
 def overwrite_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Their versions stay, so what autograd has saved of them stays valid."""
     with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView():
-        torch._foreach_copy_(targets, sources)
+        # The GPU's kernel raises the versions itself, so it gets aliases that have their own.
+        torch._foreach_copy_([*map(data_of, targets)], sources)
 
 
 def active_modes() -> list[Any]:
