@@ -25,6 +25,7 @@ class GradientRoute:
 
     def attach(self, fetch: Callable[[], Tensor], on_gradient: Callable[[], None] | None) -> Tensor:
         """What `fetch` returns, with a gradient that takes this route."""
+        self._delivery.copies += not _torch.in_backward()
         copy: Tensor = _Fetch.apply(self._entrance, fetch, self._delivery, on_gradient)
         return copy
 
@@ -35,6 +36,7 @@ class _Delivery:
         self._device = parameter.device  # as the graph has it
         self._sent: dict[int, tuple[Tensor, Ready]] = {}  # in each backward pass under way
         self._backlog_bytes = 0
+        self.copies = 0  # that forward passes have made
 
     def send(self, gradient: Tensor) -> Tensor | None:
         """Returns what autograd is to carry itself."""
@@ -76,7 +78,8 @@ class _Delivery:
         ) is None:
             mover.backlog.wait(0)
             lower = mover.lower_like(parameter)
-        self._backlog_bytes = lower.nbytes * is_extra
+        # A tied weight's sum waits for its other gradients, so the host's thread cannot clear it.
+        self._backlog_bytes = lower.nbytes * (is_extra and self.copies < 2)
         mover.backlog.add(self._backlog_bytes)
         return lower
 

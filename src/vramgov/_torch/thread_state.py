@@ -11,7 +11,7 @@ from .bottom_mode import BottomMode, set_dispatch_modes
 from .modes import function_modes
 
 _autograd = torch._C._autograd
-_LAST_KEY = int(torch._C.DispatchKey.PythonDispatcher)  # that a thread can exclude
+_LAST_KEY = torch._C.DispatchKey.PythonDispatcher.value  # that a thread can exclude
 _FUNCTIONALITY_KEYS = [torch._C.DispatchKey(number) for number in range(1, _LAST_KEY + 1)]
 
 
