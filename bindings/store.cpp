@@ -17,11 +17,37 @@ namespace {
 
 using namespace store;
 
+// It may hold a path, which need not be UTF-8.
+nb::str text_of(const std::string& message) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
+}
+
+template <typename Failure>
+nb::handle bind_failure(nb::module_& module, const char* name, nb::handle base) {
+  const nb::exception<Failure> kind(module, name, base);
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* python_kind) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Failure& failure) {
+          PyErr_SetObject(static_cast<PyObject*>(python_kind), text_of(failure.what()).ptr());
+        }
+      },
+      kind.ptr());
+  return kind.ptr();
+}
+
 void bind_reading(nb::module_& module) {
+  nb::class_<Origin>(module, "CheckpointOrigin")
+      .def_ro("run", &Origin::run)
+      .def_ro("step", &Origin::step);
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def_ro("path", &Checkpoint::path)
       .def_ro("number", &Checkpoint::number)
-      .def_ro("problem", &Checkpoint::problem)
+      .def_prop_ro("problem", [](const Checkpoint& saved) { return text_of(saved.problem); })
+      .def_prop_ro("run", [](const Checkpoint& saved) { return saved.manifest.run; })
+      .def_prop_ro("origin", [](const Checkpoint& saved) { return saved.manifest.origin; })
       .def_prop_ro("step", [](const Checkpoint& saved) { return saved.manifest.step; })
       .def_prop_ro("unix_seconds",
                    [](const Checkpoint& saved) { return saved.manifest.unix_seconds; })
@@ -30,10 +56,17 @@ void bind_reading(nb::module_& module) {
       .def_prop_ro("files", [](const Checkpoint& saved) { return saved.manifest.files; });
   nb::class_<Choice>(module, "CheckpointChoice")
       .def_ro("chosen", &Choice::chosen, nb::rv_policy::copy)
-      .def_ro("skipped", &Choice::skipped, nb::rv_policy::copy);
+      .def_ro("skipped", &Choice::skipped, nb::rv_policy::copy)
+      .def_ro("passed_over", &Choice::passed_over, nb::rv_policy::copy);
+  module.def("preferred_checkpoint", preferred_checkpoint);
   module.def("list_checkpoints", list_checkpoints,
              nb::sig("def list_checkpoints(path: pathlib.Path, /) -> list[Checkpoint]"));
-  module.def("find_problem", find_problem, WithoutGil());
+  module.def("find_problem", [](const Checkpoint& checkpoint) {
+    return text_of([&] {
+      const nb::gil_scoped_release unlocked;
+      return find_problem(checkpoint);
+    }());
+  });
   module.def("choose_checkpoint", choose_checkpoint, WithoutGil(),
              nb::sig("def choose_checkpoint(path: pathlib.Path, /) -> CheckpointChoice"));
   module.def(
@@ -54,12 +87,13 @@ void bind_writing(nb::module_& module) {
       .def_prop_ro("folder", &Store::folder)
       .def("choose", &Store::choose, WithoutGil(),
            nb::sig("def choose(self, path: pathlib.Path, /) -> CheckpointChoice"))
+      .def("renew_lock", &Store::renew_lock)
       .def("unlock", &Store::unlock)
       .def("continue_from", &Store::continue_from);
 
   nb::class_<Saved>(module, "Saved")
       .def_ro("path", &Saved::path)
-      .def_ro("warning", &Saved::warning);
+      .def_prop_ro("warning", [](const Saved& saved) { return text_of(saved.warning); });
   module.def("staging_bytes", staging_bytes);
   nb::class_<Save>(module, "Save")
       .def(nb::init<Store&, std::int64_t, std::vector<FileEntry>, Bytes>(), nb::keep_alive<1, 2>())
@@ -106,8 +140,8 @@ void bind_chaos(nb::module_& module) {
 }  // namespace
 
 void bind_store(nb::module_& module) {
-  const nb::exception<CheckpointError> error(module, "CheckpointError", module.attr("Error"));
-  const nb::exception<FolderInUse> in_use(module, "FolderInUse", error);
+  const auto error = bind_failure<CheckpointError>(module, "CheckpointError", module.attr("Error"));
+  bind_failure<FolderInUse>(module, "FolderInUse", error);
   nb::class_<FileEntry>(module, "FileEntry")
       .def(nb::init<std::string, Bytes, std::uint32_t>())
       .def_ro("name", &FileEntry::name)

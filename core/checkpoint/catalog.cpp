@@ -4,6 +4,7 @@
 #include <functional>
 #include <future>
 #include <random>
+#include <set>
 #include <thread>
 
 #include "checkpoint/checksum.h"
@@ -80,6 +81,31 @@ Checkpoint read_checkpoint(const Path& path, std::int64_t number, std::int64_t s
   return checkpoint;
 }
 
+// A branch whose checkpoints are all damaged goes back to where it began.
+std::optional<Checkpoint> origin_of(const Manifest& damaged, const std::vector<Checkpoint>& left) {
+  std::optional<Checkpoint> origin;
+  for (const Checkpoint& checkpoint : left) {
+    const Manifest& manifest = checkpoint.manifest;
+    if (manifest.run == damaged.run) return std::nullopt;
+    if (!origin && damaged.origin == Origin{manifest.run, manifest.step}) origin = checkpoint;
+  }
+  return origin;
+}
+
+std::vector<Checkpoint> rivals_of(const Checkpoint& chosen, const std::vector<Checkpoint>& all) {
+  std::vector<Checkpoint> rivals;
+  std::set<std::uint64_t> runs;
+  for (const Checkpoint& other : all) {
+    if (!other.problem.empty() || !runs.insert(other.manifest.run).second) continue;
+    const bool is_left_behind = chosen.manifest.origin && other.number < chosen.number &&
+                                other.manifest.step <= chosen.manifest.step;
+    if (other.path != chosen.path && other.manifest.step > 0 && !is_left_behind) {
+      rivals.push_back(other);
+    }
+  }
+  return rivals;
+}
+
 }  // namespace
 
 std::string checkpoint_name(std::int64_t number, std::int64_t step) {
@@ -88,20 +114,46 @@ std::string checkpoint_name(std::int64_t number, std::int64_t step) {
   return name + std::string(kStepMark) + std::to_string(step);
 }
 
-std::vector<Checkpoint> list_checkpoints(const Path& path) {
-  std::error_code ignored;
-  if (exists(path / kFolderName, ignored)) return list_checkpoints(path / kFolderName);
+std::vector<Checkpoint> checkpoints_in(const Path& folder) {
   std::vector<Checkpoint> all;
-  for (const std::string_view name : names_in(path)) {
+  for (const std::string_view name : names_in(folder)) {
     const std::size_t mark = name.find(kStepMark);
     if (mark == std::string_view::npos) continue;
     const auto number = whole_number(name.substr(0, mark));
     const auto step = whole_number(name.substr(mark + kStepMark.size()));
-    if (number && step) all.push_back(read_checkpoint(path / name, *number, *step));
+    if (number && step) all.push_back(read_checkpoint(folder / name, *number, *step));
   }
-  if (all.empty() && exists(path / kManifestName, ignored)) return {read_checkpoint(path, 0, 0)};
   std::ranges::sort(all, std::greater(), &Checkpoint::number);
   return all;
+}
+
+std::vector<Checkpoint> list_checkpoints(const Path& path) {
+  std::error_code ignored;
+  const Path folder = exists(path / kFolderName, ignored) ? path / kFolderName : path;
+  std::vector<Checkpoint> all = checkpoints_in(folder);
+  if (all.empty() && exists(folder / kManifestName, ignored)) {
+    all.push_back(read_checkpoint(folder, 0, 0));
+  }
+  return all;
+}
+
+// A run that was resumed was chosen over all before it, so the search ends there.
+std::optional<Checkpoint> preferred_checkpoint(const std::vector<Checkpoint>& all) {
+  if (all.empty()) return std::nullopt;
+  const Checkpoint* best = &all.front();
+  if (!best->problem.empty()) return *best;  // so that its damage is reported
+  std::set<std::uint64_t> runs;
+  for (const Checkpoint& checkpoint : all) {
+    if (checkpoint.problem.empty() && !runs.insert(checkpoint.manifest.run).second) continue;
+    if (checkpoint.manifest.step > best->manifest.step) best = &checkpoint;
+    if (checkpoint.manifest.origin) break;
+  }
+  return *best;
+}
+
+bool is_same(const Checkpoint& left, const Checkpoint& right) {
+  std::error_code ignored;
+  return equivalent(left.path, right.path, ignored);
 }
 
 std::string find_problem(const Checkpoint& checkpoint) try {
@@ -118,15 +170,21 @@ std::string find_problem(const Checkpoint& checkpoint) try {
 Choice choose_checkpoint(const Path& path) {
   Choice choice;
   std::string problems;
-  for (Checkpoint& checkpoint : list_checkpoints(path)) {
+  std::vector<Checkpoint> left = list_checkpoints(path);
+  for (std::optional<Checkpoint> next = preferred_checkpoint(left); next;) {
+    Checkpoint checkpoint = *next;
     if (checkpoint.is_newer)
       throw NewerFormat("Cannot load " + checkpoint.path.string() + ". " + checkpoint.problem);
     checkpoint.problem = find_problem(checkpoint);
     if (checkpoint.problem.empty()) {
+      choice.passed_over = rivals_of(checkpoint, left);
       choice.chosen = std::move(checkpoint);
       return choice;
     }
     problems += "\n  " + checkpoint.path.filename().string() + ": " + checkpoint.problem;
+    std::erase_if(left, [&](const Checkpoint& other) { return other.path == checkpoint.path; });
+    next = origin_of(checkpoint.manifest, left);
+    if (!next) next = preferred_checkpoint(left);
     choice.skipped.push_back(std::move(checkpoint));
   }
   if (choice.skipped.empty()) return choice;

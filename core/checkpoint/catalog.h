@@ -23,9 +23,19 @@ struct Checkpoint {
 
 std::string checkpoint_name(std::int64_t number, std::int64_t step);
 
+// Those that lie in this very folder, newest first.
+std::vector<Checkpoint> checkpoints_in(const Path& folder);
+
 // The checkpoints in a run's folder or its `checkpoints`, newest first, or the one at `path`. It
 // reads their manifests alone.
 std::vector<Checkpoint> list_checkpoints(const Path& path);
+
+// The one to resume, of a list that is newest first: the newest, unless its run was started afresh
+// beside one that had come further.
+std::optional<Checkpoint> preferred_checkpoint(const std::vector<Checkpoint>& all);
+
+// Whether they are one folder, under whatever names.
+bool is_same(const Checkpoint& left, const Checkpoint& right);
 
 // Reads every byte. Returns what is wrong, or nothing.
 std::string find_problem(const Checkpoint& checkpoint);
@@ -33,10 +43,11 @@ std::string find_problem(const Checkpoint& checkpoint);
 struct Choice {
   std::optional<Checkpoint> chosen;  // nothing if there are none at all
   std::vector<Checkpoint> skipped;
+  std::vector<Checkpoint> passed_over;  // the last of each other run that may have been meant
 };
 
-// The newest intact checkpoint. Throws CheckpointError if none is, or if a newer format comes
-// first.
+// The preferred one of the intact checkpoints. Throws CheckpointError if none is intact, or if a
+// newer format comes first.
 Choice choose_checkpoint(const Path& path);
 
 // Writes a checked copy of one of its files, atomically. It does not replace what exists.

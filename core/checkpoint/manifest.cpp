@@ -72,6 +72,7 @@ std::string Manifest::text() const {
   std::string body = std::string(kTitle) + " " + std::to_string(kFormat) + "\nrun " + hex(run, 16) +
                      "\nstep " + std::to_string(step) + "\ntime " + std::to_string(unix_seconds) +
                      "\n";
+  if (origin) body += "from " + hex(origin->run, 16) + " " + std::to_string(origin->step) + "\n";
   for (const FileEntry& file : files) {
     body += "file " + file.name + " " + std::to_string(file.size_bytes) + " " +
             hex(file.checksum, 8) + "\n";
@@ -91,7 +92,8 @@ Manifest Manifest::from_text(std::string_view text) {
   std::string_view first = take(body, '\n');
   const std::int64_t format = take(first, ' ') == kTitle ? whole_number(first).value_or(0) : 0;
   const std::string versions = "format " + std::to_string(format) +
-                               ", and this vramgov reads format " + std::to_string(kFormat) + ".";
+                               ", and this vramgov reads up to format " + std::to_string(kFormat) +
+                               ".";
   if (!is_whole) {
     throw Error("The manifest fails its checksum." +
                 (format > kFormat ? " It claims the newer " + versions : ""));
@@ -103,6 +105,11 @@ Manifest Manifest::from_text(std::string_view text) {
   manifest.run = read_hex(take_line(body, "run"), 16, "run");
   manifest.step = read_number(take_line(body, "step"), "step");
   manifest.unix_seconds = read_number(take_line(body, "time"), "time");
+  if (format >= 2 && body.starts_with("from ")) {
+    std::string_view line = take_line(body, "from");
+    const std::uint64_t run = read_hex(take(line, ' '), 16, "origin");
+    manifest.origin = Origin{run, read_number(line, "origin")};
+  }
   std::set<std::string_view> names;
   for (Bytes total_bytes = 0; !body.empty();) {
     std::string_view line = take_line(body, "file");

@@ -22,7 +22,7 @@ struct NewerFormat : CheckpointError {
   using CheckpointError::CheckpointError;
 };
 
-inline constexpr int kFormat = 1;
+inline constexpr int kFormat = 2;
 inline constexpr Bytes kMostManifestBytes = 16 * kMiB;
 
 struct FileEntry {
@@ -33,6 +33,14 @@ struct FileEntry {
   bool operator==(const FileEntry&) const = default;
 };
 
+// The first checkpoint that a run has resumed: one of its own, or the one that it branched from.
+struct Origin {
+  std::uint64_t run = 0;
+  std::int64_t step = 0;
+
+  bool operator==(const Origin&) const = default;
+};
+
 struct Manifest {
   std::string text() const;
   // Throws NewerFormat, or Error with what is wrong.
@@ -40,10 +48,11 @@ struct Manifest {
   Bytes size_bytes() const;
   bool operator==(const Manifest&) const = default;
 
-  std::uint64_t run = 0;  // the same in a run and in those that resume it
+  std::uint64_t run = 0;  // the same in a run and in those that go on from its last checkpoint
   std::int64_t step = 0;
   std::int64_t unix_seconds = 0;
   std::vector<FileEntry> files;
+  std::optional<Origin> origin = std::nullopt;  // format 1 does not record it
 };
 
 // Digits and nothing else, up to 2^62.

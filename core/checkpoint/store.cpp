@@ -1,5 +1,6 @@
 #include "checkpoint/store.h"
 
+#include <algorithm>
 #include <chrono>
 #include <random>
 
@@ -25,13 +26,12 @@ Path unfinished_in(const Path& folder, std::int64_t ticket) {
 Store::Store(const Path& run_folder, int keep, Disk& disk)
     : disk_(&disk), folder_(run_folder / kFolderName), keep_(keep), run_(random_number()) {
   try {
-    make_folders(disk, folder_);
-    if (lock_.emplace(folder_ / kLockName).is_held()) return;
+    if (take_lock()) return;
   } catch (const Error& error) {
     throw CheckpointError(std::string(error.what()) + " Give a run_dir that can be written.");
   }
   throw FolderInUse("Another live run is using " + run_folder.string() +
-                    ". End that process or close() its governor, or give another run_dir.");
+                    ". End that process, or give another run_dir.");
 }
 
 Store::Store(const Path& run_folder, Follower /*tag*/, Disk& disk)
@@ -42,17 +42,56 @@ Store::Store(const Path& run_folder, Follower /*tag*/, Disk& disk)
                         ". Give all ranks the same run_dir, on a file system that they share.");
 }
 
+bool Store::take_lock() {
+  make_folders(*disk_, folder_);
+  auto lock = std::make_unique<FileLock>(folder_ / kLockName);
+  if (!lock->is_held()) return false;
+  lock_ = std::move(lock);
+  return true;
+}
+
+bool Store::renew_lock() {
+  if (!lock_ || !lock_->is_held() || lock_->is_in_place()) return false;
+  if (take_lock()) return true;
+  throw Error("The folder was deleted, and another live run is using the new one.");
+}
+
 void Store::follow(std::int64_t ticket) { staged_ = unfinished_in(folder_, ticket); }
 
 Choice Store::choose(const Path& path) {
   Choice choice = choose_checkpoint(path);
   for (const Checkpoint& checkpoint : choice.skipped) damaged_.insert(checkpoint.path);
+  if (std::error_code ignored; choice.chosen && !equivalent(path, folder_.parent_path(), ignored) &&
+                               !equivalent(path, folder_, ignored)) {
+    const std::optional<Checkpoint> own = preferred_checkpoint(intact());
+    if (own && !is_same(*own, *choice.chosen)) choice.passed_over.push_back(*own);
+  }
   return choice;
+}
+
+std::vector<Checkpoint> Store::intact() const {
+  std::vector<Checkpoint> all = checkpoints_in(folder_);
+  std::erase_if(all, [&](const Checkpoint& checkpoint) {
+    return !checkpoint.problem.empty() || damaged_.contains(checkpoint.path);
+  });
+  return all;
+}
+
+void Store::continue_from(const Checkpoint& checkpoint) {
+  const std::uint64_t run = checkpoint.manifest.run;
+  const std::vector<Checkpoint> all = intact();
+  const auto last =
+      std::ranges::find_if(all, [&](const Checkpoint& own) { return own.manifest.run == run; });
+  const bool is_last = last != all.end() && is_same(*last, checkpoint);
+  const Origin here{run, checkpoint.manifest.step};
+  run_ = is_last ? run : random_number();
+  origin_ = is_last ? checkpoint.manifest.origin.value_or(here) : here;
 }
 
 Path Store::stage(Bytes size_bytes) {
   if (is_follower_) return staged_;
   if (!lock_ || !lock_->is_held()) throw Error("This process does not hold the folder's lock.");
+  renew_lock();
   if (is_taken_.exchange(true)) throw Error("Another save is under way.");
   try {
     return make_staged(size_bytes);
@@ -68,7 +107,6 @@ void Store::end_save() noexcept {
 }
 
 Path Store::make_staged(Bytes size_bytes) {
-  make_folders(*disk_, folder_);
   sweep();  // what a crash has left half made or half removed
   if (const Bytes free = disk_->free_bytes(folder_); free >= 0 && free < size_bytes) {
     throw Error("No space: it takes " + format_size(size_bytes) + ", and that disk has " +
@@ -82,13 +120,13 @@ Path Store::make_staged(Bytes size_bytes) {
 
 Path Store::commit(std::int64_t step, std::vector<FileEntry> files) {
   const auto now = std::chrono::system_clock::to_time_t(std::chrono::system_clock::now());
-  const std::string text = Manifest{run_, step, now, std::move(files)}.text();
+  const std::string text = Manifest{run_, step, now, std::move(files), origin_}.text();
   NewFile manifest(*disk_, staged_ / kManifestName);
   manifest.append(std::as_bytes(std::span(text)));
   manifest.sync();
   sync_folder(*disk_, staged_);
 
-  const std::vector<Checkpoint> all = list_checkpoints(folder_);
+  const std::vector<Checkpoint> all = checkpoints_in(folder_);
   Path target = folder_ / checkpoint_name(all.empty() ? 1 : all.front().number + 1, step);
   if (disk_->rename(staged_, target) != 0) throw system_failure("Cannot make " + target.string());
   staged_.clear();
@@ -107,7 +145,7 @@ void Store::sweep() noexcept try {
 // A checkpoint loses its name first, so no crash leaves half of one that looks committed.
 void Store::prune() {
   int kept = 0;
-  for (const Checkpoint& checkpoint : list_checkpoints(folder_)) {
+  for (const Checkpoint& checkpoint : checkpoints_in(folder_)) {
     if (!checkpoint.problem.empty() || checkpoint.manifest.run != run_) continue;
     if (kept < keep_) {
       kept += damaged_.contains(checkpoint.path) ? 0 : 1;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <set>
 #include <string>
 
@@ -35,9 +36,13 @@ class Store {
 
   // As `choose_checkpoint`. What it has found damaged no longer counts as kept.
   Choice choose(const Path& path);
-  // A run removes only its own checkpoints, and those of the runs that it continues.
-  void continue_from(const Checkpoint& checkpoint) { run_ = checkpoint.manifest.run; }
+  // A run removes only its own checkpoints. It goes on as the checkpoint's run if that is this
+  // folder's last of it, and otherwise as a new branch.
+  void continue_from(const Checkpoint& checkpoint);
 
+  // Makes and locks the folder again if it has been deleted or moved, and says whether it had been.
+  // It may be called during a save.
+  bool renew_lock();
   void unlock() { lock_.reset(); }
 
   // An empty folder for the files. It throws if the disk lacks the room, or a save has not ended.
@@ -50,15 +55,19 @@ class Store {
   void prune();
 
  private:
+  bool take_lock();
+  // As far as is known without reading their files.
+  std::vector<Checkpoint> intact() const;
   Path make_staged(Bytes size_bytes);
   void sweep() noexcept;
 
   Disk* disk_;
   Path folder_;
-  std::optional<FileLock> lock_;
+  std::unique_ptr<FileLock> lock_;
   bool is_follower_ = false;
   int keep_ = 0;
   std::uint64_t run_ = 0;
+  std::optional<Origin> origin_;
   std::int64_t ticket_ = 0;
   Path staged_;
   std::atomic<bool> is_taken_ = false;

@@ -62,10 +62,20 @@ void TrackFiles::append(std::string_view lines) {
         length > file_bytes_ / 2) {
       lines.remove_prefix(length);
     } else {
-      file = begin_file();
-      file.append(line_of("continue", wall_seconds(), identity_));
+      file = continue_file();
     }
   }
+}
+
+void TrackFiles::move_to(Path track) {
+  track_ = std::move(track);
+  file_ = continue_file();
+}
+
+LogFile TrackFiles::continue_file() {
+  LogFile file = begin_file();
+  file.append(line_of("continue", wall_seconds(), identity_));
+  return file;
 }
 
 LogFile TrackFiles::begin_file() {

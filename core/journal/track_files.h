@@ -23,8 +23,14 @@ class TrackFiles {
   // Whole lines. One that alone would fill half a file is left out.
   void append(std::string_view lines);
 
+  // False if the file that it appends to has been deleted or moved.
+  bool is_in_place() const { return !file_ || file_->is_in_place(); }
+  // Goes on in a new file of `track`.
+  void move_to(Path track);
+
  private:
   LogFile begin_file();
+  LogFile continue_file();
   void make_room();
   void condense(std::span<const Part> parts);
 

@@ -24,11 +24,13 @@ constexpr double kIdleSeconds = 60;
 constexpr double kLatestLossSeconds = 30;
 // Under a flood, the lock is held for no longer than it takes to move so many.
 constexpr std::size_t kMostAtOnce = 256;
+constexpr int kRenewals = 3;
 
 struct Entry {
   std::string line;  // empty for a step
   Step step = {};
   std::uint32_t* late_loss = nullptr;
+  bool is_last_word = false;  // which is no reason to bring a deleted folder back
 };
 
 }  // namespace
@@ -75,6 +77,30 @@ struct Writer::State {
     for (Entry& entry : queue) settle(entry, true);
   }
 
+  // The first of `first_track`, `first_track`-2 and so on that has no live writer.
+  Path take_track() {
+    for (int twin = 1;; ++twin) {
+      Path track = first_track;
+      if (twin > 1) track.concat("-").concat(std::to_string(twin));
+      if (lock.emplace(lock_of(track), FileLock::kFcntl).is_held()) return track;
+    }
+  }
+
+  // Whatever deletes the folder may still be at work, so a failure is not final.
+  void renew_if_deleted(TrackFiles& files) {
+    if (lock && lock->is_in_place() && files.is_in_place()) return;
+    for (int attempt = 1;; ++attempt) {
+      try {
+        files.move_to(take_track());
+        break;
+      } catch (const std::exception&) {
+        if (attempt == kRenewals) throw;
+      }
+    }
+    const char* const text = "The journal was deleted or moved, and goes on from here.";
+    files.append(line_of("deleted", wall_seconds(), Fields().add("text", text)));
+  }
+
   void write_until_closed(TrackFiles& files) {
     std::vector<Entry> batch;
     double pause_seconds = kShortestPauseSeconds;
@@ -105,6 +131,7 @@ struct Writer::State {
         const std::string what = std::to_string(lost) + " records were lost to a slow disk.";
         text += line_of("dropped", wall_seconds(), Fields().add("text", what).add("count", lost));
       }
+      if (!std::ranges::all_of(batch, &Entry::is_last_word)) renew_if_deleted(files);
       files.append(text);
       batch.clear();
       guard.lock();
@@ -126,6 +153,7 @@ struct Writer::State {
     progress.notify_all();
   }
 
+  Path first_track;
   std::optional<FileLock> lock;
   std::deque<Entry> queue;
   std::int64_t dropped = 0;
@@ -149,12 +177,8 @@ Writer::Writer(const Path& run_dir, const std::string& name, const Fields& ident
     : state_(std::make_shared<State>()) {
   Path track;
   try {
-    std::optional<FileLock>& lock = state_->lock;
-    for (int twin = 1; !lock || !lock->is_held(); ++twin) {
-      track = journal_in(std::filesystem::absolute(run_dir)) / name;
-      if (twin > 1) track.concat("-").concat(std::to_string(twin));
-      lock.emplace(lock_of(track), FileLock::kFcntl);
-    }
+    state_->first_track = journal_in(std::filesystem::absolute(run_dir)) / name;
+    track = state_->take_track();
   } catch (const NoSpace& error) {
     state_->end(error.what());
     return;
@@ -182,7 +206,7 @@ void Writer::add(const Step& step, std::uint32_t* late_loss) {
 }
 
 void Writer::add(std::string_view kind, const Fields& fields, double time) {
-  state_->push({line_of(kind, time, fields)});
+  state_->push({line_of(kind, time, fields), {}, nullptr, kind == "end" || kind == "error"});
 }
 
 std::size_t Writer::late_steps() const { return state_->late_steps; }

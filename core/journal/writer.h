@@ -19,7 +19,8 @@ std::string stopped_by(const std::string& cause);
 
 // A thread of its own writes each record within 20 ms. While the disk does not answer,
 // records queue up to a bound, and later ones are counted and dropped. If writing fails, the
-// journal stops for good. Thread-safe; in a forked child it does nothing.
+// journal stops for good. A track that is deleted is made again. Thread-safe; in a forked child it
+// does nothing.
 class Writer {
  public:
   static constexpr std::size_t kMostQueued = 1 << 15;

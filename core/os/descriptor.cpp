@@ -1,5 +1,6 @@
 #include "os/descriptor.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -9,6 +10,15 @@ namespace vramgov {
 
 Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
+}
+
+bool Descriptor::is_at(const std::filesystem::path& path) const {
+  struct stat own{};
+  struct stat named{};
+  if (fstat(number_, &own) != 0 || stat(path.c_str(), &named) != 0) {
+    return errno != ENOENT && errno != ENOTDIR && errno != ESTALE;
+  }
+  return own.st_dev == named.st_dev && own.st_ino == named.st_ino;
 }
 
 Error system_failure(const std::string& what) {

@@ -21,6 +21,8 @@ class Descriptor {
 
   int number() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
+  // False once the file has been deleted, moved or replaced.
+  bool is_at(const std::filesystem::path& path) const;
 
  private:
   int number_;

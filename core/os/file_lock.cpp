@@ -45,7 +45,7 @@ std::optional<bool> FileLock::is_taken(const std::filesystem::path& path) {
   return lock.l_type != F_UNLCK;
 }
 
-FileLock::FileLock(const std::filesystem::path& path, Kind kind) : kind_(kind) {
+FileLock::FileLock(const std::filesystem::path& path, Kind kind) : path_(path), kind_(kind) {
   std::error_code failure;
   std::filesystem::create_directories(path.parent_path(), failure);
   errno = failure.value();

@@ -25,10 +25,13 @@ class FileLock {
 
   void release();
   bool is_held() const { return is_held_; }
+  // A lock whose file has been deleted excludes nobody.
+  bool is_in_place() const { return file_.is_at(path_); }
 
  private:
   static void drop_all();
 
+  std::filesystem::path path_;
   Kind kind_;
   Descriptor file_;
   bool is_held_ = false;

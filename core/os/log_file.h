@@ -21,6 +21,7 @@ class LogFile {
 
   void append(std::string_view text);
   void sync();
+  bool is_in_place() const { return file_.is_at(path_); }
   // What it had when it was opened, and what was appended through this object.
   Bytes size_bytes() const { return size_bytes_; }
   // Adds up to `most_bytes` to `text`, and returns how many.

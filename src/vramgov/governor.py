@@ -1,8 +1,9 @@
 """Training steps that fit the memory that is there."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -22,7 +23,7 @@ from ._checkpoint.generators import run_generators
 from ._checkpoint.manager import CheckpointManager
 from ._checkpoint.position import Position
 from ._checkpoint.save_group import Ranks, SaveGroup
-from ._core import Error, InvalidInput
+from ._core import CheckpointError, Error, FolderInUse, InvalidInput
 from ._distributed.choice import data_parallel_of
 from ._engine.engine import GradientEngine
 from ._engine.options import read_options
@@ -34,6 +35,8 @@ from .policy import Always, Policy, Size, SplitFunction, read_folder
 
 T = TypeVar("T")
 _UNSAVED = nullcontext()
+# By process and run folder.
+_owners: weakref.WeakValueDictionary[tuple[int, str], "Governor"] = weakref.WeakValueDictionary()
 
 
 @dataclass(slots=True)
@@ -74,6 +77,10 @@ class Governor:
         checkpoint_every: int | str | timedelta | None = None,
         keep_checkpoints: int | None = 3,
     ) -> None:
+        self._lost_folder: str | None = None
+        folder = None if run_dir is None else os.path.realpath(read_folder(run_dir, "run_dir"))
+        if folder is not None and (owner := _owners.get((os.getpid(), folder))):
+            owner._give_up(folder)
         parallel = data_parallel_of(model)
         model = parallel.module
         _arguments.check_training(
@@ -103,6 +110,8 @@ class Governor:
                 *run, save_group, store, cadence, engine.telemetry.note_checkpoint
             )
             engine.await_save = self._checkpoints.await_copy
+        if folder is not None:
+            _owners[os.getpid(), folder] = self
 
     @property
     def plan(self) -> Plan | None:
@@ -154,7 +163,7 @@ class Governor:
                     self._scheduler.step()
                 outcome = engine.end_step(outcome, parts)
             if checkpoints:
-                checkpoints.stepped(outcome.peak_bytes)
+                checkpoints.stepped(outcome.peak_bytes, loss_function)
         assert outcome.loss is not None
         return StepResult(
             outcome.loss,
@@ -181,7 +190,7 @@ class Governor:
 
         Without `epochs`, to the end of one epoch.
         """
-        self._engine.require_idle()
+        self._require_idle()
         return self._position.batches(loader, epochs)
 
     def register(self, **objects: Any) -> None:
@@ -190,6 +199,8 @@ class Governor:
             if self._checkpoints and name in self._checkpoints.unclaimed:
                 raise InvalidInput(f"Register {name!r} before resume(), which has left it out.")
             self._contents.register(name, part)
+            if self._checkpoints and isinstance(part, nn.Module):
+                self._checkpoints.watch(f"objects.{name}", part)
 
     def save(self, wait: bool = False) -> None:
         """Saves the run as it is now. Unless it is to `wait`, the disk's part is done meanwhile."""
@@ -198,7 +209,7 @@ class Governor:
         checkpoints.save(wait)
 
     def resume(self, source: str | os.PathLike[str] | None = None) -> int:
-        """Restores the newest whole checkpoint, and returns its step; 0 if there is none.
+        """Restores the run's last whole checkpoint, and returns its step; 0 if there is none.
 
         `source` is another run's folder, or one checkpoint's.
         """
@@ -223,13 +234,33 @@ class Governor:
         self._engine.telemetry.note_failure(error)
         self.close()
 
-    def _require_ready(self) -> None:
+    def _give_up(self, folder: str) -> None:
+        """To a new governor, as when a notebook's cell is run again."""
+        if self._checkpoints is None or self._checkpoints.is_closed:
+            return
+        if self._engine.limit.in_step:
+            raise FolderInUse(
+                f"A governor of this process is in a step with {folder}. Give another run_dir."
+            )
+        self._lost_folder = folder
+        with suppress(CheckpointError):  # which is logged
+            self.close()
+
+    def _require_idle(self) -> None:
+        if self._lost_folder is not None:
+            raise Error(
+                f"This governor was closed when a new Governor took over its run_dir, "
+                f"{self._lost_folder}. Use the new one, or give each a folder of its own."
+            )
         self._engine.require_idle()
+
+    def _require_ready(self) -> None:
+        self._require_idle()
         if not self._contents.is_whole:
             raise self._half_updated()
 
     def _require_checkpoints(self, what: str) -> CheckpointManager:
-        self._engine.require_idle()
+        self._require_idle()
         if self._checkpoints is None:
             raise InvalidInput(f"To {what}, the governor needs a folder: Governor(run_dir=...).")
         return self._checkpoints

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,7 +72,13 @@ def read_allowance(
 def read_folder(value: object, what: str) -> str:
     if not isinstance(value, (str, os.PathLike)) or not str(value).strip() or "\0" in str(value):
         raise InvalidInput(f"{what} must be a folder's path, not {value!r}.")
-    return os.path.abspath(os.path.expanduser(value))
+    path = os.fsdecode(value)
+    if re.match(r"\s*[A-Za-z][A-Za-z0-9+.:-]+:/", path):  # a Path has joined the two slashes
+        raise InvalidInput(
+            f"{what} must be a path on this machine, and {path!r} is a URL. Mount that storage, "
+            "or use a local folder and copy it."
+        )
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def read_request(size: Size, wait: float | str | None, zero_allowed: bool = False) -> _core.Request:

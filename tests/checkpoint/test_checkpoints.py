@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 from support.processes import (
     also_on_card,
 )
-from support.resumable import Run, checkpoints, steps_in
+from support.resumable import Run, checkpoints, locked_by_another, steps_in
 from support.training import DEVICE, needs_values
 from vramgov import CheckpointError, InvalidInput
 from vramgov._checkpoint import tensor_file
@@ -183,7 +183,7 @@ def test_a_damaged_checkpoint_is_skipped_with_its_reason(folder, damage, caplog)
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("checkpoint 1", "checkpoint 2", "newer format 2.*Upgrade"),
+        ("checkpoint 2", "checkpoint 3", "newer format 3.*Upgrade"),
         ("file model.", "file ../../model.", "outside its own folder"),
         ("state.json ", "state.json 99999", "manifest gives its size as 99999"),
         ("state.json ", "state.json 9999999999999999", "impossible size"),
@@ -344,9 +344,12 @@ def test_what_cannot_be_saved_is_refused_early(tmp_path):
 
 def test_two_live_runs_cannot_share_a_folder(tmp_path):
     handler = signal.getsignal(signal.SIGTERM)
-    first = Run(tmp_path)
-    with pytest.raises(CheckpointError, match="Another live run"):
+    with (
+        locked_by_another(tmp_path),
+        pytest.raises(CheckpointError, match="Another live run"),
+    ):
         Run(tmp_path)
+    first = Run(tmp_path)
     first.gov.save()
     del first
     with Run(tmp_path):

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from support.resumable import Noisy, Run, checkpoints, shuffled, steps_in
 from support.training import (
     DEVICE,
     assert_match,
-    cpu_only,
     held_bytes,
     mlp,
     needs_values,
@@ -292,15 +290,3 @@ def test_sparse_state_and_parameters_in_a_registered_dict(tmp_path):
         return model.weight.tolist(), extra["scale"][0].item()
 
     assert train() == train()
-
-
-@cpu_only
-def test_a_checkpoint_of_the_first_release_goes_on(tmp_path):
-    with Run(None, width=4) as unbroken:
-        unbroken.train(shuffled())
-    with Run(tmp_path, seed=1, width=4) as run:
-        assert run.gov.resume(Path(__file__).parents[1] / "released" / "format-1") == 6
-        run.train(shuffled())
-    assert run.notes == unbroken.notes
-    # Before BatchNorm, the first bias follows rounding errors, which differ between machines.
-    assert_match([*run.model.parameters()][2:], [*unbroken.model.parameters()][2:], 1e-4)

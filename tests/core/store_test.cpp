@@ -239,6 +239,37 @@ TEST(a_run_removes_only_what_it_continues) {
   CHECK(list_checkpoints(root.path()).size() == 2);
 }
 
+TEST(the_newest_run_is_preferred_unless_it_began_afresh_behind_another) {
+  const auto preferred = [](const std::vector<Manifest>& newest_first) {
+    std::vector<Checkpoint> all(newest_first.size());
+    for (std::size_t i = 0; i < all.size(); ++i) all[i].manifest = newest_first[i];
+    return preferred_checkpoint(all).value_or(Checkpoint()).manifest.step;
+  };
+  const Manifest first{1, 30, 0, {}};
+  const Manifest branch{2, 13, 0, {}, Origin{1, 10}};
+  CHECK(preferred({{3, 5, 0, {}}, first}) == 30);
+  CHECK(preferred({{3, 40, 0, {}}, first}) == 40);
+  CHECK(preferred({{3, 6, 0, {}, Origin{3, 5}}, first}) == 6);
+  CHECK(preferred({branch, first}) == 13);
+  CHECK(preferred({{3, 5, 0, {}}, branch, first}) == 13);
+  CHECK(preferred({{1, 11, 0, {}}, first}) == 11);  // as format 1 records going back
+}
+
+TEST(a_deleted_folder_is_locked_again_unless_another_run_has_it) {
+  const FakeRoot root;
+  const Path folder = Path(root.path()) / "run";
+  Store store(folder, 1);
+  CHECK(!store.renew_lock());
+  remove_all(folder);
+  {
+    const Store other(folder, 1);
+    CHECK(check::throws<CheckpointError>([&] { save(store, 1); }, "another live run"));
+  }
+  save(store, 2);
+  CHECK(check::throws<FolderInUse>([&] { Store(folder, 1); }, "Another live run"));
+  CHECK(newest_step(folder) == 2);
+}
+
 TEST(a_manifest_cannot_point_outside_or_claim_absurd_sizes) {
   const std::string head = "vramgov-checkpoint 1\nrun 00000000000000ab\nstep 5\ntime 9\n";
   const auto refuses = [](const std::string& body, std::string_view cause) {
@@ -253,12 +284,13 @@ TEST(a_manifest_cannot_point_outside_or_claim_absurd_sizes) {
     CHECK(refuses(head + "file a " + size + " 0000000f\n", "impossible size"));
   }
   CHECK(refuses(head + "file a 3 0000000f\nfile a 3 0000000f\n", "twice"));
-  CHECK(check::throws<NewerFormat>([] { Manifest::from_text(sealed("vramgov-checkpoint 2\n?\n")); },
+  CHECK(check::throws<NewerFormat>([] { Manifest::from_text(sealed("vramgov-checkpoint 3\n?\n")); },
                                    "Upgrade vramgov"));
 }
 
 TEST(a_mutated_manifest_is_refused_or_means_what_it_says) {
-  const std::string text = Manifest{77, 123, 456, {{"a.b", 10, 1}, {"c", 1 << 30, 2}}}.text();
+  const std::string text =
+      Manifest{77, 123, 456, {{"a.b", 10, 1}, {"c", 1 << 30, 2}}, Origin{76, 100}}.text();
   std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed)
   int accepted = 0;
   for (int round = 0; round < 20000; ++round) {

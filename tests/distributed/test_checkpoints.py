@@ -47,6 +47,49 @@ def test_a_run_resumes_bit_for_bit_from_the_last_whole_checkpoint(engine, tmp_pa
         assert run.train().bits() == expected
 
 
+@on_ranks("ddp", "fsdp")
+def test_each_rank_gets_back_what_nobody_has_registered(engine, tmp_path):
+    def train(run, until=None):
+        model, optimizer = run.model, run.optimizer
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=2)
+        run.gov.resume()
+
+        def after_step():
+            model.seen = getattr(model, "seen", torch.zeros(())) + place()[0] + 1
+            plateau.step(1.0)
+
+        return run.train(until, after_step).bits(), float(model.seen), plateau.state_dict()
+
+    with Run(engine, tmp_path / "whole") as run:
+        expected = train(run)
+    with Run(engine, tmp_path / "parts", checkpoint_every=3) as run:
+        train(run, until=7)
+    with Run(engine, tmp_path / "parts", seed=5) as run:
+        assert train(run) == expected
+
+
+@on_ranks("ddp", "fsdp")
+def test_ranks_agree_on_a_branch_and_hand_their_folder_over(engine, tmp_path):
+    old = Run(engine, tmp_path, checkpoint_every=2).train(until=6)
+    with Run(engine, tmp_path, checkpoint_every=1, keep_checkpoints=1) as run:
+        run.train(until=2)
+    with pytest.raises(vramgov.Error, match="took over"):
+        old.train()
+    with Run(engine, tmp_path, checkpoint_every=1, keep_checkpoints=1) as run:
+        assert run.gov.resume() == 6
+        assert run.gov.resume(tmp_path / "checkpoints" / "000001-step-2") == 2
+        run.train(until=4)
+    assert steps_in(tmp_path) == [4, 2, 6, 4, 2]
+    with Run(engine, tmp_path, checkpoint_every=1) as run:
+        assert run.gov.resume() == 4
+        run.gov.save(wait=True)
+        dist.barrier()
+        if place()[0] == 0:
+            (tmp_path / "checkpoints").rename(tmp_path / "moved")
+        run.train(until=5)
+    assert steps_in(tmp_path) == [5]
+
+
 def save_seven_steps(engine, run_dir):
     with Run(engine, run_dir) as run:
         run.train(until=7).gov.save()

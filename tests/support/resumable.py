@@ -1,6 +1,8 @@
 """A small run with everything that a checkpoint must hold."""
 
+import fcntl
 import random
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -82,3 +84,12 @@ def checkpoints(folder):
 
 def steps_in(folder):
     return [int(path.name.rpartition("-")[2]) for path in checkpoints(folder)]
+
+
+@contextmanager
+def locked_by_another(folder):
+    """As a live run in another process holds it. It raises BlockingIOError if the lock is taken."""
+    (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+    with (folder / "checkpoints" / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield

@@ -11,12 +11,15 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._core import CheckpointError, InvalidInput
 from . import generators, names
+from .attributes import ModuleAttributes
 from .codec import encode
 from .generators import plain_key
 from .position import ResumePoint
 from .save_group import SaveGroup
+from .schedulers import Schedulers, kind_of
 from .shards import fill, needs_filling, sharded_like
 from .tensor_file import TensorFile
+from .unregistered import UnregisteredModules, saved_models
 
 
 @dataclass
@@ -47,10 +50,26 @@ class CheckpointContents:
         groups = self.optimizer.param_groups if self.optimizer else ()
         return [parameter for group in groups for parameter in group["params"]]
 
-    def outside(self) -> list[Tensor]:
-        """What the optimizer trains beside the model, such as a loss's temperature."""
+    def outside(self, optimized: list[Tensor]) -> list[Tensor]:
+        """What an optimizer trains beside the model, such as a loss's temperature."""
         known = set(self.model.parameters())
-        return [parameter for parameter in self.optimized() if parameter not in known]
+        return [parameter for parameter in optimized if parameter not in known]
+
+
+class ImplicitState:
+    """What belongs to a run although nobody has registered it."""
+
+    def __init__(self, contents: CheckpointContents, device: torch.device) -> None:
+        optimizer = contents.optimizer
+        self.schedulers = Schedulers(optimizer, contents.objects)
+        self.attributes = ModuleAttributes(device, optimizer, contents.objects)
+        self.unregistered: UnregisteredModules | None = None  # from the first step on
+        self.watch("model", contents.model)
+        self.first_group_count = len(optimizer.param_groups) if optimizer else 0
+
+    def watch(self, name: str, model: nn.Module) -> None:
+        self.attributes.watch(name, model)
+        saved_models[id(model)] = model
 
 
 def state_of(name: str, value: Any) -> Any:
@@ -113,11 +132,13 @@ class CapturedState:
     """All but the tensors' elements is fixed once it is made."""
 
     def __init__(
-        self, contents: CheckpointContents, mark: ResumePoint, save_group: SaveGroup
+        self,
+        contents: CheckpointContents,
+        implicit: ImplicitState,
+        mark: ResumePoint,
+        save_group: SaveGroup,
     ) -> None:
-        is_replica = (
-            save_group.rank > 0 and not save_group.is_sharded
-        )  # of the first rank's modules
+        is_replica = save_group.rank > 0 and not save_group.is_sharded
         self.step = contents.steps
         self.files = files = {name: TensorFile() for name in names.TENSOR_FILES}
         rest = files[names.REST]
@@ -131,6 +152,14 @@ class CapturedState:
                 for name, value in contents.objects.items()
                 if not (is_replica and isinstance(value, nn.Module))
             },
+            "kinds": {
+                name: kind_of(value)
+                for name, value in contents.objects.items()
+                if hasattr(value, "load_state_dict") and not isinstance(value, nn.Module)
+            },
+            "schedulers": implicit.schedulers.encode(rest),
+            "behind": implicit.schedulers.behind(self.step),
+            "attributes": implicit.attributes.encode(rest),
             "random": encode(mark.random, "random", rest),
             "data": encode(mark.place, "data", rest),
         }
@@ -146,5 +175,7 @@ class CapturedState:
             "parameters": contents.parameter_names(),
             "state": encode(state, "state", self.files[names.OPTIMIZER]),
             "others": encode(others, "optimizer", self.files[names.REST]),
-            "outside": encode(contents.outside(), "outside", self.files[names.REST]),
+            "outside": encode(
+                contents.outside(contents.optimized()), "outside", self.files[names.REST]
+            ),
         }

@@ -38,11 +38,11 @@ class DistributedCheckpointManager(CheckpointManager):
             | WISH_REPORT * writer.has_failed
         )
 
-    def stepped(self, peak_bytes: int) -> None:
+    def stepped(self, peak_bytes: int, function: object) -> None:
         self._granted = self._save_group.channel.granted
         if self._granted & WISH_STOP:
             signals.agree()
-        super().stepped(peak_bytes)
+        super().stepped(peak_bytes, function)
 
     def _take(self, wish: int) -> bool:
         is_granted, self._granted = self._granted & wish, self._granted & ~wish

@@ -10,7 +10,7 @@ from .. import _core
 from .._core import CheckpointError
 from . import names
 from .codec import decode
-from .files import Files
+from .files import Files, ascii_name
 from .shards import joined
 
 
@@ -24,8 +24,11 @@ def export_shards(checkpoint: _core.Checkpoint, target: Path) -> None:
 
     decode(files.state(0)["model"], fetch)
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            save_file(tensors, draft := Path(folder, names.MODEL), {"format": "pt"})
+        with (
+            tempfile.TemporaryDirectory(dir=target.parent) as drafts,
+            ascii_name(Path(drafts)) as folder,
+        ):
+            save_file(tensors, draft := folder / names.MODEL, {"format": "pt"})
             target.hardlink_to(draft)  # which replaces nothing
     except OSError as error:
         raise CheckpointError(f"Cannot write {target}: {error.strerror}.") from None

@@ -1,7 +1,11 @@
 """Opens the files of a verified checkpoint, which one rank or several have written."""
 
 import json
+import os
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +16,19 @@ from .. import _core
 from . import names, shards
 
 _MOST_STATE_BYTES = 1 << 30
+
+
+@contextmanager
+def ascii_name(folder: Path) -> Iterator[Path]:
+    """For safetensors, which takes only paths that are UTF-8."""
+    if str(folder).isascii():
+        yield folder
+        return
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
 
 
 class Files:
@@ -46,7 +63,8 @@ class Files:
 
     def _tensors(self, rank: int, file: str) -> Any:
         if (name := self._name(rank, file)) not in self._open:
-            self._open[name] = safe_open(self._path / name, "pt")
+            with ascii_name(self._path) as folder:
+                self._open[name] = safe_open(folder / name, "pt")
         return self._open[name]
 
     def _read_parts(self, file: str) -> dict[str, Tensor]:

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from .. import _core, _torch
 from .._batch.tree import map_tensors, tensors_in
 from .._core import CheckpointError
-from . import names
+from . import names, param_groups, schedulers
 from .codec import Fetch, decode
-from .contents import CheckpointContents, set_state, state_of
+from .contents import CheckpointContents, ImplicitState, set_state, state_of
 from .files import Files
-from .generators import Generators, set_states, states_of
+from .generators import Generators, plain_key, set_states, states_of
 from .placement import StatePlacement
 from .position import ResumePoint
 from .shards import joined, sharded_like
@@ -37,10 +37,12 @@ class LoadedCheckpoint:
         self,
         checkpoint: _core.Checkpoint,
         contents: CheckpointContents,
+        implicit: ImplicitState,
         device: torch.device,
         rank: int,
     ):
         self._path, self._contents, self._device = checkpoint.path, contents, device
+        self._implicit = implicit
         with self._reading():
             self._files = files = Files(checkpoint)
             self.ranks = files.ranks
@@ -53,7 +55,11 @@ class LoadedCheckpoint:
                 "the model", contents.model, shared["model"], names.MODEL
             )
             self._read_optimizer(shared["optimizer"])
-            self._read_objects(state["objects"], shared["objects"])
+            self._read_objects(state["objects"], shared["objects"], state.get("kinds"))
+            self._read_schedulers(state.get("schedulers", {}), state.get("behind", []))
+            self._attributes = implicit.attributes.decode(
+                state.get("attributes", []), self._copy(own), has_trained=contents.steps > 0
+            )
             self.mark = ResumePoint(
                 *(decode(state[key], self._copy(own)) for key in ("random", "data"))
             )
@@ -108,45 +114,117 @@ class LoadedCheckpoint:
             return
         if node is None:
             raise self._refusal("it was saved without an optimizer")
-        kind, groups = type(optimizer).__name__, contents.parameter_names()
+        kind = type(optimizer).__name__
         if node["kind"] != kind:
             raise self._refusal(f"its optimizer is {node['kind']}, and this one is {kind}")
-        if node["parameters"] != groups:
-            sizes = [[len(group) for group in side] for side in (node["parameters"], groups)]
-            raise self._refusal(
-                f"its optimizer has other parameters, or another order of them (groups of "
-                f"{sizes[0]} there, and of {sizes[1]} here)"
-            )
+        optimized = self._match_groups(optimizer, node["parameters"])
         self._outside = decode(node["outside"], self._view(names.REST))
-        both = (dict(enumerate(tensors)) for tensors in (self._outside, contents.outside()))
+        both = (
+            dict(enumerate(tensors)) for tensors in (self._outside, contents.outside(optimized))
+        )
         self._require_alike("the set of parameters outside the model", *both)
         self._others = decode(
             node["others"], self._copy(self._shared), {"param_groups": optimizer.param_groups}
         )
         self._state = {**decode(node["state"], self._view(names.OPTIMIZER))}
         ids = [index for group in self._others["param_groups"] for index in group["params"]]
-        self._parameters = dict(zip(ids, contents.optimized(), strict=True))
+        self._parameters = dict(zip(ids, optimized, strict=True))
 
-    def _read_objects(self, own: dict[str, Any], shared: dict[str, Any]) -> None:
+    def _match_groups(self, optimizer: Optimizer, saved: list[list[str | None]]) -> list[Tensor]:
+        """The optimizer's parameters, with the groups that the run had added by then."""
+        live = self._contents.parameter_names()
+        self._kept_groups = kept = min(len(saved), len(live))
+        if saved[:kept] != live[:kept] or kept < min(self._implicit.first_group_count, len(live)):
+            sizes = [[len(group) for group in side] for side in (saved, live)]
+            raise self._refusal(
+                f"its optimizer has other parameters, or another order of them (groups of "
+                f"{sizes[0]} there, and of {sizes[1]} here)"
+            )
+        if kept < len(live) and not self._contents.steps:
+            raise self._refusal("a parameter group has been added here that it does not have")
+        named = {plain_key(pair[0]): pair for pair in self._contents.model.named_parameters()}
+        if any(name is None for group in saved[kept:] for name in group):
+            raise self._refusal(
+                "its optimizer has a further group with parameters outside the model, which "
+                "add_param_group must add before resume()"
+            )
+        self._added_groups = [[named[str(name)] for name in group] for group in saved[kept:]]
+        return [
+            *(
+                parameter
+                for group in optimizer.param_groups[:kept]
+                for parameter in group["params"]
+            ),
+            *(parameter for group in self._added_groups for _, parameter in group),
+        ]
+
+    def _read_objects(
+        self, own: dict[str, Any], shared: dict[str, Any], kinds: dict[str, str] | None
+    ) -> None:
         nodes = shared | own
         self._objects: dict[str, Any] = {}
-        self.unclaimed = nodes.keys() - self._contents.objects.keys()
-        for name, value in self._contents.objects.items():
+        self._live = dict(self._contents.objects)
+        self.unclaimed = nodes.keys() - self._live.keys()
+        for name, value in self._live.items():
             rank = self._own if name in own else self._shared
             if name not in nodes:
                 log.warning("The checkpoint has no %r, which keeps its present state.", name)
             elif isinstance(value, nn.Module):
                 self._objects[name] = self._module_state(name, value, shared[name], names.REST)
             else:
+                if kinds and name in kinds:
+                    self._require_kind(name, value, kinds[name])
                 self._objects[name] = saved = decode(
                     nodes[name], self._copy(rank), state_of(name, value)
                 )
+                is_unnamed = kinds is None and schedulers.is_scheduler(value)
+                if is_unnamed and schedulers.has_other_fields(value, saved):
+                    self._require_kind(name, value, "another class")
                 if any(isinstance(value, kind) > isinstance(saved, kind) for kind in (dict, list)):
                     raise self._refusal(f"{name} is a {type(saved).__name__} there")
                 if isinstance(value, Tensor):
                     self._require_alike(name, {name: saved}, {name: value})
         for name in sorted(self.unclaimed):
             log.warning("The checkpoint has %r, which is not registered and is left out.", name)
+
+    def _require_kind(self, name: str, value: Any, saved: str) -> None:
+        """A class of the user's may only have been renamed."""
+        if (kind := schedulers.kind_of(value)) == saved:
+            return
+        if schedulers.is_scheduler(value):
+            raise self._refusal(
+                f"{name} is {saved} there and {kind} here. For another schedule, make the new "
+                "scheduler after resume() and step it yourself"
+            )
+        if isinstance(value, Optimizer):
+            raise self._refusal(f"{name} is {saved} there and {kind} here")
+        log.warning("%r is a %s, and takes the state of a %s.", name, kind, saved)
+
+    def _read_schedulers(self, nodes: dict[str, Any], behind: list[str]) -> None:
+        """Another one is not refused, since the script itself may replace it in mid-run."""
+        if self._contents.optimizer is None:
+            nodes, behind = {}, []
+        self._implicit.schedulers.search()
+        found = self._implicit.schedulers.unregistered()
+        for name, scheduler in found.items():
+            if name in nodes:
+                self._live[name] = scheduler
+                state = scheduler.state_dict()
+                self._objects[name] = decode(nodes[name], self._copy(self._own), state)
+            else:
+                log.warning("The checkpoint has no scheduler %r, which is not restored.", name)
+        for name in sorted(nodes.keys() - found.keys()):
+            log.warning(
+                "The saved run had the scheduler %r, and this one has none like it. To have it "
+                "restored, make it before resume().",
+                name,
+            )
+        self._behind = [self._live[name] for name in behind if name in self._objects]
+        self._settings = {
+            name: schedulers.settings_of(self._live[name])
+            for name in self._objects
+            if schedulers.is_scheduler(self._live[name])
+        }
 
     def restore_small(self, generators: Generators) -> None:
         """What may refuse its state comes first, so that all can be put back."""
@@ -155,7 +233,7 @@ class LoadedCheckpoint:
         try:
             set_states(generators, self.mark.random)
             for name, state in self._objects.items():
-                if not isinstance(value := self._contents.objects[name], _TAKE_ANY):
+                if not isinstance(value := self._live[name], _TAKE_ANY):
                     done.append((value, state_of(name, value)))
                     set_state(value, state)
         except Exception as error:
@@ -168,15 +246,22 @@ class LoadedCheckpoint:
         contents = self._contents
         if contents.optimizer is not None:
             self._restore_optimizer(contents.optimizer, placement)
-            for parameter, saved in zip(contents.outside(), self._outside, strict=True):
+            outside = contents.outside(contents.optimized())
+            for parameter, saved in zip(outside, self._outside, strict=True):
                 set_state(parameter, saved)
         set_state(contents.model, self._model)
         for name, state in self._objects.items():
-            if isinstance(value := contents.objects[name], _TAKE_ANY):
+            if isinstance(value := self._live[name], _TAKE_ANY):
                 set_state(value, state)
+        self._implicit.attributes.restore(self._attributes)
+        for name, settings in self._settings.items():
+            schedulers.warn_of_other_settings(name, self._live[name], settings)
+        for scheduler in self._behind:
+            scheduler.step()
 
     def _restore_optimizer(self, optimizer: Optimizer, placement: StatePlacement) -> None:
         optimizer.state.clear()
+        param_groups.resize(optimizer, self._kept_groups, self._added_groups)
         dense = (tensor for tensor in tensors_in(self._state) if not tensor.is_sparse)
         placement.make_room(sum(tensor.nbytes for tensor in dense))
         groups = self._others["param_groups"]

@@ -19,11 +19,12 @@ from .._memory import attach
 from .._memory.limit import Limit
 from .._signals import is_interruptible, uninterruptible
 from . import signals
-from .contents import CapturedState, CheckpointContents
+from .contents import CapturedState, CheckpointContents, ImplicitState
 from .loading import LoadedCheckpoint
 from .placement import StatePlacement
-from .position import Position
+from .position import Position, ResumePoint
 from .save_group import SaveGroup
+from .unregistered import UnregisteredModules
 from .writer import SaveMode, Writer
 
 log = logging.getLogger("vramgov")
@@ -58,6 +59,8 @@ class CheckpointManager:
     ) -> None:
         self._device, self._memory, self._limit = device, attach(device), limit
         self._contents, self._position = contents, position
+        with limit.lifted():
+            self._implicit = ImplicitState(contents, device)
         self._store: _core.Store | None = store
         self._save_group, self._cadence = save_group, cadence
         self._placement = placement
@@ -79,6 +82,10 @@ class CheckpointManager:
         position.loop_was_left = _weakly(self._loop_was_left)
         signals.watch(self)
         self._at_exit = atexit.register(_weakly(self._before_exit))
+
+    @property
+    def is_closed(self) -> bool:
+        return self._store is None
 
     @property
     def store(self) -> _core.Store:
@@ -104,6 +111,8 @@ class CheckpointManager:
             raise SystemExit(_core.SAVED_STATUS)
         signals.watch(self)
         self._was_copying = self.writer.is_copying
+        if trains:
+            self._implicit.schedulers.body_ended()
         try:
             with self.busy(), uninterruptible():
                 yield
@@ -127,27 +136,56 @@ class CheckpointManager:
         self.writer.settle()
         return self._was_copying
 
-    def stepped(self, peak_bytes: int) -> None:
+    def stepped(self, peak_bytes: int, function: object) -> None:
         self._peak_bytes = peak_bytes
         self._steps_in_body += 1
+        self._implicit.schedulers.stepped()
+        if self._implicit.unregistered is None:
+            optimized = self._contents.optimized()
+            self._implicit.unregistered = UnregisteredModules(function, self._device, optimized)
+        self._keep_folder()
         if self._is_fresh:
             self._is_fresh = False
-            found = _core.list_checkpoints(self.store.folder)
-            if found := [checkpoint for checkpoint in found if checkpoint.step > 0]:
-                log.warning(
-                    "This run starts from step 0, though %s holds step %d of an earlier one, which "
-                    "stays. Call resume() before the first step to go on from there.",
-                    self.store.folder,
-                    found[0].step,
-                )
+            self._warn_of_earlier_run()
             if self._cadence.is_due(2**62, float("inf")):  # better to fail now than in an hour
-                CapturedState(self._contents, self._position.mark(), self._save_group)
+                self._capture(self._position.mark())
+
+    def watch(self, name: str, module: torch.nn.Module) -> None:
+        """One that has been registered."""
+        with self._limit.lifted():
+            self._implicit.watch(name, module)
+
+    def _capture(self, mark: ResumePoint) -> CapturedState:
+        with self._limit.lifted():
+            if self._implicit.unregistered is not None:
+                self._implicit.unregistered.warn_of_changes()
+            return CapturedState(self._contents, self._implicit, mark, self._save_group)
+
+    def _warn_of_earlier_run(self) -> None:
+        found = _core.list_checkpoints(self.store.folder.parent)
+        if earlier := _core.preferred_checkpoint([saved for saved in found if saved.step > 0]):
+            log.warning(
+                "This run starts from step 0, though %s holds step %d of an earlier one, which "
+                "stays. Call resume() before the first step to go on from there.",
+                self.store.folder,
+                earlier.step,
+            )
+
+    def _keep_folder(self) -> None:
+        with suppress(_core.Error):  # the next save reports it
+            if not self.store.renew_lock():
+                return
+            log.warning("%s was deleted or moved, and has been made again.", self.store.folder)
+            self._on_event("deleted", step=self._contents.steps, path=str(self.store.folder))
+            self.writer.must_repeat |= self.writer.saved_step != 0
 
     def between_steps(self) -> None:
         """All that the user's loop does for a step is over."""
         self._steps_in_body = 0
         if self._store is None:
             return
+        if self._position.is_in_loop:
+            self._implicit.schedulers.body_ended()
         self._is_between = True
         try:
             signals.stop_if_asked()
@@ -194,14 +232,15 @@ class CheckpointManager:
         writer, steps = self.writer, self._contents.steps
         with self.busy():
             writer.wait()
+            self._keep_folder()
             self._cadence.restart(steps, time.monotonic())
             # Tensors in a spill tier move to another address when there is room.
             may_move = self._memory.usage().spilled_bytes > 0
             how = SaveMode.DURABLE if wait else SaveMode.COPIED if may_move else SaveMode.DEFERRED
             try:
                 with self._save_group.together(_core.Topic.save, steps):
-                    mark = self._position.mark(self._is_giving_up)
-                    snapshot = CapturedState(self._contents, mark, self._save_group)
+                    self._implicit.schedulers.before_save(steps, self._position.is_in_loop)
+                    snapshot = self._capture(self._position.mark(self._is_giving_up))
                 writer.start(
                     self.store, snapshot, self._placement.spare_ram_bytes(self._peak_bytes), how
                 )
@@ -243,7 +282,8 @@ class CheckpointManager:
 
     def resume(self, source: Path | None) -> int:
         self.writer.wait()
-        checkpoint, skipped = self._save_group.choose(self.store, source or self.store.folder)
+        path = source or self.store.folder.parent
+        checkpoint, skipped, passed_over = self._save_group.choose(self.store, path)
         for damaged in skipped:
             log.warning("Skipping the checkpoint %s. %s", damaged.path, damaged.problem)
             self._on_event(
@@ -259,17 +299,27 @@ class CheckpointManager:
                     self._restore(checkpoint)
             finally:
                 self._placement.hold_budget()
+        if passed_over:
+            log.warning(
+                "Resumed step %d from %s, and not %s. What is passed over stays: to go on from "
+                "there, give its folder to resume().",
+                checkpoint.step,
+                checkpoint.path,
+                " or ".join(f"step {other.step} from {other.path}" for other in passed_over[:3]),
+            )
         return checkpoint.step
 
     def _restore(self, checkpoint: _core.Checkpoint) -> None:
         contents, group, generators = self._contents, self._save_group, self._position.generators
         with group.together(_core.Topic.resume, 2):
-            loaded = LoadedCheckpoint(checkpoint, contents, self._device, group.rank)
+            loaded = LoadedCheckpoint(
+                checkpoint, contents, self._implicit, self._device, group.rank
+            )
         group.keep_apart(loaded.mark.random, generators, loaded.ranks)
         with group.together(_core.Topic.resume, 4):
             loaded.restore_small(generators)
             contents.is_whole = False
-            for parameter in (*contents.model.parameters(), *contents.outside()):
+            for parameter in (*contents.model.parameters(), *contents.optimized()):
                 parameter.grad = None
             loaded.restore_large(self._placement)
         self._resumed(checkpoint, loaded)
@@ -277,8 +327,8 @@ class CheckpointManager:
     def _resumed(self, checkpoint: _core.Checkpoint, loaded: LoadedCheckpoint) -> None:
         self._position.restore(loaded.mark)
         is_own = checkpoint.path.parent == self.store.folder
-        if is_own:
-            self.store.continue_from(checkpoint)
+        self.store.continue_from(checkpoint)
+        self._implicit.schedulers.resumed()
         self._contents.steps, self.unclaimed = checkpoint.step, loaded.unclaimed
         self.writer.saved_step = checkpoint.step if is_own else -1
         self._is_fresh, self._contents.is_whole = False, True

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import _core
 from .._core import CheckpointError, Standing, Topic
@@ -17,6 +18,12 @@ from . import names
 from .generators import Generators, States, states_of
 
 THREAD_NAME = "vramgov-save"
+
+
+class Choice(NamedTuple):
+    chosen: _core.Checkpoint | None
+    skipped: list[_core.Checkpoint]  # as damaged
+    passed_over: list[_core.Checkpoint]
 
 
 class SaveGroup:
@@ -56,12 +63,9 @@ class SaveGroup:
     def abandon(self, save: _core.Save) -> None:
         save.abandon()
 
-    def choose(
-        self, store: _core.Store, path: Path
-    ) -> tuple[_core.Checkpoint | None, list[_core.Checkpoint]]:
-        """The newest whole checkpoint, and those that were skipped."""
+    def choose(self, store: _core.Store, path: Path) -> Choice:
         choice = store.choose(path)
-        return choice.chosen, choice.skipped
+        return Choice(choice.chosen, choice.skipped, choice.passed_over)
 
     def keep_apart(self, saved: States, generators: Generators, ranks: int) -> None:
         """A rank beyond the `ranks` that were saved has the states of an earlier one. Where the
@@ -141,12 +145,11 @@ class Ranks(SaveGroup):
         if save is not None:
             save.abandon()
 
-    def choose(
-        self, store: _core.Store, path: Path
-    ) -> tuple[_core.Checkpoint | None, list[_core.Checkpoint]]:
+    def choose(self, store: _core.Store, path: Path) -> Choice:
         """The first rank reads every byte for all."""
         with _exchanging(self.channel, Topic.resume, 0) as numbers:
-            chosen, skipped = (None, []) if self.rank else super().choose(store, path)
+            choice = Choice(None, [], []) if self.rank else super().choose(store, path)
+            chosen = choice.chosen
             numbers += [1, chosen.number, chosen.step] if chosen else []
         is_there, *which = self.channel.heard(3)[0]
         with self.together(Topic.resume, 1):
@@ -165,7 +168,7 @@ class Ranks(SaveGroup):
                         f"This rank does not see the first rank's checkpoint in {path}. Give all "
                         "ranks the same folder, on a file system that they share."
                     )
-        return chosen, skipped
+        return choice._replace(chosen=chosen)
 
     def keep_apart(self, saved: States, generators: Generators, ranks: int) -> None:
         own = states_of(generators)

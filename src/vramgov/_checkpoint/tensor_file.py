@@ -57,6 +57,7 @@ class TensorFile:
         return self._names[key]
 
     def _claim(self, key: object, name: str) -> str:
+        name = name.encode(errors="backslashreplace").decode()
         while name in self.tensors or name in self._wholes or name == "__metadata__":
             name += "'"
         self._names[key] = name

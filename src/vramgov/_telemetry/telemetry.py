@@ -32,6 +32,7 @@ _CHECKPOINT_TEXTS = {
     "resumed": "Resumed from the checkpoint of step {step}.",
     "skipped": "Skipped the checkpoint of step {step}. {problem}",
     "failed": "{error}",
+    "deleted": "The checkpoints' folder was deleted or moved, and has been made again.",
     "stopping": "Stopping on {signal}.",
 }
 
@@ -148,6 +149,8 @@ class Telemetry:
         """The checkpoints log for themselves."""
         text = _CHECKPOINT_TEXTS[what].format(**fields)
         self.note("checkpoint", text, None, what=what, **fields)
+        if what == "deleted":  # so that the journal's lock is back too
+            self._recorder.flush()
 
     def note_failure(self, error: BaseException | None) -> None:
         """An error that ends a step, or the governor. Each is journalled once."""

@@ -29,6 +29,19 @@ def global_module_hooks() -> list[Any]:
     return _GLOBAL_HOOK_TABLES
 
 
+def non_persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Its own, also those that are None."""
+    left_out = vars(module).get("_non_persistent_buffers_set")
+    return {
+        name: module._buffers[name] for name in sorted(left_out or ()) if name in module._buffers
+    }
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Of a sequence or a chain."""
+    return [*getattr(scheduler, "_schedulers", ())]
+
+
 def put_tensor_field(tensor: Tensor, name: str, value: Any) -> None:
     """A tensor that had a history before a write in place keeps the longer one."""
     if name == "requires_grad":

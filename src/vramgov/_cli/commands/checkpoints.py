@@ -9,7 +9,10 @@ from pathlib import Path
 from ... import _core
 from ..._checkpoint import names
 from ..._core import CheckpointError, InvalidInput
+from ..._text import printable
 from ...policy import read_folder
+
+_LONGEST_PATH = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("folder", metavar="RUN_DIR", help="a run's folder, or one checkpoint's")
     add("--step", type=int, help="only the newest checkpoint of this step")
     add("--verify", action="store_true", help="read every byte, and check it")
-    add("--export", metavar="FILE", help="write the newest whole one's weights as safetensors")
+    add(
+        "--export",
+        metavar="FILE",
+        help="write the weights that resume() would load, as safetensors",
+    )
     add("--json", action="store_true", help="print JSON")
 
 
@@ -27,6 +34,8 @@ def run(options: argparse.Namespace) -> int:
     if not folder.is_dir():
         raise InvalidInput(f"{folder} is not a folder.")
     found = _core.list_checkpoints(folder)
+    preferred = _core.preferred_checkpoint(found)
+    branches = _describe_branches(found)
     if options.step is not None:
         steps = ", ".join(str(checkpoint.step) for checkpoint in found) or "none"
         found = [checkpoint for checkpoint in found if checkpoint.step == options.step][:1]
@@ -45,11 +54,12 @@ def run(options: argparse.Namespace) -> int:
     # A live run may have removed one meanwhile.
     rows = [pair for pair in zip(found, problems, strict=True) if pair[0].path.exists()]
     if options.json:
-        print(json.dumps([_as_json(*row, options.verify) for row in rows], indent=2))
+        entries = [_as_json(*row, options.verify, preferred) for row in rows]
+        print(json.dumps(entries, indent=2))
     elif not rows:
-        print(f"There is no checkpoint in {folder}.")
+        print(f"There is no checkpoint in {printable(folder, _LONGEST_PATH)}.")
     else:
-        print(f"{'Step':>10}  {'Saved':19}  {'Size':>10}  {'Folder':22}  State")
+        print(f"{'Step':>10}  {'Saved':19}  {'Size':>10}  {'Folder':22}  {'Run':16}  State")
         for checkpoint, problem in rows:
             when = (
                 datetime.fromtimestamp(min(checkpoint.unix_seconds, 2**37))
@@ -60,17 +70,43 @@ def run(options: argparse.Namespace) -> int:
             state = problem or ("whole" if options.verify else "not verified")
             print(
                 f"{checkpoint.step:>10}  {when!s:19}  {size:>10}  "
-                f"{checkpoint.path.name:22}  {state}"
+                f"{printable(checkpoint.path.name):22}  {_run_of(checkpoint) or '':16}  {state}"
             )
+        for line in branches:
+            print(line)
+        if preferred and len({_run_of(checkpoint) for checkpoint, _ in rows} - {None}) > 1:
+            print(f"resume() tries {preferred.path.name} first.")
     return int(any(problem for _, problem in rows))
 
 
-def _as_json(checkpoint: _core.Checkpoint, problem: str, is_verified: bool) -> dict[str, object]:
+def _run_of(checkpoint: _core.Checkpoint) -> str | None:
+    return f"{checkpoint.run:016x}" if checkpoint.files else None
+
+
+def _describe_branches(found: list[_core.Checkpoint]) -> list[str]:
+    lines = (
+        f"Run {_run_of(checkpoint)} went on from step {origin.step} of run {origin.run:016x}."
+        for checkpoint in found
+        if (origin := checkpoint.origin) and origin.run != checkpoint.run
+    )
+    return [*dict.fromkeys(lines)]
+
+
+def _as_json(
+    checkpoint: _core.Checkpoint,
+    problem: str,
+    is_verified: bool,
+    preferred: _core.Checkpoint | None,
+) -> dict[str, object]:
+    origin = checkpoint.origin
     return {
         "step": checkpoint.step,
         "path": str(checkpoint.path),
         "unix_seconds": checkpoint.unix_seconds if checkpoint.files else None,
         "size_bytes": checkpoint.size_bytes if checkpoint.files else None,
+        "run": _run_of(checkpoint),
+        "from": {"run": f"{origin.run:016x}", "step": origin.step} if origin else None,
+        "preferred": preferred is not None and preferred.path == checkpoint.path,
         "verified": is_verified and not problem,
         "problem": problem or None,
     }
@@ -89,5 +125,5 @@ def _export(source: Path, target: Path) -> int:
         from ..._checkpoint.export import export_shards
 
         export_shards(choice.chosen, target)
-    print(f"Wrote the weights of step {choice.chosen.step} to {target}.")
+    print(f"Wrote the weights of step {choice.chosen.step} to {printable(target, _LONGEST_PATH)}.")
     return 0
