@@ -3,10 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import _core, _torch
@@ -15,58 +13,23 @@ from .._batch.padding import Axis
 from .._batch.tree import map_tensors
 from .._core import Error
 from .._distributed.channel import Restart
-from .._distributed.data_parallel import DataParallel
-from .._memory import Memory
-from .._memory.limit import Limit
 from .._memory.oom import is_device_fault, is_out_of_memory, release_frames
-from .._savings.manager import SavingsManager
 from .._signals import interruptible
 from .._split.calls import Refusal
 from .._split.function import BatchFunction, Returned
-from .._split.micro_batches import MicroBatch, MicroBatches, Stale
+from .._split.micro_batches import MicroBatches, Stale
 from .._split.neutral import forward_only
 from .._split.tracer import Tracer
 from .._state import Snapshot
-from .._telemetry.oom_report.reporter import OomReporter
-from .gradients import Gradients, nodes_of
+from .gradients import nodes_of
+from .progress import Progress
+from .results import Abandoned, OptimizerLacks, RanOut, Refused, Result, Succeeded
+from .runtime import Runtime
 from .update import Lack
 from .workload import Request
 
 _UNWATCHED = nullcontext()
-_NO_SHAPE = _core.Shape(0, 0, False)
 _MICRO_BATCHES_PER_READING = 16
-
-
-class Succeeded(NamedTuple):
-    returned: Returned
-    pieces: list[int]
-    is_trimmed: bool
-    grad_norm: Tensor | None
-
-
-class RanOut(NamedTuple):
-    shape: _core.Shape
-    usage: _core.Usage
-    phase: str
-    samples: int
-
-
-class OptimizerLacks(NamedTuple):
-    needed_bytes: int
-
-
-class Refused(NamedTuple):
-    """The batch may not be run as these micro-batches."""
-
-    reason: str
-    samples: int  # of the one at fault, or 0
-
-
-class Abandoned:
-    """Through no fault of its plan."""
-
-
-Result = Succeeded | RanOut | OptimizerLacks | Refused | Abandoned
 
 
 class _StartAgain(Exception):
@@ -77,35 +40,19 @@ class _WouldHaveEffect(BaseException):
     pass
 
 
-@dataclass(frozen=True)
-class Runtime:
-    """A model on its device, with all that its passes go through."""
-
-    device: torch.device
-    memory: Memory
-    limit: Limit
-    gradients: Gradients
-    scaler: torch.amp.GradScaler | None
-    savings: SavingsManager
-    parallel: DataParallel
-    oom_reporter: OomReporter
-    spill_dir: str | None
-
-
 class Attempt:
     def __init__(self, runtime: Runtime, request: Request, snapshot: Snapshot) -> None:
         self._runtime, self._request, self._snapshot = runtime, request, snapshot
         self._workload, self._policy = request.workload, request.workload.policy
         self._memory, self._gradients = runtime.memory, runtime.gradients
         self._parallel, self._trains = runtime.parallel, request.function.trains
-        self._phase, self._samples, self._shape = "start of the step", 0, _NO_SHAPE
+        self.progress = Progress(runtime.memory, request.batch, self._trains)
         self._made: tuple[Returned, list[int], bool] | None = None
         self._micro_batches: MicroBatches | None = None
         self._written: dict[int, Tensor] = {}
         self._versions: list[tuple[Tensor, int]] = []
         #: Why the function's call cannot be undone any more.
         self.effect = ""
-        self.peak_bytes = self.peak_spilled_bytes = 0
 
     def run(
         self,
@@ -123,7 +70,7 @@ class Attempt:
                 if self._made:
                     self._allow_spill()
                 else:
-                    self._enter("start of the step")
+                    self.progress.enter("start of the step")
                     plan = plan and self._open(plan, work, axes)
                     if plan is None:
                         self._made = self._run_whole(), [work.samples], False
@@ -149,9 +96,10 @@ class Attempt:
                 with suppress(Exception):  # after a device fault, nothing works on that device
                     self.undo()
                 raise
-            self._runtime.oom_reporter.examine(error, self._phase, self._samples)
+            phase, samples = self.progress.phase, self.progress.samples
+            self._runtime.oom_reporter.examine(error, phase, samples)
             release_frames(error)
-            result = RanOut(self._shape, usage, self._phase, self._samples)
+            result = RanOut(self.progress.shape, usage, phase, samples)
         self.undo()
         if self.effect and not isinstance(result, RanOut):
             raise Error(f"The step has to start again on all ranks, but cannot: {self.effect}.")
@@ -169,7 +117,7 @@ class Attempt:
                 self._note_effect("it changed the batch in place for the first time")
         self._request.batch.tree.restore_containers()
         self._snapshot.restore()
-        self._restart_peak()
+        self.progress.restart_peak()
 
     def fits_with_savings(self, part: Batch, limit_bytes: int) -> bool | None:
         """Runs a part of the batch, for the savings to measure it, and undoes that. None if the
@@ -182,7 +130,7 @@ class Attempt:
                 _torch.suspended_hooks(self._gradients.parameters),
                 _torch.without_cuda_graphs(),
             ):
-                self._enter("forward pass", part.samples, part.elements_per_sample)
+                self.progress.enter_batch(part)
                 placed = self._place(part)
                 guard = snapshot.guard(_stop, watch_tensors=self._workload.is_new)
                 if (loss := function.call_on(part.tree.build(placed), guard).loss) is None:
@@ -242,7 +190,7 @@ class Attempt:
         try:
             with _torch.without_cuda_graphs():
                 for done in range(1, passes + 1):
-                    self._enter("forward pass", part.samples, part.elements_per_sample)
+                    self.progress.enter_batch(part)
                     placed = [*map(_copy_of_leaf, function.place(part.tree.leaves))]
                     guard = snapshot.guard(_stop, watch_tensors=self._workload.is_new)
                     with _UNWATCHED if with_backward else forward_only():
@@ -271,7 +219,7 @@ class Attempt:
         request, parallel, executor = self._request, self._parallel, self._runtime.savings.executor
         cuts = _cuts_of(plan, axes)
         largest = max(cuts, key=lambda cut: len(cut.rows))
-        self._enter("forward pass", len(largest.rows), self._elements(largest))
+        self.progress.enter_micro_batch(largest)
         if executor:
             executor.expect_micro_batches(True)
         tracer = Tracer(request.function, self._snapshot, parallel.apart)
@@ -291,7 +239,7 @@ class Attempt:
         # Savings move the weights, whose addresses a graph has recorded.
         may_use_graphs = workload.may_use_cuda_graphs and executor is None
         function = self._guarded_function()
-        self._enter("forward pass", batch.samples, batch.elements_per_sample)
+        self.progress.enter_batch(batch)
         with _UNWATCHED if may_use_graphs else _torch.without_cuda_graphs():
             placed = self._place(batch)
             is_watched = workload.is_new or self._may_have_effect()
@@ -336,9 +284,9 @@ class Attempt:
         hooked = gradients.trained if has_hooks else []
         # A replay would overwrite the earlier micro-batches' gradients.
         with _torch.without_cuda_graphs():
-            micro_batches.count(self._enter_micro_batch, passes)
+            micro_batches.count(self.progress.enter_micro_batch, passes)
             for part in micro_batches.each(passes):
-                self._enter_micro_batch(part, accumulating=part.nth > 0)
+                self.progress.enter_micro_batch(part.cut, accumulating=part.nth > 0)
                 loss, weight, _ = micro_batches.forward(part)
                 if loss is not None:
                     if part.nth == passes - 1:
@@ -370,15 +318,16 @@ class Attempt:
         update, grad_norm = self._request.update, None
         if update is not None and returned.loss is not None:
             if self._runtime.device.type == "cuda" and max(pieces) > 1:
-                self._phase = "optimizer step"  # smaller micro-batches may leave it fewer fragments
-                self._restart_peak()
+                # It keeps their shape, since smaller micro-batches may leave it fewer fragments.
+                self.progress.phase = "optimizer step"
+                self.progress.restart_peak()
             else:
-                self._enter("optimizer step")
+                self.progress.enter("optimizer step")
             update.secure(limit_bytes)
             if not self._parallel.is_distributed:
                 grad_norm = update.clip()
         self._parallel.conclude()
-        self._restart_peak()
+        self.progress.restart_peak()
         self._request.batch.write_back(self._written, returned.entries, self._runtime.device)
         return Succeeded(returned, pieces, is_trimmed, grad_norm)
 
@@ -427,7 +376,7 @@ class Attempt:
 
     def _backward(self, loss: Tensor, weight: float | Tensor) -> None:
         runtime, workload = self._runtime, self._workload
-        self._phase = "backward pass"
+        self.progress.phase = "backward pass"
         if workload.leaves_found_at != workload.scanned_at:
             self._gradients.find_foreign(loss)
             workload.leaves_found_at = workload.scanned_at
@@ -443,36 +392,10 @@ class Attempt:
         with _torch.without_autocast(), interruptible():
             _torch.weighted_backward(loss, weight, with_threads)
 
-    def _enter(
-        self, phase: str, samples: int = 0, elements: int = 0, accumulating: bool = False
-    ) -> None:
-        """Notes where the attempt is, in case it runs out of memory there."""
-        self._phase, self._samples = phase, samples
-        self._shape = _core.Shape(samples, elements, accumulating and self._trains)
-        self._restart_peak()
-
-    def _enter_micro_batch(self, part: MicroBatch, accumulating: bool = False) -> None:
-        self._enter("forward pass", len(part.cut.rows), self._elements(part.cut), accumulating)
-
-    def _elements(self, cut: Cut) -> int:
-        batch = self._request.batch
-        leaves = batch.tree.leaves
-        trimmed: int = sum(
-            leaves[i].numel() // leaves[i].shape[1] * (leaves[i].shape[1] - width)
-            for i, width in cut.widths.items()
-        )
-        return batch.elements_per_sample - trimmed // batch.samples
-
     def _measure(self) -> None:
         """Teaches the controller what the micro-batch that has just run needed."""
         peak_bytes = self._memory.usage().peak_bytes - self._gradients.widened_bytes
-        self._policy.controller.succeeded(self._shape, peak_bytes)
-
-    def _restart_peak(self) -> None:
-        usage = self._memory.usage()
-        self.peak_bytes = max(self.peak_bytes, usage.peak_bytes)
-        self.peak_spilled_bytes = max(self.peak_spilled_bytes, usage.peak_spilled_bytes)
-        self._memory.restart_peak()
+        self._policy.controller.succeeded(self.progress.shape, peak_bytes)
 
 
 def _run_hooks(parameters: list[Tensor]) -> None:

@@ -30,12 +30,12 @@ from .._telemetry.oom_report.reporter import OomReporter
 from .._telemetry.telemetry import Telemetry
 from ..policy import Size, read_budget
 from .accumulated import Accumulated, deliver
-from .attempt import Runtime
 from .budget import Budget
 from .gradients import Gradients
 from .options import Options
 from .placement import Placement
 from .retry_loop import LoopContext, Outcome, RetryLoop
+from .runtime import Runtime
 from .spill import SpillMover, lasting_tensors
 from .update import HalfUpdated, Update
 from .workload import Request, Workload

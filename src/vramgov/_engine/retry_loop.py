@@ -22,8 +22,10 @@ from .._split.tracer import Tracer
 from .._state import Snapshot
 from .._telemetry.telemetry import Telemetry
 from .accumulated import Accumulated
-from .attempt import Attempt, OptimizerLacks, RanOut, Refused, Runtime, Succeeded
+from .attempt import Attempt
 from .budget import Budget
+from .results import OptimizerLacks, RanOut, Refused, Succeeded
+from .runtime import Runtime
 from .workload import Request
 
 log = logging.getLogger("vramgov")
@@ -95,8 +97,8 @@ class RetryLoop:
                         raise
                     policy.does_not_fit(str(refusal))
                     continue
-                self._peak_bytes = max(self._peak_bytes, attempt.peak_bytes)
-                self._spilled_bytes = max(self._spilled_bytes, attempt.peak_spilled_bytes)
+                self._peak_bytes = max(self._peak_bytes, attempt.progress.peak_bytes)
+                self._spilled_bytes = max(self._spilled_bytes, attempt.progress.peak_spilled_bytes)
                 if isinstance(result, Succeeded):
                     self._attempt = None
                     policy.succeeded(order.plan, self._peak_bytes, self._spilled_bytes)

@@ -78,7 +78,7 @@ class MicroBatches:
     def counting_rounds(self) -> int:
         return self.spec.method.count_depth if self._whole.counts is None else 0
 
-    def count(self, on_start: Callable[[MicroBatch], None], at_least: int = 0) -> None:
+    def count(self, on_start: Callable[[Cut], None], at_least: int = 0) -> None:
         """Takes the counts that need the model, in passes without gradients."""
         if self._whole.counts is not None:
             return
@@ -86,7 +86,7 @@ class MicroBatches:
         for _ in range(self.spec.method.count_depth):
             sums: dict[int, Tensor] = {}
             for part in self.each(at_least):
-                on_start(part)
+                on_start(part.cut)
                 with forward_only():
                     counts = self.forward(part, is_counting=True)[2]
                 for site, count in counts.items() if part.nth < len(self.cuts) else ():

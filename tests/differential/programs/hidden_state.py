@@ -110,13 +110,13 @@ def scale_from_a_spawned_generator():
 
 @program
 def list_behind_a_cache():
-    get = functools.cache(lambda: [])
+    get = functools.cache(list)
     return _inside_a_block(lambda: get().append(1), lambda: len(get()))
 
 
 @program
 def list_behind_a_bounded_cache():
-    get = functools.lru_cache(2)(lambda: [])
+    get = functools.lru_cache(2)(list)
     return _inside_a_block(lambda: get().append(1), lambda: len(get()))
 
 
