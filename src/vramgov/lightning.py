@@ -116,10 +116,11 @@ class GovernorCallback(Callback):
             if name != "training_step":
                 output, calls = governor.map(batch, evaluate, roots, identity=name)
             else:
-                if trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches == 0:
-                    governor.drop_gradients()  # which Lightning does only after the forward pass
+                is_first = trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches == 0
                 weight = 1 / trainer.accumulate_grad_batches
-                loss, (output, calls) = governor.loss(batch, train, weight, roots)
+                loss, (output, calls) = governor.loss(
+                    batch, train, weight, roots, starts_anew=is_first
+                )
                 output = loss if output is None else output | {"loss": loss}
         make_calls(module.log, calls)
         return output

@@ -38,6 +38,8 @@ def _cases(program):
         chosen |= {("wrap", RECOMPUTE), ("wrap", BUDGET)}
     elif chance.random() < 0.3:
         chosen.add(("wrap", chance.choice([PLENTY, BUDGET, LATE])))
+    if program.kind == "backward":
+        chosen.add((f"{chance.choice(harness.FRAMEWORKS)}_x2", chance.choice([PLENTY, CAPPED])))
     if program.trims:
         chosen.add((chance.choice(harness.FRAMEWORKS), PLENTY))
     others = [case for case in cross if case[0] not in ("step", "wrap")]

@@ -117,10 +117,12 @@ class FrameworkGovernor:
         weight: float,
         roots: Sequence[Any] = (),
         identity: Hashable = None,
+        starts_anew: bool = False,
     ) -> tuple[Tensor | None, Any]:
         """The batch's loss and extras. The gradients are made now, for the loss times the `weight`
         that the framework is expected to give it. The loss's backward pass corrects that if need
-        be, and adds them to those that are there."""
+        be, and adds them to those that are there. If it `starts_anew`, the framework clears those
+        between the forward and the backward pass."""
         engine, parallel = self._engine, self._engine.parallel
         if self._update is None:
             raise InvalidInput("This governor has no optimizer, so it can only map().")
@@ -129,6 +131,8 @@ class FrameworkGovernor:
             loss, extras = loss_and_extras(output)
             return loss, extras
         fresh: ByParameter = {}
+        for parameter in engine.gradients.optimized if starts_anew else ():
+            parameter.grad = None
         with engine.step(batch, function, self.steps + 1, trains=True) as parts:
             gradients = engine.gradients
             # Hooks see a gradient as the framework weighs it, before the ranks average it.
@@ -137,9 +141,9 @@ class FrameworkGovernor:
             must_wait |= self.user_runs_backward
             must_average = parallel.is_asked_to_sync and must_wait
             parallel.defers = must_wait or not parallel.is_asked_to_sync
+            gradients.defers_hooks = bool(hooked)
             try:
-                with _torch.suspended_hooks(hooked):
-                    outcome = engine.compute(parts, function, self._update, weight, roots, identity)
+                outcome = engine.compute(parts, function, self._update, weight, roots, identity)
                 outcome = engine.end_step(outcome, parts)
                 fresh = {**take(gradients.parameters), **outcome.foreign_gradients}
             except BaseException:
@@ -147,6 +151,8 @@ class FrameworkGovernor:
                 raise
             finally:
                 engine.accumulated.give_back(fresh)
+        inner, gradients.inner = gradients.inner, {}
+        deliver({} if starts_anew else inner)
         if outcome.loss is None:
             return None, outcome.value
         self._count(outcome)
@@ -185,10 +191,6 @@ class FrameworkGovernor:
     def is_crowded(self, first_bytes: int) -> bool:
         """By the outputs of an evaluation that began with so many allocated."""
         return _core.outputs_must_leave(self.allocated_bytes, first_bytes, self._engine.budget.room)
-
-    def drop_gradients(self) -> None:
-        for parameter in self._engine.gradients.optimized:
-            parameter.grad = None
 
     def _count(self, outcome: Outcome) -> None:
         self.steps += 1

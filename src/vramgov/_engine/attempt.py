@@ -21,6 +21,7 @@ from .._split.micro_batches import MicroBatches, Stale
 from .._split.neutral import forward_only
 from .._split.tracer import Tracer
 from .._state import Snapshot
+from .accumulated import take
 from .gradients import nodes_of
 from .progress import Progress
 from .results import Abandoned, OptimizerLacks, RanOut, Refused, Result, Succeeded
@@ -256,6 +257,8 @@ class Attempt:
                     Tensor, _detached_copy if has_graphs else Tensor.detach, returned
                 )
             if loss is not None:
+                if self.effect and self._gradients.are_lent and not self._parallel.is_distributed:
+                    self._gradients.inner = take(self._gradients.parameters)
                 self._check_older_graphs(loss, self._note_effect)
                 # A framework accumulates gradients, so they must leave the graphs' pool.
                 must_copy = has_graphs and self._gradients.are_lent
@@ -280,7 +283,8 @@ class Attempt:
         widens = self._trains and passes > _core.PIECES_PER_WIDE_SUM
         mover = executor.mover if executor else None
         # A hook on a parameter may clip its gradient, so it must see the whole batch's.
-        has_hooks = self._trains and bool(_torch.gradient_hooks(gradients.trained))
+        runs_hooks = self._trains and not gradients.defers_hooks
+        has_hooks = runs_hooks and bool(_torch.gradient_hooks(gradients.trained))
         hooked = gradients.trained if has_hooks else []
         # A replay would overwrite the earlier micro-batches' gradients.
         with _torch.without_cuda_graphs():
@@ -389,7 +393,8 @@ class Attempt:
         # The host waits for offloaded gradients, and must not keep kernels from being launched.
         executor = runtime.savings.executor
         with_threads = bool(executor and executor.mover.on_gpu and executor.has_weights_away)
-        with _torch.without_autocast(), interruptible():
+        deferred = self._gradients.trained if self._gradients.defers_hooks else []
+        with _torch.without_autocast(), _torch.suspended_hooks(deferred), interruptible():
             _torch.weighted_backward(loss, weight, with_threads)
 
     def _measure(self) -> None:

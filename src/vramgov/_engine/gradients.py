@@ -40,6 +40,9 @@ class Gradients:
         self._set_aside: dict[Tensor, Tensor | None] = {}
         self.scans = 0
         self.are_lent = False  # to a framework, which needs them between our steps
+        self.defers_hooks = False  # to the framework's backward pass
+        #: What the function's own backward passes have made, which the framework must not weigh.
+        self.inner: dict[Tensor, Tensor] = {}
         self._scan()
 
     def refresh(self, is_thorough: bool = False) -> bool:
@@ -115,6 +118,7 @@ class Gradients:
 
     def clear(self) -> None:
         self._wide_sums.clear()
+        self.inner = {}
         self.widened_bytes = 0
         for parameter in self.parameters:
             parameter.grad = None

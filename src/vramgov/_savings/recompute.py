@@ -116,7 +116,7 @@ class RecomputableCall:
         self, known: KnownBehaviour, clock: Callable[[], float], *inputs: Tensor
     ) -> tuple[Any, "_Operators"]:
         operators, mark = _Operators(clock), self._data_log.mark()
-        with _torch.observer(operators.dispatch, False):
+        with _torch.observer(operators.dispatch):
             outputs = self.run_again(*inputs)
         if not (operators.fills_late or self._data_log.writes_since(mark)):
             known.stops_early_at = self.before.digest
@@ -193,7 +193,7 @@ class RecomputableCall:
 
         try:
             with (
-                _torch.observer(refuse_writes, False),
+                _torch.observer(refuse_writes),
                 self.before.guard(abort, allows_pointers=known.uses_pointers),
             ):
                 outputs = self.run(*inputs)

@@ -50,7 +50,7 @@ _VALUES = (
     *(numbers.Number, np.generic, torch.device, range, slice, str, bytes, pathlib.PurePath),
     *(datetime.date, datetime.time, datetime.timedelta, operator.itemgetter),
 )
-_CACHE = type(functools.lru_cache(int))
+CACHE = type(functools.lru_cache(int))
 _CONSTANTS = (enum.Enum, torch.dtype, torch.layout, torch.memory_format)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
@@ -62,7 +62,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.BuiltinMethodType: ("__self__",),
     types.MethodWrapperType: ("__self__",),
 }
-_HOLDERS = (*_WRAPPERS, _CACHE, weakref.ref, contextvars.ContextVar, types.MappingProxyType)
+_HOLDERS = (*_WRAPPERS, CACHE, weakref.ref, contextvars.ContextVar, types.MappingProxyType)
 _WEAK_PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
 _OPEN_CONTAINERS = (UserDict, UserList, ChainMap, weakref.WeakKeyDictionary, weakref.WeakSet)
 # The runtime's code whose names matter, since it reads the attributes of the user's objects.
@@ -216,7 +216,7 @@ class Catalog:
         if issubclass(kind, (*ARRAY_TYPES, *GENERATOR_TYPES, logging.Logger)):
             return Walk.REPORTED
         if issubclass(kind, (*_HOLDERS, *_WEAK_PROXIES)):
-            is_callable = issubclass(kind, functools.partial | types.BuiltinMethodType)
+            is_callable = issubclass(kind, (functools.partial, types.BuiltinMethodType, CACHE))
             return Walk.PARTS | Walk.ALL_ATTRIBUTES | (Walk.REPORTED if is_callable else 0)
         if irreversible.is_channel(kind) or is_opaque(kind):
             return Walk.REPORTED
@@ -244,7 +244,7 @@ class Catalog:
         kind = type(value)
         if origin_of_class(kind) is Origin.VRAMGOV:
             return self._public_parts(value)
-        if kind is _CACHE:
+        if kind is CACHE:
             return {"__wrapped__": value.__wrapped__, "referent": self._results_in(value)}
         for wrapper, names in _WRAPPERS.items():
             if issubclass(kind, wrapper):

@@ -18,7 +18,7 @@ from .._core import Error, ReachLevel, Walk, format_size
 from .._signals import uninterruptible
 from . import irreversible
 from .bytecode import names_of
-from .catalog import ARRAY_TYPES, Catalog, is_opaque
+from .catalog import ARRAY_TYPES, CACHE, Catalog, is_opaque
 from .containers import Change, Difference, differences, name_in, place_of
 from .generators import GENERATOR_TYPES, GeneratorState, default_generators
 from .guard import Guard, functions_of
@@ -389,6 +389,8 @@ def _unobservable_effect(value: Any) -> str:
         items = dict.values(value) if isinstance(value, dict) else value
         if len(value) > Walk.MOST_FOLLOWED_ITEMS and not isinstance(next(iter(items)), _IMMUTABLE):
             return f"a use of {len(value)} objects, which are too many to save"
+    if kind is CACHE and not hasattr(value.__wrapped__, "__code__"):
+        return "a use of a cache whose new entries cannot be seen"
     if kind is functools.partial and type(value.func) is type(print):
         return irreversible.builtin_effect(value.func)
     if kind is not FunctionType and is_opaque(kind):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
 from .._core import Error
@@ -16,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def not_compiled(recursive: bool) -> Callable[[F], F]:
     """`torch.compiler.disable`, which imports the compiler only when the function is called."""
-    return lambda function: cast(F, torch._disable_dynamo(function, recursive))
+    return lambda function: cast(Any, _disable_dynamo(function, recursive))
 
 
 def reduced_by_ddp(model: DistributedDataParallel) -> list[Tensor]:

@@ -45,20 +45,9 @@ class _Observer(DispatchMode):
         return self._dispatch(func, args, kwargs or {})
 
 
-class _UncompiledObserver(_Observer):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._dispatch(func, args, kwargs or {})
-
-
-def observer(
-    dispatch: Callable[[Op, tuple[Any, ...], dict[str, Any]], Any], beside_compiled: bool
-) -> DispatchMode:
-    """A mode that leaves compiled code compiled. Hiding it from the compiler costs time."""
-    return (_UncompiledObserver if beside_compiled else _Observer)(dispatch)
+def observer(dispatch: Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]) -> DispatchMode:
+    """A mode that leaves compiled code compiled."""
+    return _Observer(dispatch)
 
 
 @dataclass(frozen=True)

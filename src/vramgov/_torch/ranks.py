@@ -106,5 +106,5 @@ def collective_counts() -> dict[Any, int]:
     counts = {}
     for group in list(dist.distributed_c10d._world.pg_map):
         with suppress(RuntimeError):  # a backend that does not count
-            counts[group] = group._get_sequence_number_for_group()
+            counts[group] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts

@@ -58,11 +58,6 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def join_into(target: Tensor, sources: list[Tensor]) -> None:
-    with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableTorchDispatch():
-        torch.cat(sources, out=target)
-
-
 def module_from_config(model_class: Any, config: Any, dtype: torch.dtype) -> nn.Module:
     """What transformers' `from_pretrained` builds before it loads the weights."""
     model: nn.Module = model_class._from_config(config, dtype=dtype)

@@ -116,7 +116,7 @@ def list_behind_a_cache():
 
 @program
 def list_behind_a_bounded_cache():
-    get = functools.lru_cache(2)(list)
+    get = functools.lru_cache(2)(lambda: [0])
     return _inside_a_block(lambda: get().append(1), lambda: len(get()))
 
 
