@@ -274,6 +274,10 @@ def test_a_host_copy_of_offloaded_weights_is_a_copy():
     train(vramgov.wrap(model, optimizer, "min"), optimizer)
     assert any(weight.is_cpu for weight in model.parameters())
     best = [weight.cpu() for weight in model.state_dict().values()]
+    best += [weight.to("cpu") for weight in model.state_dict().values()]
+    best += [weight.to(device=torch.device("cpu")) for weight in model.state_dict().values()]
+    assert torch.Tensor.to is torch._C.TensorBase.to  # as tensor subclasses expect
+    assert all(weight.to(weight.dtype) is weight for weight in model.parameters())
     addresses = {weight.data_ptr() for weight in model.parameters()}
     assert addresses.isdisjoint(weight.data_ptr() for weight in best)
     vramgov.unwrap(model)

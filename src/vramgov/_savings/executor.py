@@ -22,7 +22,7 @@ from .forward import ForwardInterceptor
 from .host_budget import HostBudget
 from .iteration import BlockCall, BlockChoices, BlockFacts, Iteration
 from .logits import output_layers
-from .mover import Mover, cpu_patch
+from .mover import Mover, host_copy_patches
 from .passes import Owner, Passes
 from .profiling_store import ProfileRequest, ProfilingStore
 from .sizes import Sizes
@@ -124,7 +124,8 @@ class PlanExecutor:
         self._installed.callback(_torch.transforms_patch.hold(self))
         if self.mover.on_gpu:
             self._installed.callback(_torch.scaler_patch.hold(self))
-            self._installed.callback(cpu_patch.hold(self))
+            for patch in host_copy_patches:
+                self._installed.callback(patch.hold(self))
 
     def remove(self) -> None:
         """Raises torch's out-of-memory error, and stays, if the weights do not fit the device."""

@@ -48,7 +48,7 @@ def _is_offloaded_from_gpu(tensor: Tensor) -> bool:
     )
 
 
-cpu_patch = _torch.cpu_copies(_is_offloaded_from_gpu)
+host_copy_patches = _torch.host_copies(_is_offloaded_from_gpu)
 
 
 class Mover:

@@ -163,18 +163,37 @@ scaler_patch = Patch(_MultiDeviceReplicator, "get", _wait_after)
 scaler_waits_for_copies = scaler_patch.applied
 
 
-def cpu_copies(is_offloaded: Callable[[Tensor], bool]) -> Patch:
-    """`.cpu()` copies an offloaded tensor, as it would if that were still on the GPU."""
+class _InstanceMethod:
+    """The class still shows the original, which is what subclasses compare their `func` with."""
 
-    def replace(to_host: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def cpu(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            result = to_host(tensor, *args, **kwargs)
-            is_same = result is tensor and type(tensor) in (Tensor, torch.nn.Parameter)
-            return tensor.clone() if is_same and is_offloaded(tensor) else result
+    def __init__(self, original: Any, replacement: Any) -> None:
+        self._original, self._replacement = original, replacement
 
-        return cpu
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        return self._original if instance is None else self._replacement.__get__(instance)
 
-    return Patch(Tensor, "cpu", replace)
+
+def host_copies(is_offloaded: Callable[[Tensor], bool]) -> list[Patch]:
+    """`.cpu()` and `.to("cpu")` copy an offloaded tensor, as they would if it were on the GPU."""
+
+    def replace(convert: Callable[..., Tensor]) -> _InstanceMethod:
+        def convert_or_copy(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            result = convert(tensor, *args, **kwargs)
+            if result is not tensor or type(tensor) not in (Tensor, torch.nn.Parameter):
+                return result
+            if convert.__name__ == "to":
+                # torch and vramgov name the host only as the place where another tensor is.
+                caller = str(sys._getframe(1).f_globals.get("__name__"))
+                names_device = any(
+                    isinstance(value, str | torch.device) for value in (*args, *kwargs.values())
+                )
+                if not names_device or caller.startswith(("torch.", "vramgov.")):
+                    return result
+            return tensor.clone() if tensor.is_cpu and is_offloaded(tensor) else result
+
+        return _InstanceMethod(convert, convert_or_copy)
+
+    return [Patch(Tensor, name, replace) for name in ("cpu", "to")]
 
 
 class DataWatcher(Protocol):
