@@ -15,6 +15,7 @@
 #include <filesystem>
 
 #include "os/live_file.h"
+#include "os/recipients.h"
 
 namespace vramgov {
 namespace {
@@ -24,23 +25,26 @@ constexpr std::array kPassedSignals = {SIGHUP,  SIGINT,  SIGQUIT, SIGABRT, SIGTE
 
 std::atomic<int> recipient;
 std::array<std::atomic<bool>, NSIG> received;
+std::array<std::atomic<bool>, NSIG> to_pass_on;
 std::array<bool, NSIG> was_ignored;  // before the first child
 
-void pass_on(int signal, siginfo_t* origin, void* /*context*/) {
+void note_signal(int signal, siginfo_t* origin, void* /*context*/) {
   // What a terminal sends goes to the whole group, so the child has it already. A hang-up goes to
   // the session's leader alone.
   const bool to_us_alone =
       origin->si_code != SI_KERNEL || (signal == SIGHUP && getsid(0) == getpid());
   const int saved = errno;
   received[signal] = true;
-  if (const int pid = recipient; pid > 0 && to_us_alone && origin->si_pid != pid) kill(pid, signal);
+  if (const int pid = recipient; pid > 0 && to_us_alone && origin->si_pid != pid) {
+    to_pass_on[signal] = true;
+  }
   errno = saved;
 }
 
 void handle_signals() {
   for (const int signal : kPassedSignals) {
     struct sigaction action{};
-    action.sa_sigaction = pass_on;
+    action.sa_sigaction = note_signal;
     action.sa_flags = SA_SIGINFO | SA_RESTART;
     struct sigaction before{};
     sigaction(signal, &action, &before);
@@ -112,19 +116,36 @@ Child::Child(const std::vector<std::string>& command, const std::vector<std::str
 
 Child::~Child() {
   recipient = 0;
-  if (ending()) return;
+  if (ending_) return;
   kill(pid_, SIGKILL);
   waitpid(pid_, nullptr, 0);
 }
 
 std::optional<Ending> Child::ending() {
+  std::erase_if(signalled_, [](int pid) { return !is_running(pid); });
+  for (const int signal : kPassedSignals) {
+    if (to_pass_on.at(signal).exchange(false)) pass_on(signal);
+  }
   int status = 0;
   if (!ending_ && waitpid(pid_, &status, WNOHANG) == pid_) {
-    recipient = 0;
+    end_notice_ = Descriptor();
     ending_ = WIFSIGNALED(status) ? Ending{128 + WTERMSIG(status), WTERMSIG(status)}
                                   : Ending{WEXITSTATUS(status), 0};
   }
+  if (!ending_ || !signalled_.empty()) return std::nullopt;
+  recipient = 0;
   return ending_;
+}
+
+void Child::pass_on(int signal) {
+  std::set<int> sent;
+  for (const int root : ending_ ? std::set(signalled_) : std::set{pid_}) {
+    for (const int pid : recipients_of(signal, root)) {
+      if (!sent.insert(pid).second) continue;
+      if (pid != pid_ && !ignores_signal(pid, signal)) signalled_.insert(pid);
+      kill(pid, signal);
+    }
+  }
 }
 
 bool has_received(int signal) { return received.at(signal) && !was_ignored.at(signal); }

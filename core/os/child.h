@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,11 +28,15 @@ class Child {
   int pid() const { return pid_; }
   // Can be read once the child has ended. None on kernels before 5.3.
   const Descriptor& end_notice() const { return end_notice_; }
-  // Never waits.
+  // Passes on the signals that have come, so call it often. There is no ending until the processes
+  // that got one have ended too, since a job outlives its shell while it saves. Never waits.
   std::optional<Ending> ending();
 
  private:
+  void pass_on(int signal);
+
   int pid_ = 0;
+  std::set<int> signalled_;  // beside the child
   Descriptor end_notice_;
   std::optional<Ending> ending_;
 };
