@@ -1,3 +1,4 @@
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/typing.h>
@@ -19,8 +20,20 @@ void vramgov::bindings::bind_base(nb::module_& module) {
 
   module.attr("UNLIMITED") = kUnlimited;
   module.def("parse_size", parse_size);
+  module.def("parse_budget", parse_budget);
   module.def("parse_seconds", parse_seconds);
+  module.def("parse_length", parse_length);
   module.def("format_size", format_size);
+  // The main thread makes the call between two instructions, as it does for a signal's handler.
+  module.def("call_soon", [](const nb::typed<nb::callable, nb::object()>& function) {
+    const auto call = [](void* pointer) {
+      const nb::object held = nb::steal(static_cast<PyObject*>(pointer));
+      return nb::steal(PyObject_CallNoArgs(held.ptr())).is_valid() ? 0 : -1;
+    };
+    if (Py_AddPendingCall(call, function.inc_ref().ptr()) == 0) return;
+    function.dec_ref();
+    throw Error("Python's queue of pending calls is full.");
+  });
   // Touches none of the objects, which in a large model are out of the processor's cache.
   using List = nb::typed<nb::list, nb::any>;
   module.def("are_identical", [](const List& left, const List& right) {

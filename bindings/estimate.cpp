@@ -41,6 +41,7 @@ void bind_job(nb::module_& module) {
       .def_rw("world_size", &JobOptions::world_size)
       .def_rw("parallel", &JobOptions::parallel)
       .def("checked", checked);
+  module.def("is_part_of_gpu_name", is_part_of_gpu_name);
   module.def("parse_count", parse_count);
 }
 

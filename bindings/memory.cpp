@@ -24,12 +24,14 @@ void vramgov::bindings::bind_memory(nb::module_& module) {
       .def(nb::init<std::optional<Bytes>, double>(), "size_bytes"_a.none(), "wait_seconds"_a);
   nb::class_<Heap>(module, "Heap")
       .def("note_use", &Heap::note_use, WithoutGil())
+      .def("describe_limit", [](Heap& heap) { return heap.limit_notice().text(); })
       .def("is_spilled", &Heap::is_spilled)
       .def_prop_ro("reservation_bytes", &Heap::reservation_bytes);
   nb::class_<Device>(module, "Device")
       .def_prop_ro("name", &Device::name)
       .def_prop_ro("heap", &Device::heap)
       .def_prop_ro("sampler", &Device::sampler)
+      .def_prop_ro("total_bytes", &Device::total_bytes)
       .def_prop_ro("budget_bytes", &Device::budget_bytes)
       .def_prop_ro("spill_bytes", &Device::spill_bytes)
       .def("supply", &Device::supply)

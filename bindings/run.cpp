@@ -27,6 +27,7 @@ void vramgov::bindings::bind_run(nb::module_& module) {
   nb::class_<DeviceChoice>(module, "DeviceChoice")
       .def_ro("cards", &DeviceChoice::cards)
       .def_ro("any_card", &DeviceChoice::any_card);
+  module.def("least_total_bytes", least_total_bytes);
   module.def("choose_devices", choose_devices, "text"_a.none());
 
   nb::class_<Holder>(module, "Holder")

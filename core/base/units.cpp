@@ -29,6 +29,11 @@ constexpr std::array kTimeUnits{
     Unit{"|h|hr|hrs|hour|hours|", 3600},
     Unit{"|d|day|days|", 86400},
 };
+constexpr std::array kLengthUnits{Unit{"||", 1}, Unit{"|k|ki|", 0x1p10}, Unit{"|m|mi|", 0x1p20}};
+constexpr std::array kShareUnits{Unit{"|%|", 0.01}};
+constexpr std::string_view kSizeExamples = R"("8GiB" or "512 MiB")";
+constexpr std::string_view kTimeExamples = R"("30s", "10min" or "1h30m")";
+constexpr std::string_view kDigits = "0123456789";
 
 std::string_view strip(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
@@ -36,12 +41,22 @@ std::string_view strip(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-double parse(std::string_view text, std::string_view what, std::span<const Unit> units,
-             std::string_view examples) {
-  const auto invalid = [&](const std::string& cause) {
+// What was typed, for error messages.
+struct Input {
+  std::string_view text, what, examples;
+
+  InvalidInput operator()(const std::string& cause) const {
     return InvalidInput(std::string(what) + " \"" + std::string(strip(text)) + "\" " + cause +
                         ". Write it like " + std::string(examples) + ".");
-  };
+  }
+};
+
+struct Quantity {
+  double value, unit_factor;
+};
+
+// `text` is the input, or one term of it.
+Quantity parse(std::string_view text, std::span<const Unit> units, const Input& invalid) {
   const std::string_view body = strip(text);
   double number = 0;
   const auto [rest, failure] = std::from_chars(body.begin(), body.end(), number);
@@ -55,24 +70,87 @@ double parse(std::string_view text, std::string_view what, std::span<const Unit>
   for (const Unit& unit : units) {
     if (name.find('|') == std::string::npos &&
         unit.spellings.find("|" + name + "|") != std::string_view::npos) {
-      return number * unit.factor;
+      return {number * unit.factor, unit.factor};
     }
   }
   throw invalid("has the unknown unit \"" + typed + "\"");
 }
 
+// "1:30:00"
+double parse_clock(std::string_view text, const Input& invalid) {
+  if (std::ranges::count(text, ':') == 1) throw invalid("may mean hours or minutes");
+  const std::size_t first = text.find(':');
+  const std::size_t last = text.rfind(':');
+  double seconds = 0;
+  for (const std::string_view part :
+       {text.substr(0, first), text.substr(first + 1, last - first - 1), text.substr(last + 1)}) {
+    if (part.empty() || part.find_first_not_of(kDigits) != std::string_view::npos) {
+      throw invalid("is not hours:minutes:seconds");
+    }
+    seconds = (60 * seconds) + parse(part, kTimeUnits, invalid).value;
+  }
+  return seconds;
+}
+
+// Of "1h" in "1h30m".
+std::size_t first_term_length(std::string_view text) {
+  double number = 0;
+  const char* unit = std::from_chars(text.begin(), text.end(), number).ptr;
+  const std::size_t next = text.find_first_of(kDigits, unit - text.begin());
+  const bool has_unit =
+      next != std::string_view::npos && next > 0 &&
+      std::isalpha(static_cast<unsigned char>(strip(text.substr(0, next)).back()));
+  return has_unit ? next : text.size();
+}
+
 }  // namespace
 
 Bytes parse_size(std::string_view text, std::string_view what) {
-  const double bytes = parse(text, what, kSizeUnits, R"("8GiB" or "512 MiB")");
+  const Input invalid{text, what, kSizeExamples};
+  if (strip(text).ends_with('%')) throw invalid("is a percentage, which only a budget may be");
+  const double bytes = parse(text, kSizeUnits, invalid).value;
   if (bytes >= static_cast<double>(kUnlimited)) {
     throw InvalidInput(std::string(what) + " \"" + std::string(text) + "\" is too large.");
   }
   return std::llround(bytes);
 }
 
+Bytes parse_budget(std::string_view text, std::string_view what,
+                   const std::function<Bytes()>& total_bytes) {
+  if (!strip(text).ends_with('%')) return parse_size(text, what);
+  const Input invalid{text, what, R"("80%" or "8GiB")"};
+  const double share = parse(text, kShareUnits, invalid).value;
+  if (share <= 0 || share > 1) throw invalid("must be above 0% and at most 100%");
+  return std::llround(share * static_cast<double>(total_bytes()));
+}
+
 double parse_seconds(std::string_view text, std::string_view what) {
-  return parse(text, what, kTimeUnits, R"("30s", "10min" or "1h")");
+  const Input invalid{text, what, kTimeExamples};
+  std::string_view rest = strip(text);
+  if (rest.find(':') != std::string_view::npos) return parse_clock(rest, invalid);
+  if (first_term_length(rest) == rest.size()) return parse(rest, kTimeUnits, invalid).value;
+  if (kDigits.find(rest.back()) != std::string_view::npos) {
+    throw invalid("has no unit after its last number");
+  }
+  double seconds = 0;
+  double last_factor = std::numeric_limits<double>::infinity();
+  while (!rest.empty()) {
+    const std::size_t length = first_term_length(rest);
+    const Quantity term = parse(rest.substr(0, length), kTimeUnits, invalid);
+    if (term.unit_factor >= last_factor) throw invalid("does not go from larger units to smaller");
+    seconds += term.value;
+    last_factor = term.unit_factor;
+    rest.remove_prefix(length);
+  }
+  return seconds;
+}
+
+std::int64_t parse_length(std::string_view text, std::string_view what) {
+  const Input invalid{text, what, R"("512", or "32k" for 32768)"};
+  const double length = parse(text, kLengthUnits, invalid).value;
+  if (length >= static_cast<double>(kUnlimited)) throw invalid("is too large");
+  if (length != std::floor(length)) throw invalid("is not a whole number");
+  return std::llround(length);
 }
 
 std::string format_size(Bytes bytes) {

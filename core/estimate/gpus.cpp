@@ -4,6 +4,8 @@
 #include <array>
 #include <cctype>
 #include <numeric>
+#include <optional>
+#include <set>
 #include <sstream>
 #include <utility>
 
@@ -20,7 +22,7 @@ constexpr std::array kFillers{
     "sxm2",   "sxm3",    "sxm4",  "sxm5", "sxm6",       "sxm",         "pcie",   "hbm2e",
     "hbm2",   "hbm3e",   "hbm3",  "oam",  "generation", "workstation", "server", "edition",
 };
-constexpr std::array kLaptopWords{"laptop", "mobile", "notebook", "maxq"};
+constexpr std::array kLaptopWords{"laptop", "mobile", "notebook", "withmaxqdesign", "maxq"};
 // "3050ti" is a card that we do not know, not 3050 TiB in which everything fits.
 constexpr Bytes kLargestSize = 1024 * kGiB;
 constexpr std::string_view kAdvice =
@@ -143,12 +145,17 @@ std::string suggestion(std::string letters) {
   return nearest.empty() ? "" : " Did you mean " + list(nearest) + "?";
 }
 
-bool is_laptop(std::string_view letters) {
+// The name as the table has it, if it is a laptop part's.
+std::optional<std::string> as_laptop(std::string letters) {
   // "3080m" would otherwise pass for 3080 MiB.
-  if (letters.ends_with('m') && !matches(letters.substr(0, letters.size() - 1)).empty())
-    return true;
-  return std::any_of(kLaptopWords.begin(), kLaptopWords.end(),
-                     [&](const char* word) { return letters.find(word) != std::string::npos; });
+  if (letters.ends_with('m') && !matches(letters.substr(0, letters.size() - 1)).empty()) {
+    return letters.substr(0, letters.size() - 1) + "laptop";
+  }
+  const std::size_t length = letters.size();
+  for (const std::string_view word : kLaptopWords) {
+    if (const auto at = letters.find(word); at != std::string::npos) letters.erase(at, word.size());
+  }
+  return letters.size() < length ? std::optional(letters + "laptop") : std::nullopt;
 }
 
 Gpu card_of_size(Bytes bytes) {
@@ -179,12 +186,14 @@ Gpu find_gpu(std::string_view name_or_size) {
     return invalid("is not a known card." + hint + std::string(kAdvice));
   };
 
-  const std::vector<const Gpu*> found = matches(letters);
+  const std::optional<std::string> laptop = as_laptop(letters);
+  std::vector<const Gpu*> found = matches(letters);
+  if (found.empty() && laptop) found = matches(*laptop);
   if (found.size() == 1) return *found.front();
   if (!found.empty()) throw invalid("is ambiguous. Write " + list(found) + ".");
-  if (is_laptop(letters)) {
+  if (laptop) {
     throw invalid(
-        "is a laptop part, whose memory may differ from the desktop card's. Give the total "
+        "is a laptop part that is not listed, and may differ from the desktop card. Give the total "
         "capacity that torch reports for it, like \"7.6GB\".");
   }
 
@@ -204,6 +213,33 @@ Gpu find_gpu(std::string_view name_or_size) {
   if (bytes > kLargestSize) throw unknown(hint);
   if (bytes < kMiB) throw invalid("is less than 1 MiB. Write it like \"24GB\".");
   return card_of_size(bytes);
+}
+
+bool is_part_of_gpu_name(std::string_view word) {
+  std::set<std::string> known{"gb", "gib", "mb", "mib", "with", "design", "quadro", "titan"};
+  known.insert(kFillers.begin(), kFillers.end());
+  known.insert(kLaptopWords.begin(), kLaptopWords.end());
+  for (const Gpu& gpu : known_gpus()) {
+    for (const std::string& required : required_words(gpu)) known.insert(required);
+    known.insert(squeeze(gpu.generation));
+  }
+  // Known words and numbers in any order, as in "A100-SXM4-80GB".
+  const std::string letters = squeeze(word);
+  std::vector<bool> is_reached(letters.size() + 1);
+  is_reached[0] = true;
+  for (std::size_t at = 0; at < letters.size(); ++at) {
+    if (!is_reached[at]) continue;
+    const std::string_view rest = std::string_view(letters).substr(at);
+    if (std::isdigit(static_cast<unsigned char>(rest.front())) != 0) {
+      is_reached[at + 1] = true;
+      if (rest.size() > 1 && (rest[1] == 'g' || rest[1] == 'm' || rest[1] == '.'))
+        is_reached[at + 2] = true;
+    }
+    for (const std::string& part : known) {
+      if (rest.starts_with(part)) is_reached[at + part.size()] = true;
+    }
+  }
+  return !letters.empty() && is_reached.back();
 }
 
 }  // namespace vramgov

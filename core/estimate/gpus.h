@@ -26,4 +26,7 @@ const std::vector<Gpu>& known_gpus();
 // Takes "RTX 3090", "rtx3090", "NVIDIA A100-SXM4-80GB" or "24GB". Throws InvalidInput.
 Gpu find_gpu(std::string_view name_or_size);
 
+// Whether a word on a command line belongs to a card's name, as "Ti" does and "gpt2" does not.
+bool is_part_of_gpu_name(std::string_view word);
+
 }  // namespace vramgov

@@ -57,4 +57,15 @@ std::vector<std::unique_ptr<Device>> open_devices(const DeviceChoice& choice) {
   return devices;
 }
 
+Bytes least_total_bytes(const DeviceChoice& choice) {
+  if (choice.cards.empty()) return HostSensor().read().total_bytes;
+  Bytes least = kUnlimited;
+  for (int index = 0; index < CudaDevice::count(); ++index) {
+    if (choice.any_card || std::ranges::count(choice.cards, index) > 0) {
+      least = std::min(least, CudaDevice(index).total_bytes());
+    }
+  }
+  return least;
+}
+
 }  // namespace vramgov

@@ -23,4 +23,7 @@ DeviceChoice choose_devices(const std::optional<std::string>& text);
 // For a process without torch.
 std::vector<std::unique_ptr<Device>> open_devices(const DeviceChoice& choice);
 
+// The memory of the smallest device that a job may use.
+Bytes least_total_bytes(const DeviceChoice& choice);
+
 }  // namespace vramgov

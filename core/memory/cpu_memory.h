@@ -25,6 +25,7 @@ class CpuMemory final : public Device {
 
   std::string name() const override { return "cpu"; }
   std::string identity() const override { return name(); }
+  Bytes total_bytes() const override { return HostSensor(root_).read().total_bytes; }
   HostHeap& heap() override { return heap_; }
   Sampler& sampler() override { return sampler_; }
   Vacancy vacancy() override;

@@ -34,6 +34,7 @@ class CudaMemory final : public Device {
 
   std::string name() const override { return "cuda:" + std::to_string(device_.index()); }
   std::string identity() const override { return uuid_text(device_.uuid()); }
+  Bytes total_bytes() const override { return device_.total_bytes(); }
   Heap& heap() override { return heap_; }
   Sampler& sampler() override { return sampler_; }
   Vacancy vacancy() override;

@@ -32,6 +32,9 @@ void Device::apply(const std::optional<Allowance>& bound, const Limits& limits) 
     if (next.spill_folder.empty()) next.spill_folder = bound->spill_folder;
   }
   heap().set_allowance(next);
+  const bool is_bound = bound && bound->budget_bytes == next.budget_bytes;
+  heap().limit_notice().set_allowance(is_bound ? LimitSource::kRun : LimitSource::kLimit,
+                                      next.budget_bytes);
   budget_bytes_ = next.budget_bytes;
   spill_bytes_ = next.spill_bytes;
   bound_ = bound;

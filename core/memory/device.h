@@ -33,6 +33,8 @@ class Device {
   virtual std::string name() const = 0;
   // The same in every process, whatever devices each can see.
   virtual std::string identity() const = 0;
+  // For the CPU, within the limits of the process's control groups.
+  virtual Bytes total_bytes() const = 0;
   virtual Heap& heap() = 0;
   virtual Sampler& sampler() = 0;
   virtual Vacancy vacancy() = 0;

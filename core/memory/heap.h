@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/units.h"
+#include "memory/limit_notice.h"
 #include "memory/tally.h"
 #include "os/address.h"
 #include "os/descriptor.h"
@@ -74,6 +75,8 @@ class Heap {
     unused_ = true;
   }
 
+  LimitNotice& limit_notice() { return limit_notice_; }
+
   // The heap must not be locked.
   void note_use() {
     if (unused_.load(std::memory_order_relaxed) && unused_.exchange(false)) first_use_();
@@ -87,6 +90,7 @@ class Heap {
   void forget_gauge() { gauge_ = &own_gauge_; }
 
  private:
+  LimitNotice limit_notice_;
   Tally own_tally_{};
   std::atomic<Tally*> tally_ = &own_tally_;
   Gauge own_gauge_{};

@@ -31,6 +31,7 @@ class HostHeap final : public Heap, public HostAllocator {
 
   void* allocate(Bytes size_bytes, Bytes alignment_bytes) noexcept override;
   void deallocate(void* block) noexcept override;
+  std::string describe_limit() override { return limit_notice().text(); }
 
   void set_allowance(const Allowance& allowance) override;
   void set_limit(Bytes limit_bytes) override;

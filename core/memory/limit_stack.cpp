@@ -101,8 +101,21 @@ Bytes LimitStack::least_bytes(Owner left_out, bool with_resting_governor) const 
   return with_resting_governor ? std::min(least, resting_governor_bytes) : least;
 }
 
+LimitSource LimitStack::source_of(Bytes least_bytes) const {
+  for (const Scope& scope : scopes_) {
+    const Member* member = find(scope.owner);
+    if (member != nullptr && !member->stands) return LimitSource::kGovernorStep;
+  }
+  const bool is_wrapped = std::ranges::any_of(members_, [&](const Member& member) {
+    return member.stands && member.resting_bytes == least_bytes;
+  });
+  return is_wrapped ? LimitSource::kWrap : LimitSource::kGovernor;
+}
+
 void LimitStack::apply() {
-  heap_.set_limit(limit_bytes());
+  const Bytes least = limit_bytes();
+  heap_.set_limit(least);
+  heap_.limit_notice().set_model_limit(source_of(least), least);
   const Overflow* overflow = nullptr;
   for (const Scope& scope : scopes_) {
     if (scope.overflow) overflow = &*scope.overflow;

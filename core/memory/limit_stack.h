@@ -58,6 +58,7 @@ class LimitStack {
   Scope* innermost(Owner owner);
   void make_latest(Owner owner);
   Bytes least_bytes(Owner left_out, bool with_resting_governor) const;
+  LimitSource source_of(Bytes least_bytes) const;
   void apply();
 
   Heap& heap_;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 
 #include "base/units.h"
 #include "cuda/card.h"
@@ -20,6 +21,8 @@ class HostAllocator {
   virtual void* allocate(Bytes size_bytes, Bytes alignment_bytes) noexcept = 0;
   // Also takes blocks that came straight from malloc.
   virtual void deallocate(void* block) noexcept = 0;
+  // For the end of torch's error after a refusal. It may be empty.
+  virtual std::string describe_limit() = 0;
 };
 
 // Throws Error, with the cause, if torch's CPU tensors cannot be served by `allocator`.

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <cstring>
+#include <utility>
 
 #include "base/error.h"
 #include "os/library.h"
@@ -10,11 +12,23 @@ namespace vramgov {
 namespace {
 
 std::atomic<HostAllocator*> host_allocator;
+thread_local bool was_refused = false;
 
 int hooked_posix_memalign(void** block, std::size_t alignment, std::size_t size) {
   if (size >= static_cast<std::size_t>(kUnlimited)) return ENOMEM;
   *block = host_allocator.load()->allocate(std::max<Bytes>(size, 1), alignment);
-  return *block != nullptr ? 0 : ENOMEM;
+  if (*block != nullptr) return 0;
+  was_refused = true;
+  return ENOMEM;
+}
+
+// torch ends its error with the text of the error number, which is our only way into it.
+const char* hooked_strerror_r(int number, char* buffer, std::size_t size) {
+  const char* usual = strerror_r(number, buffer, size);
+  if (!std::exchange(was_refused, false) || number != ENOMEM) return usual;
+  thread_local std::string text;
+  text = host_allocator.load()->describe_limit();
+  return text.empty() ? usual : text.insert(0, std::string(usual) + ". ").c_str();
 }
 
 void hooked_host_free(void* block) {
@@ -33,6 +47,7 @@ void hook_torch_cpu(HostAllocator& allocator) {
   // In this order, no block of ours can reach the real free().
   c10->rebind("free", hooked_host_free);
   c10->rebind("posix_memalign", hooked_posix_memalign);
+  if (c10->imported<void()>("strerror_r") != nullptr) c10->rebind("strerror_r", hooked_strerror_r);
 }
 
 }  // namespace vramgov

@@ -6,11 +6,16 @@ of a `finally`. So a step is `uninterruptible`, except for the parts from which 
 
 import os
 import signal
+import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType
 from typing import Any
+
+from . import _core
 
 _scopes: list[bool] = []  # the main thread's, innermost last: whether each is interruptible
 _held: list[Callable[[], object]] = []  # the handler's call for a Ctrl-C that waits
@@ -29,6 +34,53 @@ def interruptible() -> AbstractContextManager[None]:
 def is_interruptible() -> bool:
     """For a signal's handler: whether the main thread is in an `interruptible` part."""
     return bool(_scopes) and _scopes[-1]
+
+
+def rescue_interrupts() -> None:
+    """Python drops what a finalizer raises. From now on a Ctrl-C is raised again after it."""
+    if not isinstance(sys.unraisablehook, _UnraisableHook):
+        sys.unraisablehook = _UnraisableHook(sys.unraisablehook)
+
+
+class _UnraisableHook:
+    def __init__(self, previous: Callable[[Any], object]) -> None:
+        self._previous = previous
+
+    def __call__(self, unraisable: Any) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and issubclass(unraisable.exc_type, KeyboardInterrupt):
+            _core.call_soon(partial(_raise_after_finalizers, unraisable.exc_type))
+        else:
+            self._previous(unraisable)
+
+
+_WEAK_FILES = (weakref.__file__, "_weakrefset.py", "_weakrefset>", "torch/utils/weak.py")
+
+
+def _raise_after_finalizers(kind: type[KeyboardInterrupt]) -> None:
+    """A freed graph runs many finalizers in a row, and each would be cut short in turn."""
+
+    def interrupt() -> None:
+        raise kind
+
+    frame = sys._getframe().f_back
+    while frame is not None and not _is_finalizer(frame):
+        frame = frame.f_back
+    if frame is not None:
+        _core.call_soon(partial(_raise_after_finalizers, kind))
+    elif _scopes and not _scopes[-1]:
+        _held[:] = [interrupt]
+    else:
+        interrupt()
+
+
+def _is_finalizer(frame: FrameType) -> bool:
+    code = frame.f_code
+    return (
+        code is _UnraisableHook.__call__.__code__
+        or code.co_name == "__del__"
+        or code.co_filename.endswith(_WEAK_FILES)
+    )
 
 
 class _CtrlCHandler:

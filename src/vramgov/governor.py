@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,14 +24,15 @@ from ._checkpoint.generators import run_generators
 from ._checkpoint.manager import CheckpointManager
 from ._checkpoint.position import Position
 from ._checkpoint.save_group import Ranks, SaveGroup
-from ._core import CheckpointError, Error, FolderInUse, InvalidInput
+from ._core import CheckpointError, Error, FolderInUse, InvalidInput, format_size
 from ._distributed.choice import data_parallel_of
 from ._engine.engine import GradientEngine
 from ._engine.options import read_options
 from ._engine.retry_loop import Outcome
 from ._engine.update import HalfUpdated, Update
 from ._memory.oom import is_out_of_memory
-from ._savings.summary import Plan
+from ._savings.summary import Plan, list_savings
+from ._text import Block, Displayed, fact_table
 from .policy import Always, Policy, Size, SplitFunction, read_folder
 
 T = TypeVar("T")
@@ -40,7 +42,7 @@ _owners: weakref.WeakValueDictionary[tuple[int, str], "Governor"] = weakref.Weak
 
 
 @dataclass(slots=True)
-class StepResult:
+class StepResult(Displayed):
     loss: Tensor  # of the whole batch; reading its value waits for the GPU
     pieces: list[int]  # the samples in each micro-batch
     retries: int  # attempts that ran out of memory
@@ -50,8 +52,22 @@ class StepResult:
     note: str  # how the batch was run, and why it was not split if it could not be
     spilled_bytes: int = 0  # the most that had spilled to host memory
 
+    def _blocks(self) -> list[Block]:
+        sizes = (f"{len([*alike])} of {size}" for size, alike in groupby(self.pieces))
+        facts: dict[str, object] = {
+            "loss": f"{self.loss.item():.6g}",
+            "micro-batches": ", ".join(sizes),
+            "retries": self.retries,
+            "peak": format_size(self.peak_bytes),
+            "spilled": format_size(self.spilled_bytes) if self.spilled_bytes else None,
+            "gradient norm": None if self.grad_norm is None else f"{self.grad_norm.item():.6g}",
+            "extras": None if self.extras is None else repr(self.extras),
+            "note": self.note or None,
+        }
+        return [fact_table(facts)]
 
-class Governor:
+
+class Governor(Displayed):
     """Runs each batch as one optimizer update, in as many micro-batches as memory requires.
 
     See docs/governor.md for the arguments. It serves one thread at a time, though any thread may
@@ -253,6 +269,20 @@ class Governor:
                 f"{self._lost_folder}. Use the new one, or give each a folder of its own."
             )
         self._engine.require_idle()
+
+    def _blocks(self) -> list[Block]:
+        budget, engine = self.budget, self._engine
+        facts: dict[str, object] = {
+            "model": type(engine.model).__name__,
+            "device": self.device,
+            "budget": format_size(budget) if isinstance(budget, int) else budget or "what is free",
+            "allocated": format_size(engine.memory.usage().allocated_bytes),
+            "steps": self.steps,
+            "epochs": self.epoch or None,
+            "savings": list_savings(self.plan) or None,
+            "state": "open" if engine.is_open else "closed",
+        }
+        return [fact_table(facts)]
 
     def _require_ready(self) -> None:
         self._require_idle()

@@ -1,21 +1,36 @@
 """The governor for PyTorch Lightning. See docs/frameworks.md."""
 
+from __future__ import annotations
+
 import dis
 import functools
+import importlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
-from types import CodeType
-from typing import Any
-
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from types import CodeType, ModuleType
+from typing import TYPE_CHECKING, Any
 
 from ._adapters.deferred import DeferredLog, make_calls
 from ._adapters.framework_governor import FrameworkGovernor, check_options, unsupported
 from ._torch import replaced
+
+
+def _import_packages() -> list[ModuleType]:
+    """Lightning is published under two names, and neither's classes derive from the other's."""
+    packages = []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        with suppress(ModuleNotFoundError):
+            packages.append(importlib.import_module(name))
+    return packages or [importlib.import_module("lightning.pytorch")]  # which raises
+
+
+_PACKAGES = _import_packages()
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
 
 _STEPS = {
     "training_step": "train_step_context",
@@ -40,7 +55,8 @@ class GovernorCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = trainer.strategy
-        if type(strategy) not in (SingleDeviceStrategy, DDPStrategy):
+        known = _package_of(trainer).strategies
+        if type(strategy) not in (known.SingleDeviceStrategy, known.DDPStrategy):
             raise unsupported(f"Lightning's {type(strategy).__name__}")
         if stage == "fit" and not pl_module.automatic_optimization:
             raise unsupported("manual optimization (use a vramgov.Governor in training_step)")
@@ -79,6 +95,7 @@ class GovernorCallback(Callback):
             self.governor = FrameworkGovernor(
                 trainer.strategy.model, optimizer, scaler, self._options
             )
+            is_overridden = _package_of(trainer).utilities.model_helpers.is_overridden
             self.governor.user_runs_backward = is_overridden("backward", trainer.lightning_module)
             self._optimizer = optimizer
         return self.governor
@@ -124,6 +141,10 @@ class GovernorCallback(Callback):
                 output = loss if output is None else output | {"loss": loss}
         make_calls(module.log, calls)
         return output
+
+
+def _package_of(trainer: Trainer) -> ModuleType:
+    return next(package for package in _PACKAGES if isinstance(trainer, package.Trainer))
 
 
 def _used_indices(step: Any, indices: tuple[Any, ...]) -> list[Any]:

@@ -48,8 +48,10 @@ def limit(
     """
     if budget is None and spill is None:
         raise InvalidInput('limit() needs a budget such as "8GiB", a spill, or both.')
-    allowance = read_allowance(budget, spill, spill_dir)
     memories = _memory.attach_chosen(device, every_card=True)
+    allowance = read_allowance(
+        budget, spill, spill_dir, lambda: min(memory.native.total_bytes for memory in memories)
+    )
     first = memories[0].native
     for memory in memories:
         native = memory.native

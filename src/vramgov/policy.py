@@ -25,7 +25,10 @@ def _text(value: object, what: str) -> str:
 def read_size(value: Size, what: str, zero_allowed: bool = False) -> int:
     """Bytes, from a number of them or from text such as "8 GiB"."""
     text = _text(value, what)
-    size = _core.parse_size(text, what)
+    return _plausible(_core.parse_size(text, what), text, what, zero_allowed)
+
+
+def _plausible(size: int, text: str, what: str, zero_allowed: bool = False) -> int:
     if size == 0 and zero_allowed and not text.strip().strip("0.")[:1].isdigit():
         return 0
     if size < 1024:
@@ -35,10 +38,22 @@ def read_size(value: Size, what: str, zero_allowed: bool = False) -> int:
     return size
 
 
-def read_budget(value: Size | None) -> int | str | None:
+def read_budget(value: Size | None, total_bytes: Callable[[], int]) -> int | str | None:
+    """`total_bytes` gives the device's memory, if the value is a share of it such as "80%"."""
     if isinstance(value, str) and value.strip().lower() == "min":
         return "min"
-    return None if value is None else read_size(value, "budget")
+    return None if value is None else _read_budget_bytes(value, total_bytes)
+
+
+def check_budget(value: Size | None) -> Size | None:
+    """Before the device is known."""
+    read_budget(value, lambda: _core.UNLIMITED)
+    return value
+
+
+def _read_budget_bytes(value: Size, total_bytes: Callable[[], int]) -> int:
+    text = _text(value, "budget")
+    return _plausible(_core.parse_budget(text, "budget", total_bytes), text, "budget")
 
 
 def budget_as_number(budget: int | str | None) -> int:
@@ -56,14 +71,17 @@ def read_seconds(value: float | str, what: str) -> float:
 
 
 def read_allowance(
-    budget: Size | None, spill: Size | None, spill_dir: str | os.PathLike[str] | None
+    budget: Size | None,
+    spill: Size | None,
+    spill_dir: str | os.PathLike[str] | None,
+    total_bytes: Callable[[], int],
 ) -> _core.Allowance:
     if spill_dir is not None and not isinstance(spill_dir, (str, os.PathLike)):
         raise InvalidInput(f"spill_dir must be a folder's path, not {spill_dir!r}.")
     if spill_dir is not None and spill is None:
         raise InvalidInput("A spill folder is of no use without a spill size.")
     return _core.Allowance(
-        _core.UNLIMITED if budget is None else read_size(budget, "budget"),
+        _core.UNLIMITED if budget is None else _read_budget_bytes(budget, total_bytes),
         0 if spill is None else read_size(spill, "spill", zero_allowed=True),
         "" if spill_dir is None else os.path.abspath(os.path.expanduser(spill_dir)),
     )

@@ -9,13 +9,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from . import _arguments, _compact
+from . import _arguments, _compact, _memory
 from ._core import InvalidInput
 from ._engine.wrapped_model import WrappedModel, compacted
 from ._savings.executor import executor_of, take_over
 from ._savings.host_budget import Folder, read_host_budget
 from ._savings.summary import Plan, summarise
-from .policy import Size, read_budget
+from .policy import Size, check_budget, read_budget
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -37,7 +37,8 @@ def wrap(
     With no budget it takes those that add at most about a third to the time, and "min" takes all
     that help. Wrapping again changes the budget. See docs/wrap.md.
     """
-    wanted, host = read_budget(budget), read_host_budget(host_budget, spill_dir)
+    check_budget(budget)
+    host = read_host_budget(host_budget, spill_dir)
     if isinstance(model, nn.Module) and _is_lazy(model):
         options = {"host_budget": host_budget, "spill_dir": spill_dir, "compact": compact}
         _wrap_once_sized(model, optimizer, budget, device=device, **options)
@@ -56,14 +57,14 @@ def wrap(
         and compact <= (model in compacted)
         and wrapper.executor.knows_every_parameter()
     ):
-        wrapper.set_budget(wanted, host)
+        wrapper.set_budget(_budget_on(wrapper.device, budget), host)
         return model
     if wrapper is not None:
         device, optimizer = device or wrapper.device, optimizer or wrapper.optimizer
         unwrap(model)
     take_over(model)
     device = _arguments.read_device(model, device)
-    wrapper = WrappedModel(model, optimizer, wanted, host, device, compact)
+    wrapper = WrappedModel(model, optimizer, _budget_on(device, budget), host, device, compact)
     try:
         wrapper.start()
     except BaseException:
@@ -88,6 +89,10 @@ def plan_of(model: nn.Module) -> Plan | None:
     """The savings that a wrapped or governed model uses; nothing before they have been planned."""
     executor = executor_of(model)
     return summarise(executor) if executor else None
+
+
+def _budget_on(device: torch.device, budget: Size | None) -> int | str | None:
+    return read_budget(budget, lambda: _memory.attach(device).native.total_bytes)
 
 
 def _is_lazy(model: nn.Module) -> bool:

@@ -81,10 +81,10 @@ TEST(an_unknown_name_suggests_the_nearest) {
 }
 
 TEST(a_laptop_part_is_not_the_desktop_card) {
-  for (const char* text :
-       {"NVIDIA GeForce RTX 4090 Laptop GPU", "rtx 3080 mobile", "2080 Super Max-Q", "3080m"}) {
-    CHECK(refuses(text, "laptop"));
-  }
+  CHECK(finds("NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 4090 Laptop"));
+  CHECK(finds("2080 Super Max-Q", "RTX 2080 Super Laptop"));
+  CHECK(refuses("rtx 3080 mobile", "ambiguous") && refuses("3080m", "ambiguous"));
+  CHECK(refuses("RTX 3090 Laptop GPU", "laptop"));
 }
 
 TEST(a_bare_size_is_taken_as_it_is) {

@@ -3,6 +3,7 @@
 import os
 import pty
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -167,3 +168,22 @@ def test_bad_input_fails_before_the_command_starts(gpu, options, command, messag
     done = run(options.split(), *command, env=gpu.environ(), timeout=60)
     assert (done.returncode, done.stdout) == (2, "")
     assert re.search(message, done.stderr) and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["%s; true", "trap true EXIT; (%s; true); true", "trap true TERM; %s; true", "%s & wait"],
+)
+def test_sigterm_reaches_a_job_beneath_a_shell_and_run_waits_for_it(script, tmp_path):
+    job = shlex.join([sys.executable, str(JOBS / "slow_to_stop.py"), str(tmp_path / "saved")])
+    words = [*VRAMGOV, "run", *ON_CPU, "--", "bash", "-c", script % job]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as launcher:
+        launcher.stdout.readline()
+        launcher.terminate()
+        launcher.wait()
+        assert (tmp_path / "saved").read_text() == "the worker's status: None"
+
+
+def test_a_refusal_names_run():
+    done = run([*ON_CPU, "--budget", "1%"], *python("import torch; torch.empty(1 << 44)"))
+    assert "`vramgov run` has set a budget of" in done.stderr

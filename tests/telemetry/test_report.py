@@ -150,6 +150,11 @@ def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path, scheme, w
         wanted = {"ours", "neighbours", "budget", "micro-batch", "savings", "samples/s", "loss"}
         assert wanted < set(traces) and not any("xaxis" in trace for trace in traces.values())
         assert traces["not finite"]["x"] == [3] and traces["events"]["x"] == [0, 2, 4.9]
+        assert page.locator("#legend li").all_inner_texts() == [
+            "○ start",
+            "◆ split",
+            "✖ out of memory",
+        ]
         page.select_option("#axis", "steps")
         page.wait_for_selector(".xtitle:has-text('step')")
         page.locator("#charts .point").nth(0).hover(force=True)

@@ -17,6 +17,7 @@ from .._engine.accumulated import ByParameter, deliver, scale, take
 from .._engine.engine import GradientEngine
 from .._engine.options import read_options
 from .._engine.retry_loop import Outcome
+from .._engine.whole_step import protect_step
 from .._memory.transfers import to_device
 from .._savings.summary import Plan
 from .._split.function import loss_and_extras
@@ -84,6 +85,7 @@ class FrameworkGovernor:
         self._engine.telemetry.open(run_dir, self.device)
         self._update = self._engine.new_update(optimizer, None) if optimizer else None
         self._hooks = self._update.follow_steps_of_others() if self._update else []
+        self._unprotect_step = protect_step(optimizer)
         #: The batches whose gradients it has made.
         self.steps = 0
         #: Whether the user's own code starts the backward pass, and so may weigh each rank's loss
@@ -216,4 +218,5 @@ class FrameworkGovernor:
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        self._unprotect_step()
         self._engine.close()

@@ -1,12 +1,12 @@
 """The command line. Each command is a module of `commands`, with `add_arguments` and `run`."""
 
 import argparse
-import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
 
-from .._core import Error, parse_seconds, parse_size
+from .._core import Error
+from .unquoted import join_values
 
 _COMMANDS = {
     "estimate": "tell what GPU memory a job needs, with no GPU",
@@ -54,30 +54,9 @@ def parse(words: list[str]) -> argparse.Namespace:
             command.set_defaults(run=module.run)
     # What follows "--" is the user's own command, which argparse must not read.
     end = words.index("--") if "--" in words else len(words)
-    is_all_ours = "--" in words or words[:1] != ["run"]  # the "--" may be left out
-    options = parser.parse_args(_join_units(words[:end]) if is_all_ours else words)
+    options = parser.parse_args(join_values(words[:end], ends_in_command=words[:1] == ["run"]))
     options.command = words[end + 1 :] if end < len(words) else None
     return options
-
-
-def _join_units(words: list[str]) -> list[str]:
-    """Makes one word of the value in `--budget 8 GiB` or `--wait 2 h`."""
-    joined: list[str] = []
-    for word in words:
-        follows_option = len(joined) >= 2 and joined[-2].startswith("--")
-        if follows_option and word.isalpha() and _is_quantity(f"{joined[-1]} {word}"):
-            joined[-1] += f" {word}"
-        else:
-            joined.append(word)
-    return joined
-
-
-def _is_quantity(text: str) -> bool:
-    for parse in (parse_size, parse_seconds):
-        with contextlib.suppress(Error):
-            parse(text, "")
-            return True
-    return False
 
 
 class _Version(argparse.Action):

@@ -1,5 +1,6 @@
 """Makes a batch's gradients, or evaluates it, in the memory that there is."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,7 +21,7 @@ from .._savings.executor import take_over
 from .._savings.host_budget import HostBudget
 from .._savings.manager import SavingsManager, SavingsState
 from .._savings.summary import Plan, summarise
-from .._signals import uninterruptible
+from .._signals import rescue_interrupts, uninterruptible
 from .._split.analysis import remember
 from .._split.calls import Refusal
 from .._split.function import BatchFunction
@@ -41,6 +42,10 @@ from .update import HalfUpdated, Update
 from .workload import Request, Workload
 
 _WORKLOADS_KEPT = 64
+_NO_GRADIENT = (
+    "No parameter of the optimizer got a gradient, so this step trains nothing. Check that the "
+    "loss comes from the model that this governor and its optimizer were made for."
+)
 
 
 class GradientEngine:
@@ -98,8 +103,7 @@ class GradientEngine:
         self._tracker = StateTracker(device)
         self._workloads: dict[Hashable, Workload] = {}
         self._last_workload: Workload | None = None
-        self.telemetry.set_budget(options.budget)
-        self._hold(options.budget)
+        self.set_budget(options.budget)
         if must_move:
             self.placement.move_in(self.model, optimizer)
 
@@ -107,6 +111,10 @@ class GradientEngine:
     def plan(self) -> Plan | None:
         executor = self.savings.executor
         return summarise(executor) if executor else None
+
+    @property
+    def is_open(self) -> bool:
+        return self._close_limit.alive
 
     @property
     def update_limit_bytes(self) -> int:
@@ -120,7 +128,7 @@ class GradientEngine:
         return Update(optimizer, self._runtime.scaler, max_grad_norm, *parts)
 
     def set_budget(self, value: Size | None) -> None:
-        budget = read_budget(value)
+        budget = read_budget(value, lambda: self.memory.native.total_bytes)
         self.telemetry.set_budget(budget)
         self._hold(budget)
 
@@ -162,6 +170,7 @@ class GradientEngine:
         self.telemetry.begin_step(number)
         self._oom_reporter.evidence, fits = None, True
         thread = _torch.ThreadState()
+        rescue_interrupts()
         with uninterruptible():
             try:
                 with self.limit.step():
@@ -231,6 +240,11 @@ class GradientEngine:
         gradients.clear()
         try:
             outcome = self.parallel.run(loop.run, True, finish)
+            if outcome.loss is not None and all(
+                weight.grad is None for weight in gradients.optimized
+            ):
+                warnings.warn(_NO_GRADIENT, RuntimeWarning, stacklevel=3)
+                outcome = outcome._replace(note=f"{_NO_GRADIENT} {outcome.note}".strip())
         except BaseException:
             gradients.clear()
             if not gradients.are_lent:

@@ -6,12 +6,12 @@ from typing import Any
 
 from .. import _arguments, _core
 from .._savings.host_budget import read_host_budget
-from ..policy import Policy, Size, SplitFunction, read_budget, read_folder
+from ..policy import Policy, Size, SplitFunction, check_budget, read_folder
 
 
 @dataclass(frozen=True)
 class Options:
-    budget: int | str | None
+    budget: Size | None
     host_budget: _core.HostBudget
     spill_dir: str | None
     policy: Policy
@@ -30,7 +30,7 @@ def read_options(
 ) -> Options:
     _arguments.read_policy(policy)
     return Options(
-        read_budget(budget),
+        check_budget(budget),
         read_host_budget(host_budget, spill_dir),
         None if spill_dir is None else read_folder(spill_dir, "spill_dir"),
         policy or Policy(),

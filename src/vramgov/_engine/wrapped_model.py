@@ -16,7 +16,9 @@ from .._memory.oom import is_out_of_memory, release_frames
 from .._savings.host_budget import HostBudget
 from .._savings.manager import SavingsManager, SavingsState
 from .._savings.summary import describe_pass, describe_peak, list_savings, summarise
+from .._signals import rescue_interrupts
 from .._telemetry.oom_report.reporter import OomReporter
+from .whole_step import protect_step
 
 log = logging.getLogger("vramgov")
 
@@ -74,6 +76,7 @@ class WrappedModel:
             self._host_budget.close()
             raise
         self._savings.engage().set_owner(self)
+        self._unprotect_step = protect_step(optimizer)
 
     def start(self) -> None:
         """Brings the model to its device, and puts the budget into force."""
@@ -106,6 +109,7 @@ class WrappedModel:
             except BaseException:
                 self._savings.leave_device(self._state)
                 raise
+        self._unprotect_step()
         self._close_limit()
         self._host_budget.close()
         if self in _expanding:
@@ -119,6 +123,7 @@ class WrappedModel:
         return self.model in compacted and self._budget is None
 
     def before_iteration(self, inputs: list[Tensor]) -> None:
+        rescue_interrupts()
         state, trained = self._state, self.executor.weights.trained
         self._inputs = [torch.empty_like(t, device="meta") for t in inputs if _is_plain(t)]
         self._without_gradient = [parameter for parameter in trained if parameter.grad is None]

@@ -9,6 +9,7 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,11 @@ _LORA_RANK = 8
 _FACTORY = re.compile(r"([\w.]+|.+\.py)\s*:\s*[\w.-]+\s*(\(.*)?", re.DOTALL)
 # What each kind of estimate can make use of, beside the card.
 _FOR_FLOORS = {"dtype", "optimizer", "inference", "lora", "world_size", "parallel"}
+_LENGTHS = {
+    "batch_size": "the batch size",
+    "seq_len": "the sequence length",
+    "new_tokens": "the number of new tokens",
+}
 _FOR_SCRIPTS = {"batch_size", "steps", "world_size"}
 
 
@@ -34,8 +40,8 @@ def estimate(
     command: Sequence[str | os.PathLike[str]] | None = None,
     params: int | float | str | None = None,
     gpu: str | int | None = None,
-    batch_size: int | None = None,
-    seq_len: int | None = None,
+    batch_size: int | str | None = None,
+    seq_len: int | str | None = None,
     input_shape: Sequence[int] | str | None = None,
     inputs: Any = None,
     loss: Callable[[Any], torch.Tensor] | None = None,
@@ -43,7 +49,7 @@ def estimate(
     autocast: str | torch.dtype | None = None,
     optimizer: str | None = "adamw",
     inference: bool = False,
-    new_tokens: int | None = None,
+    new_tokens: int | str | None = None,
     lora: int | bool | None = None,
     lora_targets: Sequence[str] | str | None = None,
     checkpointing: bool = False,
@@ -80,6 +86,9 @@ def bench(model: str, **options: Any) -> dict[str, Any]:
 
 def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], EstimateRequest]:
     given, asked = _given(arguments), SimpleNamespace(**arguments)
+    for name, what in _LENGTHS.items():
+        if isinstance(arguments[name], str):
+            setattr(asked, name, _core.parse_length(arguments[name], what))
     if [asked.model is None, asked.command is None, asked.params is None].count(False) != 1:
         raise InvalidInput("give one of: a model, a command after --, or a count in --params.")
     seconds = _core.parse_seconds(str(asked.timeout), "the timeout")
@@ -109,9 +118,9 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
         _refuse(given & {"budget", "compact"}, "several ranks, since wrap works in one process")
     if asked.inputs is not None:
         _refuse(given & {"seq_len", "input_shape", "padded"}, "a model with its own inputs")
-    _describe_model(request, asked)
     request.is_bench = is_bench
     request.on_real_gpu = is_bench and card is None and bool(_core.choose_devices(None).cards)
+    _describe_model(request, asked)
     return estimate_model(request, *limits), request
 
 
@@ -161,7 +170,11 @@ def _describe_model(request: EstimateRequest, asked: SimpleNamespace) -> None:
     request.lora_targets = tuple(names.replace(",", " ").split())
     if asked.budget is not None or asked.compact:
         word = str(asked.budget or "auto").strip().lower()
-        request.budget = word if word == "auto" else _as_text(read_budget(asked.budget))
+        request.budget = (
+            word
+            if word == "auto"
+            else _as_text(read_budget(asked.budget, partial(_usable_bytes, request)))
+        )
     if asked.host_budget is not None:
         if request.budget is None:
             raise InvalidInput("a host budget is for a plan of savings: give a budget too.")
@@ -185,6 +198,14 @@ def _given(arguments: dict[str, Any]) -> set[str]:
 def _refuse(names: set[str], what: str) -> None:
     if names:
         raise InvalidInput(f"{', '.join(sorted(names))} cannot be set for {what}.")
+
+
+def _usable_bytes(request: EstimateRequest) -> int:
+    if card := request.card():
+        return card.usable_bytes
+    if request.on_real_gpu:
+        return _core.least_total_bytes(_core.choose_devices("cuda:0"))
+    raise InvalidInput("a budget in percent is a share of a card: name one with --gpu.")
 
 
 def _as_text(budget: int | str | None) -> str:

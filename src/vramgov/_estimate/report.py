@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._core import format_size
-from .._text import table
+from .._text import Block, Table, as_lines
 
 Fields = dict[str, Any]  # those of an `Estimate`
 
@@ -29,16 +29,20 @@ _PHASES = {
 }
 
 
-def render(result: Fields) -> str:
+def sections(result: Fields) -> list[list[Block]]:
     parts = (_job, _memory, _figures, _layers, _notes, _verdict, _wrapped)
-    text = "\n\n".join(filter(None, ("\n".join(part(result)) for part in parts)))
+    return [blocks for part in parts if (blocks := [*part(result)])]
+
+
+def render(result: Fields) -> str:
+    text = "\n\n".join("\n".join(as_lines(blocks)) for blocks in sections(result))
     # Names come from the user's files, and must not drive the terminal.
     return "".join(
         letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text
     )
 
 
-def _job(result: Fields) -> Iterator[str]:
+def _job(result: Fields) -> Iterator[Block]:
     settings = result["settings"]
     counts = f"{result['parameters']:,} parameters, {result['trainable_parameters']:,} trainable"
     if settings["world_size"] > 1:
@@ -67,7 +71,7 @@ def _job(result: Fields) -> Iterator[str]:
     yield ", ".join(filter(None, words))
 
 
-def _memory(result: Fields) -> Iterator[str]:
+def _memory(result: Fields) -> Iterator[Block]:
     remarks = dict.fromkeys(("context_bytes", "nccl_bytes"), "an allowance")
     if cudnn_bytes := result["allowances"].get("cudnn_bytes"):
         remarks["workspaces_bytes"] = f"with an allowance of {format_size(cudnn_bytes)} for cuDNN"
@@ -82,10 +86,10 @@ def _memory(result: Fields) -> Iterator[str]:
     )
     if result["peak_phase"]:
         yield f"At the peak, {_PHASES[result['peak_phase']]}:"
-    yield from table(rows, "<><")
+    yield Table(rows, "<><")
 
 
-def _figures(result: Fields) -> Iterator[str]:
+def _figures(result: Fields) -> Iterator[Block]:
     if result["is_floor"]:
         return
     loops: list[Any] = [result, *filter(None, [result["outputs_kept"]])]
@@ -100,10 +104,10 @@ def _figures(result: Fields) -> Iterator[str]:
     ]
     if result["outputs_kept"]:
         rows.insert(0, ["outputs", "dropped", "kept", "(alive into the next step)"])
-    yield from table(rows, "<" + ">" * len(loops) + "<")
+    yield Table(rows, "<" + ">" * len(loops) + "<")
 
 
-def _layers(result: Fields) -> Iterator[str]:
+def _layers(result: Fields) -> Iterator[Block]:
     rows = [
         [
             layer["name"] or "-",
@@ -116,10 +120,10 @@ def _layers(result: Fields) -> Iterator[str]:
     ]
     if rows:
         heading = ["heaviest layers", "", "parameters", "activations", "with their state"]
-        yield from table([heading, *rows], "<<>>>")
+        yield Table([heading, *rows], "<<>>>", has_heading=True)
 
 
-def _notes(result: Fields) -> Iterator[str]:
+def _notes(result: Fields) -> Iterator[Block]:
     is_unknown = (
         result["gpu"] is not None and result["fits"] is None
     )  # then the verdict has the gaps
@@ -127,7 +131,7 @@ def _notes(result: Fields) -> Iterator[str]:
         yield textwrap.fill(note, _WIDTH, initial_indent="Note: ", subsequent_indent="  ")
 
 
-def _wrapped(result: Fields) -> Iterator[str]:
+def _wrapped(result: Fields) -> Iterator[Block]:
     if (wrapped := result["wrapped"]) and wrapped["fits"]:
         peak = format_size(wrapped["peak_allocated_bytes"])
         yield f"With vramgov.wrap it peaks at {peak} allocated:"
@@ -136,7 +140,7 @@ def _wrapped(result: Fields) -> Iterator[str]:
         yield f"With vramgov.wrap: {wrapped['cause']}"
 
 
-def _verdict(result: Fields) -> Iterator[str]:
+def _verdict(result: Fields) -> Iterator[Block]:
     if result["gpu"] is None:
         yield "Name a card or a size with --gpu for a verdict."
         return
@@ -168,6 +172,6 @@ def _verdict(result: Fields) -> Iterator[str]:
             ]
             for remedy in result["remedies"]
         ]
-        yield from table(rows, "<<<<")
+        yield Table(rows, "<<<<")
     elif result["remedies"] is not None and "steps" not in result["settings"]:
         yield "No single change makes it fit. Combine some: -d bf16 --lora --checkpointing"

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _core
-from .report import render
+from .._text import Block, Displayed
+from .report import render, sections
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
+class Estimate(Displayed):
     """Its fields are the keys of `vramgov estimate --json`; docs/estimate.md describes each."""
 
     name: str
@@ -44,6 +45,9 @@ class Estimate:
 
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]
+
+    def _blocks(self) -> list[Block]:
+        return [block for section in sections(self.to_dict()) for block in section]
 
     def __str__(self) -> str:
         return render(self.to_dict())

@@ -3,6 +3,7 @@
 import abc
 import atexit
 import gc
+import re
 import threading
 import warnings
 import weakref
@@ -312,6 +313,7 @@ def _attach_cpu(has_tensors: bool = True) -> Memory:
 
 def _attach_cuda(index: int, may_fall_back: bool) -> Memory:
     native = _core.CudaMemory.create(index)
+    _naming_patch.install()
     try:
         return _CudaMemory(native, index)
     except _core.Error as error:
@@ -350,6 +352,17 @@ def _cuda_index(device: torch.device) -> int:
 
 _attached: dict[int | None, Memory] = {}  # by CUDA index; None is the CPU
 _attaching = threading.Lock()
+
+
+def _name_limit(message: str) -> str:
+    """On the CPU the core does this, since torch raises a plain RuntimeError there."""
+    card = re.search(r"\bGPU (\d+)", message)
+    memory = _attached.get(int(card[1])) if card and "vramgov: " not in message else None
+    notice = memory.native.heap.describe_limit() if memory else ""
+    return f"{message}\n{notice}." if notice else message
+
+
+_naming_patch = _torch.extend_out_of_memory_errors(_name_limit)
 
 
 def attach(device: torch.device, may_fall_back: bool = True) -> Memory:

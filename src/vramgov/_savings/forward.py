@@ -1,10 +1,20 @@
 """Stands before a module's `forward`."""
 
 import functools
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
+
+from .. import _torch
+from .._core import InvalidInput
+
+_CANNOT_COMPILE = "vramgov manages this model's memory. For one graph, call vramgov.unwrap first."
+_CANNOT_TRACE = (
+    "vramgov has offloaded this model's weights, so it cannot be traced or exported. Call "
+    "vramgov.unwrap(model) first, or close its governor."
+)
 
 
 class ForwardInterceptor:
@@ -21,8 +31,19 @@ class ForwardInterceptor:
             return self._forward(*args, **kwargs)
         call = self.executor.passes.call
         if torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_exporting():
+                _torch.break_graph(_CANNOT_COMPILE)
             call = torch.compiler.disable(call)
+        elif _torch.is_exported_or_traced():
+            if self.executor.mover.on_gpu and self.executor.has_weights_away:
+                raise InvalidInput(_CANNOT_TRACE)
+            return self._forward(*args, **kwargs)
         return call(self._module, self._forward, args, kwargs)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return self._forward.__code__
 
     def retire(self) -> None:
         self._is_retired = True

@@ -7,7 +7,7 @@ from itertools import groupby
 from torch import nn
 
 from .._core import Home, Keeping, SavingsPlan, format_size
-from .._text import table
+from .._text import Block, Displayed, Table
 from .executor import PlanExecutor, Profile
 
 _WORDS = {
@@ -29,7 +29,7 @@ class Saving:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Displayed):
     """The savings in use. Its figures are predictions from the step that was measured."""
 
     savings: tuple[Saving, ...]
@@ -40,7 +40,7 @@ class Plan:
     plain_seconds: float
     piece_samples: int | None  # under a governor that splits the batch too
 
-    def __str__(self) -> str:
+    def _blocks(self) -> list[Block]:
         rows = [["saving", "where", "saves", "costs"]]
         for saving in self.savings:
             rows.append(
@@ -57,9 +57,9 @@ class Plan:
             f"{format_size(self.peak_bytes)}{pieces}, against {format_size(self.plain_peak_bytes)}"
         )
         total = f"Peak {peaks}, for {self._share(self.added_seconds)} time{lower}."
-        return "\n".join(
-            [*table(rows, "<<>>"), total] if self.savings else [f"No savings. {total}"]
-        )
+        if not self.savings:
+            return [f"No savings. {total}"]
+        return [Table(rows, "<<>>", has_heading=True), total]
 
     def _share(self, seconds: float) -> str:
         return f"+{seconds / max(self.plain_seconds, 1e-9):.1%}"

@@ -24,6 +24,10 @@ const EVENT_LOOKS = {
   refused: ["orange", "triangle-up", 1], out_of_memory: ["red", "x", 1], error: ["red", "x", 1],
   split: ["green", "diamond", 0], plan: ["teal", "square-open", 0],
 };
+const GLYPHS = {
+  "triangle-down": "▼", "triangle-up": "▲", star: "★", circle: "●", "circle-open": "○",
+  hourglass: "⧗", x: "✖", diamond: "◆", "square-open": "□",
+};
 const TITLE_PIXELS = 34, EVENT_PIXELS = 36, MOST_RULES = 60;
 const MARGIN = {l: 52, r: 14, t: 8, b: 44, pad: 4};
 

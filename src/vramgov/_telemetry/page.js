@@ -71,6 +71,15 @@ function showEvents(track) {
     ? `${rows.length} of ${track.all_events}; the journal has the rest` : "";
 }
 
+function showLegend(track) {
+  const kinds = [...new Set(track.events.map(event => event[2]))];
+  byId("legend").replaceChildren(...kinds.map(kind => {
+    const [ink, symbol] = lookOf(kind), marker = make("span", GLYPHS[symbol]);
+    marker.style.color = `var(--${ink})`;
+    return make("li", "", marker, ` ${kind.replaceAll("_", " ")}`);
+  }));
+}
+
 function chooseTrack() {
   const select = byId("track"), names = data.tracks.map(entry => entry.name);
   if (names.join() !== [...select.options].map(option => option.value).join()) {
@@ -96,6 +105,7 @@ async function show() {
     byId("figures").replaceChildren(...figuresOf(track));
     byId("findings").replaceChildren(...findingsOf(track.oom_report ?? ""));
     showEvents(track);
+    showLegend(track);
     const along = hasSteps ? byId("axis").value : "seconds";
     if (!byId("history").hidden) drawn = await drawCharts(byId("charts"), track, along);
   }

@@ -63,6 +63,7 @@ class Telemetry:
         identity = {
             "device": str(device),
             "model": torch.cuda.get_device_name(device) if on_card else None,
+            "total_bytes": self._memory.native.total_bytes,
             "dry_run": on_card and dryrun.active(),
             "program": _core.own_name(),
         }

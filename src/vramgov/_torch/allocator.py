@@ -68,3 +68,16 @@ def release_last_backward() -> None:
     with torch.enable_grad():
         empty = torch.empty(0, device="cuda", requires_grad=True)
         torch.autograd.grad(empty.neg(), empty, empty.detach())
+
+
+def extend_out_of_memory_errors(extend: Callable[[str], str]) -> Patch:
+    """While the patch is held, the message of each `torch.OutOfMemoryError` goes through this."""
+
+    def replace(original: Callable[..., None]) -> Callable[..., None]:
+        def __init__(self: BaseException, *args: Any) -> None:
+            is_message = len(args) == 1 and isinstance(args[0], str)
+            original(self, *([extend(args[0])] if is_message else args))
+
+        return __init__
+
+    return Patch(torch.OutOfMemoryError, "__init__", replace)

@@ -211,3 +211,13 @@ def without_subclasses() -> AbstractContextManager[Any]:
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
     return _disable_dynamo(function)
+
+
+def is_exported_or_traced() -> bool:
+    """By `torch.export` or TorchScript's tracer."""
+    return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
+
+
+def break_graph(reason: str) -> None:
+    """Where Dynamo must make one graph, its error gives the reason."""
+    torch._dynamo.graph_break(msg=reason)

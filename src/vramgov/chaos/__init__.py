@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import _core
 from .._core import InvalidInput
-from ..policy import Size, read_budget, read_size
+from ..policy import Size, check_budget, read_size
 from .neighbour import Neighbour
 
 __all__ = ["Chaos", "Neighbour"]
@@ -42,7 +42,7 @@ class Chaos:
             raise InvalidInput(f"The seed must be a whole number, not {seed!r}.")
         if isinstance(budgets, str) or (budgets and governor is None):
             raise InvalidInput("budgets must be a list of sizes, and needs a governor.")
-        self._governor, self._budgets = governor, [*map(read_budget, budgets)]
+        self._governor, self._budgets = governor, [*map(check_budget, budgets)]
         sizes = [
             read_size(size.strip().lstrip("+") if isinstance(size, str) else size, name, True)
             for name, size in (("neighbour", neighbour), ("spike", spike))

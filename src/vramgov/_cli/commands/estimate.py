@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", metavar="TIME", help="for the whole estimate (default: 120s)")
 
     add = parser.add_argument_group("a model's job").add_argument
-    add("-b", "--batch-size", type=int, metavar="N", help="default: 1")
-    add("--seq-len", type=int, metavar="N", help="default: 512, or the model's limit")
+    add("-b", "--batch-size", metavar="N", help="default: 1")
+    add("--seq-len", metavar="N", help="like 2048 or 32k; default: 512, or the model's limit")
     add("--input-shape", metavar="SHAPE", help="of one sample, such as 3,224,224")
     add("--padded", action="store_true", help="pass an attention mask with padding")
     add("-d", "--dtype", help="of the weights: fp32 (default), fp16, bf16 or int8")
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="adamw (default), adam, adam[w]-fused, 8-bit, sgd, sgd-plain, adafactor or none",
     )
     add("--inference", action="store_true", help="a forward pass, with its key-value cache")
-    add("--new-tokens", type=int, metavar="N", help="generate N tokens after the prompt")
+    add("--new-tokens", metavar="N", help="generate N tokens after the prompt")
     add("--lora", nargs="?", type=int, const=True, metavar="RANK", help="with peft (default: 8)")
     add("--lora-targets", metavar="NAMES", help="such as q_proj,v_proj or all-linear")
     add("--checkpointing", action="store_true", help="recompute each block in the backward pass")

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Caps apply per process and device. The job takes over what `vramgov hold` holds for you."
     )
     add = parser.add_argument
-    add("--budget", metavar="SIZE", help='the most to take of the device, like "8GiB"')
+    add("--budget", metavar="SIZE", help='the most to take of the device, like "8GiB" or "80%%"')
     add("--spill", metavar="SIZE", help="the most to put in host memory, or for the CPU on disk")
     add("--spill-dir", metavar="FOLDER", help="for the CPU's spill (default: $TMPDIR or /var/tmp)")
     add("--reserve", metavar="SIZE", help='take this much, or "all", before the command starts')
@@ -35,7 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    allowance = read_allowance(options.budget, options.spill, options.spill_dir)
+    allowance = read_allowance(
+        options.budget,
+        options.spill,
+        options.spill_dir,
+        lambda: _core.least_total_bytes(_core.choose_devices(options.device)),
+    )
     if options.wait is not None and options.reserve is None:
         raise InvalidInput("--wait is the time to wait for --reserve, which is missing.")
     request = None if options.reserve is None else read_request(options.reserve, options.wait)
@@ -71,6 +76,8 @@ def _read_command(before: list[str], after: list[str] | None) -> list[str]:
         raise InvalidInput("No command to run. Write it like `vramgov run -- python train.py`.")
     if shutil.which(command[0]) is None:
         hint = f"Did you mean `python {command[0]}`?" if command[0].endswith(".py") else ""
+        if len(words := command[0].split()) > 1 and shutil.which(words[0]):
+            hint = f"The quotes make it one word. Write it without them: -- {command[0]}"
         raise InvalidInput(
             f'The command "{command[0]}" is not found, or cannot be run. {hint}'.strip()
         )

@@ -3,6 +3,8 @@
 import argparse
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 from ... import _core
 from ..._core import Error, InvalidInput
@@ -18,7 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("run_dir", metavar="RUN_DIR")
-    add("--budget", metavar="SIZE", help='like "6GiB"; "min"; or "none" to follow what is free')
+    add(
+        "--budget",
+        metavar="SIZE",
+        help='like "6GiB" or "80%%"; "min"; or "none" to follow what is free',
+    )
     add("--min-micro-batch", metavar="COUNT", help="the fewest samples in a piece")
     add("--max-micro-batch", metavar="COUNT", help='the most, or "none"')
     add("--keep-free", metavar="SIZE", help='memory to leave to others, or "default"')
@@ -27,12 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    change = _read_change(options)
-    _core.check_change(change)
+    _core.check_change(_read_change(options, lambda: _core.UNLIMITED))
     status = 0
     for track in _recipients(options.run_dir, options.rank):
         job = track.start
         try:
+            change = _read_change(options, partial(_total_bytes, track))
             granted = _core.ask_for_change(
                 track.fact("address") or "", track.fact("host") or "", job["uid"], change
             )
@@ -44,20 +50,28 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
-def _read_change(options: argparse.Namespace) -> list[int | None]:
+def _total_bytes(track: reading.Track) -> int:
+    total_bytes = track.start.get("total_bytes")
+    if not isinstance(total_bytes, int) or not 0 < total_bytes < _core.UNLIMITED:
+        raise InvalidInput("Its journal lacks the device's size. Give the budget as a size.")
+    return total_bytes
+
+
+def _read_change(options: argparse.Namespace, total_bytes: Callable[[], int]) -> list[int | None]:
     """The requested values, in the order of the core's settings."""
 
     def count(text: str) -> int:
-        if not text.isdecimal() or len(text) > 9:
-            raise InvalidInput(f'A micro-batch must be a whole number of samples, not "{text}".')
-        return int(text)
+        with suppress(InvalidInput):
+            if (samples := _core.parse_length(text, "")) < 10**9:
+                return samples
+        raise InvalidInput(f'A micro-batch must be a whole number of samples, not "{text}".')
 
     def milliseconds(text: str) -> int:
         return int(min(1e3 * read_seconds(text, "--max-wait"), _core.UNLIMITED))
 
     unlimited = {"none": _core.UNLIMITED}
     readers: list[tuple[str | None, dict[str, int], Callable[[str], int]]] = [
-        (options.budget, unlimited, lambda text: budget_as_number(read_budget(text))),
+        (options.budget, unlimited, lambda text: budget_as_number(read_budget(text, total_bytes))),
         (options.min_micro_batch, {"none": 1}, count),
         (options.max_micro_batch, unlimited, count),
         (
