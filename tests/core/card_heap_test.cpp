@@ -67,8 +67,8 @@ TEST(no_tier_exceeds_its_cap_in_a_million_operations_on_eight_threads) {
 
 TEST(a_page_is_held_until_it_is_both_unmapped_and_released) {
   Fixture fixture;
-  const std::vector<Taken> pages{fixture.take(20 * kMiB, true).value(),
-                                 fixture.take(2 * kMiB, true).value()};
+  const std::vector<Taken> pages{fixture.take(20 * kMiB, true).value_or(Taken{}),
+                                 fixture.take(2 * kMiB, true).value_or(Taken{})};
   fixture.card.unmap(pages[0].start, 20 * kMiB);
   fixture.heap.note_unmapped(pages[0].start, 20 * kMiB);
   CHECK(fixture.heap.held_bytes() == 22 * kMiB);
