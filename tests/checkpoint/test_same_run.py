@@ -1,6 +1,7 @@
 """A resumed run is the same run, or says how it differs before it trains."""
 
 import dataclasses
+import itertools
 import json
 from collections import deque
 
@@ -122,6 +123,55 @@ class Attributes(Script):
 def test_attributes_that_training_changes_come_back(tmp_path, caplog):
     assert_resumes(Attributes, tmp_path)
     assert not warnings_in(caplog)
+
+
+class TakenBack(Script):
+    def prepare(self):
+        self.model.damping = 0.5
+        self.model[1].eval()
+
+    def loss(self, batch):
+        return super().loss(batch) * getattr(self.model, "damping", 1)
+
+    def after_step(self):
+        if self.gov.steps == 2:
+            del self.model.damping
+            self.model[1].train()
+
+
+@needs_values
+def test_what_a_warm_up_takes_back_stays_so(tmp_path, caplog):
+    assert_resumes(TakenBack, tmp_path)
+    assert not warnings_in(caplog)
+
+
+@pytest.mark.parametrize(
+    "first, change",
+    [
+        (lambda: torch.relu, lambda model: setattr(model, "part", torch.tanh)),
+        (lambda: None, lambda model: setattr(model, "part", lambda x: x)),
+        (nn.Identity, lambda model: setattr(model, "part", nn.Tanh())),
+        (nn.Identity, lambda model: delattr(model, "part")),
+        (itertools.count, lambda model: next(model.part)),
+        (lambda: iter(range(9)), lambda model: next(model.part)),
+    ],
+    ids=["function", "first function", "layer", "no layer", "counter", "iterator"],
+)
+def test_a_change_of_code_or_an_iterator_is_named(tmp_path, caplog, first, change):
+    class Changing(Script):
+        def prepare(self):
+            self.model.part = first()
+
+        def after_step(self):
+            if self.gov.steps == 2:
+                assert not warnings_in(caplog)
+                change(self.model)
+
+    Changing(tmp_path).train()
+    Changing(tmp_path).train()
+    saving, resuming = warnings_in(caplog)
+    assert "has changed model.part," in saving
+    assert "cannot restore model.part," in resuming
 
 
 @needs_values

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import logging
+import operator
 import weakref
 import zlib
 from argparse import Namespace
@@ -31,7 +32,8 @@ _MOST_READ_BYTES = 16 << 20
 _TORCHS_OWN = _torch.MODULE_TABLES | _torch.MODULE_TABLES_UNUSED_IN_A_STEP | {"training"}
 _MARKS = ("__", *_torch.COMPILER_MARKS)
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-_WAYS = ("set", "fill", "buffer", "unsaved")
+_WAYS = ("set", "fill", "buffer", "delete", "unsaved")
+_ABSENT = object()
 
 _Key = tuple[str, str | int]  # the holder's path, and the name in it
 
@@ -96,8 +98,14 @@ class _Reading:
             self._add_holder(path, module)
             for key, buffer in _torch.non_persistent_buffers(module).items():
                 self._add(path, key, buffer, is_buffer=True)
-            if model.training and not module.training:  # and not just for an evaluation
-                self._add(path, "training", False)
+            if model.training:  # and not just in an evaluation
+                self.attributes[path, "training"] = _Attribute(
+                    module.training, module.training, True
+                )
+            if module is not model:
+                parent, _, child = path.rpartition(".")
+                kind = getattr(module, "cls_to_become", None) or type(module)
+                self.attributes[parent, child] = _Attribute(module, kind, False)
             for key, parameter in module.named_parameters(recurse=False):
                 self.holders[f"{path}.{key}"] = parameter
                 self._add(f"{path}.{key}", "requires_grad", parameter.requires_grad)
@@ -119,13 +127,16 @@ class _Reading:
                 self._add(path, key, value)
 
     def _add(self, path: str, key: str | int, value: Any, is_buffer: bool = False) -> None:
-        if self._is_saved_elsewhere(value) or _is_machinery(value):
+        if self._is_saved_elsewhere(value) or _is_ours(value):
+            return
+        if _is_code(value):
+            if key != "forward":  # which libraries wrap
+                self.attributes[path, key] = _Attribute(value, _definition_of(value), False)
             return
         if (digest := self._digest_of(value)) is not None:
             self.attributes[path, key] = _Attribute(value, digest, True, is_buffer)
             return
-        length = len(value) if isinstance(value, list | tuple | set | deque) else None
-        self.attributes[path, key] = _Attribute(value, (type(value), length), False, is_buffer)
+        self.attributes[path, key] = _Attribute(value, _outline_of(value), False, is_buffer)
         self._look_into(f"{path}.{key}", value)
 
     def _is_saved_elsewhere(self, value: Any) -> bool:
@@ -150,9 +161,33 @@ class _Reading:
             self._add_holder(path, value)
 
 
-def _is_machinery(value: Any) -> bool:
-    is_code = inspect.isroutine(value) or isinstance(value, type | partial)
-    return is_code or str(type(value).__module__).partition(".")[0] == "vramgov"
+def _is_code(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, type | partial)
+
+
+def _is_ours(value: Any) -> bool:
+    maker = value if _is_code(value) else type(value)
+    return str(getattr(maker, "__module__", "")).partition(".")[0] == "vramgov"
+
+
+def _definition_of(code: Any) -> object:
+    """The same for a closure or a bound method that is made again."""
+    if isinstance(code, partial):
+        return _definition_of(code.func)
+    return getattr(code, "__code__", None) or getattr(code, "__qualname__", type(code))
+
+
+def _outline_of(value: Any) -> object:
+    """What shows of a change in an object that is no data."""
+    if isinstance(value, itertools.count):
+        return repr(value)
+    is_iterator = isinstance(value, Iterator) and type(value).__module__ == "builtins"
+    has_length = is_iterator or isinstance(value, list | tuple | set | deque)
+    return type(value), operator.length_hint(value) if has_length else None
+
+
+def _has(holder: Any, name: str | int) -> bool:
+    return name in holder if isinstance(holder, dict) else hasattr(holder, str(name))
 
 
 class ModuleAttributes:
@@ -207,12 +242,21 @@ class ModuleAttributes:
                 yield from (buffer for name, buffer in buffers if name not in left_out)
 
     def _changes(self, reading: _Reading) -> dict[_Key, _Attribute]:
-        for key, attribute in reading.attributes.items():
+        attributes = dict(reading.attributes)
+        for key, first in self._first_digests.items():
+            is_gone = key not in attributes and key[0] in reading.holders
+            if is_gone and not _has(reading.holders[key[0]], key[1]):
+                is_layer = isinstance(first, type) and issubclass(first, nn.Module)
+                attributes[key] = _Attribute(_ABSENT, _ABSENT, not is_layer)
+        for key, attribute in attributes.items():
             is_known = key[0] in self._first_holders
             is_known |= isinstance(reading.holders.get(key[0]), nn.Module)
-            if is_known and attribute.digest != self._first_digests.get(key):
+            # A function under a new name is a library's hook.
+            is_known &= key in self._first_digests or not _is_code(attribute.value)
+            usual = True if key[1] == "training" else None
+            if is_known and attribute.digest != self._first_digests.get(key, usual):
                 self._changed.add(key)
-        return {key: found for key, found in reading.attributes.items() if key in self._changed}
+        return {key: found for key, found in attributes.items() if key in self._changed}
 
     def encode(self, file: TensorFile) -> list[Any]:
         entries, unsaved = [], []
@@ -220,6 +264,9 @@ class ModuleAttributes:
             if not attribute.is_data:
                 entries.append([*key, "unsaved", None])
                 unsaved += [key] * (key[0] not in self._warned_holders)
+                continue
+            if attribute.value is _ABSENT:
+                entries.append([*key, "delete", None])
                 continue
             way = "buffer" if attribute.is_buffer else "set"
             if isinstance(attribute.value, Tensor):
@@ -274,7 +321,12 @@ class ModuleAttributes:
             is_buffer = isinstance(holder, nn.Module) and (
                 way == "buffer" or name in _torch.non_persistent_buffers(holder)
             )
-            if way == "fill" and _can_fill(live, value):
+            if way == "delete":
+                if isinstance(holder, dict):
+                    holder.pop(name, None)
+                elif _has(holder, name):
+                    delattr(holder, str(name))
+            elif way == "fill" and _can_fill(live, value):
                 live.copy_(value)
             elif type(live) is type(value) and isinstance(live, dict | set):
                 live.clear()
