@@ -94,6 +94,9 @@ class Governor(Displayed):
         keep_checkpoints: int | None = 3,
     ) -> None:
         self._lost_folder: str | None = None
+        # Read first, so that a typing error does not close the folder's governor.
+        options = read_options(budget, host_budget, spill_dir, policy, split, savings)
+        cadence = read_cadence(checkpoint_every)
         folder = None if run_dir is None else os.path.realpath(read_folder(run_dir, "run_dir"))
         if folder is not None and (owner := _owners.get((os.getpid(), folder))):
             owner._give_up(folder)
@@ -102,8 +105,6 @@ class Governor(Displayed):
         _arguments.check_training(
             model, optimizer, scheduler, scaler, max_grad_norm, parallel.is_sharded
         )
-        options = read_options(budget, host_budget, spill_dir, policy, split, savings)
-        cadence = read_cadence(checkpoint_every)
         is_shared = parallel.is_distributed and run_dir is not None
         save_group = Ranks(parallel) if is_shared else SaveGroup()
         store = open_store(run_dir, checkpoint_every, keep_checkpoints, save_group)

@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from . import _core
 from ._core import InvalidInput
+from ._text import printable
 
 Size = int | float | str
 SplitFunction = Callable[[Any, int], Sequence[Any]]
@@ -108,7 +110,18 @@ def read_request(size: Size, wait: float | str | None, zero_allowed: bool = Fals
     )
 
 
+def steps_in(text: str) -> int | None:
+    """As in "500", "2.5k" or "2k steps". Here k is 1000, unlike for tokens and samples."""
+    pattern = r"([0-9]{1,18}(?:\.[0-9]{1,3})?)\s*(k?)\s*(?:steps?)?"
+    if not (match := re.fullmatch(pattern, text.strip().lower().replace("_", ""))):
+        return None
+    steps = Fraction(match[1]) * (1000 if match[2] else 1)
+    return int(steps) if steps.denominator == 1 and steps < 10**18 else None
+
+
 def _read_count(value: object, what: str) -> int:
+    if isinstance(value, str):
+        value = _core.parse_length(printable(value), what)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InvalidInput(f"{what} must be a whole number, not {value!r}.")
     return max(min(int(value), _LARGEST_COUNT), -_LARGEST_COUNT)
@@ -124,8 +137,8 @@ class Policy:
     budget between `min_budget` and `max_budget`.
     """
 
-    min_micro_batch: int = 1
-    max_micro_batch: int | None = None
+    min_micro_batch: int | str = 1
+    max_micro_batch: int | str | None = None
     keep_free: Size | None = None
     max_wait: float | str | None = "1h"
     min_budget: Size | None = None

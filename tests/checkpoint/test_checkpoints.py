@@ -25,6 +25,7 @@ from support.resumable import Run, checkpoints, locked_by_another, steps_in
 from support.training import DEVICE, needs_values
 from vramgov import CheckpointError, InvalidInput
 from vramgov._checkpoint import tensor_file
+from vramgov._checkpoint.arguments import read_cadence
 from vramgov._cli import main as cli
 
 pytestmark = also_on_card
@@ -315,7 +316,7 @@ def test_values_of_every_kind_come_back(tmp_path):
     [
         *(
             ({"checkpoint_every": value}, "checkpoint_every")
-            for value in (0, -5, 1.5, True, "soon", "")
+            for value in (0, -5, 1.5, True, "soon", "", "0k", "0.0005k")
         ),
         ({"keep_checkpoints": 0}, "at least 1"),
         ({"folder": None, "checkpoint_every": 5}, "needs a run_dir"),
@@ -326,6 +327,17 @@ def test_bad_arguments_make_no_folder(tmp_path, options, cause):
     with pytest.raises(InvalidInput, match=cause):
         Run(**{"folder": tmp_path / "run", **options})
     assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("every", ["2k", "2 K steps", "2_000", 2e3])
+def test_typed_steps(every):
+    assert [read_cadence(every).is_due(steps, 0) for steps in (1999, 2000)] == [False, True]
+
+
+def test_a_time_as_on_a_clock():
+    cadence = read_cadence("1:30:00")
+    cadence.restart(0, 0)
+    assert [cadence.is_due(1, seconds) for seconds in (5399, 5401)] == [False, True]
 
 
 def test_what_cannot_be_saved_is_refused_early(tmp_path):
@@ -385,6 +397,6 @@ def test_the_command_lists_verifies_and_exports(folder, tmp_path, capsys):
         assert exported.keys() == run.model.state_dict().keys()
         assert DEVICE != "cpu" or exported["0.weight"].equal(run.model[0].weight)
     assert "exists" in command("--export", target)[1].err
-    assert "It has: 4, 3, 2" in command("--step", 9)[1].err
+    assert "step 2000. It has: 4, 3, 2" in command("--step", "2k")[1].err
     shutil.rmtree(folder)
     assert command()[0] == 2

@@ -152,6 +152,15 @@ def test_a_new_governor_takes_the_folder_over(tmp_path):
     assert [track.name for track in reading.read(tmp_path / "run", reading.WHOLE)] == ["rank0"]
 
 
+@pytest.mark.parametrize("mistake", [{"checkpoint_every": "soon"}, {"budget": "lots"}])
+def test_a_typing_error_leaves_the_folder_to_its_governor(tmp_path, mistake):
+    with Run(tmp_path, checkpoint_every=1) as run:
+        with pytest.raises(vramgov.InvalidInput):
+            Run(tmp_path, **mistake)
+        run.step()
+    assert steps_in(tmp_path) == [1]
+
+
 def test_a_governor_keeps_its_folder_within_a_step(tmp_path):
     with Run(tmp_path) as run:
         with pytest.raises(vramgov.CheckpointError, match="in a step"):

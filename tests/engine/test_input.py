@@ -57,6 +57,8 @@ def test_bad_budgets(budget, cause):
     [
         ({"min_micro_batch": 0}, "at least 1"),
         ({"min_micro_batch": 4, "max_micro_batch": 2}, "below"),
+        ({"min_micro_batch": "1k", "max_micro_batch": "1023"}, "below"),
+        ({"max_micro_batch": "many"}, "max_micro_batch"),
         ({"max_micro_batch": 2.5}, "whole number"),
         ({"keep_free": "lots"}, "keep_free"),
         ({"max_wait": "1 fortnight"}, "unknown unit"),

@@ -1,7 +1,6 @@
 """Reads a governor's arguments for checkpoints."""
 
 import numbers
-import re
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from .. import _core
 from .._core import InvalidInput
-from ..policy import read_folder, read_seconds
+from ..policy import read_folder, read_seconds, steps_in
 from .save_group import SaveGroup
 
 _ALL = 2**31 - 1
@@ -18,10 +17,10 @@ _ALL = 2**31 - 1
 def read_cadence(every: Any) -> _core.Cadence:
     """A bare number is steps, and a time has a unit."""
     steps, seconds = 0, 0.0
-    text = str(every).strip().lower() if isinstance(every, (str, numbers.Real)) else ""
-    if count := re.fullmatch(r"([0-9]{1,18})(\.0)?\s*(steps?)?", text):
-        steps = int(count[1])
-    elif isinstance(every, str) and text[-1:].isalpha():
+    text = str(every).strip() if isinstance(every, (str, numbers.Real)) else ""
+    if (count := steps_in(text)) is not None:
+        steps = count
+    elif isinstance(every, str) and (text[-1:].isalpha() or ":" in text):
         seconds = read_seconds(every, "checkpoint_every")
     elif isinstance(every, timedelta):
         seconds = every.total_seconds()

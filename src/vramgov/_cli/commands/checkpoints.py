@@ -10,7 +10,7 @@ from ... import _core
 from ..._checkpoint import names
 from ..._core import CheckpointError, InvalidInput
 from ..._text import printable
-from ...policy import read_folder
+from ...policy import read_folder, steps_in
 
 _LONGEST_PATH = 4096
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It exits with 1 if a checkpoint is damaged. It is safe beside a live run."
     add = parser.add_argument
     add("folder", metavar="RUN_DIR", help="a run's folder, or one checkpoint's")
-    add("--step", type=int, help="only the newest checkpoint of this step")
+    add("--step", type=_step, help="only the newest checkpoint of this step")
     add("--verify", action="store_true", help="read every byte, and check it")
     add(
         "--export",
@@ -27,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write the weights that resume() would load, as safetensors",
     )
     add("--json", action="store_true", help="print JSON")
+
+
+def _step(text: str) -> int:
+    if (step := steps_in(text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is no step. Write it like 500 or 2k")
+    return step
 
 
 def run(options: argparse.Namespace) -> int:
