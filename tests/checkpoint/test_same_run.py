@@ -125,6 +125,18 @@ def test_attributes_that_training_changes_come_back(tmp_path, caplog):
     assert not warnings_in(caplog)
 
 
+class Lazy(Script):
+    def trained(self):
+        self.model[0], self.model[1] = nn.LazyLinear(3), nn.LazyBatchNorm1d()
+        return self.model.to(DEVICE).parameters()
+
+
+@needs_values
+def test_lazy_modules_take_their_shapes_from_the_checkpoint(tmp_path, caplog):
+    assert_resumes(Lazy, tmp_path)
+    assert not warnings_in(caplog)
+
+
 class TakenBack(Script):
     def prepare(self):
         self.model.damping = 0.5

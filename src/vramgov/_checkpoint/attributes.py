@@ -29,7 +29,12 @@ from .tensor_file import TensorFile
 log = logging.getLogger("vramgov")
 # A larger tensor is judged by its storage and version, and not by its elements.
 _MOST_READ_BYTES = 16 << 20
-_TORCHS_OWN = _torch.MODULE_TABLES | _torch.MODULE_TABLES_UNUSED_IN_A_STEP | {"training"}
+_TORCHS_OWN = {
+    *_torch.MODULE_TABLES,
+    *_torch.MODULE_TABLES_UNUSED_IN_A_STEP,
+    *_torch.LAZY_HOOKS,
+    "training",
+}
 _MARKS = ("__", *_torch.COMPILER_MARKS)
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _WAYS = ("set", "fill", "buffer", "delete", "unsaved")
@@ -40,7 +45,7 @@ _Key = tuple[str, str | int]  # the holder's path, and the name in it
 
 class _Attribute(NamedTuple):
     value: Any
-    digest: object
+    digest: object  # an int for data, and for nothing else
     is_data: bool  # which a checkpoint can hold
     is_buffer: bool = False
 
@@ -246,8 +251,7 @@ class ModuleAttributes:
         for key, first in self._first_digests.items():
             is_gone = key not in attributes and key[0] in reading.holders
             if is_gone and not _has(reading.holders[key[0]], key[1]):
-                is_layer = isinstance(first, type) and issubclass(first, nn.Module)
-                attributes[key] = _Attribute(_ABSENT, _ABSENT, not is_layer)
+                attributes[key] = _Attribute(_ABSENT, _ABSENT, is_data=isinstance(first, int))
         for key, attribute in attributes.items():
             is_known = key[0] in self._first_holders
             is_known |= isinstance(reading.holders.get(key[0]), nn.Module)

@@ -43,6 +43,7 @@ class LoadedCheckpoint:
     ):
         self._path, self._contents, self._device = checkpoint.path, contents, device
         self._implicit = implicit
+        self._lazy: list[tuple[Any, torch.Size]] = []  # which take their shapes from the checkpoint
         with self._reading():
             self._files = files = Files(checkpoint)
             self.ranks = files.ranks
@@ -101,6 +102,10 @@ class LoadedCheckpoint:
         for key, value in saved.items():
             if key not in live:
                 differences.append(f"it has {key}, which is not here")
+            elif nn.parameter.is_lazy(live[key]) and isinstance(value, Tensor):
+                self._lazy.append((live[key], value.shape))
+                if value.dtype != live[key].dtype:
+                    differences.append(f"{key} is {value.dtype} there and {live[key].dtype} here")
             elif _form(value) != _form(live[key]) and not str(key).endswith("_extra_state"):
                 differences.append(f"{key} is {_form(value)} there and {_form(live[key])} here")
         if differences:
@@ -244,6 +249,9 @@ class LoadedCheckpoint:
 
     def restore_large(self, placement: StatePlacement) -> None:
         contents = self._contents
+        for tensor, shape in self._lazy:
+            if nn.parameter.is_lazy(tensor):  # it may have two names
+                tensor.materialize(shape)
         if contents.optimizer is not None:
             self._restore_optimizer(contents.optimizer, placement)
             outside = contents.outside(contents.optimized())
