@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import vramgov
 from support import journals
 from support.resumable import Run, checkpoints, locked_by_another, steps_in
 from support.training import cpu_only
+from vramgov._checkpoint.save_group import SaveGroup
 from vramgov._cli import main as cli
 from vramgov._telemetry import reading
 
@@ -159,6 +162,25 @@ def test_a_typing_error_leaves_the_folder_to_its_governor(tmp_path, mistake):
             Run(tmp_path, **mistake)
         run.step()
     assert steps_in(tmp_path) == [1]
+
+
+@pytest.mark.parametrize("owner, name", [(SaveGroup, "begin"), (threading.Thread, "start")])
+def test_a_ctrl_c_as_a_save_starts_loses_none(tmp_path, monkeypatch, owner, name):
+    original = getattr(owner, name)
+
+    def interrupted(*arguments):
+        result = original(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    with Run(tmp_path) as run:
+        run.step()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, name, interrupted)
+            run.gov.save()
+        run.step()
+        run.gov.save()
+    assert steps_in(tmp_path) == [1, 2]
 
 
 def test_a_governor_keeps_its_folder_within_a_step(tmp_path):

@@ -241,9 +241,9 @@ class CheckpointManager:
                 with self._save_group.together(_core.Topic.save, steps):
                     self._implicit.schedulers.before_save(steps, self._position.is_in_loop)
                     snapshot = self._capture(self._position.mark(self._is_giving_up))
-                writer.start(
-                    self.store, snapshot, self._placement.spare_ram_bytes(self._peak_bytes), how
-                )
+                room_bytes = self._placement.spare_ram_bytes(self._peak_bytes)
+                with uninterruptible():  # or the save may be left with no thread, or with two
+                    writer.start(self.store, snapshot, room_bytes, how)
             except CheckpointError as error:
                 self._failed_to_start(error)
             if wait:
