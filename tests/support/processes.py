@@ -196,6 +196,7 @@ def pytest_runtest_protocol(item, nextitem):
         if output := _abort(item.config):
             reports[-1].sections.append(("Worker's output", output))
     for report in reports:
+        report.nodeid = item.nodeid  # a parameter's name may depend on the worker's device
         item.ihook.pytest_runtest_logreport(report=report)
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
     return True
