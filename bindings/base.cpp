@@ -28,7 +28,15 @@ void vramgov::bindings::bind_base(nb::module_& module) {
   module.def("call_soon", [](const nb::typed<nb::callable, nb::object()>& function) {
     const auto call = [](void* pointer) {
       const nb::object held = nb::steal(static_cast<PyObject*>(pointer));
-      return nb::steal(PyObject_CallNoArgs(held.ptr())).is_valid() ? 0 : -1;
+      // Under a tracer, Python 3.11 enters no function while another call is pending.
+#if PY_VERSION_HEX >= 0x030B0000
+      PyThreadState_EnterTracing(PyThreadState_Get());
+#endif
+      const nb::object result = nb::steal(PyObject_CallNoArgs(held.ptr()));
+#if PY_VERSION_HEX >= 0x030B0000
+      PyThreadState_LeaveTracing(PyThreadState_Get());
+#endif
+      return result.is_valid() ? 0 : -1;
     };
     if (Py_AddPendingCall(call, function.inc_ref().ptr()) == 0) return;
     function.dec_ref();

@@ -4,6 +4,7 @@ Python runs a signal's handler between any two instructions of the main thread, 
 of a `finally`. So a step is `uninterruptible`, except for the parts from which it can be undone.
 """
 
+import dis
 import os
 import signal
 import sys
@@ -57,7 +58,11 @@ class _UnraisableHook:
 _WEAK_FILES = (weakref.__file__, "_weakrefset.py", "_weakrefset>", "torch/utils/weak.py")
 
 
-def _raise_after_finalizers(kind: type[KeyboardInterrupt]) -> None:
+# Under a tracer, Python 3.11 enters no function while a call is pending, so the wait must end.
+_MOST_WAITS = 10_000
+
+
+def _raise_after_finalizers(kind: type[KeyboardInterrupt], waits: int = 0) -> None:
     """A freed graph runs many finalizers in a row, and each would be cut short in turn."""
 
     def interrupt() -> None:
@@ -66,12 +71,16 @@ def _raise_after_finalizers(kind: type[KeyboardInterrupt]) -> None:
     frame = sys._getframe().f_back
     while frame is not None and not _is_finalizer(frame):
         frame = frame.f_back
-    if frame is not None:
-        _core.call_soon(partial(_raise_after_finalizers, kind))
+    if frame is not None and (waits < _MOST_WAITS or not _is_entering(sys._getframe(1))):
+        _core.call_soon(partial(_raise_after_finalizers, kind, waits + 1))
     elif _scopes and not _scopes[-1]:
         _held[:] = [interrupt]
     else:
         interrupt()
+
+
+def _is_entering(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RESUME"
 
 
 def _is_finalizer(frame: FrameType) -> bool:

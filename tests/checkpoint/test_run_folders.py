@@ -1,9 +1,12 @@
 """Several runs in one folder, odd folders, and folders that change hands."""
 
+import io
 import json
+import logging
 import os
 import shutil
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -95,7 +98,11 @@ def test_a_url_is_refused(tmp_path, monkeypatch, url):
 
 
 @pytest.mark.parametrize("name", [os.fsdecode(b"caf\xe9"), "é 1\n2", "12:30", "checkpoints"])
-def test_any_name_that_saves_also_resumes(tmp_path, name, caplog):
+def test_any_name_that_saves_also_resumes(tmp_path, name, monkeypatch):
+    # pytest-xdist cannot send captured text that is not UTF-8.
+    monkeypatch.setattr(logging.getLogger("vramgov"), "handle", (records := []).append)
+    monkeypatch.setattr(sys, "stdout", io.StringIO())
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
     folder = tmp_path / name
     with Run(folder) as run:
         run.notes[name] = torch.ones(1)
@@ -104,7 +111,8 @@ def test_any_name_that_saves_also_resumes(tmp_path, name, caplog):
             run.gov.save()
     (checkpoints(folder)[-1] / "state.json").unlink()
     with Run(folder) as run:
-        assert run.gov.resume() == 1 and run.notes[name] == 1 and "Skipping" in caplog.text
+        assert run.gov.resume() == 1 and run.notes[name] == 1
+    assert any("Skipping" in record.getMessage() for record in records)
     assert cli.main(["checkpoints", str(folder), "--verify"]) == 1
     assert cli.main(["checkpoints", str(folder), "--export", str(folder)]) == 0
     with locked_by_another(folder), pytest.raises(vramgov.CheckpointError, match="live run"):

@@ -1,5 +1,6 @@
 """Ctrl-C in the user's own loop and in a framework's."""
 
+import cProfile
 import signal
 import sys
 import weakref
@@ -36,6 +37,17 @@ def test_one_in_a_finalizer_arrives_once_the_later_finalizers_have_run(monkeypat
         for _ in range(10):
             pass
     assert len(ran) == 18 and dropped == [ZeroDivisionError]
+
+
+def test_one_in_a_finalizer_arrives_under_a_profiler():
+    rescue_interrupts()
+    objects = [Finalized(lambda: None) for _ in range(5)]
+    objects[3].action = ctrl_c
+    with pytest.raises(KeyboardInterrupt), cProfile.Profile():
+        objects.clear()
+        for _ in range(10):
+            pass
+    assert not objects
 
 
 def test_one_in_a_finalizer_waits_for_an_uninterruptible_scope():
