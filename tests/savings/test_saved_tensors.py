@@ -1,7 +1,5 @@
 """The backward pass sees a saved tensor as plain PyTorch's does, whatever writes to it."""
 
-import ctypes
-
 import numpy as np
 import pytest
 import torch
@@ -13,6 +11,7 @@ import vramgov
 from support.processes import also_on_card
 from support.savings_models import Block, assert_trains_alike, forcing, stack, train, wrapped
 from support.training import cpu_only
+from support.unseen import floats_at
 from vramgov._core import Home, Keeping
 
 pytestmark = also_on_card
@@ -117,8 +116,7 @@ def test_an_operator_that_writes_what_it_has_saved(last, keeping):
 
 def raw(tensor):
     """Writes to it run no operator and change no version, as those of a Triton kernel."""
-    values = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
-    return np.ctypeslib.as_array(values).reshape(tensor.shape)
+    return floats_at(tensor.data_ptr(), tensor.shape)
 
 
 class Sine(torch.autograd.Function):

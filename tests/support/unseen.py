@@ -1,5 +1,10 @@
 """State that no snapshot sees, for tests that count calls or inject failures."""
 
+import ctypes
+import math
+
+import numpy as np
+
 # Snapshots leave vramgov's own objects alone.
 __name__ = "vramgov.unseen"
 
@@ -21,3 +26,9 @@ class Unseen:
 
     def __getitem__(self, index):
         return self._items[index]
+
+
+def floats_at(address, shape):
+    """An array on memory, as a kernel has."""
+    values = (ctypes.c_float * math.prod(shape)).from_address(address)
+    return np.ctypeslib.as_array(values).reshape(shape)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..._torch import Patch, modes
+from ..._torch import modes
+from ..._torch.patches import Patch
 
 
 def hide_from_fast_paths(mode: TorchFunctionMode) -> None:

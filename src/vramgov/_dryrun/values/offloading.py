@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch import Patch, modes
+from ..._torch import modes
+from ..._torch.patches import Patch
 from .contents import contents_of, forget, is_on_device, set_contents, set_storage_contents
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ... import _torch
+from ..._torch.patches import Patch
 from .contents import Doubt, StorageValues, on_the_host, remember
 
 _MOST_BYTES = 1 << 16  # generators' states and counters, but few weights
@@ -29,7 +30,7 @@ def save_true_storages() -> None:
                     _torch.bytes_of(moved).copy_(data)
         return moved
 
-    _torch.Patch(torch.UntypedStorage, "cpu", lambda _: to_host_with_values).install()
+    Patch(torch.UntypedStorage, "cpu", lambda _: to_host_with_values).install()
 
 
 def _restore(storage: Any, location: str) -> Any:
