@@ -57,7 +57,10 @@ def run_cell(tmp_path, monkeypatch):
             if "ready" in message["content"].get("text", ""):
                 manager.interrupt_kernel()
 
-        client.execute_interactive(code, output_hook=note, stop_on_error=False)
+        reply = client.execute_interactive(code, output_hook=note, stop_on_error=False)["content"]
+        # IPython prints no error if the interrupt has met an instruction that has no line.
+        if reply["status"] == "error":
+            outputs["error"] = reply
         return outputs
 
     try:
