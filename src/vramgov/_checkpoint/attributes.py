@@ -35,7 +35,6 @@ _TORCHS_OWN = {
     *_torch.LAZY_HOOKS,
     "training",
 }
-_MARKS = ("__", *_torch.COMPILER_MARKS)
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _WAYS = ("set", "fill", "buffer", "delete", "unsaved")
 _ABSENT = object()
@@ -127,7 +126,9 @@ class _Reading:
         self.holders[path] = holder
         is_module = isinstance(holder, nn.Module)
         for key, value in zip(keys, values, strict=True):
-            is_torchs = is_module and (key in _TORCHS_OWN or str(key).startswith(_MARKS))
+            is_torchs = is_module and (
+                key in _TORCHS_OWN or str(key).startswith(_torch.CACHE_PREFIXES)
+            )
             if type(key) in (str, int) and not is_torchs:
                 self._add(path, key, value)
 

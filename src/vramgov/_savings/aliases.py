@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._torch.layout import Layout, layout_of
+from .._torch.layout import Layout, byte_span, layout_of
 
 
 class Aliases:
@@ -29,7 +29,7 @@ class Aliases:
                 return []
             if self._by_storage is None:
                 self._by_storage = _find_all_tensors()
-            start, end = _span(tensor)
+            start, end = byte_span(tensor)
             found = (alias() for alias in self._by_storage.get(_torch.storage_id(tensor), ()))
             return [
                 alias
@@ -37,8 +37,8 @@ class Aliases:
                 if alias is not None
                 and alias is not tensor
                 and _torch.storage_id(alias) == _torch.storage_id(tensor)
-                and _span(alias)[0] < end
-                and _span(alias)[1] > start
+                and byte_span(alias)[0] < end
+                and byte_span(alias)[1] > start
             ]
 
     def can_follow(self, tensor: Tensor) -> bool:
@@ -48,7 +48,7 @@ class Aliases:
         with _torch.unobserved():
             # numpy makes a storage fixed in size, and an array cannot be pointed elsewhere.
             may_be_exported = tensor.is_cpu and not tensor.untyped_storage().resizable()
-            start, end = _span(tensor)
+            start, end = byte_span(tensor)
             return (
                 end - start == tensor.nbytes
                 and not (may_be_exported and not self._on_gpu)
@@ -56,9 +56,9 @@ class Aliases:
                     type(alias) is Tensor
                     and not (alias.is_conj() or alias.is_neg())
                     and not (alias.grad_fn is not None and alias.is_cuda)
-                    and start <= _span(alias)[0]
-                    and _span(alias)[1] <= end
-                    and (_span(alias)[0] - start) % alias.itemsize == 0
+                    and start <= byte_span(alias)[0]
+                    and byte_span(alias)[1] <= end
+                    and (byte_span(alias)[0] - start) % alias.itemsize == 0
                     for alias in aliases
                 )
             )
@@ -67,27 +67,18 @@ class Aliases:
         """Gives `tensor` the memory of `copy`, and its aliases too if they can follow."""
         aliases = self.of(tensor) if self.can_follow(tensor) else []
         with _torch.unobserved():
-            shift_bytes = _span(copy)[0] - _span(tensor)[0] if aliases else 0
+            shift_bytes = byte_span(copy)[0] - byte_span(tensor)[0] if aliases else 0
             for alias in aliases:
                 if alias.is_cpu and self._on_gpu:  # an array may still point into the old memory
                     weakref.finalize(alias, id, alias.untyped_storage()).atexit = False
                 shape, stride, _, dtype = layout_of(alias)
-                offset = (_span(alias)[0] + shift_bytes) // alias.itemsize
+                offset = (byte_span(alias)[0] + shift_bytes) // alias.itemsize
                 _torch.set_data(alias, Layout(shape, stride, offset, dtype).over(copy))
         _torch.set_data(tensor, copy)
 
 
 def _has_memory(tensor: Tensor) -> bool:
     return _torch.has_storage(tensor) and not tensor.is_nested and tensor.numel() > 0
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    """Its first byte in its storage, and the one after its last."""
-    first = int(tensor.storage_offset())
-    last = first + sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
 def _find_all_tensors() -> dict[int, list[weakref.ref[Tensor]]]:

@@ -357,7 +357,7 @@ class Iteration:
             self.profiler.chunked(index, whole)
         return weakref.ref(head)
 
-    @_torch.uncompiled
+    @_torch.not_compiled(recursive=True)
     def _pack(self, tensor: Tensor) -> SavedTensor:
         self._queue.flush()
         held, is_new = self._hold(tensor) if can_move(tensor, self._mover.device) else (None, False)
@@ -393,7 +393,7 @@ class Iteration:
         held.save(storage)
         return held, is_new
 
-    @_torch.uncompiled
+    @_torch.not_compiled(recursive=True)
     def _unpack(self, saved: SavedTensor) -> Tensor:
         tensor = saved.unpack()
         if not (held := saved.held):

@@ -118,7 +118,7 @@ class Logits(Tensor):
         return self._real
 
     @classmethod
-    @_torch.uncompiled
+    @_torch.not_compiled(recursive=True)
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -136,8 +136,10 @@ class Logits(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    @_torch.uncompiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    @_torch.not_compiled(recursive=True)
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         args, kwargs = map_tensors(
             Logits, lambda logits: logits.real_values().detach(), (args, kwargs)
         )

@@ -25,12 +25,7 @@ class _Memory(NamedTuple):
     def of(tensor: Tensor) -> "_Memory | None":
         if not _torch.is_plain(tensor):
             return None
-        sizes = zip(tensor.shape, tensor.stride(), strict=True)
-        elements = 1 + sum((size - 1) * stride for size, stride in sizes)
-        begin = int(tensor.storage_offset()) * tensor.itemsize
-        return _Memory(
-            weakref.ref(tensor.untyped_storage()), begin, begin + elements * tensor.itemsize
-        )
+        return _Memory(weakref.ref(tensor.untyped_storage()), *_torch.byte_span(tensor))
 
     def overlaps(self, other: "_Memory | None") -> bool:
         """An object has one plain weak reference, so this holds after the storage has died."""

@@ -110,7 +110,8 @@ class SavedTensors:
         with torch.autograd.graph.saved_tensors_hooks(*hooks):
             yield
 
-    @_torch.uncompiled  # on a closure it would make a cycle, which keeps the block's inputs
+    # On a closure the decorator would make a cycle, which keeps the block's inputs.
+    @_torch.not_compiled(recursive=True)
     def _pack_over(
         self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor], tensor: Tensor
     ) -> Any:

@@ -19,7 +19,7 @@ class ParameterTable(dict[str, Any]):
         self._device = device
         self._substitute = substitute
 
-    @_torch.uncompiled
+    @_torch.not_compiled(recursive=True)
     def __getitem__(self, name: str) -> Any:
         return self._substitute(super().__getitem__(name))
 

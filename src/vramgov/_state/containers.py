@@ -19,7 +19,6 @@ from .origin import Origin, origin_of_class, origin_of_code
 _PLAIN = {int, float, complex, bool, str, bytes, type(None)}
 _UNSET: Any = object()
 _DEEPEST = 8
-_MARKS = ("__", *_torch.COMPILER_MARKS)  # attributes that Python and torch add as caches
 
 
 @dataclass
@@ -71,7 +70,9 @@ class Difference:
         if self._kind is RecordKind.parts and key == "referent":
             return True
         is_lazy = old is _UNSET and self._kind is not RecordKind.dict
-        if is_lazy and (issubclass(type(new), ModuleType) or str(key).startswith(_MARKS)):
+        if is_lazy and (
+            issubclass(type(new), ModuleType) or str(key).startswith(_torch.CACHE_PREFIXES)
+        ):
             return True
         is_sharded = _torch.is_shard(old) and isinstance(new, nn.Parameter)
         is_sharded |= _torch.is_shard(new) and isinstance(old, nn.Parameter)

@@ -1,23 +1,16 @@
 """DistributedDataParallel."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
 from .._core import Error
+from .modes import not_compiled
 from .patches import Patch
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def not_compiled(recursive: bool) -> Callable[[F], F]:
-    """`torch.compiler.disable`, which imports the compiler only when the function is called."""
-    return lambda function: cast(Any, _disable_dynamo(function, recursive))
 
 
 def reduced_by_ddp(model: DistributedDataParallel) -> list[Tensor]:

@@ -19,3 +19,12 @@ class Layout(NamedTuple):
 
 def layout_of(tensor: Tensor) -> Layout:
     return Layout(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+
+def byte_span(tensor: Tensor) -> tuple[int, int]:
+    """Its first byte in its storage, and the one after its last."""
+    first = int(tensor.storage_offset())
+    last = first + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize

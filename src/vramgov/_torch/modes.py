@@ -6,13 +6,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._compile import _disable_dynamo
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Op = Callable[..., Any]
+F = TypeVar("F", bound=Op)
 
 _NUMBER_TYPES = {"Tensor", "number", "float", "Optional[Tensor]", "Optional[number]"}
 _OPTION_TYPES = {
@@ -208,9 +209,9 @@ def without_subclasses() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return _disable_dynamo(function)
+def not_compiled(recursive: bool) -> Callable[[F], F]:
+    """`torch.compiler.disable`, which imports the compiler only when the function is called."""
+    return lambda function: cast(Any, _disable_dynamo(function, recursive))
 
 
 def is_exported_or_traced() -> bool:

@@ -20,7 +20,8 @@ MODULE_TABLES_UNUSED_IN_A_STEP = frozenset(
 )
 MODULE_TABLES = frozenset(_ALL_MODULE_TABLES - MODULE_TABLES_UNUSED_IN_A_STEP)
 LAZY_HOOKS = ("_load_hook", "_initialize_hook")  # which a lazy module drops at its first call
-COMPILER_MARKS = ("_dynamo", "_is_torch_compile")
+#: How the names begin of attributes that Python and torch add as caches.
+CACHE_PREFIXES = ("__", "_dynamo", "_is_torch_compile")
 _GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _GLOBAL_HOOK_TABLES = [getattr(nn.modules.module, f"_global_{name}") for name in _GLOBAL_HOOKS]
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
