@@ -6,11 +6,11 @@ import torch
 
 from vramgov._batch.batch import Batch, Cut
 from vramgov._batch.padding import find_axes
-from vramgov._split.calls import Refusal
 from vramgov._split.function import BatchFunction
 from vramgov._split.tracer import Tracer
 from vramgov._split.trimming import obstacle_to_trimming
 from vramgov._state import StateTracker
+from vramgov._trace.calls import Refusal
 
 CPU = torch.device("cpu")
 

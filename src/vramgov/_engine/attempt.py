@@ -15,12 +15,12 @@ from .._core import Error
 from .._distributed.channel import Restart
 from .._memory.oom import is_device_fault, is_out_of_memory, release_frames
 from .._signals import interruptible
-from .._split.calls import Refusal
 from .._split.function import BatchFunction, Returned
 from .._split.micro_batches import MicroBatches, Stale
 from .._split.neutral import forward_only
 from .._split.tracer import Tracer
 from .._state import Snapshot
+from .._trace.calls import Refusal
 from .accumulated import take
 from .gradients import nodes_of
 from .progress import Progress

@@ -23,12 +23,12 @@ from .._savings.manager import SavingsManager, SavingsState
 from .._savings.summary import Plan, summarise
 from .._signals import rescue_interrupts, uninterruptible
 from .._split.analysis import remember
-from .._split.calls import Refusal
 from .._split.function import BatchFunction
 from .._split.splitter import Splitter
 from .._state import Snapshot, StateTracker
 from .._telemetry.oom_report.reporter import OomReporter
 from .._telemetry.telemetry import Telemetry
+from .._trace.calls import Refusal
 from ..policy import Size, read_budget
 from .accumulated import Accumulated, deliver
 from .budget import Budget

@@ -17,10 +17,10 @@ from .._core import Action, Aim, DoesNotFit, Planned
 from .._distributed.channel import RankFailed
 from .._memory.oom import is_out_of_memory, release_frames
 from .._signals import interruptible
-from .._split.calls import Refusal
 from .._split.tracer import Tracer
 from .._state import Snapshot
 from .._telemetry.telemetry import Telemetry
+from .._trace.calls import Refusal
 from .accumulated import Accumulated
 from .attempt import Attempt
 from .budget import Budget

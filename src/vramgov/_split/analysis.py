@@ -8,10 +8,10 @@ from .. import _core
 from .._batch.batch import Batch, Cut
 from .._batch.padding import Axis
 from .._memory.oom import is_out_of_memory, release_frames
-from .calls import Refusal
+from .._trace.calls import Refusal
+from .._trace.trace import Trace
 from .method import Method, derive, require_same_outline
 from .spec import SplitSpec, WholeValues
-from .trace import Trace
 from .tracer import Tracer
 from .trimming import obstacle_to_trimming
 

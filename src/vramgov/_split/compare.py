@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _core, dryrun
 from .._batch.batch import Batch, Cut, map_leaves
 from .._memory.oom import is_out_of_memory, release_frames
-from .calls import Refusal
+from .._trace.calls import Refusal
 from .micro_batches import MicroBatches
 from .neutral import Neutral, forward_only
 from .spec import SplitSpec

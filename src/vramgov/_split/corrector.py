@@ -15,8 +15,8 @@ from .. import _core, _torch
 from .._batch.batch import Cut
 from .._core import SiteKind
 from .._memory.transfers import to_device
-from .callers import find_caller
-from .calls import Refusal
+from .._trace.callers import find_caller
+from .._trace.calls import Refusal
 from .spec import Role, SplitSpec, Stop, Switch, WholeValues
 
 

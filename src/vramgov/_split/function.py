@@ -13,7 +13,7 @@ from .._batch.tree import Tree
 from .._core import InvalidInput
 from .._memory.transfers import to_device
 from .._signals import interruptible
-from .calls import Refusal
+from .._trace.calls import Refusal
 
 _AS_IT_IS = nullcontext()
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .calls import OperatorCall, Refusal, is_dropout
-from .trace import Listing, Trace
+from .._trace.calls import OperatorCall, Refusal, is_dropout
+from .._trace.trace import Listing, Trace
 
 # One of a trace's calls: the call of the Python API, the operator, and how many such came before.
 Anchor = tuple[int, int, int]

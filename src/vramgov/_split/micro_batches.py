@@ -11,7 +11,7 @@ from torch import Tensor
 from .._batch.batch import Batch, Cut, map_leaves
 from .._batch.tree import Tree
 from .._state import Snapshot
-from .calls import Refusal
+from .._trace.calls import Refusal
 from .corrector import Corrector
 from .function import BatchFunction, Returned
 from .neutral import forward_only

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .calls import Refusal
+from .._trace.calls import Refusal
 
 _UNIFORM_OR_NORMAL = {"rand", "rand_like", "randn", "randn_like", "uniform", "normal"}
 _POSITIVE = {"exponential", "log_normal", "cauchy", "_standard_gamma"}

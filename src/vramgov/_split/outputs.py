@@ -10,10 +10,10 @@ from torch import Tensor
 from .._batch.batch import Batch
 from .._batch.tree import Tree
 from .._memory.transfers import to_device
-from .calls import Refusal
+from .._trace.calls import Refusal
+from .._trace.trace import Listing
 from .function import Returned
 from .spec import SplitSpec
-from .trace import Listing
 from .tracer import take_apart
 
 

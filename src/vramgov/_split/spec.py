@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core import SiteKind
 from .._memory.transfers import to_device
-from .abstract import repeat_read
-from .calls import OperatorCall, Refusal, View, as_view
+from .._trace.abstract import repeat_read
+from .._trace.calls import OperatorCall, Refusal, View, as_view
+from .._trace.replay import Program, Tap
+from .._trace.trace import Trace
 from .method import Method, anchors
-from .replay import Program, Tap
-from .trace import Trace
 
 # Python sees each operator at about the cost of a small one, so a micro-batch is watched only near
 # its stops. Turning the watch off and on again pays from this many operators.

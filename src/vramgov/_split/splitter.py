@@ -7,8 +7,8 @@ import torch
 
 from .._batch.batch import Batch, Cut
 from .._batch.padding import Axis
+from .._trace.calls import Refusal
 from .analysis import Analysis, Mismatch, remember, whole_values
-from .calls import Refusal
 from .compare import Verdict, compare
 from .micro_batches import MicroBatches
 from .spec import SplitSpec, WholeValues

@@ -14,13 +14,13 @@ from .._batch.tree import Tree
 from .._distributed.channel import RankFailed
 from .._memory.oom import is_collective_failure, is_device_fault, is_out_of_memory, release_frames
 from .._state import Snapshot
-from .abstract import AbstractRecorder
-from .api_watcher import ApiWatcher
-from .calls import Refusal, as_view, view_of
+from .._trace.abstract import AbstractRecorder
+from .._trace.api_watcher import ApiWatcher
+from .._trace.calls import Refusal, as_view, view_of
+from .._trace.recorder import Recorder
+from .._trace.trace import Listing, Trace
 from .function import BatchFunction, Returned
 from .neutral import Neutral, forward_only
-from .recorder import Recorder
-from .trace import Listing, Trace
 
 
 @dataclass

@@ -11,8 +11,8 @@ from .. import _core
 from .._batch.batch import Batch, Cut
 from .._batch.padding import Axis
 from .._core import LeafFacts, LeafKind
-from .calls import OperatorCall, View
-from .trace import Trace
+from .._trace.calls import OperatorCall, View
+from .._trace.trace import Trace
 
 # Few models have a dimension of this size, which could be taken for the samples'.
 _SAMPLES = 7

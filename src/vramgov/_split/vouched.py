@@ -7,8 +7,8 @@ from functools import partial
 
 from .._batch.batch import Batch
 from .._memory.oom import is_out_of_memory, release_frames
+from .._trace.calls import Refusal
 from .analysis import Analysis, first_samples, trace_if_it_fits
-from .calls import Refusal
 from .method import Method, derive, mean_of_samples
 from .spec import SplitSpec
 from .tracer import Tracer

@@ -1,0 +1,1 @@
+"""Records a function's operators without running them, for micro-batches and for tiles."""
