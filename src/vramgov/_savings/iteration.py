@@ -19,7 +19,8 @@ from .._state import StateTracker
 from .._torch.layout import layout_of
 from .copies import WeightCopies
 from .dropped import DroppedActivations, Packed, still_held
-from .logits import Head, Logits
+from .heads import HeadCalls
+from .logits import Logits
 from .operands import DataLog, Operands
 from .profiling_store import ProfilingStore
 from .recompute import KnownBehaviour, NotRepeatable, RecomputableCall, try_recomputing
@@ -27,7 +28,6 @@ from .saved import SavedTensor, SavedTensors
 from .storage import ManagedStorage, can_move, is_plain
 
 BlockCall = tuple[nn.Module, int]  # a block, and how often it has been called before
-_LOSS_TENSORS = 4  # of the size of the logits, that a whole cross-entropy holds at once
 _SENDING = (Keeping.offload, Keeping.recompute_from_lower)
 _RECOMPUTING = (Keeping.selective, Keeping.recompute, Keeping.recompute_from_lower)
 
@@ -109,7 +109,7 @@ class Iteration:
         self._needed: list[Callable[[], ManagedStorage | None]] = []
         self._passes: list[weakref.ref[_Pass]] = []
         self._pass = _Pass()
-        self._heads: list[tuple[int, Head, Callable[[], Any], int]] = []
+        self._heads = HeadCalls(copies, profiler, store)
         self._saved = SavedTensors()
         self._queue = copies.offload_queue
         self._user_hook: Any = None  # packs saved tensors, and was set around this forward pass
@@ -151,7 +151,7 @@ class Iteration:
         self.is_over = True
         _torch.watch_data(self._saved, False)
         self._saved.discard()
-        self._heads.clear()
+        self._heads.discard()
         self._packed.clear()
 
     def call_block(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -172,8 +172,13 @@ class Iteration:
         is_chunked = (
             block_call in self._choices.chunked if is_known else block in self._facts.output_layers
         )
-        if is_chunked and self._may_chunk(block, args):
-            return self._lazy_logits(block, args[0], index)
+        is_chunked &= self._choices.may_chunk and not self._user_hook
+        if is_chunked and self._heads.may_be_lazy(block, args):
+            is_eager, watch = (
+                block_call in self._choices.eager,
+                partial(self._watch, self._pass, index),
+            )
+            return self._heads.lazy_logits(block, args[0], index, is_eager, watch)
         with nullcontext() if self._keeping is Keeping.keep else _without_cached_casts():
             if self.profiler:
                 outputs = self._profiled_call(self.profiler, block, forward, args, kwargs)
@@ -188,12 +193,6 @@ class Iteration:
     def _call(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> RecomputableCall:
         self._data_log = self._data_log or DataLog()
         return RecomputableCall(block, forward, args, kwargs, self._facts.tracker, self._data_log)
-
-    def _may_chunk(self, layer: Any, args: Any) -> bool:
-        if not self._choices.may_chunk or self._user_hook or [*map(type, args)] != [Tensor]:
-            return False
-        logits_bytes = args[0].shape[:-1].numel() * layer.out_features * max(args[0].itemsize, 4)
-        return not (self._store and self._store.can_skip_saving(0, _LOSS_TENSORS * logits_bytes))
 
     def _recomputed(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         writes, place, kept = self._copies.writes, len(self._needed), list[ManagedStorage]()
@@ -290,17 +289,6 @@ class Iteration:
             self._store.put_now(held)
         return held
 
-    def _lazy_logits(self, layer: nn.Module, hidden: Tensor, index: int) -> Tensor:
-        head = Head(layer, self._copies.on_device, hidden)
-        head.is_eager = self.calls[index] in self._choices.eager
-        head.on_result = partial(self._watch, self._pass, index)
-        logits = Logits.of(head, hidden)
-        head.on_result(logits)
-        self._heads.append((index, head, weakref.ref(logits), logits.numel()))
-        if self.profiler:
-            self.profiler.end_call(0)
-        return logits
-
     def _watch(self, of_pass: _Pass, index: int, *tensors: Tensor) -> None:
         for tensor in tensors:
             if type(tensor) in (Tensor, Logits) and tensor.grad_fn is not None:
@@ -309,8 +297,7 @@ class Iteration:
     def _reach(self, of_pass: _Pass, index: int, _: Any) -> None:
         if self.is_over:
             return
-        for place, head, _, _ in self._heads:
-            head.is_spent |= place == index and not _torch.keeps_graph()
+        self._heads.reached(index)
         is_first, self.reached = self.reached is None, self.calls[index][0]
         if is_first:
             if self.profiler:
@@ -333,29 +320,9 @@ class Iteration:
         self.is_over = True
         _torch.watch_data(self._saved, False)
         self._copies.expect([])
-        while self._heads:
-            if head := self._close_head(*self._heads.pop())():
-                store = self._store
-                head.outlive_the_step(store.copy_of if store else self._mover.copy_aside)
+        self._heads.close()
         self._mover.synchronize()
         self._on_end(self)
-
-    def _close_head(self, index: int, head: Head, logits: Any, elements: int) -> weakref.ref[Head]:
-        """The result is dead unless the caller still has logits."""
-        if self.profiler and not head.is_read:
-            weight, logits_bytes = head.weights[0], elements * head.dtype.itemsize
-            whole = _core.Head(
-                head.loss_bytes,
-                logits_bytes * head.is_widened,
-                logits_bytes * (logits() is not None),
-                weight.numel() * head.dtype.itemsize * (weight.dtype != head.dtype),
-                self._copies.tied_bytes(self.calls[index][0], weight),
-                head.eager_weight_bytes,
-                head.eager_row_bytes,
-                2 * elements * weight.shape[1],
-            )
-            self.profiler.chunked(index, whole)
-        return weakref.ref(head)
 
     @_torch.not_compiled(recursive=True)
     def _pack(self, tensor: Tensor) -> SavedTensor:
