@@ -3,7 +3,6 @@ import gc
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -35,22 +34,42 @@ def gpu(make_gpu):
     return make_gpu()
 
 
-_LIVE_BYTES: dict[object, int] = {}
+class _Collector:
+    """Frees what earlier tests have left, which would otherwise go at any moment of a later one.
+
+    What the imports have made is frozen, or each collection, vramgov's too, would be slow.
+    """
+
+    def __init__(self):
+        self._folder, self._modules = None, 0
+
+    def collect(self, folder):
+        if folder != self._folder:
+            gc.unfreeze()
+            self._folder, self._modules = folder, 0
+        attached = getattr(sys.modules.get("vramgov._memory.device"), "_attached", {})
+        for index, memory in attached.items():
+            if memory.usage().allocated_bytes:
+                device = sys.modules["torch"].device("cpu" if index is None else index)
+                sys.modules["vramgov._torch"].release_last_backward(device)
+        for _ in range(5):  # a finalizer may let go of another cycle
+            if not gc.collect():
+                break
+        if len(sys.modules) > self._modules + 20:
+            self._modules = len(sys.modules)
+            gc.freeze()
+
+
+_collector = _Collector()
 
 
 @pytest.fixture(autouse=True)
-def _no_garbage() -> None:
-    """Tensors that an earlier test has left in cycles would be freed at any moment of this one."""
-    memories = getattr(sys.modules.get("vramgov._memory.device"), "_attached", {}).values()
-    if any(
-        memory.usage().allocated_bytes > _LIVE_BYTES.get(memory, 0) + (1 << 20)
-        for memory in memories
-    ):
-        gc.collect()
-        if sys.modules["torch"].cuda.is_initialized():
-            time.sleep(0.05)  # until its autograd thread has let go of the last backward pass
-            gc.collect()
-    _LIVE_BYTES.update({memory: memory.usage().allocated_bytes for memory in memories})
+def _no_garbage(request) -> None:
+    _collector.collect(request.path.parent)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # a worker's exit must free the core's objects
 
 
 @pytest.fixture(autouse=True)

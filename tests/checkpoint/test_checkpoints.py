@@ -72,15 +72,18 @@ def assert_refused(folder, cause, **options):
 
 @pytest.fixture
 def slow_state(monkeypatch):
-    """The optimizer's state takes a while to copy."""
-    copy_into = tensor_file.TensorFile.copy_into
+    """The optimizer's state takes a while to copy, and longer while the result is locked."""
+    copy_into, held_back = tensor_file.TensorFile.copy_into, threading.Lock()
 
     def slowly(file, save):
         if any(name.startswith("state.") for name in file.tensors):
+            with held_back:
+                pass
             time.sleep(0.15)
         return copy_into(file, save)
 
     monkeypatch.setattr(tensor_file.TensorFile, "copy_into", slowly)
+    return held_back
 
 
 @needs_values
@@ -89,8 +92,9 @@ def test_a_slow_save_holds_one_step(tmp_path, slow_state, then):
     with Run(tmp_path) as run:
         run.step()
         expected = run.state()
-        run.gov.save()
-        assert steps_in(tmp_path) == []
+        with slow_state:
+            run.gov.save()
+            assert steps_in(tmp_path) == []
         if then == "steps":
             run.step()
         elif then == "writes":
@@ -105,9 +109,10 @@ def test_a_slow_save_holds_one_step(tmp_path, slow_state, then):
 def test_a_save_whose_state_is_written_meanwhile_is_made_again(tmp_path, slow_state, caplog):
     with Run(tmp_path) as run:
         run.step()
-        run.gov.save()
-        for state in run.optimizer.state.values():
-            state["exp_avg"].zero_()
+        with slow_state:
+            run.gov.save()
+            for state in run.optimizer.state.values():
+                state["exp_avg"].zero_()
         expected = run.state()
     assert "made again" in caplog.text
     with Run(tmp_path, seed=1) as run:
@@ -118,8 +123,8 @@ def test_ctrl_c_while_waiting_for_a_save_spoils_neither_it_nor_the_next(tmp_path
     with Run(tmp_path) as run:
         run.step()
         run.gov.save()
-        threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGINT)).start()
             run.gov.save()
             signal.pause()
         run.gov.save(wait=True)

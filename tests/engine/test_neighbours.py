@@ -6,7 +6,6 @@ memory/test_sensors_host.py has the host's sensor beside a real process.
 
 import contextlib
 import copy
-import gc
 import logging
 import threading
 import time
@@ -18,7 +17,7 @@ import vramgov
 from engine.test_budget import bytes_per_sample, loss_of, network, samples, step
 from support.memory_helpers import eventually
 from support.processes import also_on_both_allocators
-from support.training import DEVICE, assert_match, plain_step, sgd
+from support.training import DEVICE, assert_match, limited_bytes, plain_step, sgd
 from vramgov import _core, _memory
 from vramgov.chaos import Neighbour
 
@@ -42,7 +41,6 @@ class ScriptedNeighbour:
 @pytest.fixture
 def shared(monkeypatch):
     """A model, a batch, a policy that leaves room for all of it, and a neighbour."""
-    gc.collect()
     model = network()
     x, each = samples(8), bytes_per_sample(model)
     memory = _memory.attach(torch.device(DEVICE))
@@ -53,7 +51,7 @@ def shared(monkeypatch):
             neighbour = ScriptedNeighbour()
             monkeypatch.setattr(memory, "supply", neighbour.supply)
         memory.release_cache()
-        keep_free = int(memory.supply().now_bytes - memory.usage().reserved_bytes - 10 * each)
+        keep_free = int(memory.supply().now_bytes - limited_bytes() - 10 * each)
         yield model, x, keep_free, lambda left: neighbour.hold(int((10 - left) * each))
 
 

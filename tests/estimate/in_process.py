@@ -41,7 +41,7 @@ class Estimator:
 
 
 def fresh(room_bytes=PLENTY):
-    _torch.release_last_backward()
+    _torch.release_last_backward(torch.device("cuda"))
     gc.collect()
     _torch.free_cublas_workspaces()
     torch.cuda.empty_cache()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support.processes import also_on_both_allocators
-from support.training import DEVICE, HAS_VALUES
+from support.training import DEVICE, HAS_VALUES, limited_bytes
 from vramgov import _core, _memory
 from vramgov._memory.limit import Limit
 from vramgov._savings.host_budget import HostBudget, read_host_budget
@@ -35,8 +35,7 @@ def in_use_bytes(memory):
     gc.collect()
     memory.release_cache()
     memory.restart_peak()
-    usage = memory.usage()
-    return usage.allocated_bytes if torch.device(DEVICE).type == "cpu" else usage.reserved_bytes
+    return limited_bytes()
 
 
 def block(size_mib, value=0):

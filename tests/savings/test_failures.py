@@ -14,6 +14,7 @@ from support import savings_models as models
 from support.processes import also_on_card
 from support.savings_models import MIB, Block, FailsOnce, forcing, held_bytes, stack, train, wrapped
 from support.training import DEVICE, assert_match, gradients, on_device, sgd
+from support.unseen import Unseen
 from vramgov import _torch
 from vramgov._core import Home, Keeping
 
@@ -138,6 +139,26 @@ def test_each_attempt_with_savings_starts_from_the_same_memory(block, op):
     finally:
         gc.enable()
     assert len(failing.starts) >= 3 and max(failing.starts) < failing.starts[0] + MIB
+
+
+@pytest.mark.parametrize("savings", [False, True])
+def test_a_failed_backward_pass_leaves_no_gradient_in_autograds_queue(savings):
+    """The gradient of the sine is ready, and waits, when the other branch fails."""
+    model, batch, _ = stack(samples=2048)
+    model, batch, starts = model[:4].to(DEVICE), on_device(batch), Unseen()
+
+    def loss_of(batch):
+        if type(batch["x"]) is torch.Tensor:
+            starts.append(held_bytes())
+        hidden = model(batch["x"])
+        return (hidden.sin() * hidden.tanh()).mean()
+
+    budget = "min" if savings else None
+    with vramgov.Governor(model, sgd(model), budget=budget, split="never") as governor:
+        with FailsOnce(torch.ops.aten.tanh_backward.default):
+            governor.step(batch, loss_of)
+    first, second, *_ = starts
+    assert second < first + MIB // 2
 
 
 @pytest.mark.parametrize("keeping", [Keeping.selective, Keeping.recompute, Keeping.offload])

@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import time
 import weakref
 
 import pytest
@@ -26,6 +25,7 @@ from support.savings_models import (
     wrapped,
 )
 from support.training import DEVICE, assert_match, at_most, cpu_only, needs_values
+from vramgov import _torch
 from vramgov._core import Home, Keeping
 from vramgov._savings.executor import executor_of
 
@@ -138,8 +138,8 @@ def test_torch_is_as_it_was_once_a_model_is_unwrapped_or_dropped():
     assert not any(patches())
     train(vramgov.wrap(model, rest[0], compact=True), *rest, steps=1)
     del model, rest
-    # A card's autograd thread lets go of the last backward pass only when it next runs.
-    assert any(time.sleep(0.02) or not any(patches()) for _ in range(50))
+    _torch.release_last_backward(torch.device(DEVICE))
+    assert not any(patches())
 
 
 def test_weights_of_eight_bits_are_streamed():

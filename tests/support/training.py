@@ -86,6 +86,12 @@ def held_bytes():
     return memory.usage().allocated_bytes + memory.supply().overhead_bytes
 
 
+def limited_bytes():
+    """What a limit counts now. On the CPU that is not the holes between earlier tests' tensors."""
+    usage = _memory.attach(torch.device(DEVICE)).usage()
+    return usage.allocated_bytes if DEVICE == "cpu" else usage.reserved_bytes
+
+
 def mlp(*widths, dtype=torch.float64):
     layers = []
     for inputs, outputs in itertools.pairwise(widths):

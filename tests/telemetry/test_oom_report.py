@@ -12,7 +12,7 @@ from support.memory_helpers import neighbour
 from support.processes import (
     also_on_card,
 )
-from support.training import DEVICE, held_bytes, sgd
+from support.training import DEVICE, held_bytes, limited_bytes, sgd
 from vramgov._telemetry.oom_report.uncaught import report_on
 from vramgov._telemetry.oom_report.wording import format_report
 
@@ -87,7 +87,7 @@ def test_a_plain_loops_failure_is_placed(phase):
     memory = vramgov._memory.attach(torch.device(DEVICE))
     model(inputs[:1])  # which gives cuBLAS its workspace
     memory.release_cache()
-    held = memory.usage().reserved_bytes + memory.supply().overhead_bytes
+    held = limited_bytes() + memory.supply().overhead_bytes
     with vramgov.limit(held + room, device=DEVICE):
         try:
             model(inputs).sum().backward()

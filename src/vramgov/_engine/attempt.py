@@ -108,6 +108,7 @@ class Attempt:
 
     def undo(self) -> None:
         self._made = None
+        _torch.release_last_backward(self._runtime.device)
         self._parallel.abandon()
         self._runtime.savings.discard_attempt()
         if self._trains:

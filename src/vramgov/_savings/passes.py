@@ -64,6 +64,8 @@ class Passes:
             if owner:
                 owner.after_backward()
             return
+        if is_out_of_memory(error, refused=True):
+            _torch.release_last_backward(self._mover.device)
         block = iteration.reached if iteration else None
         if not self._running:  # or it is a backward pass within this model's forward pass
             self._in_block = False

@@ -62,14 +62,6 @@ def current_raw_stream(index: int) -> int:
     return int(torch._C._cuda_getCurrentRawStream(index))
 
 
-def release_last_backward() -> None:
-    """The GPU's autograd thread drops a backward pass only after its caller has gone on, and the
-    pass's callbacks hold a whole model under FSDP2. A second pass, of no memory, waits for that."""
-    with torch.enable_grad():
-        empty = torch.empty(0, device="cuda", requires_grad=True)
-        torch.autograd.grad(empty.neg(), empty, empty.detach())
-
-
 def extend_out_of_memory_errors(extend: Callable[[str], str]) -> Patch:
     """While the patch is held, the message of each `torch.OutOfMemoryError` goes through this."""
 

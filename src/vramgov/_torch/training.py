@@ -1,13 +1,15 @@
 """Autograd and optimizers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+from .modes import unobserved
 
 _HOOKS, _LATE_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
@@ -71,6 +73,22 @@ def weighted_backward(loss: Tensor, weight: float | Tensor, with_threads: bool) 
             )
     finally:
         torch._C._set_multithreading_enabled(had_threads)
+
+
+def release_last_backward(device: torch.device) -> None:
+    """Frees what autograd still holds of passes that have returned or raised.
+
+    A failed pass leaves its ready tasks, with their gradients, in this thread's queue until the
+    next pass. And a GPU's thread drops a pass only after the caller has gone on. So passes of no
+    memory go through both queues. The first on a GPU may overtake the tasks that wait there.
+    """
+    run = torch.autograd.Variable._execution_engine.run_backward
+    places = [torch.device("cpu"), device, device] if device.type == "cuda" else [device]
+    # After a device fault this fails too, and the fault's own error says more.
+    with suppress(RuntimeError), outside_transforms(), torch.inference_mode(False), unobserved():
+        for place in places:
+            empty = (torch.empty(0, device=place, requires_grad=True),)
+            run(empty, empty, False, False, empty, allow_unreachable=True, accumulate_grad=False)
 
 
 def backward_pass_id() -> int:

@@ -98,7 +98,7 @@ class ModelEstimator:
     def _run(self, job: JobOptions, is_asked: bool) -> _core.Answer:
         self._host.take_back(is_unchanged=self._steps == 1)
         if job.parallel:
-            _torch.release_last_backward()
+            _torch.release_last_backward(torch.device("cuda"))  # FSDP2's callbacks hold the model
         gc.collect()
         _torch.free_cublas_workspaces()
         torch.cuda.empty_cache()
