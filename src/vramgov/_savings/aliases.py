@@ -7,6 +7,7 @@ on showing the weight. So they move with it, or it stays.
 import gc
 import weakref
 from collections import defaultdict
+from collections.abc import Container
 
 import torch
 from torch import Tensor
@@ -18,8 +19,9 @@ from .._torch.layout import Layout, byte_span, layout_of
 class Aliases:
     """For one series of moves. It searches Python's objects once, if some storage is shared."""
 
-    def __init__(self, on_gpu: bool) -> None:
-        self._on_gpu = on_gpu
+    def __init__(self, on_gpu: bool, unexported: Container[Tensor]) -> None:
+        """No numpy array stands behind the aliases that are `unexported`."""
+        self._on_gpu, self._unexported = on_gpu, unexported
         self._by_storage: dict[int, list[weakref.ref[Tensor]]] | None = None
 
     def of(self, tensor: Tensor) -> list[Tensor]:
@@ -48,6 +50,7 @@ class Aliases:
         with _torch.unobserved():
             # numpy makes a storage fixed in size, and an array cannot be pointed elsewhere.
             may_be_exported = tensor.is_cpu and not tensor.untyped_storage().resizable()
+            may_be_exported &= not all(alias in self._unexported for alias in aliases)
             start, end = byte_span(tensor)
             return (
                 end - start == tensor.nbytes
@@ -69,7 +72,8 @@ class Aliases:
         with _torch.unobserved():
             shift_bytes = byte_span(copy)[0] - byte_span(tensor)[0] if aliases else 0
             for alias in aliases:
-                if alias.is_cpu and self._on_gpu:  # an array may still point into the old memory
+                # An array may still point into the old memory.
+                if alias.is_cpu and self._on_gpu and alias not in self._unexported:
                     weakref.finalize(alias, id, alias.untyped_storage()).atexit = False
                 shape, stride, _, dtype = layout_of(alias)
                 offset = (byte_span(alias)[0] + shift_bytes) // alias.itemsize

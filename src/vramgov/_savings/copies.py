@@ -37,9 +37,13 @@ class WeightCopies:
         self._expected: list[ManagedStorage | None] = []
         self._order: list[Tensor] = []  # in which this forward pass has used the weights
 
+    @property
+    def is_serving(self) -> bool:
+        """A model that checkpoints itself runs parts of its blocks again in the backward pass."""
+        return self.users > 0 or _torch.in_backward()
+
     def substitute(self, parameter: Any) -> Any:
-        # A model that checkpoints itself runs parts of its blocks again in the backward pass.
-        return self.on_device(parameter) if self.users or _torch.in_backward() else parameter
+        return self.on_device(parameter) if self.is_serving else parameter
 
     def on_device(self, parameter: Any) -> Any:
         group = self._weights.group_of.get(parameter)

@@ -14,7 +14,7 @@ from .._torch.layout import layout_of
 from .copies import WeightCopies
 from .profiling_store import ProfilingStore
 from .recompute import RecomputableCall, as_it_is
-from .saved import SavedTensor
+from .saved import SavedParts, SavedTensor
 from .storage import LEAST_MOVED_BYTES, ManagedStorage
 
 
@@ -72,7 +72,7 @@ class DroppedActivations:
         expected = iter(self._packed)
 
         def pack(tensor: Tensor) -> None:
-            if tensor.is_nested:
+            if tensor.is_nested or (type(tensor) is not Tensor and SavedParts.of(tensor, pack)):
                 return
             saved = next(expected, None)
             if saved is None or (saved.shape, saved.dtype) != (tensor.shape, tensor.dtype):

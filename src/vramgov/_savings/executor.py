@@ -21,6 +21,7 @@ from .copies import WeightCopies
 from .forward import ForwardInterceptor
 from .host_budget import HostBudget
 from .iteration import BlockCall, BlockChoices, BlockFacts, Iteration
+from .lending import Lender, LendingForward
 from .logits import output_layers
 from .mover import Mover, host_copy_patches
 from .passes import Owner, Passes
@@ -104,6 +105,10 @@ class PlanExecutor:
         return self.profile.calls if self.profile else []
 
     def install(self) -> None:
+        lender = Lender(self.weights, self._copies)
+        for layer in self.weights.parts:  # beneath any interceptor
+            layer.module.forward = lending = LendingForward(lender, layer)
+            self._installed.callback(lending.retire)
         blocks = self.passes.blocks
         inner = {module for block in blocks for module in block.modules() if module is not block}
         for module in self.model.modules():
@@ -111,11 +116,11 @@ class PlanExecutor:
                 self._patched.append(module)
                 # Under a second name too, since a framework may wrap `forward` in turn.
                 module.forward = vars(module)[_MARK] = ForwardInterceptor(self, module)
-            table = _torch.tensor_tables(module)[0]
-            groups = (self.weights.group_of.get(weight) for weight in table.values())
+            groups = (self.weights.group_of.get(weight) for weight in self.weights.own(module))
             if any(group is not None and group.is_movable for group in groups):
+                table = _torch.tensor_tables(module)[0]
                 _torch.set_parameter_table(
-                    module, ParameterTable(table, self._copies.substitute, self.device)
+                    module, ParameterTable(table, lender.substitute, self.device)
                 )
         self.slicer.install(self.weights, self.steps_in_slices, self._prepare_step)
         self._installed.enter_context(closing(HostBudget(self.device)))
@@ -149,7 +154,7 @@ class PlanExecutor:
         self._installed.close()
 
     def knows_every_parameter(self) -> bool:
-        return self.weights.group_of.keys() == {*self.model.parameters()}
+        return self.weights.parameters == {*self.model.parameters()}
 
     def is_covered_by(self, profile: Profile) -> bool:
         """False once the model has changed in a way that no plan from `profile` allows for."""

@@ -17,28 +17,17 @@ _CANNOT_TRACE = (
 )
 
 
-class ForwardInterceptor:
+class ForwardWrapper:
     """It has the signature of the method, and a copy of the module gets the method itself."""
 
-    def __init__(self, executor: Any, module: nn.Module) -> None:
-        self.executor, self._module, self._forward = executor, module, module.forward
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._forward = module, module.forward
         self._own = vars(module).get("forward")
         self._is_retired = False
         functools.update_wrapper(self, self._forward, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_retired:
-            return self._forward(*args, **kwargs)
-        call = self.executor.passes.call
-        if torch.compiler.is_dynamo_compiling():
-            if torch.compiler.is_exporting():
-                _torch.break_graph(_CANNOT_COMPILE)
-            call = torch.compiler.disable(call)
-        elif _torch.is_exported_or_traced():
-            if self.executor.mover.on_gpu and self.executor.has_weights_away:
-                raise InvalidInput(_CANNOT_TRACE)
-            return self._forward(*args, **kwargs)
-        return call(self._module, self._forward, args, kwargs)
+        return self._forward(*args, **kwargs)
 
     @property
     def __code__(self) -> CodeType:
@@ -54,6 +43,26 @@ class ForwardInterceptor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _plain_forward, (self._module, self._own)
+
+
+class ForwardInterceptor(ForwardWrapper):
+    def __init__(self, executor: Any, module: nn.Module) -> None:
+        super().__init__(module)
+        self.executor = executor
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_retired:
+            return self._forward(*args, **kwargs)
+        call = self.executor.passes.call
+        if torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_exporting():
+                _torch.break_graph(_CANNOT_COMPILE)
+            call = torch.compiler.disable(call)
+        elif _torch.is_exported_or_traced():
+            if self.executor.mover.on_gpu and self.executor.has_weights_away:
+                raise InvalidInput(_CANNOT_TRACE)
+            return self._forward(*args, **kwargs)
+        return call(self._module, self._forward, args, kwargs)
 
 
 def _plain_forward(module: nn.Module, own: Any) -> Any:

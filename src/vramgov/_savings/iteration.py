@@ -24,7 +24,7 @@ from .logits import Logits
 from .operands import DataLog, Operands
 from .profiling_store import ProfilingStore
 from .recompute import KnownBehaviour, NotRepeatable, RecomputableCall, try_recomputing
-from .saved import SavedTensor, SavedTensors
+from .saved import SavedParts, SavedTensor, SavedTensors
 from .storage import ManagedStorage, can_move, is_plain
 
 BlockCall = tuple[nn.Module, int]  # a block, and how often it has been called before
@@ -325,7 +325,9 @@ class Iteration:
         self._on_end(self)
 
     @_torch.not_compiled(recursive=True)
-    def _pack(self, tensor: Tensor) -> SavedTensor:
+    def _pack(self, tensor: Tensor) -> SavedTensor | SavedParts:
+        if type(tensor) is not Tensor and (parts := SavedParts.of(tensor, self._pack)):
+            return parts
         self._queue.flush()
         held, is_new = self._hold(tensor) if can_move(tensor, self._mover.device) else (None, False)
         if self.profiler and not tensor.is_nested:
@@ -361,7 +363,9 @@ class Iteration:
         return held, is_new
 
     @_torch.not_compiled(recursive=True)
-    def _unpack(self, saved: SavedTensor) -> Tensor:
+    def _unpack(self, saved: SavedTensor | SavedParts) -> Any:
+        if isinstance(saved, SavedParts):
+            return saved.unpack(self._unpack)
         tensor = saved.unpack()
         if not (held := saved.held):
             return tensor

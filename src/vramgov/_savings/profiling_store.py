@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from .. import _core, _torch
 from .._memory import Memory
 from . import eviction
-from .aliases import Aliases
 from .mover import Mover
 from .peak_meter import PeakMeter
 from .sizes import Sizes
@@ -181,7 +180,7 @@ class ProfilingStore:
             and home is not _core.Home.device
             and self._can_leave(group, is_urgent)
         ]
-        aliases = Aliases(self._mover.on_gpu)
+        aliases = self._weights.aliases()
         leaving = [group for group in leaving if self._weights.can_leave(group, aliases)]
         current = [held for held in self._weight_copies if not held.is_stale]
         for group in leaving[len(leaving) // 2 :]:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core import Error
 from .._torch.layout import layout_of
-from .storage import ManagedStorage, is_plain
+from .parts import take_apart
+from .storage import ManagedStorage, is_plain, is_weight_copy
 
 
 class SavedTensor:
@@ -80,6 +81,23 @@ class SavedTensor:
 
     def discard(self) -> None:
         self.held = self._alias = self._replacement = self._recompute = self._source = None
+
+
+class SavedParts:
+    """A value whose copies of weights have gone through a saved-tensor hook."""
+
+    def __init__(self, packed: list[Any], build: Callable[[list[Tensor]], Any]) -> None:
+        self._packed, self._build = packed, build
+
+    @staticmethod
+    def of(value: Any, pack: Callable[[Tensor], Any]) -> "SavedParts | None":
+        copies, build = take_apart(value, is_weight_copy)
+        with _torch.unobserved():
+            plain = [*map(Tensor.detach, copies)]
+        return SavedParts([*map(pack, plain)], build) if copies else None
+
+    def unpack(self, unpack: Callable[[Any], Tensor]) -> Any:
+        return self._build([*map(unpack, self._packed)])
 
 
 def modified_in_place() -> RuntimeError:

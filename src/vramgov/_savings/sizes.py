@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from .. import _compact, _core, _torch
 from .._memory import Memory
 from .mover import Mover
+from .parts import parts_of
 from .slices import Slicer
 from .weights import Weights
 
@@ -119,9 +120,13 @@ class Sizes:
     def floor(self, model: nn.Module, situation: _core.Situation) -> tuple[int, str]:
         """Whatever the batch, and what sets it."""
         names, parameters = [], []
-        for name, weight in model.named_parameters():
-            names.append(f"{name} and its gradient")
-            parameters.append(self._group([weight], self._weights.group_of[weight].is_movable))
+        name_of = {
+            part: name for name, weight in model.named_parameters() for part in parts_of(weight)
+        }
+        for weight, group in self._weights.group_of.items():
+            name = name_of.get(weight, "some quantisation state")
+            names.append(name + " and its gradient" * weight.requires_grad)
+            parameters.append(self._group([weight], group.is_movable))
         floor = _core.floor_of(parameters, situation)
         cause = names[floor.parameter] if floor.parameter >= 0 else "the optimizer's step"
         hint = " (with one of torch's optimizers, weights need not)" * (not self._slicer.can_slice)
@@ -141,7 +146,7 @@ class Sizes:
         )
         return sum(self._state_bytes(weight) for weight in new if weights.is_away(weight) == away)
 
-    def _group(self, parameters: list[nn.Parameter], is_movable: bool) -> _core.Group:
+    def _group(self, parameters: list[Tensor], is_movable: bool) -> _core.Group:
         trained = [weight for weight in parameters if weight.requires_grad]
         return _core.Group(
             sum(weight.nbytes for weight in parameters),

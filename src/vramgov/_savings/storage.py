@@ -244,11 +244,17 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and _torch.has_storage(tensor)
 
 
+def is_weight_copy(tensor: Tensor) -> bool:
+    """Or a view of one."""
+    held = ManagedStorage.of(tensor.untyped_storage()) if _torch.is_plain(tensor) else None
+    return held is not None and held.source is not None
+
+
 def can_move(tensor: Tensor, device: torch.device) -> bool:
     return (
         is_plain(tensor)
         and tensor.device == device
         and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
-        and not isinstance(_torch.base(tensor), nn.Parameter)
+        and (not isinstance(_torch.base(tensor), nn.Parameter) or is_weight_copy(tensor))
         and tensor.untyped_storage().nbytes() >= LEAST_MOVED_BYTES
     )

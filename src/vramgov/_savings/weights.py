@@ -16,18 +16,20 @@ from torch.optim import Optimizer
 
 from .. import _signals, _torch
 from .._core import Home, InvalidInput
+from .._state import treat_as_parameters
 from .aliases import Aliases
 from .mover import Mover
+from .parts import CompositeLayer, composite_layers
 from .storage import LEAST_MOVED_BYTES
 
 
 @dataclass(eq=False)
 class WeightGroup:
-    """The large parameters of one block."""
+    """The large parameters of one block, and the large parts of its composite weights."""
 
     index: int
     block: nn.Module | None  # none for all the rest, which stays on the device
-    parameters: list[nn.Parameter] = field(default_factory=list)
+    parameters: list[Tensor] = field(default_factory=list)
     home: Home = Home.device
     may_move: bool = False  # false once a forward pass has written to it
     is_aliased: bool = False  # by something that could not follow it
@@ -59,43 +61,72 @@ class Weights:
         self.moves = self._reunited_at = 0
         self.groups = [WeightGroup(0, None)]
         self.group_of: dict[Tensor, WeightGroup] = {}
-        self.first = next(model.parameters(), None)
-        stay = {
-            weight
-            for module in model.modules()
-            if _must_stay(module)
-            for weight in module.parameters()
-        }
+        layers = composite_layers(model)
+        self.composite = {weight: layer for layer in layers for weight in layer.weights}
+        for weight in self.composite:
+            if weight.device != mover.device:
+                weight.to(weight.device)  # some are quantised by their first move
+        #: All parts of composite weights, also those that are small or aliases.
+        self.own_tensors = {tensor for layer in layers for tensor in layer.tensors()}
+        self.parts = {layer: _large_parts(layer) for layer in layers}
+        self._parts_in = {layer.module: parts for layer, parts in self.parts.items()}
+        treat_as_parameters(part for parts in self.parts.values() for part in parts)
+        self.parameters = {*model.parameters()}
+        self.first = next(iter(self.held_by(model)), None)
         self.first_owner: dict[Tensor, nn.Module] = {
             weight: block for block in reversed(blocks) for weight in block.parameters()
         }
-        for module in model.modules():
-            if _names_data(module):  # it may keep what it gets
-                near = [module, *module.children()]
-                stay.update(weight for each in near for weight in each.parameters(recurse=False))
-        # A forward pass would find a view of an offloaded weight in host memory.
-        viewed = {
-            _torch.storage_id(tensor)
-            for tensor in reachable
-            if type(tensor) is Tensor and _torch.has_storage(tensor)
-        }
-        plain = [*filter(_is_plain, model.parameters())]
-        users = Counter(map(_torch.storage_id, plain))  # weights may be tied through `.data`
-        viewed.update(storage for storage, count in users.items() if count > 1)
-        stay.update(weight for weight in plain if _torch.storage_id(weight) in viewed)
+        stay = self._find_staying(model, reachable)
         for block in blocks:
             group = WeightGroup(len(self.groups), block, may_move=True)
-            for weight in block.parameters():
-                is_free = weight not in self.group_of and weight not in stay and _is_plain(weight)
+            for weight in self.held_by(block):
+                is_free = weight not in self.group_of and weight not in stay
                 if is_free and (not weight.requires_grad or can_step(weight)):
                     self._add(weight, group)
             if group.parameters:
                 self.groups.append(group)
-        for weight in model.parameters():
+        for weight in self.held_by(model):
             if weight not in self.group_of:
                 self._add(weight, self.groups[0])
 
-    def _add(self, parameter: nn.Parameter, group: WeightGroup) -> None:
+    def held_by(self, module: nn.Module) -> list[Tensor]:
+        """Its parameters, with the large parts of a composite one in its place."""
+        return [*dict.fromkeys(tensor for each in module.modules() for tensor in self.own(each))]
+
+    def own(self, module: nn.Module) -> list[Tensor]:
+        """Likewise, without its children's."""
+        weights = (weight for weight in module.parameters(False) if weight not in self.composite)
+        return [*self._parts_in.get(module, ()), *weights]
+
+    def _find_staying(self, model: nn.Module, reachable: list[Tensor]) -> set[Tensor]:
+        stay: set[Tensor] = set()
+        for module in model.modules():
+            if _must_stay(module):
+                stay.update(self.held_by(module))
+            if _names_data(module):  # it may keep what it gets
+                near = (
+                    weight for each in (module, *module.children()) for weight in self.own(each)
+                )
+                stay.update(weight for weight in near if weight not in self.own_tensors)
+        # A forward pass would find a view of an offloaded weight in host memory.
+        viewed = {
+            _torch.storage_id(tensor)
+            for tensor in reachable
+            if type(tensor) is Tensor
+            and _torch.has_storage(tensor)
+            and tensor not in self.own_tensors
+        }
+        large = []
+        for weight in self.held_by(model):
+            if (type(weight) is nn.Parameter or weight in self.own_tensors) and _is_large(weight):
+                large.append(weight)
+            else:
+                stay.add(weight)
+        users = Counter(map(_torch.storage_id, large))  # weights may be tied through `.data`
+        viewed.update(storage for storage, count in users.items() if count > 1)
+        return stay | {weight for weight in large if _torch.storage_id(weight) in viewed}
+
+    def _add(self, parameter: Tensor, group: WeightGroup) -> None:
         group.parameters.append(parameter)
         self.group_of[parameter] = group
 
@@ -131,6 +162,9 @@ class Weights:
             if tensor.layout is torch.strided and tensor.device == device and not is_lower(tensor)
         )
 
+    def aliases(self) -> Aliases:
+        return Aliases(self._mover.on_gpu, self.own_tensors)
+
     def can_leave(self, group: WeightGroup, aliases: Aliases) -> bool:
         """Notes whether some alias keeps it on the device."""
         if group.may_move and group.home is Home.device:
@@ -140,13 +174,13 @@ class Weights:
         return group.is_movable
 
     def check_aliases(self) -> None:
-        aliases = Aliases(self._mover.on_gpu)
+        aliases = self.aliases()
         for group in self.groups:
             self.can_leave(group, aliases)
 
     def settle(self, homes: list[Home]) -> None:
         """What leaves goes first, to make room, unless host memory needs room first."""
-        aliases = Aliases(self._mover.on_gpu)
+        aliases = self.aliases()
         moves = [
             (group, home)
             for group, home in zip(self.groups, homes, strict=True)
@@ -174,17 +208,23 @@ class Weights:
 
     def adopt_away(self) -> None:
         """Notes the groups that another executor has left offloaded."""
-        aliases = Aliases(self._mover.on_gpu)
+        aliases = self.aliases()
         for group in self.groups:
             if group.is_movable and all(map(self._mover.is_in_tier, group.parameters)):
                 self.move_group(group, Home.streamed, aliases)
 
     def bring_the_rest(self) -> None:
         """To the device, where a group that is not offloaded belongs."""
-        aliases = Aliases(self._mover.on_gpu)
+        aliases = self.aliases()
         for group in self.groups:
             if group.home is Home.device:
                 self.move_group(group, Home.device, aliases)
+        large = {*map(_torch.memory_id, self.group_of)}
+        for tensor in self.own_tensors:
+            if tensor.device != self._mover.device and _torch.memory_id(tensor) not in large:
+                self._move(tensor, False, aliases)
+        for weight in filter(_torch.is_wrapper, self.composite):
+            _torch.set_wrapper_device(weight, self._mover.device)
 
     def reunite_gradients(self) -> None:
         """A graph from before a parameter has moved leaves its gradient in the old place."""
@@ -210,7 +250,7 @@ class Weights:
             if group.home is not Home.device and not all(
                 map(self._mover.is_lower, group.parameters)
             ):
-                aliases = Aliases(self._mover.on_gpu)
+                aliases = self.aliases()
                 group.is_aliased = not all(map(aliases.can_follow, group.parameters))
                 self.move_group(group, Home.device if group.is_aliased else group.home, aliases)
 
@@ -230,6 +270,7 @@ class Weights:
         for tensor in self._moving(parameter):
             # From another device, it leaves its aliases behind as it would in `model.to()`.
             is_ours = tensor.device == mover.device or mover.is_in_tier(tensor)
+            is_ours |= tensor in self.own_tensors
             # On the CPU an offloaded tensor can be used where it is.
             if is_ours and not (mover.on_gpu or aliases.can_follow(tensor)):
                 continue
@@ -273,10 +314,18 @@ def _names_data(module: nn.Module) -> bool:
     return code is not None and "data" in code.co_names
 
 
-def _is_plain(parameter: nn.Parameter) -> bool:
+def _is_large(tensor: Tensor) -> bool:
+    """And alone in its storage."""
     return (
-        type(parameter) is nn.Parameter
-        and parameter.layout is torch.strided
-        and parameter.nbytes >= LEAST_MOVED_BYTES
-        and parameter.untyped_storage().nbytes() == parameter.nbytes
+        tensor.layout is torch.strided
+        and tensor.nbytes >= LEAST_MOVED_BYTES
+        and tensor.untyped_storage().nbytes() == tensor.nbytes
     )
+
+
+def _large_parts(layer: CompositeLayer) -> list[Tensor]:
+    """One tensor for each storage."""
+    by_storage: dict[int, Tensor] = {}
+    for tensor in filter(_is_large, layer.tensors()):
+        by_storage.setdefault(_torch.storage_id(tensor), tensor)
+    return [*by_storage.values()]

@@ -61,11 +61,17 @@ class WeightWrites:
         copy.__dict__ = vars(parameter)  # for code that keeps attributes on a weight
         self._tracked.append(_Tracked(parameter, copy, _torch.version(copy), copy, lambda: None))
 
+    def stands_for(self, parameter: Tensor, alias: Tensor) -> None:
+        """`alias` is another tensor for its copy."""
+        if parameter in self._weights.group_of:
+            self._source_of[alias] = parameter
+
     def get_data(self, tensor: Tensor) -> Tensor | None:
         parameter = self._parameter_behind(tensor)
         if parameter is None:
             return None
-        self._foresee(parameter)
+        if parameter not in self._weights.own_tensors:  # which only so lose their subclass
+            self._foresee(parameter)
         if tensor is parameter:
             tensor = self._copy_of(parameter)
         alias, values = _torch.data_of(tensor), None

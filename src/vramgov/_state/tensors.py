@@ -1,11 +1,13 @@
 """Copies of tensors' values, made in advance or just before the first write."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch, dryrun
 from .._core import Walk
@@ -14,6 +16,12 @@ from .._core import Walk
 SMALL_BYTES = 1 << 20
 # Of one that requires a gradient, such as a running total of losses.
 _SMALL_ACTIVATION_BYTES = 4 << 10
+_like_parameters: Any = WeakIdKeyDictionary()
+
+
+def treat_as_parameters(tensors: Iterable[Tensor]) -> None:
+    """They are not copied in advance, however small: a weight's scales, for instance."""
+    _like_parameters.update(dict.fromkeys(tensors))
 
 
 class _JoinedCopy:
@@ -91,7 +99,8 @@ class TensorCopies:
             if tensor.requires_grad:
                 most_bytes = _SMALL_ACTIVATION_BYTES
                 self.computed += [tensor] * (not tensor.is_leaf)
-            if _torch.is_dense(tensor) and 0 < tensor.nbytes <= most_bytes:
+            is_small = _torch.is_dense(tensor) and 0 < tensor.nbytes <= most_bytes
+            if is_small and tensor not in _like_parameters:
                 small.append(tensor)
             elif self._written_before and self._place(index) in self._written_before:
                 self._copy(tensor)

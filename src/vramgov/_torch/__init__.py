@@ -15,6 +15,7 @@ from .ranks import *  # noqa: F403
 from .settings import *  # noqa: F403
 from .sharding import *  # noqa: F403
 from .state import *  # noqa: F403
+from .subclasses import *  # noqa: F403
 from .tensors import *  # noqa: F403
 from .thread_state import *  # noqa: F403
 from .training import *  # noqa: F403

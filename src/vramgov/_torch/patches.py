@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import _MultiDeviceReplicator
 
+from .state import is_same_memory
 from .tensors import DATA_DESCRIPTOR, assign_data, data_listeners, data_of
 from .thread_state import ThreadState
 from .training import saved_tensor_hooks
@@ -231,6 +232,8 @@ class _WatchedData:
         return alias
 
     def __set__(self, tensor: Tensor, value: Tensor) -> None:
+        if is_same_memory(tensor, value):  # which changes nothing
+            return
         for listener in data_listeners or ():
             listener.before_assignment(tensor)
         watchers = _watchers_here() if _data_watchers and torch.is_tensor(value) else ()

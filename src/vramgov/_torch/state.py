@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from .modes import function_modes
+from .modes import function_modes, without_function_modes
 from .tensors import assign_data, data_listeners, data_of, has_storage, storage_address
 
 VERSION_FIELD = "_version"
@@ -208,6 +208,14 @@ class DataAliases(DataListener):
         for tensor in [*self.assigned()]:
             assign_data(tensor, self._aliases[id(tensor)][1])
         self._assigned.clear()
+
+
+def is_same_memory(tensor: Tensor, other: Any) -> bool:
+    if not isinstance(other, Tensor):
+        return False
+    with without_function_modes():
+        are_plain = all(is_plain(t) and not (t.is_conj() or t.is_neg()) for t in (tensor, other))
+        return are_plain and _is_alias(tensor, other)
 
 
 def _is_alias(tensor: Tensor, alias: Tensor) -> bool:
