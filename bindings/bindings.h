@@ -15,6 +15,7 @@ void bind_store(nb::module_& module);
 void bind_control(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_split(nb::module_& module);
+void bind_tiling(nb::module_& module);
 void bind_trimming(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_transfer(nb::module_& module);

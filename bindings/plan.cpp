@@ -26,6 +26,8 @@ void bind_profiler(nb::module_& module) {
       .def("end_call", &Profiler::end_call)
       .def("set_recompute_cost", &Profiler::set_recompute_cost)
       .def("cannot_recompute", &Profiler::cannot_recompute)
+      .def("can_remake_input", &Profiler::can_remake_input)
+      .def("tiled", &Profiler::tiled)
       .def("chunked", &Profiler::chunked)
       .def("retains_graph", &Profiler::retains_graph)
       .def("must_stay", &Profiler::must_stay)
@@ -51,6 +53,7 @@ void bind_profiler(nb::module_& module) {
       .def("keeps", &ProfilingPolicy::keeps)
       .def("is_ample", &ProfilingPolicy::is_ample)
       .def("is_crowded", &ProfilingPolicy::is_crowded)
+      .def("remakes_input", &ProfilingPolicy::remakes_input)
       .def("foresee_lack", &ProfilingPolicy::foresee_lack)
       .def("recomputes", &ProfilingPolicy::recomputes);
 }
@@ -61,7 +64,8 @@ void bind_planner(nb::module_& module) {
       .value("selective", Keeping::kSelective)
       .value("recompute", Keeping::kRecompute)
       .value("recompute_from_lower", Keeping::kRecomputeFromLower)
-      .value("offload", Keeping::kOffload);
+      .value("offload", Keeping::kOffload)
+      .value("recompute_from_earlier", Keeping::kRecomputeFromEarlier);
   nb::enum_<Home>(module, "Home")
       .value("device", Home::kDevice)
       .value("lower", Home::kLower)
@@ -97,6 +101,7 @@ void bind_planner(nb::module_& module) {
       .def_ro("added_seconds", &plan::Plan::added_seconds)
       .def_ro("keeping_costs", &plan::Plan::keeping_costs)
       .def_ro("chunking_costs", &plan::Plan::chunking_costs)
+      .def_ro("tiling_costs", &plan::Plan::tiling_costs)
       .def_ro("home_costs", &plan::Plan::home_costs)
       .def_ro("slicing_saved_bytes", &plan::Plan::slicing_saved_bytes);
   nb::class_<Situation>(module, "Situation")

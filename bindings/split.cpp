@@ -26,7 +26,7 @@ void bind_trace(nb::module_& module) {
                     std::map<std::string, Sizes>, std::vector<double>>());
   nb::class_<Trace>(module, "Trace")
       .def(nb::init<int, Views, std::vector<std::uint64_t>, std::vector<Operator>, Views, Views,
-                    Views>());
+                    Views, std::vector<int>>());
   nb::class_<Outline>(module, "Outline").def(nb::init<int, Sizes, Sizes, std::vector<double>>());
   module.def("number_powers", number_powers);
   module.def("departure", departure);

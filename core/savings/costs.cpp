@@ -120,8 +120,30 @@ void Costs::add_keeping(int index) {
          .backward = remade,
          .lower = inputs});
   }
+  add_remaking(index);
   add(Keeping::kOffload, {.seconds = transfer_seconds(2 * call.sent_bytes * scale, beside),
                           .lower = scaled(call.sent_bytes)});
+}
+
+// The calls since the last stored input run once more. A call that has no cost of recomputing is
+// one that the model checkpoints itself.
+void Costs::add_remaking(int index) {
+  int place = 0;
+  while (place < index && profile_.calls[index - place].remakable_bytes > 0) ++place;
+  const int depth = place % situation_.stored_input_stride;
+  if (depth == 0) return;
+  const BlockCall& call = profile_.calls[index];
+  const BlockCall& earlier = profile_.calls[index - 1];
+  const bool is_ours = call.recompute_cost.seconds > 0;
+  const Bytes rest =
+      std::max<Bytes>((is_ours ? call.input_bytes : call.sent_bytes) - call.remakable_bytes, 0);
+  const Bytes rise = earlier.forward_bytes + call.backward_start_bytes - call.backward_bytes;
+  const double again = call.recompute_cost.seconds + depth * earlier.seconds;
+  add_option(static_cast<int>(Keeping::kRecomputeFromEarlier),
+             {.seconds = again * situation_.scale +
+                         transfer_seconds(2 * call.remakable_bytes * situation_.scale, 0),
+              .backward = scaled(std::max(rise, is_ours ? call.remade_backward_bytes : 0)),
+              .lower = scaled(rest)});
 }
 
 // Micro-batches are weighed by the operators of their loss, which chunks would hide.
@@ -260,11 +282,33 @@ Plan Costs::plan_for(const Choices& chosen) const {
       plan.peaks_in_backward ? 2 * calls - 1 - outcome.peak_moment : outcome.peak_moment;
   plan.plain_seconds = kPasses * forward_seconds_;
   plan.added_seconds = outcome.seconds + piece_seconds();
+  add_tiles(plan);
+  // A call that makes the next one's input again must have kept its own.
+  for (int index = 1; index < calls; ++index) {
+    if (plan.keeping[index] != Keeping::kRecomputeFromEarlier) continue;
+    if (profile_.calls[index - 1].recompute_cost.seconds <= 0) continue;
+    Keeping& earlier = plan.keeping[index - 1];
+    if (earlier == Keeping::kKeep) earlier = Keeping::kRecompute;
+    if (earlier == Keeping::kOffload) earlier = Keeping::kRecomputeFromLower;
+  }
   return plan;
 }
 
+// Tiles are run again in the backward pass. Their share of a call's time is that of its activations.
+void Costs::add_tiles(Plan& plan) const {
+  for (const BlockCall& call : profile_.calls) {
+    const double share =
+        1.0 * call.tiled_bytes / std::max<Bytes>(call.tiled_bytes + call.sent_bytes, 1);
+    const Cost cost{scaled(call.tiled_bytes), share * call.seconds * situation_.scale};
+    plan.tiling_costs.push_back(cost);
+    plan.added_seconds += cost.seconds;
+    plan.saves_nothing = plan.saves_nothing && call.tiled_bytes == 0;
+  }
+}
+
 Bytes Costs::expected_peak(const Plan& plan) const {
-  if (scale_ != 1 || profile_.timeline.events.empty()) {
+  if (scale_ != 1 || profile_.timeline.events.empty() ||
+      std::ranges::count(plan.keeping, Keeping::kRecomputeFromEarlier) > 0) {
     return plan.bound_bytes;  // the timeline is of another step
   }
   // The timeline has the calls' own bytes and all that moves.

@@ -7,6 +7,8 @@
 
 namespace vramgov::plan {
 
+inline constexpr int kLongestInputStride = 16;
+
 // What a plan is made for.
 struct Situation {
   Bytes room_bytes = kUnlimited;  // for tensors
@@ -22,6 +24,7 @@ struct Situation {
   bool on_gpu = false;
   bool can_retry = true;  // a step that runs out of memory
   bool allows_eager = true;
+  int stored_input_stride = 1;  // the blocks' inputs in between may be made again
   int parameter_tensors = 0;
   double wide_sum_share = 0;  // of the gradients, that float32 sums over many micro-batches add
 };
@@ -48,7 +51,9 @@ class Costs {
   };
 
   void add_keeping(int index);
+  void add_remaking(int index);
   void add_chunking(int index);
+  void add_tiles(Plan& plan) const;
   void add_home(int index);
   void add_knob(Kind kind, int index, int place);
   void add_option(int value, const Option& option);

@@ -15,6 +15,7 @@ enum class Keeping : std::uint8_t {
   kRecompute,
   kRecomputeFromLower,  // its inputs wait in host memory
   kOffload,
+  kRecomputeFromEarlier,  // and its input is made again, by the call before it
 };
 
 // Where a group's parameters live, with their gradients and optimizer state.
@@ -55,6 +56,7 @@ struct Plan : Savings {
   double added_seconds = 0;
   std::vector<Cost> keeping_costs;
   std::vector<Cost> chunking_costs;
+  std::vector<Cost> tiling_costs;
   std::vector<Cost> home_costs;
   Bytes slicing_saved_bytes = 0;
 };

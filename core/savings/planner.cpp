@@ -91,7 +91,22 @@ Plan Planner::thriftiest(Situation situation, Plan best) const {
   return best;
 }
 
+// Making inputs again is the dearest saving, so it is tried last, and as little as will do.
 Plan Planner::plan(const Situation& situation, Aim aim) const {
+  Plan best = plan_with_stride(situation, aim);
+  const bool may_remake = std::ranges::any_of(
+      profile_.calls, [](const BlockCall& call) { return call.remakable_bytes > 0; });
+  const auto is_short = [&] { return best.bound_bytes > budget_for(situation); };
+  if (!may_remake || !is_short() || !lacks_lower_room(situation)) return best;
+  Situation remaking = situation;
+  while (is_short() && (remaking.stored_input_stride *= 2) <= kLongestInputStride) {
+    Plan other = plan_with_stride(remaking, aim);
+    if (other.bound_bytes < best.bound_bytes) best = std::move(other);
+  }
+  return best;
+}
+
+Plan Planner::plan_with_stride(const Situation& situation, Aim aim) const {
   const Costs plain(profile_, situation, 1, false);
   const auto foreseen = [&](Plan plan) {
     if (plan.piece_samples == 0) plan.peak_bytes = plain.expected_peak(plan);
@@ -122,6 +137,9 @@ Plan Planner::plan(const Situation& situation, Aim aim) const {
   plan.fits = plan.bound_bytes <= situation.room_bytes;
   plan.plain_peak_bytes =
       plain.expected_peak(plain.plan_for(Choices(plain.problem().knobs.size())));
+  for (const BlockCall& call : profile_.calls) {
+    plan.plain_peak_bytes += static_cast<Bytes>(call.tiled_bytes * situation.scale);
+  }
   return plan;
 }
 

@@ -47,6 +47,8 @@ struct BlockCall {
   Bytes kept_bytes = 0;
   Bytes input_bytes = 0;
   Bytes sent_bytes = 0;  // offloading also copies what others keep alive
+  Bytes remakable_bytes = 0;  // of an input that the call before it can make again
+  Bytes tiled_bytes = 0;      // that its tiled modules would have saved whole
 
   double seconds = 0;
   RecomputeCost recompute_cost;

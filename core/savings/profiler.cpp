@@ -19,7 +19,7 @@ void raise(Bytes& bytes, Bytes to) { bytes = std::max(bytes, to); }
 void make_nominal(Profile& profile) {
   profile.link_bytes_per_second = kNominalLink;
   for (BlockCall& call : profile.calls) {
-    call.seconds = 1e-5 + call.sent_bytes / kNominalActivationBytesPerSecond;
+    call.seconds = 1e-5 + (call.sent_bytes + call.tiled_bytes) / kNominalActivationBytesPerSecond;
     if (call.recompute_cost.seconds > 0) call.recompute_cost.seconds = call.seconds;
     call.recompute_cost.product_seconds = 0.75 * call.recompute_cost.seconds;
   }
@@ -245,7 +245,15 @@ void Profiler::retains_graph() {
   for (BlockCall& call : profile_.calls) call.recompute_cost.product_bytes = 0;
 }
 
-void Profiler::cannot_recompute(int call) { profile_.calls.at(call).recompute_cost = {}; }
+void Profiler::cannot_recompute(int call) {
+  profile_.calls.at(call).recompute_cost = {};
+  profile_.calls[call].remakable_bytes = 0;
+  if (call + 1 < std::ssize(profile_.calls)) profile_.calls[call + 1].remakable_bytes = 0;
+}
+
+void Profiler::can_remake_input(Bytes bytes) { profile_.calls.back().remakable_bytes = bytes; }
+
+void Profiler::tiled(Bytes saved_bytes) { profile_.calls.back().tiled_bytes = saved_bytes; }
 
 void Profiler::must_stay(int group) { profile_.groups.at(group).is_movable = false; }
 

@@ -23,6 +23,9 @@ class Profiler {
   void set_recompute_cost(const RecomputeCost& recompute_cost);
   // What the block call has read changes before the backward pass.
   void cannot_recompute(int call);
+  // Of the last call.
+  void can_remake_input(Bytes bytes);
+  void tiled(Bytes saved_bytes);
   void chunked(int call, const Head& head);
   // Selective recomputation allows only one backward pass.
   void retains_graph();

@@ -51,6 +51,18 @@ bool ProfilingPolicy::recomputes(Bytes saved_bytes, Bytes allocated_bytes, Bytes
   return saved_bytes * std::max(blocks_left_--, 1) > spare_bytes;
 }
 
+// The device must keep room for a block's backward pass.
+bool ProfilingPolicy::remakes_input(Bytes input_bytes, Bytes saved_bytes, Bytes allocated_bytes,
+                                    Bytes lower_room_bytes) {
+  const Bytes device_bytes = (usable_bytes_ - allocated_bytes - 2 * saved_bytes) / 2;
+  const Bytes room_bytes = std::max<Bytes>(device_bytes, 0) + std::max<Bytes>(lower_room_bytes, 0);
+  const Bytes stored = std::max<Bytes>(room_bytes / input_bytes, 0);
+  const bool is_due = stored * (inputs_dropped_ + 1) >= std::max(blocks_left_, 0) ||
+                      inputs_dropped_ + 1 == kLongestInputStride;
+  inputs_dropped_ = is_due ? 0 : inputs_dropped_ + 1;
+  return !is_due;
+}
+
 // Only once two twins in a row have stored the same, since tokens may get fewer on their way.
 Bytes ProfilingPolicy::foresee_lack(Bytes stored_bytes, int twins_left, Bytes lower_room_bytes) {
   const auto before = std::exchange(last_twin_, {stored_bytes, twins_left});

@@ -31,6 +31,9 @@ class ProfilingPolicy {
   bool is_crowded(Bytes operand_bytes, Bytes allocated_bytes) const;
   // After a block that can be recomputed: whether what it has saved is dropped.
   bool recomputes(Bytes saved_bytes, Bytes allocated_bytes, Bytes lower_room_bytes);
+  // After that: whether its input is dropped too, to be made again by the block before it.
+  bool remakes_input(Bytes input_bytes, Bytes saved_bytes, Bytes allocated_bytes,
+                     Bytes lower_room_bytes);
   // After a block of which `stored_bytes` must wait somewhere, with `twins_left` like it still to
   // come. Returns what those need if neither the device nor host memory can have that, else 0.
   Bytes foresee_lack(Bytes stored_bytes, int twins_left, Bytes lower_room_bytes);
@@ -40,6 +43,7 @@ class ProfilingPolicy {
   Bytes usable_bytes_;
   bool prefers_device_;
   int blocks_left_;
+  int inputs_dropped_ = 0;  // in a row
   std::pair<Bytes, int> last_twin_;
 };
 

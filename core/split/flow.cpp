@@ -71,7 +71,8 @@ Flow::Flow(const Trace& large, const Trace& small, const Question& question,
     value.kind = Kind::kRows;
     value.external = false;
     value.number = i;
-    store(large.batch[i], small.batch.at(i), value, Placement{0, 0, spaces_.front()});
+    const int axis = large.batch_axes.empty() ? 0 : large.batch_axes.at(i);
+    store(large.batch[i], small.batch.at(i), value, Placement{axis, 0, spaces_.front()});
   }
   for (index_ = 0; index_ < std::ssize(large.operators); ++index_) {
     run(large.operators[index_], small.operators.at(index_));

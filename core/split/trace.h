@@ -63,6 +63,7 @@ struct Trace {
   std::vector<TensorView> outputs;  // in training, the loss comes first
   std::vector<TensorView> kept;     // tensors that it stored outside itself
   std::vector<TensorView> votes;    // whose any() or all() Python read, for each piece on its own
+  std::vector<int> batch_axes;      // if the samples lie along other dimensions
 };
 
 // Nothing if the traces can be read side by side; else the first of `left`'s operators that has

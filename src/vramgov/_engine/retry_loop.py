@@ -113,7 +113,7 @@ class RetryLoop:
     def _refusal(self, reason: str) -> DoesNotFit:
         """In a local of the frame that raises it, it would keep the model until a collection."""
         error, savings = DoesNotFit(reason), self._runtime.savings
-        savings.add_host_figures(error, has_spilled=self._spilled_bytes > 0)
+        savings.explain(error, has_spilled=self._spilled_bytes > 0)
         savings.disengage()
         return error
 
@@ -291,17 +291,18 @@ class RetryLoop:
 
     def _profiling(self, order: _core.Order) -> Any:
         return self._runtime.savings.profiling(
-            self._workload.savings, self._demand(order.room_bytes)
+            self._workload.savings, self._demand(order.room_bytes), self._aim
         )
+
+    @property
+    def _aim(self) -> Aim:
+        return Aim.least if self._context.budget.is_smallest else Aim.fit
 
     def _plan_savings(self, room_bytes: int) -> Planned:
         """Follows the best plan for the room that there is."""
         savings, state, policy = self._runtime.savings, self._workload.savings, self._policy
         before, was_engaged = state.plan, savings.executor is not None
-        demand, aim = (
-            self._demand(room_bytes),
-            Aim.least if self._context.budget.is_smallest else Aim.fit,
-        )
+        demand, aim = self._demand(room_bytes), self._aim
         if savings.needs_profile(state, demand) and policy.claim_profile():
             savings.require_room(self._room.ceiling_bytes)
             if policy.is_repeatable:

@@ -238,7 +238,7 @@ class WrappedModel:
             self._savings.situation(self._state, _demand(room)),
             self._state.profile,
         )
-        if profile is None:
+        if profile is None or self._savings.could_tile_more(room.calm_bytes):
             floor_bytes, cause = self.executor.sizes.floor(self.model, situation)
         else:
             least = profile.planner.plan(situation, Aim.least)
@@ -266,6 +266,7 @@ class WrappedModel:
         )
         if hasattr(self, "executor"):
             self.executor.add_host_figures(refusal)
+            self.executor.add_obstacle_to_tiles(refusal)
         self._oom_reporter.explain(refusal, self._inputs, budget)
         return refusal
 

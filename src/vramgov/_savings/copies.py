@@ -40,7 +40,7 @@ class WeightCopies:
     @property
     def is_serving(self) -> bool:
         """A model that checkpoints itself runs parts of its blocks again in the backward pass."""
-        return self.users > 0 or _torch.in_backward()
+        return (self.users > 0 or _torch.in_backward()) and not _torch.is_abstract_run()
 
     def substitute(self, parameter: Any) -> Any:
         return self.on_device(parameter) if self.is_serving else parameter

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._batch.tree import tensors_in
 from .._memory.oom import is_out_of_memory, release_frames
 from .._state import GeneratorState
 
@@ -23,6 +24,8 @@ class Evictable(Protocol):
 
     def note_parameters(self, parameters: Iterable[Tensor]) -> None:
         """An operator uses these themselves, so they must stay where they are."""
+
+    def before_write(self, tensor: Tensor) -> None: ...
 
     def before_backward(self, inputs: list[Tensor]) -> None: ...
 
@@ -75,7 +78,10 @@ def _dispatch(schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, An
         if type(operand) in (Tensor, nn.Parameter)
     ]
     operand_bytes = sum(operand.numel() * operand.itemsize for operand in operands)
+    given = schema.bind(args, kwargs) if schema.written else {}
     for evictable in [*_evictables]:
+        for written in tensors_in([given[name] for name in schema.written]):
+            evictable.before_write(written)
         evictable.note_parameters(operand for operand in operands if type(operand) is not Tensor)
         while not schema.is_view and evictable.is_crowded(operand_bytes) and evictable.evict(False):
             pass

@@ -20,7 +20,7 @@ from .blocks import count_later_alike, find_blocks
 from .copies import WeightCopies
 from .forward import ForwardInterceptor
 from .host_budget import HostBudget
-from .iteration import BlockCall, BlockChoices, BlockFacts, Iteration
+from .iteration import SENDING, BlockCall, BlockChoices, BlockFacts, Iteration
 from .lending import Lender, LendingForward
 from .logits import output_layers
 from .mover import Mover, host_copy_patches
@@ -29,6 +29,7 @@ from .profiling_store import ProfileRequest, ProfilingStore
 from .sizes import Sizes
 from .slices import Slicer
 from .table import ParameterTable
+from .tiles.tiler import TileChoices, Tiler
 from .weights import Weights
 
 _MARK = "_vramgov_forward"
@@ -42,6 +43,7 @@ class Profile:
     calls: list[BlockCall]
     staying: list[int]  # the groups of weights that could not be offloaded
     room_bytes: int
+    tiles: TileChoices
     is_partial: bool  # memory seemed ample, so some savings were not measured
     is_outdated: bool = False  # a step has called a block that it does not know
 
@@ -74,13 +76,17 @@ class PlanExecutor:
         self.sizes = Sizes(self.weights, self.slicer, self.mover, optimizer, memory)
         self._copies = WeightCopies(self.weights, self.mover)
         self._copies.writes.always_compares = tracker.users_code_takes_pointers
-        self.passes = Passes(blocks, self.weights, self._copies, self._begin_iteration)
+        known_blocks, heads = set(blocks), output_layers(model)
+        self.tiler = Tiler(known_blocks, heads, tracker, self._copies, self._intercept)
+        self.passes = Passes(
+            known_blocks, self.tiler, self.weights, self._copies, self._begin_iteration
+        )
         self.before_iteration: Callable[[list[Tensor]], None] | None = None
         self.room_bytes = _core.UNLIMITED
         self.profile: Profile | None = None
         self.plan: _core.SavingsPlan | None = None
         self.choices = BlockChoices()
-        self._facts = BlockFacts(output_layers(model), tracker)
+        self._facts = BlockFacts(heads, tracker, self.tiler)
         self._request: ProfileRequest | None = None
         self._on_profile: Callable[[Profile], None] | None = None
         self._profiled: set[Tensor] = set()  # parameters that were trained in a profiled step
@@ -112,10 +118,8 @@ class PlanExecutor:
         blocks = self.passes.blocks
         inner = {module for block in blocks for module in block.modules() if module is not block}
         for module in self.model.modules():
-            if module in blocks or module not in inner:
-                self._patched.append(module)
-                # Under a second name too, since a framework may wrap `forward` in turn.
-                module.forward = vars(module)[_MARK] = ForwardInterceptor(self, module)
+            if module in blocks or module not in inner or module in self.tiler.parts:
+                self._intercept(module)
             groups = (self.weights.group_of.get(weight) for weight in self.weights.own(module))
             if any(group is not None and group.is_movable for group in groups):
                 table = _torch.tensor_tables(module)[0]
@@ -131,6 +135,11 @@ class PlanExecutor:
             self._installed.callback(_torch.scaler_patch.hold(self))
             for patch in host_copy_patches:
                 self._installed.callback(patch.hold(self))
+
+    def _intercept(self, module: nn.Module) -> None:
+        self._patched.append(module)
+        # Under a second name too, since a framework may wrap `forward` in turn.
+        module.forward = vars(module)[_MARK] = ForwardInterceptor(self, module)
 
     def remove(self) -> None:
         """Raises torch's out-of-memory error, and stays, if the weights do not fit the device."""
@@ -195,8 +204,11 @@ class PlanExecutor:
                 }
             )
 
-    def begin_profile(self, request: ProfileRequest, on_end: Callable[[Profile], None]) -> None:
+    def begin_profile(
+        self, request: ProfileRequest, tiles: TileChoices, on_end: Callable[[Profile], None]
+    ) -> None:
         """The next iteration is measured."""
+        self.tiler.choices = tiles
         self.passes.abandon_iteration()
         if request.keeps_weights:
             self._drop_plan()
@@ -207,8 +219,16 @@ class PlanExecutor:
     def end_profile(self) -> None:
         self.passes.abandon_iteration()
         self._request = None
+        if self.tiler.choices:
+            self._close_tiles()
+
+    def _close_tiles(self) -> TileChoices:
+        assert self.tiler.choices is not None
+        self.tiler.choices.is_open = False
+        return self.tiler.choices
 
     def follow(self, profile: Profile, plan: _core.SavingsPlan) -> None:
+        self.tiler.choices = profile.tiles
         is_same = self.plan is not None and plan.does_the_same_as(self.plan)
         if not is_same or profile is not self.profile:
             self.profile = profile
@@ -221,11 +241,16 @@ class PlanExecutor:
             self.weights.settle(homes)
             self.mover.set_window(plan.window_bytes)
             self.mover.tier.release_idle()
-            sends = {Keeping.offload, Keeping.recompute_from_lower} & {*plan.keeping}
+            sends = {*SENDING} & {*plan.keeping}
             self.choices = BlockChoices(
                 dict(zip(self.calls, plan.keeping, strict=False)),
                 set(compress(self.calls, plan.is_chunked)),
                 set(compress(self.calls, plan.is_eager)),
+                {
+                    call
+                    for call, after in zip(self.calls, plan.keeping[1:], strict=False)
+                    if after is Keeping.recompute_from_earlier
+                },
                 needs_hooks=bool(sends) or Home.streamed in homes,
             )
         self.plan, self._request = plan, None
@@ -238,6 +263,7 @@ class PlanExecutor:
     def expect_micro_batches(self, is_split: bool) -> None:
         """A governor weights micro-batches by their operators, so it must see the loss's too."""
         self.choices.may_chunk, self._copies.is_watched = not is_split, is_split
+        self.tiler.is_split = is_split
 
     @property
     def has_weights_away(self) -> bool:
@@ -260,6 +286,16 @@ class PlanExecutor:
         is_short |= any(group.is_movable and home is Home.device for group, home in groups)
         if is_short and "host budget is" not in str(refusal):
             refusal.args = (f"{refusal} {self.sizes.describe_host()}",)
+
+    def add_obstacle_to_tiles(self, refusal: _core.DoesNotFit) -> None:
+        """Of the largest module that had to stay whole."""
+        obstacles = self.tiler.choices.obstacles if self.tiler.choices else {}
+        names = {module: name or "The model" for name, module in self.model.named_modules()}
+        for module in sorted(names.keys() & obstacles, key=obstacles.__getitem__)[-1:]:
+            refusal.args = (
+                f"{refusal} {names[module]} ({type(module).__name__}) cannot run in tiles: "
+                f"{obstacles[module][1]}.",
+            )
 
     def refused_bytes(self) -> int:
         """What the request that the limit has refused in this iteration would have come to."""
@@ -322,6 +358,7 @@ class PlanExecutor:
                 ended.calls,
                 self._staying_now(),
                 self.room_bytes,
+                self._close_tiles(),
                 is_partial=ended.has_skipped_savings or not request.streams_weights,
                 is_outdated=len(self.passes.blocks) > blocks,
             )

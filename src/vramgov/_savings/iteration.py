@@ -1,6 +1,5 @@
 """One or more forward passes and their backward pass, run under one plan."""
 
-import copy
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -18,18 +17,21 @@ from .._core import Keeping
 from .._state import StateTracker
 from .._torch.layout import layout_of
 from .copies import WeightCopies
-from .dropped import DroppedActivations, Packed, still_held
+from .dropped import Packed
 from .heads import HeadCalls
 from .logits import Logits
-from .operands import DataLog, Operands
+from .operands import DataLog
+from .profiled_calls import ProfiledCalls
 from .profiling_store import ProfilingStore
-from .recompute import KnownBehaviour, NotRepeatable, RecomputableCall, try_recomputing
+from .recompute import KnownBehaviour, NotRepeatable, RecomputableCall
+from .replay import EarlierCall, Replay
 from .saved import SavedParts, SavedTensor, SavedTensors
-from .storage import ManagedStorage, can_move, is_plain
+from .storage import ManagedStorage, can_move, hold_storage, stored_as
+from .tiles.tiler import Tiler
 
 BlockCall = tuple[nn.Module, int]  # a block, and how often it has been called before
-_SENDING = (Keeping.offload, Keeping.recompute_from_lower)
-_RECOMPUTING = (Keeping.selective, Keeping.recompute, Keeping.recompute_from_lower)
+SENDING = (Keeping.offload, Keeping.recompute_from_lower, Keeping.recompute_from_earlier)
+_RECOMPUTING = (Keeping.selective, Keeping.recompute, *SENDING[1:])
 
 
 @dataclass
@@ -39,6 +41,7 @@ class BlockChoices:
     keeping: dict[BlockCall, Keeping] = field(default_factory=dict)
     chunked: set[BlockCall] = field(default_factory=set)
     eager: set[BlockCall] = field(default_factory=set)
+    remaking: set[BlockCall] = field(default_factory=set)  # they make the next call's input again
     needs_hooks: bool = True
     may_chunk: bool = True
 
@@ -49,6 +52,7 @@ class BlockFacts:
 
     output_layers: set[nn.Module]
     tracker: StateTracker
+    tiler: Tiler
     behaviours: dict[BlockCall, KnownBehaviour] = field(
         default_factory=lambda: defaultdict(KnownBehaviour)
     )
@@ -87,8 +91,11 @@ class Iteration:
         self._facts = facts
         self.profiler = profiler
         self._store = store  # the profiled step's
-        self._packed: list[Packed] = []  # in the block call that is being profiled
-        self._tried: dict[int, Operands] = {}  # by block call, until the backward pass
+        self._profiled = (
+            ProfiledCalls(profiler, store, copies, facts.tiler) if profiler and store else None
+        )
+        self._earlier: EarlierCall | None = None  # if the next call's input is to be made again
+        self._reentrant: dict[nn.Module, list[int]] = defaultdict(list)  # the model's checkpoints
         self._data_log: DataLog | None = None
         # Before autograd has saved any view of them.
         recomputed = {
@@ -152,12 +159,15 @@ class Iteration:
         _torch.watch_data(self._saved, False)
         self._saved.discard()
         self._heads.discard()
-        self._packed.clear()
+        self._earlier = None
+        if self._profiled:
+            self._profiled.discard()
 
     def call_block(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_checkpointed = _torch.saving_hook() not in (None, self._pack, self._user_hook)
-        if is_checkpointed or _torch.is_transformed():  # by the model itself
+        if _torch.is_transformed():
             return forward(*args, **kwargs)
+        is_reentrant = not torch.is_grad_enabled()
+        is_checkpointed = _torch.saving_hook() not in (None, self._pack, self._user_hook)
         self._queue.flush()
         block_call, index = (block, self._call_counts[block]), len(self.calls)
         self._call_counts[block] += 1
@@ -173,6 +183,10 @@ class Iteration:
             block_call in self._choices.chunked if is_known else block in self._facts.output_layers
         )
         is_chunked &= self._choices.may_chunk and not self._user_hook
+        is_chunked &= not (is_checkpointed or is_reentrant)
+        earlier, self._earlier = self._earlier, None
+        if self._profiled and (is_chunked or is_reentrant):
+            self._profiled.skip()
         if is_chunked and self._heads.may_be_lazy(block, args):
             is_eager, watch = (
                 block_call in self._choices.eager,
@@ -180,19 +194,73 @@ class Iteration:
             )
             return self._heads.lazy_logits(block, args[0], index, is_eager, watch)
         with nullcontext() if self._keeping is Keeping.keep else _without_cached_casts():
-            if self.profiler:
-                outputs = self._profiled_call(self.profiler, block, forward, args, kwargs)
-            elif self._keeping in _RECOMPUTING:
-                outputs = self._recomputed(block, forward, args, kwargs)
+            if is_reentrant:
+                return self._reentrant_call(block, index, forward, args, kwargs)
+            for tensor in (*args, *kwargs.values()) if is_checkpointed else ():
+                self._claim_input(tensor)
+            if self._profiled:
+                known = None if is_checkpointed else self._facts.behaviours[block_call]
+                call = self._call(block, forward, args, kwargs)
+                outputs = self._profiled.run(index, block, call, known, self._log())
             else:
-                outputs = forward(*args, **kwargs)
+                outputs = self._planned_call(is_checkpointed, earlier, block, forward, args, kwargs)
         self._queue.flush()
         self._watch(self._pass, index, *tensors_in(outputs, into_objects=True))
         return outputs
 
-    def _call(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> RecomputableCall:
+    def _claim_input(self, tensor: Any) -> None:
+        """The model's own checkpoint has saved it, before this call began."""
+        if isinstance(tensor, Tensor) and (held := stored_as(tensor, self._mover.device)):
+            self._claim(held, tensor)
+
+    def _reentrant_call(
+        self, block: nn.Module, index: int, forward: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """It makes no graph, so the backward pass shows itself by calling the block again."""
+        self._reentrant[block].append(index)
+        began, self._facts.tiler.saved_bytes = self._mover.clock() if self.profiler else 0.0, 0
+        outputs = forward(*args, **kwargs)
+        if self.profiler:
+            self.profiler.end_call(self._mover.clock() - began)
+            self.profiler.tiled(self._facts.tiler.saved_bytes)
+        return outputs
+
+    def note_call_in_backward(self, block: nn.Module) -> None:
+        if self._reentrant[block]:
+            self._reach(self._pass, self._reentrant[block].pop(), None)
+
+    def _planned_call(
+        self,
+        is_checkpointed: bool,
+        earlier: EarlierCall | None,
+        block: nn.Module,
+        forward: Any,
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        remakes = self._keeping is Keeping.recompute_from_earlier
+        is_source = self.calls[-1] in self._choices.remaking
+        call = self._call(block, forward, args, kwargs) if is_source else None
+        inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if self._keeping in _RECOMPUTING and not is_checkpointed:
+            outputs = self._recomputed(block, forward, args, kwargs)
+        else:
+            with call.before.guard(lambda _: None) if call else nullcontext():
+                outputs = forward(*args, **kwargs)
+        result = earlier.result_among(inputs, self._mover.device) if earlier and remakes else None
+        if result and (held := result.held()):
+            self._queue.add(held, result.drop_or_offload)
+        if call and call.is_repeatable() and (is_checkpointed or self._keeping in _RECOMPUTING):
+            replay = Replay(call, partial(stored_as, device=self._mover.device), self._copies)
+            self._earlier = EarlierCall(outputs, replay, self._log())
+        return outputs
+
+    def _log(self) -> DataLog:
         self._data_log = self._data_log or DataLog()
-        return RecomputableCall(block, forward, args, kwargs, self._facts.tracker, self._data_log)
+        return self._data_log
+
+    def _call(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> RecomputableCall:
+        return RecomputableCall(block, forward, args, kwargs, self._facts.tracker, self._log())
 
     def _recomputed(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         writes, place, kept = self._copies.writes, len(self._needed), list[ManagedStorage]()
@@ -234,61 +302,6 @@ class Iteration:
         kept[:], self._needed[place:place] = self._copies.for_recomputation()
         return outputs
 
-    def _profiled_call(
-        self, profiler: _core.Profiler, block: nn.Module, forward: Any, *arguments: Any
-    ) -> Any:
-        call, writes = self._call(block, forward, *arguments), self._copies.writes.count
-        has_parts = any(True for _ in block.children())
-        for tensor in call.inputs:
-            if can_move(tensor, self._mover.device):
-                profiler.is_input(self._number(profiler, tensor.untyped_storage()))
-        began, self._packed = self._mover.clock(), []
-        with call.before.guard(lambda _: None) if has_parts else nullcontext():
-            outputs = call.run(*call.inputs)
-        self._queue.flush()
-        profiler.end_call(self._mover.clock() - began - call.before.guard_seconds)
-        found = None
-        packed, self._packed = self._packed, []
-        self._copies.collect_writes()
-        store = self._store
-        assert store is not None
-        helds = still_held(packed)
-        saved_bytes = sum(held.size_bytes for held in helds)
-        is_needed = has_parts and not store.can_skip_saving(saved_bytes)
-        if is_needed and self._copies.writes.count == writes:
-            known = self._facts.behaviours[self.calls[-1]]
-            found = try_recomputing(call, known, outputs, self._mover)
-        for tensor in call.tensors_in_other_arguments() if found else ():
-            if is_plain(tensor) and tensor.device == self._mover.device:
-                profiler.is_retained(self._number(profiler, tensor.untyped_storage()))
-        profiler.set_recompute_cost(found or _core.RecomputeCost(0, 0, 0, 0))
-        if not found:
-            store.require_room_for_later_blocks(block, saved_bytes)
-            return outputs
-        call.operands.start_again()
-        self._tried[len(self.calls) - 1] = copy.copy(call.operands)
-        if store.should_recompute(saved_bytes) and helds:
-            DroppedActivations(block, call, packed, self._store_input, store, self._copies)
-        return outputs
-
-    def _check_tried(self, profiler: _core.Profiler) -> None:
-        """Plain PyTorch lets the program write to what a block has read and not saved."""
-        while self._tried:
-            index, operands = self._tried.popitem()
-            if operands.written():
-                profiler.cannot_recompute(index)
-
-    def _store_input(self, tensor: Tensor) -> ManagedStorage | None:
-        assert self._store is not None
-        if not can_move(tensor, self._mover.device):
-            return None
-        held = self._hold(tensor)[0]
-        if held.source is None:
-            held.snapshot(tensor)
-            self._queue.remove(held)
-            self._store.put_now(held)
-        return held
-
     def _watch(self, of_pass: _Pass, index: int, *tensors: Tensor) -> None:
         for tensor in tensors:
             if type(tensor) in (Tensor, Logits) and tensor.grad_fn is not None:
@@ -300,15 +313,14 @@ class Iteration:
         self._heads.reached(index)
         is_first, self.reached = self.reached is None, self.calls[index][0]
         if is_first:
-            if self.profiler:
-                self._check_tried(self.profiler)
+            if self._profiled:
+                self._profiled.end_forward_passes()
             self._queue.flush()
             self._queue.clear()
             _torch.after_backward(self._end)
             self._copies.drop()
-            needed = [
-                found for held in reversed(self._needed) if (found := held()) and found.is_away
-            ]
+            stored = filter(None, (held() for held in reversed(self._needed)))
+            needed = [held for held in stored if held.is_away and not held.is_dropped]
             self._copies.expect(list(dict.fromkeys(needed)))
             self._needed.clear()
         if self.profiler:
@@ -329,38 +341,30 @@ class Iteration:
         if type(tensor) is not Tensor and (parts := SavedParts.of(tensor, self._pack)):
             return parts
         self._queue.flush()
-        held, is_new = self._hold(tensor) if can_move(tensor, self._mover.device) else (None, False)
-        if self.profiler and not tensor.is_nested:
+        is_movable = can_move(tensor, self._mover.device)
+        held, is_new = hold_storage(tensor, self._mover) if is_movable else (None, False)
+        if self._profiled and not tensor.is_nested:
             reference = weakref.ref(held) if held and is_new else None
-            self._packed.append(Packed(tensor.shape, tensor.dtype, reference))
+            self._profiled.packed.append(Packed(tensor.shape, tensor.dtype, reference))
         if held is None:
             return self._saved.add(tensor, None)
         if held.source is None:
-            if self.profiler:
-                held.number = number = self._number(self.profiler, tensor.untyped_storage())
-                self.profiler.saved(number)
-                held.on_fetch = partial(self.profiler.fetching, number)
-            # The last block call that saves a storage decides where it waits.
-            if self._keeping in _SENDING:
-                self._queue.add(held, self._store.put_now if self._store else ManagedStorage.let_go)
-            else:
-                self._queue.remove(held)
+            self._claim(held, tensor)
         elif self.profiler and held.number >= 0:
             self.profiler.saved(held.number)
         self._needed.append(weakref.ref(held))
         return self._saved.add(tensor, held)
 
-    def _hold(self, tensor: Tensor) -> tuple[ManagedStorage, bool]:
-        """Also says whether nothing had held it before."""
-        storage = tensor.untyped_storage()
-        held = ManagedStorage.of(storage)
-        if held is not None and held.source is not None:
-            return held, False
-        is_new = held is None or not held.has_values_of(tensor)
-        if held is None or is_new:
-            held = ManagedStorage(self._mover, storage.nbytes())
-        held.save(storage)
-        return held, is_new
+    def _claim(self, held: ManagedStorage, tensor: Tensor) -> None:
+        """The last block call that saves a storage decides where it waits."""
+        if self.profiler and self._profiled:
+            held.number = number = self._profiled.number_of(tensor.untyped_storage())
+            self.profiler.saved(number)
+            held.on_fetch = partial(self.profiler.fetching, number)
+        if self._keeping in SENDING:
+            self._queue.add(held, self._store.put_now if self._store else ManagedStorage.let_go)
+        else:
+            self._queue.remove(held)
 
     @_torch.not_compiled(recursive=True)
     def _unpack(self, saved: SavedTensor | SavedParts) -> Any:
@@ -385,11 +389,3 @@ class Iteration:
             with _torch.unobserved():
                 return layout_of(tensor).over(_torch.bytes_of(storage))
         return tensor
-
-    @staticmethod
-    def _number(profiler: _core.Profiler, storage: Any) -> int:
-        if getattr(storage, "vramgov_profile", (None,))[0] is not profiler:
-            number = profiler.add_storage(storage.nbytes())
-            storage.vramgov_profile = profiler, number
-            weakref.finalize(storage, profiler.died, number).atexit = False
-        return int(storage.vramgov_profile[1])

@@ -17,6 +17,7 @@ from .._memory.oom import is_out_of_memory, release_frames
 from .executor import PlanExecutor, Profile, executor_of
 from .profiling_store import ProfileRequest
 from .summary import summarise
+from .tiles.tiler import TileChoices
 
 log = logging.getLogger("vramgov")
 
@@ -56,6 +57,7 @@ class SavingsManager:
         self._executor: PlanExecutor | None = None
         self._has_failed_profile = False
         self._measures_all = False  # a partial profile has led to no plan that fits
+        self._wants_lean_tiles = False  # the usual ones have not been enough
         self.is_stranded = False  # weights are offloaded that must be on the device
 
     @property
@@ -96,12 +98,15 @@ class SavingsManager:
         """Raises `DoesNotFit`, before anything has moved, if the host is too small to help."""
         self.prepare().sizes.require_room(room_bytes)
 
-    def add_host_figures(self, refusal: _core.DoesNotFit, has_spilled: bool) -> None:
+    def explain(self, refusal: _core.DoesNotFit, has_spilled: bool) -> None:
+        """Adds what has kept the savings from doing more."""
         if has_spilled and "host budget is" not in str(refusal):
             tier = _core.LowerTier.beneath(self._device.type == "cuda")
             refusal.args = (f"{refusal} {tier.describe(0)}",)
         elif executor := self.executor:
             executor.add_host_figures(refusal)
+        if executor := self.executor:
+            executor.add_obstacle_to_tiles(refusal)
 
     def arrive(self, room_bytes: int = 0, aim: Aim = Aim.least) -> None:
         """Brings a model from another device, except for the weights that are to be offloaded."""
@@ -124,12 +129,16 @@ class SavingsManager:
             return True
         if profile.is_partial and demand.room_bytes < profile.room_bytes // 2:
             return True
+        if profile.tiles.has_tiles and profile.tiles.policy.could_relax(demand.room_bytes):
+            self._wants_lean_tiles = False
+            return True
         if self._own_loop:
             return scaler.is_outgrown_by(demand.elements_per_sample)
         return scaler.wants_profile(demand, state.piece_samples)
 
     def begin_profile(self, state: SavingsState, demand: Demand, aim: Aim, samples: int) -> None:
-        """Measures the next forward pass. `state` gets the result after its backward pass."""
+        """Measures the next forward pass. `state` gets the result after its backward pass. A
+        governor's runs under the leanest savings."""
 
         def on_end(profile: Profile) -> None:
             state.profile, state.plan = profile, None
@@ -137,7 +146,7 @@ class SavingsManager:
 
         executor = self.engage()
         executor.room_bytes = demand.room_bytes
-        keeps_weights = self._keeps_weights(demand.room_bytes, aim)
+        keeps_weights = self._own_loop and self._keeps_weights(demand.room_bytes, aim)
         sizes, may_skip = executor.sizes, keeps_weights and not self._measures_all
         are_small = (
             may_skip
@@ -147,14 +156,34 @@ class SavingsManager:
         request = ProfileRequest(
             keeps_weights, not are_small, may_skip and aim is Aim.fit, self.note_failed_profile
         )
-        executor.begin_profile(request, on_end)
+        situation, blocks = sizes.situation(demand.room_bytes), len(executor.passes.blocks)
+        policy = _core.TilePolicy(sizes.groups(), situation, aim, blocks, self._wants_lean_tiles)
+        executor.begin_profile(request, TileChoices(policy, not demand.fewest_samples), on_end)
+
+    def could_tile_more(self, room_bytes: int) -> bool:
+        """Than in the last profiled step."""
+        executor = self.prepare()
+        tiles, sizes = executor.tiler.choices, executor.sizes
+        return tiles is not None and tiles.policy.could_do_more(
+            sizes.groups(), sizes.situation(room_bytes)
+        )
+
+    def _turn_to_lean_tiles(self, room_bytes: int) -> bool:
+        """For the next profiled step, if that may help."""
+        helps = self.could_tile_more(room_bytes)
+        self._wants_lean_tiles |= helps
+        return helps
 
     def note_failed_profile(self) -> None:
         """It ran out of memory, so later ones begin with the weights offloaded."""
         self._has_failed_profile = True
+        if self._own_loop:
+            self._turn_to_lean_tiles(self.prepare().room_bytes)
 
     @contextmanager
-    def profiling(self, state: SavingsState, demand: Demand, samples: int = 0) -> Iterator[None]:
+    def profiling(
+        self, state: SavingsState, demand: Demand, aim: Aim = Aim.fit, samples: int = 0
+    ) -> Iterator[None]:
         """Measures the one real forward and backward pass within it, under the leanest savings.
 
         The gradients are those of a plain pass. `samples` is for a pass on a part of the batch.
@@ -162,7 +191,7 @@ class SavingsManager:
         if not samples:
             state.profile_scaler.begin_profile(demand)
         try:
-            self.begin_profile(state, demand, Aim.least, samples or demand.samples)
+            self.begin_profile(state, demand, aim, samples or demand.samples)
             yield
         except BaseException:
             self.discard_attempt()
@@ -174,23 +203,33 @@ class SavingsManager:
         self, state: SavingsState, demand: Demand, aim: Aim, run: Callable[[int], bool]
     ) -> None:
         """For a repeatable call. `run` tries so many samples, undoes them, and says if they fit."""
-        measure = partial(self._measure, state, demand, run)
-        if any(map(measure, state.profile_scaler.begin_profile(demand))):
+        measure = partial(self._measure, state, demand, aim, run)
+        first, *fewer = state.profile_scaler.begin_profile(demand)
+        fits = measure(first)
+        is_short = not (fits and self._best_plan(state, demand, aim).fits)
+        if is_short and self._turn_to_lean_tiles(demand.room_bytes):
+            fits = measure(first) or fits
+        if fits or any(map(measure, fewer)):
             piece_samples = self._best_plan(state, demand, aim).piece_samples
             if samples := state.profile_scaler.second_profile(demand, piece_samples):
                 measure(samples)
 
     def _measure(
-        self, state: SavingsState, demand: Demand, run: Callable[[int], bool], samples: int
+        self,
+        state: SavingsState,
+        demand: Demand,
+        aim: Aim,
+        run: Callable[[int], bool],
+        samples: int,
     ) -> bool:
         before = state.profile
-        with self.profiling(state, demand, samples):
+        with self.profiling(state, demand, aim, samples):
             fits = run(samples)
             self.discard_attempt()
         has_profile = fits and state.profile is not before
         # The pass may have shown that a module which calls none of its parts is a block.
         if has_profile and state.profile and state.profile.is_outdated:
-            return self._measure(state, demand, run, samples)
+            return self._measure(state, demand, aim, run, samples)
         return has_profile
 
     def follow(
@@ -206,6 +245,8 @@ class SavingsManager:
         state.plan = plan
         if state.profile.is_partial and not plan.fits:
             state.profile.is_outdated = self._measures_all = True
+        elif not plan.fits and self._turn_to_lean_tiles(demand.room_bytes):
+            state.profile.is_outdated = True
         is_plain = plan.fits and plan.saves_nothing and not self._own_loop and self.disengage()
         # A neighbour may take the memory before the weights have come back.
         move = partial(executor.follow, state.profile, plan)
@@ -223,6 +264,8 @@ class SavingsManager:
         has_leaner = profile.planner.failed()
         if profile.is_partial and not has_leaner:
             profile.is_outdated = self._measures_all = True
+        elif not has_leaner and self._turn_to_lean_tiles(self.prepare().room_bytes):
+            profile.is_outdated = has_leaner = True
         return has_leaner or profile.is_partial
 
     def situation(self, state: SavingsState, demand: Demand) -> _core.Situation:

@@ -15,6 +15,7 @@ from .._memory.oom import is_out_of_memory
 from .copies import WeightCopies
 from .iteration import Iteration
 from .peak_meter import PeakMeter
+from .tiles.tiler import Tiler
 from .weights import Weights
 
 
@@ -38,12 +39,13 @@ class Passes:
 
     def __init__(
         self,
-        blocks: list[nn.Module],
+        blocks: set[nn.Module],
+        tiler: Tiler,
         weights: Weights,
         copies: WeightCopies,
         begin_iteration: Callable[[list[Tensor]], Iteration | None],
     ) -> None:
-        self.blocks = set(blocks)
+        self.blocks, self.tiler = blocks, tiler
         self.owner: Owner | None = None
         self.peak_meter: PeakMeter | None = None  # of the last iteration, if it was profiled
         self._weights = weights
@@ -106,16 +108,30 @@ class Passes:
         self._copies.expect([])
 
     def call(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _torch.is_abstract_run():
+        tiler = self.tiler
+        if _torch.is_abstract_run() or tiler.is_in_small_tile:
             return forward(*args, **kwargs)
+        if module in tiler.parts:
+            return tiler.call_part(module, forward, args, kwargs)
         if not self._copies.users:
             return self._outermost(module, forward, args, kwargs)
-        if self._in_block or module not in self.blocks:
+        if self._in_block:
+            return forward(*args, **kwargs)
+        if module in self.blocks:
+            forward = tiler.for_block(module, forward, args, kwargs)
+        elif in_tiles := tiler.for_stack(module, forward, args, kwargs):
+            forward = in_tiles
+        else:
             return forward(*args, **kwargs)
         self._copies.drop()
         self._in_block, self._last_block = True, module
         try:
-            if self._running is None or not torch.is_grad_enabled() or _torch.in_backward():
+            if _torch.in_backward():
+                if iteration := self._iteration():
+                    iteration.note_call_in_backward(module)
+                return forward(*args, **kwargs)
+            is_trained = torch.is_grad_enabled() or _torch.in_autograd_function()
+            if self._running is None or not is_trained:
                 return forward(*args, **kwargs)
             return self._running.call_block(module, forward, args, kwargs)
         finally:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import _core, _torch
 from .._memory import Memory
+from .._torch.layout import Layout, layout_of
 from . import eviction
 from .mover import Mover
 from .peak_meter import PeakMeter
@@ -68,6 +69,9 @@ class ProfilingStore:
         self._moved_after_use: set[Tensor] = set()
         self._received: set[Tensor] = set()  # those with a gradient
         self._receiving: Tensor | None = None  # the last of those
+        self._watched: weakref.WeakKeyDictionary[
+            torch.UntypedStorage, list[tuple[Layout, Callable[[Tensor], None]]]
+        ] = weakref.WeakKeyDictionary()
         self._is_stuck = False  # nothing could be evicted
         self._is_open = True
         for group in weights.groups if request.streams_weights else ():
@@ -111,6 +115,27 @@ class ProfilingStore:
         return self.policy.recomputes(
             saved_bytes, self._allocated_bytes(), self._lower_room_bytes()
         )
+
+    def should_remake(self, input_bytes: int, saved_bytes: int) -> bool:
+        return self.policy.remakes_input(
+            input_bytes, saved_bytes, self._allocated_bytes(), self._lower_room_bytes()
+        )
+
+    def watch_writes(self, tensor: Tensor, on_write: Callable[[Tensor], None]) -> None:
+        """Before an operator writes to its memory, `on_write` gets a copy of it."""
+        if self._is_open:
+            watchers = self._watched.setdefault(tensor.untyped_storage(), [])
+            watchers.append((layout_of(tensor), on_write))
+            eviction.start(self)
+
+    def before_write(self, tensor: Tensor) -> None:
+        if not (self._watched and _torch.is_plain(tensor)) or _torch.in_backward():
+            return
+        if watchers := self._watched.pop(storage := tensor.untyped_storage(), None):
+            with _torch.unobserved():
+                copy = eviction.retrying(_torch.bytes_of(storage).clone)
+                for layout, on_write in watchers:
+                    on_write(layout.over(copy))
 
     def require_room_for_later_blocks(self, block: nn.Module, saved_bytes: int) -> None:
         """Of a block that cannot be recomputed."""

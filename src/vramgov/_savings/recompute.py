@@ -76,7 +76,7 @@ class RecomputableCall:
     ) -> None:
         self.name = type(block).__name__
         self._forward, self._tracker, self._data_log = forward, tracker, data_log
-        self._context = _context_as_it_is(contextvars.copy_context())
+        self._context = context_as_it_is(contextvars.copy_context())
         self._count = len(args)
         self._names = list(kwargs)
         values = [*args, *kwargs.values()]
@@ -92,6 +92,16 @@ class RecomputableCall:
             [block, forward, *shared, *generators, *self._settings.modes]
         )
         self.operands = Operands(data_log, [*self.argument_tensors(), *self.before.uncopied()])
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(tensor.numel() * tensor.itemsize for tensor in self.inputs)
+
+    def is_repeatable(self) -> bool:
+        """As far as its first run has shown."""
+        before = self.before
+        has_effect = before.irreversible or before.unrepeatable_input or before.cannot_rewind()
+        return not (has_effect or self.operands.written())
 
     def argument_tensors(self) -> list[Tensor]:
         return [*self.inputs, *self.tensors_in_other_arguments()]
@@ -110,7 +120,7 @@ class RecomputableCall:
     def run_again(self, *inputs: Tensor) -> Any:
         """Within `before.rewound()`."""
         with self._settings.applied():
-            return _context_as_it_is(self._context).run(self.run, *inputs)
+            return context_as_it_is(self._context).run(self.run, *inputs)
 
     def run_observed(
         self, known: KnownBehaviour, clock: Callable[[], float], *inputs: Tensor
@@ -229,7 +239,7 @@ def _selective_contexts(products: list[Any]) -> tuple[Any, _FirstTimeOnly]:
     return keeping, _FirstTimeOnly(reusing)
 
 
-def _context_as_it_is(context: contextvars.Context) -> contextvars.Context:
+def context_as_it_is(context: contextvars.Context) -> contextvars.Context:
     """With copies of its lists and dictionaries, in which transformers collects hidden states."""
     twin = context.copy()
     for variable, value in context.items():
@@ -265,9 +275,7 @@ def try_recomputing(
 ) -> _core.RecomputeCost | None:
     """Runs a block a second time, after a guarded run. Nothing if it must not be recomputed."""
     before = call.before
-    if before.irreversible or before.unrepeatable_input or before.cannot_rewind():
-        return None
-    if call.operands.written() or not call.inputs:  # torch finds the device from the inputs
+    if not (call.is_repeatable() and call.inputs):  # torch finds the device from the inputs
         return None
     exposed = [*call.argument_tensors(), *before.uncopied()] if before.pointer_use else []
     backups = Backups(exposed, mover)

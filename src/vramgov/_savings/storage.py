@@ -35,6 +35,7 @@ class ManagedStorage:
         self.on_arrival: Callable[[torch.UntypedStorage], object] | None = None
         self.on_gradient: Callable[[], None] | None = None
         self.recompute: Callable[[], None] | None = None  # brings it back if it was dropped
+        self._remake: Callable[[], torch.UntypedStorage] | None = None  # without keeping it
         self._snapshot_of: Callable[[], Tensor | None] | None = None
         self._parked: Parked | None = None
         self._device: torch.UntypedStorage | None = None
@@ -149,6 +150,15 @@ class ManagedStorage:
             self._device = self._parked = None
             self.recompute = recompute
 
+    def forget_values(
+        self, remake: Callable[[], torch.UntypedStorage], recompute: Callable[[], None] | None
+    ) -> None:
+        """It is a snapshot, or no longer shared, and `remake` gives the same values."""
+        if not self._stays:
+            self._release_lower()
+            self._device = self._parked = None
+            self._remake, self.recompute = remake, recompute
+
     def refill(self, storage: torch.UntypedStorage) -> None:
         self._device = storage
 
@@ -156,6 +166,8 @@ class ManagedStorage:
         self._device = self._original() if self._device is None else self._device
         if self.recompute and self.is_dropped:
             self.recompute()
+        elif self._remake and self.is_dropped:
+            self.keep(self._remake())
         if self._device is None:
             if self.on_fetch:
                 self.on_fetch()
@@ -170,6 +182,11 @@ class ManagedStorage:
         if self._has_copy:
             copy, ready = self._fetch()
             self._mover.wait(ready)
+        elif self._remake and self.is_dropped:
+            self._device = self._remake()
+            copy = self.bytes_on_device()
+            self.send()  # if the backward pass has freed host memory by now
+            self._device = None
         else:
             copy = self.bytes_on_device()
         with _torch.unobserved():
@@ -234,6 +251,25 @@ class OffloadQueue:
 
     def clear(self) -> None:
         self._waiting.clear()
+
+
+def hold_storage(tensor: Tensor, mover: Mover) -> tuple[ManagedStorage, bool]:
+    """Also says whether nothing had held it before."""
+    storage = tensor.untyped_storage()
+    held = ManagedStorage.of(storage)
+    if held is not None and held.source is not None:
+        return held, False
+    is_new = held is None or not held.has_values_of(tensor)
+    if held is None or is_new:
+        held = ManagedStorage(mover, storage.nbytes())
+    held.save(storage)
+    return held, is_new
+
+
+def stored_as(tensor: Tensor, device: torch.device) -> ManagedStorage | None:
+    """If autograd has saved it, and it is no weight."""
+    held = ManagedStorage.of(tensor.untyped_storage()) if can_move(tensor, device) else None
+    return held if held is not None and held.source is None else None
 
 
 def _root_of(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ _WORDS = {
     Keeping.selective: "recompute all but products",
     Keeping.recompute: "recompute",
     Keeping.recompute_from_lower: "recompute, offload inputs",
+    Keeping.recompute_from_earlier: "recompute inputs too",
     Keeping.offload: "offload activations",
     Home.lower: "offload gradients and state",
     Home.streamed: "stream weights",
@@ -72,6 +73,10 @@ def summarise(executor: PlanExecutor) -> Plan | None:
     names = {module: name for name, module in executor.model.named_modules()}
     blocks = [block for block, _ in executor.calls]
     entries = [
+        *(
+            (cost.saved_bytes and "run in tiles", block, cost)
+            for block, cost in zip(blocks, plan.tiling_costs, strict=False)
+        ),
         *zip(map(_WORDS.get, plan.keeping), blocks, plan.keeping_costs, strict=False),
         *zip(
             (it and "chunk the loss" for it in plan.is_chunked),

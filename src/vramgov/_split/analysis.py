@@ -9,8 +9,8 @@ from .._batch.batch import Batch, Cut
 from .._batch.padding import Axis
 from .._memory.oom import is_out_of_memory, release_frames
 from .._trace.calls import Refusal
-from .._trace.trace import Trace
-from .method import Method, derive, require_same_outline
+from .._trace.trace import Trace, require_same_outline
+from .method import Method, derive
 from .spec import SplitSpec, WholeValues
 from .tracer import Tracer
 from .trimming import obstacle_to_trimming

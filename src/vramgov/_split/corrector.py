@@ -164,7 +164,7 @@ def _switch_hook(switch: Switch, set_active: Callable[[bool], None]) -> Callable
     returns = iter(range(switch.nth + 1))
 
     def on_return(*_: object) -> None:
-        if next(returns, None) == switch.nth:
+        if not _torch.is_abstract_run() and next(returns, None) == switch.nth:
             set_active(switch.is_on)
 
     return on_return

@@ -1,14 +1,13 @@
 """How micro-batches add up to the whole, whatever the batch's shapes."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _core
 from .._trace.calls import OperatorCall, Refusal, is_dropout
-from .._trace.trace import Listing, Trace
+from .._trace.trace import Listing, Trace, require_same_outline
 
 # One of a trace's calls: the call of the Python API, the operator, and how many such came before.
 Anchor = tuple[int, int, int]
@@ -40,11 +39,8 @@ def anchors(trace: Trace) -> list[Anchor]:
 def derive(large: Trace, small: Trace, trains: bool, is_vouched: bool) -> Method:
     """If the user has vouched for the function, it finds only how the result is reduced."""
     verdict = _core.separate(large.for_core(), small.for_core(), _core.Question(trains, is_vouched))
-    if reason := verdict.obstacle:
-        if verdict.culprit >= 0:
-            call = large.calls[large.operator_calls[verdict.culprit]]
-            reason = f"`{call.schema.name}`{call.caller} {reason}"
-        raise Refusal(reason + _kept_places(large) * (verdict.culprit < 0))
+    if verdict.obstacle:
+        raise Refusal(large.describe(verdict) + _kept_places(large) * (verdict.culprit < 0))
     powers: list[int] = []
     if not is_vouched:
         powers = _core.number_powers(large.outline, small.outline)
@@ -81,21 +77,6 @@ def mean_of_samples(large: Trace, small: Trace) -> Method:
         for view, twin in zip(large.outputs, small.outputs, strict=True)
     ]
     return Method(output_axes=tuple(axes))
-
-
-def require_same_outline(
-    whole: _core.Outline,
-    whole_changes: dict[str, int],
-    part: _core.Outline,
-    part_changes: dict[str, int],
-    powers: Any,
-    is_trimmed: bool = False,
-) -> None:
-    if reason := _core.departure(whole, part, powers, is_trimmed):
-        raise Refusal(reason)
-    for place in whole_changes | part_changes:
-        if whole_changes.get(place) != part_changes.get(place):
-            raise Refusal(f"the function sets {place} from the batch")
 
 
 def _kept_places(trace: Trace) -> str:

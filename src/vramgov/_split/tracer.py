@@ -16,7 +16,7 @@ from .._memory.oom import is_collective_failure, is_device_fault, is_out_of_memo
 from .._state import Snapshot
 from .._trace.abstract import AbstractRecorder
 from .._trace.api_watcher import ApiWatcher
-from .._trace.calls import Refusal, as_view, view_of
+from .._trace.calls import Refusal, view_of
 from .._trace.recorder import Recorder
 from .._trace.trace import Listing, Trace
 from .function import BatchFunction, Returned
@@ -36,9 +36,13 @@ class Tracer:
         """The call is stopped before anything that could not be undone."""
         snapshot = self.snapshot
         recorder = AbstractRecorder(
-            batch, snapshot.before_write, snapshot.restore_generators, answers
+            batch.samples,
+            batch.tree.leaves,
+            snapshot.before_write,
+            snapshot.restore_generators,
+            answers,
         )
-        leaves = recorder.place(batch.tree.leaves, self.function.device)
+        leaves = recorder.place(self.function.device)
         for index in batch.listings:
             leaves[index] = _Sealed(batch.tree.name(index), batch.samples, recorder)
 
@@ -66,8 +70,8 @@ class Tracer:
 
     def really(self, batch: Batch) -> Trace:
         """For a function that the user vouches for."""
-        recorder = Recorder(batch, self.snapshot.before_write)
-        leaves = recorder.place(batch.tree.leaves, self.function.device)
+        recorder = Recorder(batch.samples, batch.tree.leaves, self.snapshot.before_write)
+        leaves = recorder.place(self.function.device)
         with self.undone(batch), Neutral(), forward_only():
             returned = self.function.call(batch.tree, leaves, recorder.recording())
             return self._finish(recorder, returned, leaves)
@@ -94,13 +98,7 @@ class Tracer:
         trace = recorder.trace
         if self.function.trains and returned.loss is None:
             raise Refusal("the function returns no loss for this batch")
-        written = {
-            as_view(item).storage: as_view(item)
-            for call in trace.calls
-            if call.schema.written and not call.schema.is_view
-            for name, item in call.inputs()
-            if name in call.schema.written
-        }
+        written = trace.written()
         trace.written_leaves = tuple(
             leaf for view, leaf in trace.leaves.items() if view.storage in written
         )

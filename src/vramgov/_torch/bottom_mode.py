@@ -1,6 +1,7 @@
 """A dispatch mode that outlasts the call that starts it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +34,16 @@ class BottomMode(DispatchMode):
         modes = _get_current_dispatch_mode_stack()
         if (self in modes) != is_active:
             set_dispatch_modes([self] * is_active + [mode for mode in modes if mode is not self])
+
+
+@contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    active = _get_current_dispatch_mode_stack()
+    try:
+        set_dispatch_modes([])
+        yield
+    finally:
+        set_dispatch_modes(active)
 
 
 def set_dispatch_modes(modes: list[Any]) -> None:

@@ -1,7 +1,7 @@
 """The settings of torch that decide what an operator computes, and that a context can change."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -54,6 +54,23 @@ def _read(reader: Callable[[], Any]) -> Any:
         return reader()
     except RuntimeError:  # an older flag for precision, after a newer one has been set
         return None
+
+
+class Autocast:
+    """As it is when this is made. Its cache, which would keep every cast alive, is off."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.state = tuple(
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in sorted({"cpu", device.type})
+        )
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for kind, dtype, is_enabled in self.state:
+                stack.enter_context(torch.autocast(kind, dtype, is_enabled, cache_enabled=False))
+            yield
 
 
 class Settings:

@@ -99,6 +99,11 @@ def in_backward() -> bool:
     return backward_pass_id() != -1
 
 
+def in_autograd_function() -> bool:
+    """In the forward pass of one, such as a reentrant checkpoint."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def saved_tensor_hooks() -> Any:
     """The innermost pair that packs and unpacks what autograd saves, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._batch.batch import Batch
 from .._batch.tree import tensors_in
 from .._memory.oom import is_out_of_memory, release_frames
 from .._torch.hollow import HollowTensor, hollow_tensor, restride, result_shapes
@@ -58,13 +57,14 @@ _NOT_COMPUTED, _BATCH, _RANDOM, _PICKED = map(int, Taint)
 class AbstractRecorder(Recorder):
     def __init__(
         self,
-        batch: Batch,
+        samples: int,
+        leaves: list[Any],
         before_write: Callable[[Tensor], None],
         restore_generators: Callable[[], None],
         answers: Sequence[Any] | None,
     ) -> None:
         """With `answers`, the reads that depend on the batch give those values in turn."""
-        super().__init__(batch, before_write)
+        super().__init__(samples, leaves, before_write)
         self._restore_generators = restore_generators
         self._answers = None if answers is None else iter(answers)
         self._taints: dict[int, int] = {}
@@ -95,6 +95,14 @@ class AbstractRecorder(Recorder):
         view = View(next(self._storages), tuple(leaf.shape), strides, 0, leaf.dtype)
         self._taints[view.storage] = _NOT_COMPUTED | _BATCH
         return hollow_tensor(view, device)
+
+    def stand_in_for_weight(self, weight: Tensor, device: torch.device) -> Tensor:
+        """Nothing has to be fetched for it."""
+        view = View(next(self._storages), tuple(weight.shape), weight.stride(), 0, weight.dtype)
+        self._taints[view.storage] = _NOT_COMPUTED
+        self._made.add(view.storage)
+        self.trace.unknown.add(view.storage)
+        return hollow_tensor(view, device).requires_grad_(weight.requires_grad)
 
     @contextmanager
     def abstractly(self) -> Iterator[None]:

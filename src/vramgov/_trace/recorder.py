@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._batch.batch import Batch, map_leaves
+from .._batch.batch import map_leaves
 from .._batch.tree import tensors_in
 from .._torch.hollow import HollowTensor
 from .callers import Caller, find_caller
@@ -25,9 +25,11 @@ _HOST = torch.device("cpu")
 class Recorder(_torch.DispatchMode):
     """The operators run as they always do. It needs memory for that, and so a few samples."""
 
-    def __init__(self, batch: Batch, before_write: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, samples: int, leaves: list[Any], before_write: Callable[[Tensor], None]
+    ) -> None:
         super().__init__()
-        self.trace = Trace(batch.samples, batch_leaves=batch.tree.leaves)
+        self.trace = Trace(samples, batch_leaves=leaves)
         self._before_write = before_write
         self._entry: Any = None
         self._made: set[int] = set()  # storages
@@ -37,9 +39,10 @@ class Recorder(_torch.DispatchMode):
         self._returns: Counter[nn.Module] = Counter()
         self._thread = threading.get_ident()
 
-    def place(self, leaves: list[Any], device: torch.device) -> list[Any]:
-        """What the function gets for the batch's leaves."""
-        placed = map_leaves(lambda leaf: self._stand_in(leaf, device), leaves)
+    def place(self, device: torch.device | None) -> list[Any]:
+        """What the function gets for the batch's leaves. Without a device, each keeps its own."""
+        leaves = self.trace.batch_leaves
+        placed = map_leaves(lambda leaf: self._stand_in(leaf, device or leaf.device), leaves)
         for index, tensor in enumerate(placed):
             if isinstance(tensor, Tensor):
                 self.trace.leaves[view_of(tensor)] = index

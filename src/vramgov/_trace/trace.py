@@ -1,7 +1,7 @@
 """What one call of the user's function has done."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _core
 from .._batch.tree import Tree
-from .calls import OperatorCall, View, as_view, counts_up, literal_values, numbers
+from .calls import OperatorCall, Refusal, View, as_view, counts_up, literal_values, numbers
 
 _SHAPE_OPTIONS = {"size", "stride", "repeats", "N", "dtype", "layout", "memory_format"}
 _TF32_EPSILON = 2.0**-10
@@ -65,17 +65,38 @@ class Trace:
     kept: list[View] = field(default_factory=list)
     changes: dict[str, int] = field(default_factory=dict)
 
-    def for_core(self) -> _core.Trace:
-        """Its operators are those of `operator_calls`."""
+    def for_core(self, axes: Sequence[int | None] | None = None) -> _core.Trace:
+        """Its operators are those of `operator_calls`. `axes` says where each leaf has the
+        samples, if it has any and that is not its first dimension."""
+        placed = {view: axes[leaf] if axes else 0 for view, leaf in self.leaves.items()}
+        batch = {view: axis for view, axis in placed.items() if view.sizes and axis is not None}
         return _core.Trace(
             self.samples,
-            [_describe(view) for view in self.leaves if view.sizes],
+            list(map(_describe, batch)),
             list(self.trained),
             [_describe_call(self.calls[index]) for index in self.operator_calls],
             list(map(_describe, self.outputs)),
             list(map(_describe, self.kept)),
             [_describe(read.vote) for read in self.reads if read.vote],
+            list(batch.values()),
         )
+
+    def written(self) -> dict[int, View]:
+        """What its operators have written to in place, by storage."""
+        return {
+            as_view(item).storage: as_view(item)
+            for call in self.calls
+            if call.schema.written and not call.schema.is_view
+            for name, item in call.inputs()
+            if name in call.schema.written
+        }
+
+    def describe(self, verdict: _core.Separation) -> str:
+        """Its obstacle, with the operator."""
+        if verdict.culprit < 0:
+            return verdict.obstacle
+        call = self.calls[self.operator_calls[verdict.culprit]]
+        return f"`{call.schema.name}`{call.caller} {verdict.obstacle}"
 
     @functools.cached_property
     def operator_calls(self) -> list[int]:
@@ -103,6 +124,21 @@ class Trace:
                     is_tf32 = call.device.type == "cuda" and _may_use_tf32(call.schema.name)
                     coarsest = max(coarsest, _TF32_EPSILON if is_tf32 else 2.0**-23)
         return coarsest
+
+
+def require_same_outline(
+    whole: _core.Outline,
+    whole_changes: dict[str, int],
+    part: _core.Outline,
+    part_changes: dict[str, int],
+    powers: Any,
+    is_trimmed: bool = False,
+) -> None:
+    if reason := _core.departure(whole, part, powers, is_trimmed):
+        raise Refusal(reason)
+    for place in whole_changes | part_changes:
+        if whole_changes.get(place) != part_changes.get(place):
+            raise Refusal(f"the function sets {place} from the batch")
 
 
 def _telling_numbers(call: OperatorCall) -> list[float]:

@@ -1,0 +1,242 @@
+"""Takes the calls of blocks that are too large, and of their parts, and tiles those that gain."""
+
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ... import _core, _torch
+from ..._core import TileNeed
+from ..._state import StateTracker
+from ..copies import WeightCopies
+from ..operands import DataLog
+from .call import ModuleCall
+from .proof import Proof, Prover, largest_input
+from .tiled_call import TiledCall
+from .tracing import footprint_of
+
+Forward = Callable[..., Any]
+
+
+class _Choice(NamedTuple):
+    tile_elements: int  # of the largest input
+    footprint: _core.Footprint
+
+
+@dataclass
+class TileChoices:
+    """Made during a profiled step, and kept for all plans from it.
+
+    A call that is recomputed must be tiled as it was before, so none is ever changed. One of other
+    shapes follows the module's profiled calls.
+    """
+
+    policy: _core.TilePolicy
+    may_tile_stacks: bool
+    is_open: bool = True
+    needs: dict[Hashable, TileNeed] = field(default_factory=dict)  # by block and shapes, or block
+    chosen: dict[Hashable, _Choice | None] = field(default_factory=dict)  # likewise, by module
+    overwritten: dict[nn.Module, set[int]] = field(default_factory=dict)
+    obstacles: dict[nn.Module, tuple[int, str]] = field(default_factory=dict)  # with its bytes
+    footprints: dict[Hashable, _core.Footprint] = field(default_factory=dict)  # of alike calls
+
+    @property
+    def has_tiles(self) -> bool:
+        return any(self.chosen.values())
+
+
+class _Scope(NamedTuple):
+    choices: TileChoices
+    need: TileNeed
+
+
+class Tiler:
+    def __init__(
+        self,
+        blocks: Collection[nn.Module],
+        output_layers: Collection[nn.Module],
+        tracker: StateTracker,
+        copies: WeightCopies,
+        intercept: Callable[[nn.Module], None],
+    ) -> None:
+        self.choices: TileChoices | None = None
+        self.parts: set[nn.Module] = set()  # of blocks, whose calls come to `call_part`
+        self.is_split = False  # the function runs in micro-batches
+        self.saved_bytes = 0  # by tiles, since it was last reset
+        self._blocks, self._output_layers = blocks, output_layers
+        self._tracker, self._copies, self._intercept = tracker, copies, intercept
+        self._prover = Prover()
+        self._scope: _Scope | None = None
+        self._data_log: Callable[[], DataLog | None] = lambda: None
+
+    @property
+    def is_in_small_tile(self) -> bool:
+        return self._scope is not None and self._scope.need is TileNeed.none
+
+    def for_block(self, block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Forward:
+        """What to call in place of `forward`."""
+        choices = self.choices
+        if choices is None or not (choices.is_open or block in choices.needs):
+            return forward
+        if (call := self._call(block, forward, args, kwargs)) is None:
+            return forward
+        key = block, call.shapes
+        if key not in choices.needs and choices.is_open:
+            choices.needs[key] = need = self._need_of(choices, call)
+            if need is not TileNeed.none:
+                choices.needs[block] = need
+                self._intercept_parts(block)
+        need = choices.needs.get(key, choices.needs.get(block, TileNeed.none))
+        if need is TileNeed.none:
+            return forward
+        return partial(self._call_within, _Scope(choices, need), block, forward)
+
+    def for_stack(self, stack: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        """Of a module that holds blocks: what to call if it runs in tiles, as one block."""
+        choices = self.choices
+        if choices is None or self.is_split or not choices.may_tile_stacks:
+            return None
+        if not (choices.is_open or stack in choices.chosen):
+            return None
+        if (call := self._call(stack, forward, args, kwargs)) is None:
+            return None
+        if not self._plan(choices, call, partial(self._tiles_for_stack, choices, call)):
+            return None
+        return partial(self._call_within, _Scope(choices, TileNeed.all), stack, forward)
+
+    def call_part(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        scope = self._scope
+        if scope is None and self.choices and _torch.in_backward():  # under the model's checkpoint
+            scope = _Scope(self.choices, TileNeed.all)
+        if scope is None or (call := self._call(module, forward, args, kwargs)) is None:
+            return forward(*args, **kwargs)
+        choices, need = scope
+        may_choose = self._scope is not None
+
+        def count() -> int:
+            return may_choose and choices.policy.tiles_for(self._footprint(choices, call), need)
+
+        if not (planned := self._plan(choices, call, count)):
+            return forward(*args, **kwargs)
+        choice, proof = planned
+        share = max(proof.tiling.sizes) / sum(proof.tiling.sizes)
+        nests = module in self._blocks or module in self.parts
+        nests = nests and choices.policy.is_still_too_large(choice.footprint, share)
+        inner = partial(self._within, _Scope(choices, need if nests else TileNeed.none))
+        overwritten, saved_bytes = choices.overwritten.setdefault(module, set()), self.saved_bytes
+        tiled = TiledCall(call, proof, self._copies, inner)
+        outputs = tiled.run(self._shared_data_log(), overwritten, not choices.is_open)
+        self.saved_bytes = saved_bytes + choice.footprint.saved_bytes
+        return outputs
+
+    def _call_within(
+        self, scope: _Scope, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._within(scope):
+            return self.call_part(block, forward, args, kwargs)
+
+    @contextmanager
+    def _within(self, scope: _Scope) -> Iterator[None]:
+        before, self._scope = self._scope, scope
+        try:
+            yield
+        finally:
+            self._scope = before
+
+    def _call(
+        self, module: nn.Module, forward: Forward, args: Any, kwargs: Any
+    ) -> ModuleCall | None:
+        if _torch.is_transformed():
+            return None
+        try:
+            call = ModuleCall(module, forward, args, kwargs, self._tracker)
+        except _core.InvalidInput:  # its arguments hold themselves
+            return None
+        return call if any(tensor.ndim and tensor.numel() for tensor in call.inputs) else None
+
+    def _plan(
+        self, choices: TileChoices, call: ModuleCall, count_tiles: Callable[[], int]
+    ) -> tuple[_Choice, Proof] | None:
+        module, elements = call.module, largest_input(call).numel()
+        is_new = (key := (module, call.shapes)) not in choices.chosen and choices.is_open
+        if is_new:
+            tiles = count_tiles()
+            choices.chosen[key] = (
+                _Choice(max(elements // tiles, 1), self._footprint(choices, call))
+                if tiles
+                else None
+            )
+        choice = choices.chosen.get(key, choices.chosen.get(module))
+        is_evaluated = not (module.training or torch.is_grad_enabled())
+        if choice is None or (is_evaluated and elements <= choice.tile_elements):
+            return None
+        proof = self._prover.prove(call, choice.tile_elements)
+        if isinstance(proof, str):
+            choices.obstacles[module] = choice.footprint.training_bytes, proof
+            if is_new:
+                choices.chosen[key] = None
+            return None
+        if is_new:
+            choices.chosen[module] = choice
+        return choice, proof
+
+    def _need_of(self, choices: TileChoices, call: ModuleCall) -> TileNeed:
+        weight_bytes = _weight_bytes(call.module)
+        if not choices.policy.may_be_too_large(call.input_bytes, weight_bytes):
+            return TileNeed.none
+        return choices.policy.need_of_block(self._footprint(choices, call), weight_bytes)
+
+    def _tiles_for_stack(self, choices: TileChoices, call: ModuleCall) -> int:
+        modules, largest = [*call.module.modules()], largest_input(call)
+        blocks = sum(module in self._blocks for module in modules)
+        if blocks < 2 or any(module in self._output_layers for module in modules):
+            return 0
+        # Each token, or each place in an image, may get as many features as a layer has.
+        sizes = [min(weight.shape[:2]) for weight in call.module.parameters() if weight.ndim > 1]
+        features = max(sizes, default=1) / (min(largest.shape[1:], default=1) ** _is_real(largest))
+        activation_bytes = int(4 * largest.numel() * max(features, 1))
+        weight_bytes = _weight_bytes(call.module)
+        if not choices.policy.may_tile_stack(activation_bytes, blocks, weight_bytes):
+            return 0
+        return choices.policy.tiles_for_stack(self._footprint(choices, call), weight_bytes)
+
+    def _footprint(self, choices: TileChoices, call: ModuleCall) -> _core.Footprint:
+        modules = tuple((type(it), it.training) for it in call.module.modules())
+        weights = tuple((it.shape, it.requires_grad) for it in call.module.parameters())
+        needs = tuple(tensor.requires_grad for tensor in call.inputs)
+        if (key := (modules, weights, call.shapes, needs)) not in choices.footprints:
+            choices.footprints[key] = footprint_of(call, self._blocks)
+        return choices.footprints[key]
+
+    def _intercept_parts(self, module: nn.Module) -> None:
+        for child in module.children():
+            if _torch.is_compiled(child) or isinstance(child, torch.jit.ScriptModule):
+                continue
+            if child not in self.parts and child not in self._blocks:
+                self.parts.add(child)
+                self._intercept(child)
+            self._intercept_parts(child)
+
+    def _shared_data_log(self) -> DataLog:
+        """It ends with the last graph that needs it."""
+        data_log = self._data_log() or DataLog()
+        self._data_log = weakref.ref(data_log)
+        return data_log
+
+
+def _weight_bytes(module: nn.Module) -> int:
+    """With their gradients."""
+    return sum(
+        weight.nbytes * (1 + weight.requires_grad)
+        for weight in module.parameters()
+        if not nn.parameter.is_lazy(weight)
+    )
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point()
