@@ -35,28 +35,32 @@ def gpt2(
 
 
 def qlora() -> ModelAndBatch:
-    """Llama 3's 8B, with rank 32 on all linear layers and no checkpointing of its own."""
+    return qlora_llama("cuda"), (1, 40724)
+
+
+def qlora_llama(device: str, **sizes: int) -> Any:
+    """Llama 3's 8B unless `sizes` say otherwise, in NF4 with rank 32 on all linear layers."""
     import peft
     from bitsandbytes.functional import quantize_4bit
     from bitsandbytes.nn import Linear4bit, Params4bit
 
     config = transformers.LlamaConfig(
-        vocab_size=128256, intermediate_size=14336, num_key_value_heads=8
+        vocab_size=128256, num_key_value_heads=8, **{"intermediate_size": 14336} | sizes
     )
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config).bfloat16()
     for parent in [*model.model.modules()]:
         for name, layer in parent.named_children():
             if type(layer) is nn.Linear:
-                sizes = layer.in_features, layer.out_features
-                small = Linear4bit(*sizes, False, torch.bfloat16, device="meta")
+                features = layer.in_features, layer.out_features
+                small = Linear4bit(*features, False, torch.bfloat16, device="meta")
                 weight = torch.empty_like(layer.weight, device="cuda")
                 packed, state = quantize_4bit(weight, quant_type="nf4")
                 small.weight = Params4bit(packed, False, state, module=small, bnb_quantized=True)
-                setattr(parent, name, small)
+                setattr(parent, name, small.to(device))
     for module in model.modules():
         if not isinstance(module, Linear4bit):
-            module.to_empty(device="cuda", recurse=False)
+            module.to_empty(device=device, recurse=False)
     model.is_loaded_in_4bit = True
     adapters = peft.LoraConfig(r=32, target_modules="all-linear")
     return peft.get_peft_model(model, adapters), (1, 40724)

@@ -17,6 +17,8 @@ NAMES = (
     "estimate",
     "savings",
     "host_memory",
+    "long_context",
+    "coupled_loss",
     "compact",
     "checkpoints",
     "journal",

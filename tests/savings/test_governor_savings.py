@@ -140,7 +140,7 @@ def test_a_language_model_in_the_least_memory():
 
 @pytest.mark.parametrize("savings", [True, False])
 def test_what_does_not_fit_leaves_the_model_as_it_was(savings):
-    model = nn.Sequential(Block(), Block()).to(DEVICE)
+    model = nn.Sequential(models.Coupled(), models.Coupled()).to(DEVICE)
     before = copy.deepcopy(model)
     batch = torch.rand(2**13, 128)
     budget_bytes = held_bytes() + memory().supply().overhead_bytes + (20 if savings else 90) * MIB

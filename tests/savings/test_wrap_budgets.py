@@ -106,7 +106,7 @@ def test_a_budget_below_the_floor_changes_nothing():
 
 @cpu_only
 def test_a_batch_that_cannot_fit_names_the_block():
-    with wrapped(stack(samples=4096), None) as (model, optimizer, batch, loss_of):
+    with wrapped(stack(models.Coupled, samples=4096), None) as (model, optimizer, batch, loss_of):
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
         vramgov.wrap(model, budget=held_bytes() + weight_bytes + 8 * MIB)
         with pytest.raises(vramgov.DoesNotFit, match="forward pass of 0 on this batch"):

@@ -112,6 +112,13 @@ class Block(nn.Module):
         return x + self.down(F.dropout(F.gelu(self.up(x)), 0.1, self.training))
 
 
+class Coupled(Block):
+    """Its largest tensors mix the samples, so no tiles can make it smaller."""
+
+    def forward(self, x):
+        return x + self.down(F.dropout(self.up(x).softmax(0), 0.1, self.training))
+
+
 def stack(block=Block, samples=512):
     model = nn.Sequential(*(block() for _ in range(4)), nn.Linear(128, 10))
     return (

@@ -96,8 +96,8 @@ class ModuleCall:
             if any(dict.get(table, name) is not stand_ins[it] for table, name, it in entries):
                 raise Refusal("it replaces one of its parameters")
         finally:
-            for (table, name, _), weight in zip(entries, before, strict=True):
-                table[name] = weight
+            for (table, name, _), own in zip(entries, before, strict=True):
+                table[name] = own
 
 
 class _Input:

@@ -83,7 +83,7 @@ class Tiler:
         choices = self.choices
         if choices is None or not (choices.is_open or block in choices.needs):
             return forward
-        if (call := self._call(block, forward, args, kwargs)) is None:
+        if block in self._output_layers or not (call := self._call(block, forward, args, kwargs)):
             return forward
         key = block, call.shapes
         if key not in choices.needs and choices.is_open:
@@ -209,7 +209,8 @@ class Tiler:
         modules = tuple((type(it), it.training) for it in call.module.modules())
         weights = tuple((it.shape, it.requires_grad) for it in call.module.parameters())
         needs = tuple(tensor.requires_grad for tensor in call.inputs)
-        if (key := (modules, weights, call.shapes, needs)) not in choices.footprints:
+        key: Any = modules, weights, call.shapes, needs
+        if key not in choices.footprints:
             choices.footprints[key] = footprint_of(call, self._blocks)
         return choices.footprints[key]
 
