@@ -63,7 +63,7 @@ def qlora_llama(device: str, **sizes: int) -> Any:
             module.to_empty(device=device, recurse=False)
     model.is_loaded_in_4bit = True
     adapters = peft.LoraConfig(r=32, target_modules="all-linear")
-    return peft.get_peft_model(model, adapters), (1, 40724)
+    return peft.get_peft_model(model, adapters)
 
 
 CASES = {

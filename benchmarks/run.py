@@ -18,7 +18,6 @@ NAMES = (
     "savings",
     "host_memory",
     "long_context",
-    "coupled_loss",
     "compact",
     "checkpoints",
     "journal",

@@ -294,7 +294,8 @@ Plan Costs::plan_for(const Choices& chosen) const {
   return plan;
 }
 
-// Tiles are run again in the backward pass. Their share of a call's time is that of its activations.
+// Tiles are run again in the backward pass. Their share of a call's time is that of its
+// activations.
 void Costs::add_tiles(Plan& plan) const {
   for (const BlockCall& call : profile_.calls) {
     const double share =

@@ -46,7 +46,7 @@ struct BlockCall {
   // What waits for its backward pass: its activations, or else its inputs.
   Bytes kept_bytes = 0;
   Bytes input_bytes = 0;
-  Bytes sent_bytes = 0;  // offloading also copies what others keep alive
+  Bytes sent_bytes = 0;       // offloading also copies what others keep alive
   Bytes remakable_bytes = 0;  // of an input that the call before it can make again
   Bytes tiled_bytes = 0;      // that its tiled modules would have saved whole
 
