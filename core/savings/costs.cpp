@@ -146,7 +146,6 @@ void Costs::add_remaking(int index) {
               .lower = scaled(rest)});
 }
 
-// Micro-batches are weighed by the operators of their loss, which chunks would hide.
 void Costs::add_chunking(int index) {
   const BlockCall& call = profile_.calls[index];
   const Head& head = call.head;
@@ -162,10 +161,9 @@ void Costs::add_chunking(int index) {
                       .backward = std::max(logits - of_layer, logits / 3) + waiting,
                       .after = lasting + head.tied_bytes,
                       .update = -head.tied_bytes});
-  if (pieces_ > 1) return;
   const double flops_per_second = situation_.on_gpu ? 1.5e13 : 5e10;
   const double product_seconds = head.flops * situation_.scale / flops_per_second;
-  const double seconds = kCallSeconds + kSmallProductsShare * product_seconds;
+  const double seconds = pieces_ * kCallSeconds + kSmallProductsShare * product_seconds;
   if (head.eager_row_bytes > 0 && situation_.allows_eager) {
     const Bytes held = head.eager_weight_bytes + scaled(head.eager_row_bytes);
     // In the profiled step its backward pass also fetched its input.

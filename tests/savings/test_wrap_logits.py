@@ -75,11 +75,11 @@ def own_losses():
         ),
         "some classes": (
             lambda z, y: F.cross_entropy(z[..., :2000].flatten(0, 1), y.flatten().clamp(max=1999)),
-            False,
+            True,
         ),
         "z-loss": (
             lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten()) + z.logsumexp(-1).mean(),
-            False,
+            True,
         ),
         "function": (lambda z, y: Custom.apply(z).square().mean(), False),
         "written": (written, False),
@@ -145,7 +145,7 @@ def test_with_room_to_spare_chunks_are_made_once():
     def chunks():
         with mock.patch.object(F, "linear", wraps=F.linear) as linear:
             train(model, *rest, steps=1)
-        return linear.call_count
+        return linear.call_count - 1  # the layer's own call computes nothing
 
     made = nn.Sequential(nn.Tanh(), nn.Linear(128, 4096)), *stack(samples=4096)[1:]
     with wrapped(made) as (model, *rest):

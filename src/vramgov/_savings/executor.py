@@ -19,10 +19,10 @@ from . import backward
 from .blocks import count_later_alike, find_blocks
 from .copies import WeightCopies
 from .forward import ForwardInterceptor
+from .heads.products import Products
 from .host_budget import HostBudget
 from .iteration import SENDING, BlockCall, BlockChoices, BlockFacts, Iteration
 from .lending import Lender, LendingForward
-from .logits import output_layers
 from .mover import Mover, host_copy_patches
 from .passes import Owner, Passes
 from .profiling_store import ProfileRequest, ProfilingStore
@@ -76,17 +76,18 @@ class PlanExecutor:
         self.sizes = Sizes(self.weights, self.slicer, self.mover, optimizer, memory)
         self._copies = WeightCopies(self.weights, self.mover)
         self._copies.writes.always_compares = tracker.users_code_takes_pointers
-        known_blocks, heads = set(blocks), output_layers(model)
-        self.tiler = Tiler(known_blocks, heads, tracker, self._copies, self._intercept)
+        known_blocks = set(blocks)
+        products = Products(model, known_blocks, lambda: self.plan is not None, self._is_short_of)
+        self.tiler = Tiler(known_blocks, products.layers, tracker, self._copies, self._intercept)
         self.passes = Passes(
-            known_blocks, self.tiler, self.weights, self._copies, self._begin_iteration
+            known_blocks, self.tiler, products, self.weights, self._copies, self._begin_iteration
         )
         self.before_iteration: Callable[[list[Tensor]], None] | None = None
         self.room_bytes = _core.UNLIMITED
         self.profile: Profile | None = None
         self.plan: _core.SavingsPlan | None = None
         self.choices = BlockChoices()
-        self._facts = BlockFacts(heads, tracker, self.tiler)
+        self._facts = BlockFacts(tracker, self.tiler)
         self._request: ProfileRequest | None = None
         self._on_profile: Callable[[Profile], None] | None = None
         self._profiled: set[Tensor] = set()  # parameters that were trained in a profiled step
@@ -261,13 +262,18 @@ class PlanExecutor:
         return self.sizes.situation(room_bytes, stamp)
 
     def expect_micro_batches(self, is_split: bool) -> None:
-        """A governor weights micro-batches by their operators, so it must see the loss's too."""
-        self.choices.may_chunk, self._copies.is_watched = not is_split, is_split
-        self.tiler.is_split = is_split
+        self._copies.is_watched = self.tiler.is_split = is_split
 
     @property
     def has_weights_away(self) -> bool:
         return any(group.home is not Home.device for group in self.weights.groups)
+
+    def _is_short_of(self, size_bytes: int) -> bool:
+        """For a pass without gradients, which has no plan of its own."""
+        memory = self._memory
+        limit_bytes = min(memory.limits.limit_bytes, memory.native.total_bytes)
+        is_short = memory.usage().allocated_bytes + size_bytes > limit_bytes
+        return is_short or bool(self.choices.chunked) or self.has_weights_away
 
     def steps_in_slices(self) -> bool:
         is_due = self.has_weights_away or self.plan is None or self.plan.is_sliced

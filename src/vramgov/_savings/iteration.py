@@ -18,8 +18,9 @@ from .._state import StateTracker
 from .._torch.layout import layout_of
 from .copies import WeightCopies
 from .dropped import Packed
-from .heads import HeadCalls
-from .logits import Logits
+from .heads.calls import HeadCalls
+from .heads.head import Product
+from .heads.logits import Logits
 from .operands import DataLog
 from .profiled_calls import ProfiledCalls
 from .profiling_store import ProfilingStore
@@ -43,14 +44,12 @@ class BlockChoices:
     eager: set[BlockCall] = field(default_factory=set)
     remaking: set[BlockCall] = field(default_factory=set)  # they make the next call's input again
     needs_hooks: bool = True
-    may_chunk: bool = True
 
 
 @dataclass
 class BlockFacts:
     """What is known of the blocks under any plan."""
 
-    output_layers: set[nn.Module]
     tracker: StateTracker
     tiler: Tiler
     behaviours: dict[BlockCall, KnownBehaviour] = field(
@@ -172,27 +171,16 @@ class Iteration:
         block_call, index = (block, self._call_counts[block]), len(self.calls)
         self._call_counts[block] += 1
         self.calls.append(block_call)
-        is_known = block_call in self._choices.keeping
         self._keeping = self._choices.keeping.get(block_call, Keeping.offload)
         if self._user_hook:  # which must get every saved tensor, once
             self._keeping = Keeping.keep
         if self.profiler:
             self.profiler.begin_call()
 
-        is_chunked = (
-            block_call in self._choices.chunked if is_known else block in self._facts.output_layers
-        )
-        is_chunked &= self._choices.may_chunk and not self._user_hook
-        is_chunked &= not (is_checkpointed or is_reentrant)
+        self._heads.release()
         earlier, self._earlier = self._earlier, None
-        if self._profiled and (is_chunked or is_reentrant):
+        if self._profiled and is_reentrant:
             self._profiled.skip()
-        if is_chunked and self._heads.may_be_lazy(block, args):
-            is_eager, watch = (
-                block_call in self._choices.eager,
-                partial(self._watch, self._pass, index),
-            )
-            return self._heads.lazy_logits(block, args[0], index, is_eager, watch)
         with nullcontext() if self._keeping is Keeping.keep else _without_cached_casts():
             if is_reentrant:
                 return self._reentrant_call(block, index, forward, args, kwargs)
@@ -207,6 +195,17 @@ class Iteration:
         self._queue.flush()
         self._watch(self._pass, index, *tensors_in(outputs, into_objects=True))
         return outputs
+
+    def lazy_logits(self, product: Product) -> Tensor | None:
+        """For a product in the block call under way, if its loss is to be chunked."""
+        choices, hook, block_call = self._choices, _torch.saving_hook(), self.calls[-1]
+        # Those of the program, and of its checkpoints, must get what plain autograd saves.
+        is_hooked = hook and not getattr(hook, "__module__", "").startswith("vramgov.")
+        if is_hooked or (block_call in choices.keeping and block_call not in choices.chunked):
+            return None
+        index, is_eager = len(self.calls) - 1, block_call in choices.eager and not self._user_hook
+        watch = partial(self._watch, self._pass, index)
+        return self._heads.lazy_logits(product, block_call[0], index, is_eager, watch)
 
     def _claim_input(self, tensor: Any) -> None:
         """The model's own checkpoint has saved it, before this call began."""

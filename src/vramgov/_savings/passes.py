@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,8 @@ from .._batch.tree import map_tensors, tensors_in
 from .._core import DoesNotFit
 from .._memory.oom import is_out_of_memory
 from .copies import WeightCopies
+from .heads.head import Product
+from .heads.products import Products
 from .iteration import Iteration
 from .peak_meter import PeakMeter
 from .tiles.tiler import Tiler
@@ -41,11 +44,12 @@ class Passes:
         self,
         blocks: set[nn.Module],
         tiler: Tiler,
+        products: Products,
         weights: Weights,
         copies: WeightCopies,
         begin_iteration: Callable[[list[Tensor]], Iteration | None],
     ) -> None:
-        self.blocks, self.tiler = blocks, tiler
+        self.blocks, self.tiler, self.products = blocks, tiler, products
         self.owner: Owner | None = None
         self.peak_meter: PeakMeter | None = None  # of the last iteration, if it was profiled
         self._weights = weights
@@ -117,12 +121,35 @@ class Passes:
             return self._outermost(module, forward, args, kwargs)
         if self._in_block:
             return forward(*args, **kwargs)
-        if module in self.blocks:
-            forward = tiler.for_block(module, forward, args, kwargs)
-        elif in_tiles := tiler.for_stack(module, forward, args, kwargs):
-            forward = in_tiles
+        with self.products.watching(module, module in self.blocks, self._on_product):
+            if module not in self.blocks:
+                if (in_tiles := tiler.for_stack(module, forward, args, kwargs)) is None:
+                    return forward(*args, **kwargs)
+                forward = in_tiles
+            elif module not in self.products.layers:
+                forward = tiler.for_block(module, forward, args, kwargs)
+            return self._call_block(module, forward, args, kwargs)
+
+    def _on_product(self, product: Product, plainly: Callable[[], Tensor]) -> Any:
+        """One that lies between blocks counts as a block of its own."""
+        running, products, block = self._running, self.products, self._last_block
+        if self._in_block and block is not products.block and block not in products.layers:
+            logits = None
+        elif not product.needs_gradient:
+            logits = products.without_gradient(product)
+        elif running is None or block is None:
+            logits = None
+        elif self._in_block:
+            logits = running.lazy_logits(product)
         else:
-            return forward(*args, **kwargs)
+            return self._call_block(
+                products.block, partial(self._on_product, product, plainly), (), {}
+            )
+        return plainly() if logits is None else logits
+
+    def _call_block(
+        self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         self._copies.drop()
         self._in_block, self._last_block = True, module
         try:

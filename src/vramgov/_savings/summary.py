@@ -71,6 +71,7 @@ def summarise(executor: PlanExecutor) -> Plan | None:
     if plan is None:
         return None
     names = {module: name for name, module in executor.model.named_modules()}
+    names[executor.passes.products.block] = "the output layer"
     blocks = [block for block, _ in executor.calls]
     entries = [
         *(

@@ -86,9 +86,11 @@ def base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def wrapper_tensor(kind: type[T], shape: Any, dtype: torch.dtype, device: torch.device) -> T:
+def wrapper_tensor(kind: type[T], like: Tensor, device: torch.device) -> T:
     """A tensor without memory, whose class answers for every operator."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+    return Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device=device
+    )
 
 
 def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:

@@ -2,6 +2,9 @@
 
 import functools
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from pathlib import Path
 from types import CodeType, FrameType
@@ -47,8 +50,23 @@ class Caller(NamedTuple):
         return " at {}:{}".format(*self.source) if self.source else ""
 
 
+_thread = threading.local()
+
+
+@contextmanager
+def own_operators(are_ours: bool = True) -> Iterator[None]:
+    """They are vramgov's way to a result, and have no caller that a trace would know."""
+    before, _thread.are_ours = getattr(_thread, "are_ours", False), are_ours
+    try:
+        yield
+    finally:
+        _thread.are_ours = before
+
+
 def find_caller(entry: FrameType | None) -> Caller:
     """Reads the stack as far as `entry`, the frame that called the user's function."""
+    if getattr(_thread, "are_ours", False):
+        return Caller()
     innermost: FrameType | None = None
     source = None
     is_compiled = is_in_checkpoint = is_in_dropout = is_fsdp = has_left_module = False

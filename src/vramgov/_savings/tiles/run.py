@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from ... import _torch
 
 Rows = tuple[int, int]  # the first, and how many
+Roots = list[tuple[Tensor, Tensor]]  # a tile's results, each with its gradient
 
 
 class Tiling(NamedTuple):
@@ -37,7 +39,8 @@ class Tiling(NamedTuple):
         """With its dimensions in the same order in memory, so that the same views work."""
         shape = [*part.shape]
         shape[axis] = shape[axis] // rows[1] * sum(self.sizes)
-        order = sorted(range(part.ndim), key=lambda dim: (-part.stride(dim), -shape[dim]))
+        strides = part.stride()
+        order = sorted(range(part.ndim), key=lambda dim: (-strides[dim], -shape[dim]))
         order = [*range(part.ndim)] if part.is_contiguous() else order
         return torch.empty_permuted(shape, order, dtype=part.dtype, device=part.device)
 
@@ -55,35 +58,73 @@ class TileFunction:
     def saved_input(self, index: int, unpack: Callable[[], Tensor]) -> Tensor:
         return unpack()
 
+    def summed_gradients(self) -> dict[int, Tensor]:
+        """After a pass over the tiles: those that it has added up itself, by input."""
+        return {}
 
-def run_in_tiles(function: TileFunction, tensors: Sequence[Tensor], tiling: Tiling) -> list[Tensor]:
-    """What `function(tensors)` gives."""
+
+def run_in_tiles(
+    function: TileFunction, tensors: Sequence[Tensor], tiling: Tiling, is_eager: bool = False
+) -> list[Tensor]:
+    """What `function(tensors)` gives.
+
+    If it `is_eager`, the caller only adds up its one output. The tiles then give their gradients at
+    once, which spares running them again.
+    """
     trained = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
     # Before the tiles run, since a checkpoint's second run ends at the last tensor that is saved.
     keepers = [_Keep.apply(trained[0], [tensor]) for tensor in tensors] if trained else []
-    outputs, are_differentiable = _forward(function, tensors, tiling)
-    if not any(are_differentiable):
-        return outputs
-    return [*_Tiles.apply(function, tiling, outputs, are_differentiable, *tensors, *keepers)]
+    outputs, found = _Outputs(tiling), None
+    if is_eager and trained:
+        needs = [tensor.requires_grad for tensor in tensors]
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, torch.as_tensor):
+            found = _gradients(function, tensors, tiling, needs, outputs.add_summed)
+    else:
+        _forward(function, tensors, tiling, outputs)
+    if not any(outputs.are_differentiable):
+        return outputs.tensors
+    return [*_Tiles.apply(function, tiling, outputs, found, *tensors, *keepers)]
+
+
+class _Outputs:
+    def __init__(self, tiling: Tiling) -> None:
+        self._tiling = tiling
+        self.tensors: list[Tensor] = []
+        self.are_differentiable: list[bool] = []
+
+    def add(self, parts: Sequence[Tensor], rows: Rows) -> None:
+        tiling = self._tiling
+        pairs = [*zip(parts, tiling.output_axes, strict=True)]
+        if not rows[0]:
+            self.tensors = [tiling.whole_like(part, axis, rows) for part, axis in pairs]
+            self.are_differentiable = [part.requires_grad for part in parts]
+        for output, (part, axis) in zip(self.tensors, pairs, strict=True):
+            tiling.part(output, axis, rows).copy_(part.detach())
+
+    def add_summed(self, parts: Sequence[Tensor], rows: Rows) -> Roots:
+        self.add(parts, rows)
+        return [(part, torch.ones_like(part)) for part in parts if part.requires_grad]
+
+
+def _roots(
+    tiling: Tiling, of_outputs: Sequence[Tensor | None], parts: Sequence[Tensor], rows: Rows
+) -> Roots:
+    return [
+        (part, tiling.part(gradient, axis, rows))
+        for part, gradient, axis in zip(parts, of_outputs, tiling.output_axes, strict=True)
+        if gradient is not None and part.requires_grad
+    ]
 
 
 def _forward(
-    function: TileFunction, tensors: Sequence[Tensor], tiling: Tiling
-) -> tuple[list[Tensor], list[bool]]:
+    function: TileFunction, tensors: Sequence[Tensor], tiling: Tiling, outputs: _Outputs
+) -> None:
     """With a graph that saves nothing: without one, torch and the user's code take other paths."""
     needs = [tensor.requires_grad for tensor in tensors]
-    detached, outputs, are_differentiable = [*map(Tensor.detach, tensors)], [], []
+    detached = [*map(Tensor.detach, tensors)]
     with torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor):
         for rows in tiling.tiles():
-            parts = function(_leaves(tiling.inputs(detached, rows), needs))
-            pairs = [*zip(parts, tiling.output_axes, strict=True)]
-            if not rows[0]:
-                outputs = [tiling.whole_like(part, axis, rows) for part, axis in pairs]
-                are_differentiable = [part.requires_grad for part in parts]
-            for index, output in enumerate(outputs):
-                tiling.part(output, pairs[index][1], rows).copy_(pairs[index][0].detach())
-            del parts, pairs
-    return outputs, are_differentiable
+            outputs.add(function(_leaves(tiling.inputs(detached, rows), needs)), rows)
 
 
 def _gradients(
@@ -91,7 +132,7 @@ def _gradients(
     tensors: Sequence[Tensor],
     tiling: Tiling,
     needs: Sequence[bool],
-    of_outputs: Sequence[Tensor | None],
+    roots_of: Callable[[Sequence[Tensor], Rows], Roots],
 ) -> list[Tensor | None]:
     detached = [*map(Tensor.detach, tensors)]
     found: list[Tensor | None] = [None] * len(tensors)
@@ -117,15 +158,12 @@ def _gradients(
         for index in filter(needs.__getitem__, range(len(leaves))):
             leaves[index].register_post_accumulate_grad_hook(take(index, rows))
         with torch.enable_grad():
-            parts = function(leaves)
-        roots = [
-            (part, tiling.part(gradient, axis, rows))
-            for part, gradient, axis in zip(parts, of_outputs, tiling.output_axes, strict=True)
-            if gradient is not None and part.requires_grad
-        ]
+            roots = roots_of(function(leaves), rows)
         if roots:
-            torch.autograd.backward(*zip(*roots, strict=True))
-        del leaves, parts, roots
+            torch.autograd.backward([part for part, _ in roots], [it for _, it in roots])
+        del leaves, roots
+    for index, summed in function.summed_gradients().items():
+        found[index] = summed
     for index, tensor in enumerate(tensors):
         if (total := found[index]) is not None:
             found[index] = total.to(tensor.dtype)
@@ -137,18 +175,15 @@ def _differentiable_gradients(
     tensors: Sequence[Tensor],
     tiling: Tiling,
     needs: Sequence[bool],
-    of_outputs: Sequence[Tensor | None],
+    roots_of: Callable[[Sequence[Tensor], Rows], Roots],
 ) -> list[Tensor | None]:
     """For a second derivative, which needs every tile's graph at once."""
     # Along the direct paths only: a tied weight may have helped to make another input.
     aliases = [tensor.view_as(tensor) for tensor in tensors]
     roots = [
-        (part, tiling.part(gradient, axis, rows))
+        root
         for rows in tiling.tiles()
-        for part, gradient, axis in zip(
-            function(tiling.inputs(aliases, rows)), of_outputs, tiling.output_axes, strict=True
-        )
-        if gradient is not None and part.requires_grad
+        for root in roots_of(function(tiling.inputs(aliases, rows)), rows)
     ]
     if not roots:
         return [None] * len(tensors)
@@ -192,20 +227,28 @@ class _Tiles(torch.autograd.Function):
         context: Any,
         function: TileFunction,
         tiling: Tiling,
-        outputs: list[Tensor],
-        are_differentiable: list[bool],
+        outputs: _Outputs,
+        eager: list[Tensor | None] | None,
         *tensors: Tensor,
     ) -> Any:
         context.set_materialize_grads(False)
-        context.parts = function, tiling
-        pairs = zip(outputs, are_differentiable, strict=True)
+        context.parts, context.eager = (function, tiling), eager
+        pairs = zip(outputs.tensors, outputs.are_differentiable, strict=True)
         context.mark_non_differentiable(*(output for output, is_so in pairs if not is_so))
-        return tuple(outputs)
+        return tuple(outputs.tensors)
 
     @staticmethod
     def backward(context: Any, *of_outputs: Tensor | None) -> Any:
         function, tiling = context.parts
-        count = len(tiling.input_axes)
+        count, eager, context.eager = len(tiling.input_axes), context.eager, None
+        if eager and of_outputs[0] is not None and not torch.is_grad_enabled():
+            scale = of_outputs[0][(0,) * of_outputs[0].ndim]
+            return (
+                *[None] * 4,
+                *(it if it is None else it.mul_(scale) for it in eager),
+                *[None] * count,
+            )
+        del eager
         tensors = [
             function.saved_input(index, lambda keeper=keeper: keeper.saved_tensors[0])
             for index, (keeper, _) in enumerate(context.next_functions[count:])
@@ -214,7 +257,6 @@ class _Tiles(torch.autograd.Function):
         # A tile's activations stay where they are, whatever hooks the backward pass runs under.
         in_place = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, torch.as_tensor)
         with function.again(), in_place if _torch.saving_hook() else nullcontext():
-            found = compute(
-                function, tensors, tiling, context.needs_input_grad[4:][:count], of_outputs
-            )
+            needs = context.needs_input_grad[4:][:count]
+            found = compute(function, tensors, tiling, needs, partial(_roots, tiling, of_outputs))
         return *[None] * 4, *found, *[None] * count
