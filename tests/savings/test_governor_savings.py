@@ -13,7 +13,7 @@ from support import savings_models as models
 from support.processes import (
     also_on_card,
 )
-from support.savings_models import Block, held_bytes, memory, momentum
+from support.savings_models import held_bytes, memory, momentum
 from support.training import DEVICE, assert_match, plain_step
 from vramgov._savings.executor import executor_of
 from vramgov.chaos import Neighbour
