@@ -1,7 +1,8 @@
 """Activations that do not fit a profiled step, and are recomputed for its backward pass."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -63,23 +64,23 @@ class DroppedActivations:
             held.drop(self._recompute)
 
     def _recompute(self) -> None:
-        expected, failure = iter(self._packed), self._replay.call.failure
-
-        def pack(tensor: Tensor) -> None:
-            if tensor.is_nested or (type(tensor) is not Tensor and SavedParts.of(tensor, pack)):
-                return
-            saved = next(expected, None)
-            if saved is None or (saved.shape, saved.dtype) != (tensor.shape, tensor.dtype):
-                raise failure("it saved other tensors the second time")
-            if saved.held and (held := saved.held()) and held.is_dropped:
-                if tensor.untyped_storage().nbytes() != held.size_bytes:
-                    raise failure("it saved other tensors the second time")
-                held.refill(tensor.untyped_storage())
-                self._store.put(held)
-
+        expected = iter(self._packed)
         with self._store.peak_meter.unseen():
-            self._replay.run(pack)
+            self._replay.run(partial(self._refill, expected))
         if [*expected]:
-            raise failure("it saved fewer tensors the second time")
+            raise self._replay.call.failure("it saved fewer tensors the second time")
         for held in still_held(self._packed):
             held.recompute = None
+
+    def _refill(self, expected: Iterator[Packed], tensor: Tensor) -> None:
+        pack = partial(self._refill, expected)
+        if tensor.is_nested or (type(tensor) is not Tensor and SavedParts.of(tensor, pack)):
+            return
+        saved = next(expected, None)
+        if saved is None or (saved.shape, saved.dtype) != (tensor.shape, tensor.dtype):
+            raise self._replay.call.failure("it saved other tensors the second time")
+        if saved.held and (held := saved.held()) and held.is_dropped:
+            if tensor.untyped_storage().nbytes() != held.size_bytes:
+                raise self._replay.call.failure("it saved other tensors the second time")
+            held.refill(tensor.untyped_storage())
+            self._store.put(held)
