@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "split/agreement.h"
+#include "split/operators.h"
 #include "split/outline.h"
 #include "split/separation.h"
 #include "torch_abi/operator_hash.h"
@@ -53,6 +54,7 @@ void bind_split(nb::module_& module) {
       .def_ro("output_axes", &Separation::output_axes);
   nb::class_<Question>(module, "Question").def(nb::init<bool, bool>());
   module.def("separate", separate);
+  module.def("is_transparent", is_transparent);
   module.def("rounding_tolerance", rounding_tolerance);
   module.def("agrees", agrees);
   nb::class_<OperatorHash>(module, "OperatorHash")

@@ -48,14 +48,27 @@ constexpr std::array kFamilies{
             "native_layer_norm _fused_rms_norm constant_pad_nd reflection_pad* replication_pad* "
             "tril triu _scaled_dot_product* _cdist_forward _euclidean_dist diag_embed multinomial "
             "linalg_cholesky_ex linalg_inv_ex _linalg_det _linalg_slogdet linalg_matrix_exp "
-            "bitsandbytes::gemm_4bit"},
+            "apex::fused_layer_norm_fwd apex::fused_layer_norm_affine_fwd "
+            "apex::fused_rms_norm_fwd apex::fused_rms_norm_affine_fwd"},
+    Members{Family::kAttention,
+            "_flash_attention_forward _efficient_attention_forward "
+            "flash_attn::_flash_attn_forward flash_attn_3::_flash_attn_forward"},
+    Members{Family::kQuantized,
+            "_int_mm _scaled_mm _weight_int8pack_mm _weight_int4pack_mm* bitsandbytes::gemm_4bit "
+            "bitsandbytes::gemv_4bit bitsandbytes::int8_scaled_mm bitsandbytes::int8_linear_matmul "
+            "bitsandbytes::int8_mm_dequant bitsandbytes::int8_vectorwise_quant "
+            "bitsandbytes::int8_vectorwise_dequant"},
+    Members{Family::kMixing,
+            "bitsandbytes::quantize_* bitsandbytes::dequantize_* bitsandbytes::int8_double_quant "
+            "bitsandbytes::int8_mixed_scaled_mm torchao::quantize_affine* "
+            "torchao::dequantize_affine* torchao::choose_qparams_affine*"},
     Members{Family::kLeading,
             "convolution _convolution native_group_norm max_pool* max_unpool* avg_pool* "
             "_adaptive_avg_pool* adaptive_max_pool* upsample_* _upsample_* pixel_shuffle "
             "pixel_unshuffle channel_shuffle im2col col2im grid_sampler_* cudnn_grid_sampler "
             "affine_grid_generator cudnn_affine_grid_generator _thnn_fused_lstm_cell "
-            "_thnn_fused_gru_cell _flash_attention_forward _efficient_attention_forward "
-            "_native_multi_head_attention _transformer_encoder_layer_fwd _trilinear"},
+            "_thnn_fused_gru_cell _native_multi_head_attention _transformer_encoder_layer_fwd "
+            "_trilinear"},
     Members{Family::kMatmul, "mm addmm bmm baddbmm mv addmv dot _addmm_activation"},
     Members{Family::kLoss,
             "mse_loss smooth_l1_loss huber_loss binary_cross_entropy* soft_margin_loss "
@@ -83,14 +96,18 @@ Family family_of(const Operator& op) {
   return op.pointwise ? Family::kElementwise : Family::kUnknown;
 }
 
+bool is_transparent(const std::string& name) {
+  return name.find("::") == std::string::npos ||
+         std::ranges::any_of(kFamilies,
+                             [&](const Members& members) { return is_among(name, members.names); });
+}
+
 int trailing_dims(const Operator& op) {
   for (const auto& [name, values] : op.options) {
     if (name == "normalized_shape") return std::ssize(values);
     if (name == "pad" || name == "padding") return std::ssize(values) / 2;
   }
-  const bool has_one = is_among(
-      op.name, "multinomial diag_embed _cdist_forward _euclidean_dist bitsandbytes::gemm_4bit");
-  return has_one ? 1 : 2;
+  return is_among(op.name, "multinomial diag_embed _cdist_forward _euclidean_dist") ? 1 : 2;
 }
 
 bool is_linear(const Operator& op, const std::vector<bool>& varies) {

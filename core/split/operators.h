@@ -1,5 +1,5 @@
-// What is known about torch's operators. One that is not listed, and that torch does not tag as
-// pointwise, is assumed to mix the samples.
+// What is known about the operators of torch and of some libraries. One that is not listed, and
+// that torch does not tag as pointwise, is assumed to mix the samples.
 #pragma once
 
 #include "split/trace.h"
@@ -14,8 +14,11 @@ enum class Family {
   kAlongDims,    // mixes along the dimensions in its `dim` or `dims` option
   kSum,
   kMean,
-  kTrailing,  // mixes along its last few dimensions
-  kLeading,   // keeps only the first dimension apart
+  kTrailing,   // mixes along its last few dimensions
+  kLeading,    // keeps only the first dimension apart
+  kAttention,  // likewise, unless its sequences are packed
+  kQuantized,  // works on each row of its first input, which may have a scale for each
+  kMixing,     // of use on weights alone
   kMatmul,
   kLoss,         // has a `reduction` option
   kCountedLoss,  // likewise, and its mean is over the targets that count
@@ -30,6 +33,9 @@ enum class Family {
 };
 
 Family family_of(const Operator& op);
+
+// Whether the operator does no more than its schema says: it is torch's own, or is listed.
+bool is_transparent(const std::string& name);
 
 // How many of its last dimensions an operator of Family::kTrailing mixes along.
 int trailing_dims(const Operator& op);

@@ -41,6 +41,36 @@ Effect matmul(const Operator& op, Operands operands) {
   return apart_if(!left_contracts && !right_contracts);
 }
 
+// The inputs are [batch, position, head, feature], and any others begin with the batch too.
+Effect attention(Operands operands) {
+  const bool looks_up_rows = std::ranges::any_of(operands, [](const Operand& one) {
+    const std::string& name = one.argument->name;
+    return name.starts_with("cu_seq") || name.starts_with("cum_seq") || is(one, "page_table") ||
+           is(one, "kv_batch_idx");
+  });
+  return apart_if(!looks_up_rows && rank(operands.front()) == 4 &&
+                  all_rows(operands, [](const Operand& one) { return axis(one) == 0; }));
+}
+
+// LLM.int8 keeps a column in 16 bits if any row exceeds its threshold there.
+Effect quantized(const Operator& op, Operands operands) {
+  const Operand& input = operands.front();
+  const auto is_scale = [](const Operand& one) {
+    return is(one, "row_stats") || is(one, "stats") || is(one, "scale_a");
+  };
+  const bool quantizes = op.name.ends_with("_quant");
+  if (quantizes && std::ranges::any_of(op.scalars, [](double number) { return number != 0; })) {
+    return Effect::kMixes;
+  }
+  // Scales are a flat list.
+  if (rank(input) != 2 && (quantizes || std::ranges::any_of(operands, is_scale))) {
+    return Effect::kMixes;
+  }
+  return apart_if(input.rows && axis(input) < rank(input) - 1 &&
+                  all_rows(operands.subspan(1),
+                           [&](const Operand& one) { return is_scale(one) && axis(one) == 0; }));
+}
+
 Effect loss(const Operator& op, Operands operands, Family family) {
   const bool has_classes = family == Family::kCountedLoss || op.name.starts_with("multi");
   if (has_classes && (rank(operands.front()) < 2 || !all_rows(operands, [](const Operand& one) {
@@ -170,6 +200,12 @@ Effect effect_of(const Operator& op, Operands operands) {
       return apart_if(all_rows(operands, [](const Operand& one) {
         return axis(one) == 0 && !is(one, "weight") && !is(one, "bias");
       }));
+    case Family::kAttention:
+      return attention(operands);
+    case Family::kQuantized:
+      return quantized(op, operands);
+    case Family::kMixing:
+      return Effect::kMixes;
     case Family::kMatmul:
       return matmul(op, operands);
     case Family::kLoss:

@@ -87,6 +87,25 @@ TEST(the_operator_that_couples_is_named) {
         }).culprit == 2);
 }
 
+TEST(quantised_operators_keep_rows_apart_unless_they_pick_outliers) {
+  const auto culprit = [](const std::string& name, double threshold) {
+    return judge([&](Recorder& r) {
+             const TensorView hidden = r.hidden();
+             const TensorView result = r.call(name, {hidden}, hidden.sizes);
+             r.trace.operators.back().scalars = {threshold};
+             r.call("mean", {result}, {});
+           })
+        .culprit;
+  };
+  CHECK(culprit("bitsandbytes::int8_vectorwise_quant", 0) == -1);
+  CHECK(culprit("bitsandbytes::int8_vectorwise_quant", 6) == 1);
+  CHECK(culprit("bitsandbytes::int8_double_quant", 0) == 1);
+  CHECK(culprit("bitsandbytes::quantize_blockwise", 0) == 1);
+  // Three dimensions or fewer are packed sequences, whose first dimension is the position.
+  CHECK(culprit("flash_attn::_flash_attn_forward", 0) == 1);
+  CHECK(culprit("_flash_attention_forward", 0) == 1);
+}
+
 TEST(a_placement_is_true_of_every_element_of_the_view) {
   int accepted = 0;
   for (unsigned seed = 0; seed < 200'000; ++seed) {

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
+from .. import _core, _torch
 from .._batch.tree import tensors_in
 from .._memory.oom import is_out_of_memory, release_frames
 from .._state import GeneratorState
@@ -86,7 +86,7 @@ def _dispatch(schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, An
         while not schema.is_view and evictable.is_crowded(operand_bytes) and evictable.evict(False):
             pass
     # These cannot be repeated. Batch normalisation writes its statistics without saying so.
-    if schema.written or "::" in schema.name or "batch_norm" in schema.name:
+    if schema.written or not _core.is_transparent(schema.name) or "batch_norm" in schema.name:
         return schema.op(*args, **kwargs)
     if not schema.random:
         return retrying(lambda: schema.op(*args, **kwargs))

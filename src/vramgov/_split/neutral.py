@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _core, _torch
 from .._trace.calls import Refusal
+from .._trace.libraries import NARROW_OPERATORS
 
 _UNIFORM_OR_NORMAL = {"rand", "rand_like", "randn", "randn_like", "uniform", "normal"}
 _POSITIVE = {"exponential", "log_normal", "cauchy", "_standard_gamma"}
@@ -16,7 +17,11 @@ _DROPOUT_RATES = ("dropout_p", "dropout")
 _COLLECTIVES = "c10d::", "_c10d_functional::"  # which no other rank would join
 _LEVEL = 0.5  # of its range, that each draw gives
 # A table that is large and is only looked up, and a weight that is packed.
-_UNWIDENED = {"embedding": {"weight"}, "bitsandbytes::gemm_4bit": {"B"}}
+_UNWIDENED = {
+    "embedding": {"weight"},
+    "bitsandbytes::gemm_4bit": {"B"},
+    "bitsandbytes::dequantize_4bit": {"A"},
+}
 _NARROW = torch.float16, torch.bfloat16
 
 
@@ -38,14 +43,15 @@ class Neutral(_torch.DispatchMode):
         if schema.name.startswith(_COLLECTIVES):
             raise Refusal("the function makes a collective call")
         given = dict(zip(schema.arguments, args, strict=False)) | kwargs
-        is_known = "::" not in schema.name or schema.name in _UNWIDENED
-        if self._widens and is_known and not schema.is_view:
+        if self._widens and (narrow := NARROW_OPERATORS.get(schema.name)):
+            given |= {name: given[name].to(narrow[0]) for name in narrow[1] if name in given}
+        elif self._widens and _core.is_transparent(schema.name) and not schema.is_view:
             kept = schema.written | _UNWIDENED.get(schema.name, set())
             given = {name: it if name in kept else _widened(it) for name, it in given.items()}
         rates = {rate: 0.0 for rate in _DROPOUT_RATES if rate in schema.numbers}
         given |= rates
         result = func(*[given.pop(name) for name in schema.arguments[: len(args)]], **given)
-        if self._widens and schema.name == "embedding":
+        if self._widens and (schema.name == "embedding" or schema.name in NARROW_OPERATORS):
             return _widened(result)
         if schema.random and not rates:
             _make_constant(schema.name, schema.bind(args, kwargs), result)

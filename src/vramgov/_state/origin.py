@@ -28,6 +28,7 @@ _FRAMEWORKS = {
     *("torchvision", "torchaudio", "torchmetrics", "torchao", "bitsandbytes", "einops", "scipy"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "opt_einsum"),
     *("huggingface_hub", "flash_attn", "xformers", "liger_kernel", "kernels"),
+    *("flash_attn_interface", "apex"),
 }
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed._composable", "torch.nn.parallel")
 

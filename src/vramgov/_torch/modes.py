@@ -124,7 +124,8 @@ def _read_schema(op: Any) -> Schema:
         is_view=name != "lift_fresh"
         and (op.is_view or torch.Tag.inplace_view in op.tags or name in _VIEWS_WITHOUT_ANNOTATION),
         pointwise=torch.Tag.pointwise in tags,
-        random=torch.Tag.nondeterministic_seeded in op.tags,
+        random=torch.Tag.nondeterministic_seeded in op.tags
+        or ("::" in name and any(argument.name == "dropout_p" for argument in arguments)),
     )
 
 

@@ -13,12 +13,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _core, _torch
 from .._batch.tree import tensors_in
 from .._memory.oom import is_out_of_memory, release_frames
 from .._torch.hollow import HollowTensor, hollow_tensor, restride, result_shapes
 from .callers import Caller
 from .calls import OperatorCall, Refusal, View, as_view, is_dropout, view_of
+from .libraries import TRUSTED_MODULES, equivalents_of_kernels
 from .recorder import Recorder
 from .replay import Program, Tap
 from .trace import Read
@@ -34,12 +35,6 @@ _VOTES = {"any": False, "_is_any_true": False, "all": True, "_is_all_true": True
 _OTHER_VALUES = {"_conj", "_neg_view", "view_as_real", "view_as_complex"}
 # cuDNN's RNNs make their dropout state with these, and keep it.
 _RNN_SET_UP = {"empty", "random", "_local_scalar_dense", "_cudnn_init_dropout_state", "set"}
-# Their autograd functions pass a gradient back along the path that the forward pass took.
-_TRUSTED_MODULES = (
-    *("torch.utils.checkpoint", "torch.distributed.fsdp.", "torch.nn.parallel.distributed"),
-    *("vramgov.", "bitsandbytes.", "timm.layers.activations_me", "transformers.models.bloom."),
-    *("transformers.models.recurrent_gemma.", "transformers.models.sew_d."),
-)
 
 
 class Taint(IntFlag):
@@ -107,7 +102,11 @@ class AbstractRecorder(Recorder):
     @contextmanager
     def abstractly(self) -> Iterator[None]:
         try:
-            with _torch.abstract_run(), _torch.before_autograd_functions(self._require_trusted):
+            with (
+                _torch.abstract_run(),
+                _torch.before_autograd_functions(self._require_trusted),
+                equivalents_of_kernels(),
+            ):
                 yield
         finally:
             _torch.set_is_compiling(False)
@@ -140,7 +139,7 @@ class AbstractRecorder(Recorder):
         return result
 
     def _require_trusted(self, function: type) -> None:
-        if not function.__module__.startswith(_TRUSTED_MODULES):
+        if not function.__module__.startswith(TRUSTED_MODULES):
             self.refuse(
                 f"{function.__name__}{self.caller()} has a backward pass of its own, which may mix "
                 "the samples"
@@ -155,8 +154,10 @@ class AbstractRecorder(Recorder):
         schema = call.schema
         if schema.is_view:
             return self._view(call, args, kwargs)
-        if "::" in schema.name and not schema.name.startswith("bitsandbytes::"):
+        if not _core.is_transparent(schema.name):
             raise Refusal(f"`{schema.name}`{call.caller} is not known to keep the samples apart")
+        if schema.name.startswith("bitsandbytes::") and call.arguments.get("threshold"):
+            raise Refusal(f"`{schema.name}`{call.caller} picks outliers from all rows together")
         if call.arguments.get("generator") is not None:
             raise Refusal(f"`{schema.name}`{call.caller} draws from a generator of its own")
         if schema.name == "lift_fresh":
@@ -165,6 +166,11 @@ class AbstractRecorder(Recorder):
             return args[0]
 
         taint, is_unknown = self._taint_of(call)
+        if taint & _BATCH and any(map(_has_own_operators, tensors_in((args, kwargs)))):
+            raise Refusal(
+                f"`{schema.name}`{call.caller} is left to a tensor subclass, which may mix the "
+                "samples"
+            )
         if call.is_draw:
             taint |= _NOT_COMPUTED | _RANDOM
             is_unknown |= is_dropout(schema, call.caller)
@@ -312,6 +318,10 @@ def _mask_of(call: OperatorCall) -> View | None:
     indices = call.arguments["indices"] if call.schema.name == "index" else ()
     masks = (as_view(item) for item in indices if item is not None and item.dtype == torch.bool)
     return next(masks, None)
+
+
+def _has_own_operators(tensor: Tensor) -> bool:
+    return _torch.is_wrapper(tensor) and not _torch.is_shard(tensor)
 
 
 def _shape_of(value: Any) -> Any:

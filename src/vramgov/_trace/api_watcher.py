@@ -85,6 +85,8 @@ class ApiWatcher(TorchFunctionMode):
             return func(*args, **kwargs)
         if use is _Use.SIZE:
             return self._size(func(*args, **kwargs), args[0])
+        if use is _Use.REBIND and _torch.is_same_memory(*args):
+            return func(*args, **kwargs)
         if use in _REASONS:
             caller = recorder.caller()
             if not (caller.is_fsdp or (use is _Use.VALUES and recorder.has_values(args[0]))):

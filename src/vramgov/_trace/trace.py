@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import _core
 from .._batch.tree import Tree
 from .calls import OperatorCall, Refusal, View, as_view, counts_up, literal_values, numbers
+from .libraries import NARROW_OPERATORS
 
 _SHAPE_OPTIONS = {"size", "stride", "repeats", "N", "dtype", "layout", "memory_format"}
 _TF32_EPSILON = 2.0**-10
@@ -117,6 +118,8 @@ class Trace:
         """The relative rounding of the coarsest floating-point operator, if 16 bits became 32."""
         coarsest = 0.0
         for call in self.calls:
+            if call.schema.name in NARROW_OPERATORS:
+                coarsest = max(coarsest, torch.finfo(torch.bfloat16).eps)
             for view in call.outputs if not call.schema.is_view else ():
                 if view.dtype == torch.float64:
                     coarsest = max(coarsest, torch.finfo(view.dtype).eps)
