@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "os/page_range.h"
 #include "savings/lower_tier.h"
 #include "savings/schedule.h"
 
@@ -62,6 +63,7 @@ void bind_transfer(nb::module_& module) {
   module.def(
       "lower_tier_usage", [](bool gpu) { return LowerTier::beneath(gpu).usage(); }, "gpu"_a = true);
   module.def("accumulation_window_bytes", accumulation_window_bytes);
+  module.def("trim_malloc", trim_malloc, WithoutGil());
   module.def("plannable_bytes", plannable_bytes);
 }
 

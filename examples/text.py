@@ -10,17 +10,17 @@ STEPS = int(sys.argv[1]) if sys.argv[1:] else 50
 TOKENS = int(sys.argv[2]) if sys.argv[2:] else 96  # of a paragraph, at most
 
 
+def paragraphs(count: int) -> list[str]:
+    everything = "\n".join(topics.values()).split("\n\n")
+    return [paragraph for paragraph in everything if len(paragraph.split()) > 8][:count]
+
+
 def load(count: int) -> tuple[list[dict[str, list[int]]], DataCollatorForLanguageModeling]:
     """Tokenized paragraphs, and the function that pads them into a batch."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.eos_token
-    paragraphs = [
-        paragraph
-        for paragraph in "\n".join(topics.values()).split("\n\n")
-        if len(paragraph.split()) > 8
-    ]
     rows = [
         dict(tokenizer(paragraph, truncation=True, max_length=TOKENS))
-        for paragraph in paragraphs[:count]
+        for paragraph in paragraphs(count)
     ]
     return rows, DataCollatorForLanguageModeling(tokenizer, mlm=False)

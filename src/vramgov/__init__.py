@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .governor import Governor, StepResult
     from .limits import Limit, limit
     from .reservations import Reservation, reserve
-    from .wrapping import plan_of, unwrap, wrap
+    from .wrapping import keep_on_host, plan_of, unwrap, wrap
 
 __all__ = [
     "Always",
@@ -38,6 +38,7 @@ __all__ = [
     "StepResult",
     "chaos",
     "estimate",
+    "keep_on_host",
     "limit",
     "plan_of",
     "reserve",
@@ -53,7 +54,7 @@ _LAZY = {
     "_engine.update": ("HalfUpdated",),
     "limits": ("Limit", "limit"),
     "reservations": ("Reservation", "reserve"),
-    "wrapping": ("plan_of", "unwrap", "wrap"),
+    "wrapping": ("keep_on_host", "plan_of", "unwrap", "wrap"),
 }
 
 

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from . import _core, _torch
 from ._core import InvalidInput
+from ._memory import kept_on_host
 from .policy import Always, Policy, SplitFunction
 
 _SPLIT_MODES = ("auto", "always", "never")
@@ -104,13 +105,14 @@ def read_policy(policy: Any) -> _core.Policy:
 
 
 def place(model: nn.Module, optimizer: Optimizer | None, device: torch.device) -> None:
-    model.to(device)
+    kept_on_host.move(model, device)
     if optimizer is not None and optimizer.state:
         optimizer.load_state_dict(optimizer.state_dict())  # which moves the state
 
 
 def read_device(model: nn.Module, device: Any) -> torch.device:
     """The device to compute on."""
+    device = kept_on_host.target_of(model) if device is None else device
     if device is not None:
         try:
             return torch.empty(0, device=device).device

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from . import _arguments, _compact, _memory
 from ._core import InvalidInput
 from ._engine.wrapped_model import WrappedModel, compacted
+from ._memory import kept_on_host
 from ._savings.executor import executor_of, take_over
 from ._savings.host_budget import Folder, read_host_budget
 from ._savings.summary import Plan, summarise
@@ -82,6 +83,22 @@ def unwrap(model: M) -> M:
         take_over(model)
         _compact.undo_compact(model, compacted[model]())
         del compacted[model]
+    return model
+
+
+def keep_on_host(model: M) -> M:
+    """Makes `model.to("cuda")` leave the weights in host memory, in place.
+
+    A governor, an adapter or `wrap` then takes to the GPU what fits. See docs/large-models.md.
+    """
+    _wrapper_of(model)
+    for name, weight in model.named_parameters():
+        if not weight.is_cpu:
+            raise InvalidInput(
+                f"keep_on_host needs a model in host memory, and {name} is on {weight.device}. "
+                'Load it with device_map="cpu".'
+            )
+    kept_on_host.keep(model)
     return model
 
 

@@ -66,6 +66,8 @@ def assumed_names(code):
     }
     if "gov" in re.findall(r"\w+", code) and "Governor(" not in code:
         names["gov"] = vramgov.Governor(model, optimizer)
+    if "from_pretrained" in code:
+        model.save_pretrained("checkpoint")
     if "accelerator" in code:
         names["accelerator"] = accelerate.Accelerator()
     if "trainer" in code:

@@ -15,6 +15,7 @@ from .._batch.batch import Batch, CustomBatch
 from .._batch.tree import tensors_in
 from .._core import DoesNotFit, Error, InvalidInput
 from .._distributed.data_parallel import DataParallel
+from .._memory import kept_on_host
 from .._memory.limit import Limit
 from .._memory.transfers import finish_uploads
 from .._savings.executor import take_over
@@ -64,7 +65,7 @@ class GradientEngine:
         if parallel.is_sharded and device is not None:
             raise InvalidInput("A sharded model computes on its mesh's device: leave out device=.")
         take_over(self.model)
-        must_move = device is not None
+        must_move = device is not None or kept_on_host.target_of(self.model) is not None
         self.device = device = _arguments.read_device(
             self.model, parallel.device if parallel.is_sharded else device
         )
@@ -83,7 +84,7 @@ class GradientEngine:
         self.telemetry = Telemetry(memory, options.policy, self._follow)
         self.budget = Budget(memory, limit, self._policy, parallel.uses_nccl)
         self.placement = Placement(
-            device, memory, limit, self.budget, gradients, self.savings, self._may_save
+            device, memory, limit, self.budget, gradients, self.savings, may_save
         )
         self.accumulated = Accumulated(memory, device, self.budget.read_room)
         #: Waits for a checkpoint that is being copied, and says whether there was one.
@@ -156,7 +157,9 @@ class GradientEngine:
     def close(self) -> None:
         self._close_limit()
         self.telemetry.close()
-        self.savings.disengage()
+        executor = self.savings.executor
+        if not (executor and executor.has_weights_away and kept_on_host.target_of(self.model)):
+            self.savings.disengage()
         self._host_budget.close()
         self.parallel.close()
 

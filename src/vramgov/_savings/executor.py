@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .. import _core, _torch, dryrun
 from .._core import Home, Keeping
-from .._memory import Memory
+from .._memory import Memory, kept_on_host
 from .._state import StateTracker
 from . import backward
 from .blocks import count_later_alike, find_blocks
@@ -383,7 +383,9 @@ def executor_of(module: nn.Module) -> PlanExecutor | None:
 def take_over(model: nn.Module) -> None:
     """Removes what a governor has left on a model, or the savings of compact mode."""
     for executor in dict.fromkeys(filter(None, map(executor_of, model.modules()))):
-        if executor.owner is None:
+        if executor.owner is None and kept_on_host.target_of(executor.model):
+            executor.abandon()
+        elif executor.owner is None:
             executor.remove()
         elif executor.owner.yields_to_governor and executor.model is model:
             executor.owner.close()

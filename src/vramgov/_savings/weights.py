@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _signals, _torch
-from .._core import Home, InvalidInput
+from .._core import Home, InvalidInput, trim_malloc
 from .._state import treat_as_parameters
 from .aliases import Aliases
 from .mover import Mover
@@ -64,7 +64,7 @@ class Weights:
         layers = composite_layers(model)
         self.composite = {weight: layer for layer in layers for weight in layer.weights}
         for weight in self.composite:
-            if weight.device != mover.device:
+            if weight.device != mover.device and not mover.is_in_tier(weight):
                 weight.to(weight.device)  # some are quantised by their first move
         #: All parts of composite weights, also those that are small or aliases.
         self.own_tensors = {tensor for layer in layers for tensor in layer.tensors()}
@@ -198,9 +198,13 @@ class Weights:
     def move_group(self, group: WeightGroup, home: Home, aliases: Aliases) -> None:
         if home is not Home.device:
             group.home = home  # even if only some of it has left
+        mover = self._mover
+        frees_ram = any(mover.is_lower(w) and not mover.is_in_tier(w) for w in group.parameters)
         for parameter in group.parameters:
             self._move(parameter, home is not Home.device, aliases)
         group.home = home
+        if frees_ram:  # which malloc would keep, so that the model took its size twice
+            trim_malloc()
 
     def _bytes_to_send(self, group: WeightGroup) -> int:
         tensors = (tensor for weight in group.parameters for tensor in self.tensors_of(weight))
@@ -225,6 +229,14 @@ class Weights:
                 self._move(tensor, False, aliases)
         for weight in filter(_torch.is_wrapper, self.composite):
             _torch.set_wrapper_device(weight, self._mover.device)
+        for options in self._optimizer.param_groups if self._optimizer else ():
+            counts_on_device = options.get("fused") or options.get("capturable")
+            for parameter in filter(self.group_of.__contains__, options["params"]):
+                state = self.state_of(parameter)
+                for key, value in state.items():
+                    is_apart = torch.is_tensor(value) and value.shape != parameter.shape
+                    if is_apart and (key != "step" or counts_on_device):
+                        state[key] = value.to(self._mover.device)
 
     def reunite_gradients(self) -> None:
         """A graph from before a parameter has moved leaves its gradient in the old place."""

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp.grad_scaler import _MultiDeviceReplicator
 
 from .state import is_same_memory
@@ -145,6 +145,18 @@ def before_autograd_functions(observe: Callable[[type], None]) -> AbstractContex
         return observe_and_initialise
 
     return Patch(torch.autograd.function.BackwardCFunction, "__init__", replace).applied()
+
+
+def before_conversion(choose: Callable[[nn.Module, Any], Any]) -> Patch:
+    """`to`, `cuda` and their kin apply `choose(module, convert)` to its tensors, not `convert`."""
+
+    def replace(apply: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+        def apply_chosen(module: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> nn.Module:
+            return apply(module, choose(module, fn), *args, **kwargs)
+
+        return apply_chosen
+
+    return Patch(nn.Module, "_apply", replace)
 
 
 def _wait_after(replicate: Callable[[Any, torch.device], Tensor]) -> Callable[..., Tensor]:
