@@ -1,6 +1,7 @@
 """Losses and metrics on an output layer whose logits are never whole."""
 
 import copy
+import weakref
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,10 +12,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import vramgov
+from support.processes import CARD, runs_in
 from support.savings_models import MIB, forcing, held_bytes, memory
 from support.training import assert_match, gradients, relative_error, sgd
 from vramgov._core import Home, Keeping
-from vramgov._savings.heads import logits as lazy
+from vramgov._savings.heads import values as lazy
 
 CLASSES, WIDTH = 1024, 16
 
@@ -123,6 +125,21 @@ def banned(logits, y):
     ).sum()
 
 
+def tempered(logits, y):
+    logits[..., [0, 9]] = -1e4
+    last = logits[:, -20:]
+    last /= 0.7
+    last[last > 1] = 1
+    return -chosen(last, y[:, -20:]).mean()
+
+
+def glanced_at(logits, y):
+    seen = torch.tensor(logits[0, 0].tolist()), torch.cat([logits[0, :2], logits[1, -1:]])
+    return logits.log_softmax(-1)[..., 2].mean() + (
+        logits.flip(1) @ CLASS_WEIGHTS
+    ).sum() / 1e4, *seen
+
+
 CLASS_WEIGHTS = torch.linspace(0.5, 2, CLASSES).double()
 LOSSES = {
     "z-loss": lambda z, y: cross_entropy(z, y) + z.logsumexp(-1).square().mean(),
@@ -139,6 +156,8 @@ LOSSES = {
     "distribution": sampled,
     "indexed": indexed,
     "banned": banned,
+    "tempered": tempered,
+    "glanced at": glanced_at,
 }
 
 
@@ -156,6 +175,25 @@ def written_through_a_view(logits, y):
     return cross_entropy(halves, y) + flat.logsumexp(1).mean()
 
 
+def filled(logits, y):
+    logits[:, 1:][..., :9].fill_(1)
+    logits.data[0].zero_()
+    return cross_entropy(logits, y)
+
+
+def written_beside_a_detached_view(logits, y):
+    earlier = logits.detach()[1:]
+    logits *= 2
+    later = logits[:, 3:].detach()
+    later[0] -= later[1]
+    return cross_entropy(logits, y), earlier.amax(-1)
+
+
+def scaled_for_a_function(logits, y):
+    logits.div_(0.7)
+    return checkpoint(cross_entropy, logits, y, use_reentrant=True)
+
+
 def with_a_later_write(logits, y):
     scale = torch.ones(CLASSES, dtype=torch.float64)
     shifted = logits + scale
@@ -167,6 +205,9 @@ def with_a_later_write(logits, y):
     "loss_of",
     [
         written_through_a_view,
+        filled,
+        written_beside_a_detached_view,
+        scaled_for_a_function,
         with_a_later_write,
         lambda z, y: z.softmax(1).square().sum(),
         lambda z, y: z.sort(-1).values[..., -5:].mean() + cross_entropy(z, y),
@@ -215,6 +256,23 @@ def test_logits_without_gradients_outlast_any_change_of_the_weights():
             assert_match([logits.logsumexp(-1)], [expected], 1e-6)
         finally:
             vramgov.unwrap(model)
+
+
+def test_detached_logits_keep_neither_the_graph_nor_a_need_for_the_weights():
+    model, tokens = language_model(), batch_of()["x"]
+    expected = model(tokens).logsumexp(-1)
+    vramgov.wrap(model, budget="min")
+    try:
+        gone = weakref.ref(inputs := torch.zeros((), requires_grad=True))
+        model[1].register_forward_hook(lambda _, __, hidden: hidden + gone())
+        with never_whole():
+            logits = model(tokens).detach()
+            del inputs
+            assert gone() is None
+            nn.init.zeros_(model[2].weight)
+            assert_match([logits.logsumexp(-1)], [expected], 1e-6)
+    finally:
+        vramgov.unwrap(model)
 
 
 def test_many_reductions_add_16_bit_gradients_as_exactly_as_one():
@@ -275,3 +333,26 @@ def test_micro_batches_weight_a_chunked_loss(loss_of):
         assert_match([result.loss], [loss])
         assert result.extras["right"] == metrics["right"]
     assert_match(model.parameters(), twin.parameters())
+
+
+@runs_in(CARD)
+def test_a_long_sequence_takes_little_more_than_its_hidden_rows_and_their_gradient():
+    tokens, classes, width = 157_000, 128_256, 4096
+    options = {"device": "cuda", "dtype": torch.bfloat16}
+    model = nn.Sequential(nn.Embedding(8, width, **options), nn.Linear(width, classes, **options))
+    model[1].requires_grad_(False)
+    inputs = torch.zeros(1, tokens, dtype=torch.long, device="cuda")
+    most_bytes = held_bytes() + 2 * (2 * tokens * width) + 1024 * MIB
+    vramgov.wrap(model, budget="min")
+    try:
+        for _ in range(2):
+            torch.cuda.reset_peak_memory_stats()
+            with torch.autocast("cuda", torch.bfloat16):
+                logits = model(inputs).float()
+                loss = cross_entropy(logits, inputs)
+            assert logits.detach().argmax(-1).shape == inputs.shape
+            del logits
+            loss.backward()
+            assert torch.cuda.max_memory_allocated() < most_bytes
+    finally:
+        vramgov.unwrap(model)

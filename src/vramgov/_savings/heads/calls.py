@@ -91,10 +91,8 @@ class HeadCalls:
 
 def _whole(call: _Call) -> _core.Head:
     tally, logits_bytes = call.tally, call.logits_bytes
-    # Several reductions add their gradients up in a tensor of the logits' size.
-    loss_bytes = tally.saved_bytes + tally.temporary_bytes + logits_bytes * (tally.reductions > 1)
     return _core.Head(
-        max(loss_bytes, 2 * logits_bytes),
+        max(tally.saved_bytes + tally.temporary_bytes, 2 * logits_bytes),
         logits_bytes * tally.is_widened,
         logits_bytes * (call.logits() is not None),
         call.cast_bytes,

@@ -162,12 +162,16 @@ class _Attach(torch.autograd.Function):
 
 
 def whole(formula: Formula) -> Tensor:
-    """The real values, with plain autograd's graph."""
-    program = Program(formula, _trained(formula), has_entrances=False)
-    with program.again():
-        (flat,) = program(program.take_inputs())
-    _announce(formula, [flat])
-    values, like = formula.unflatten(flat), formula.like
+    """The real values. Those of a few classes come from tiles."""
+    like = formula.like
+    if like.numel() and all(2 * formula.classes <= it.classes for it, _ in formula.term.heads()):
+        values: Tensor = reduce(formula)
+    else:
+        program = Program(formula, _trained(formula), has_entrances=False)
+        with program.again():
+            (flat,) = program(program.take_inputs())
+        _announce(formula, [flat])
+        values = formula.unflatten(flat)
     strides = zip(values.stride(), like.stride(), like.shape, strict=True)
     if all(ours == wanted or size == 1 for ours, wanted, size in strides):
         return values
@@ -226,12 +230,16 @@ def _tally(
     is_cross_entropy: bool,
 ) -> None:
     like = formula.like
+    # It may have fewer classes by now.
+    elements = formula.row_shape.numel() * max(it.classes for it, _ in formula.term.heads())
     element_bytes = max(
         like.itemsize, dtype.itemsize if is_cross_entropy else wide(like.dtype).itemsize
     )
-    size_bytes = like.numel() * element_bytes
-    temporary_bytes = 4 * size_bytes
+    size_bytes = elements * element_bytes
+    # A reduction's own input is most often the result of a step that has saved it.
+    saved, temporary_bytes = max(_count_saved(formula), 1), 3 * size_bytes
     if is_cross_entropy:
+        saved = 1 + _count_saved(formula)
         # The gradients of the logarithms and of the logits. A GPU's autocast widens only the first.
         temporary_bytes = size_bytes + (
             like.nbytes if formula.device.type == "cuda" else size_bytes
@@ -239,7 +247,7 @@ def _tally(
     for head in trained or dict(formula.term.heads()):
         tally = head.tally
         tally.reductions += 1
-        tally.saved_bytes += (1 + _count_saved(formula)) * size_bytes * bool(trained)
+        tally.saved_bytes += saved * size_bytes * bool(trained)
         tally.temporary_bytes = max(tally.temporary_bytes, temporary_bytes)
         tally.is_widened |= element_bytes != head.dtype.itemsize
         if may_be_eager and trained:
@@ -248,7 +256,7 @@ def _tally(
             tally.eager_row_bytes += trained[head].tensor.nbytes
 
 
-def link(formula: Formula, logits: Tensor, check: Callable[[], None]) -> Tensor:
+def link(formula: Formula, logits: Tensor, check: Callable[[], None]) -> None:
     """Gives lazy logits a gradient where torch does not ask them, as in another Function."""
     trained = _trained(formula)
     heads = dict(formula.term.heads(by_gradient=True)) if trained else {}
@@ -271,17 +279,19 @@ def link(formula: Formula, logits: Tensor, check: Callable[[], None]) -> Tensor:
         by_source = dict(zip(wanted, found, strict=True))
         return [by_source.pop(id(source), None) for source in sources]
 
-    linked: Tensor = _Link.apply([logits], gradients, *sources) if trained else logits
-    _announce(formula, [linked])
-    return linked
+    if trained:
+        _announce(formula, [_Link.apply(logits, gradients, *sources)])
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, logits: list[Tensor], gradients: Any, *sources: Tensor) -> Tensor:
-        context.gradients = gradients
-        return logits[0]
+    def forward(context: Any, logits: Tensor, gradients: Any, *sources: Tensor) -> Tensor:
+        context.gradients, context.count = gradients, len(sources)
+        context.set_materialize_grads(False)
+        context.mark_dirty(logits)
+        return logits
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
-        return None, None, *context.gradients(gradient)
+    def backward(context: Any, gradient: Tensor | None) -> Any:
+        found = [None] * context.count if gradient is None else context.gradients(gradient)
+        return None, None, *found

@@ -1,5 +1,6 @@
 """One call of an output layer: its weights, and what its whole logits would take."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -84,17 +85,20 @@ class Head:
     def __init__(self, product: Product, fetch: Callable[[Tensor], Tensor]) -> None:
         self.weights, self._fetch = product.weights, fetch
         self.dtype, self.classes, self.elements = product.dtype, product.classes, product.elements
-        self.width = product.hidden.shape[-1]
+        self.rows, self.width = product.hidden.shape[:-1].numel(), product.hidden.shape[-1]
         self.tally = Tally()
         self.is_eager = False  # a summed loss gives its gradients in the forward pass
-        self.is_spent = not product.needs_gradient  # it has no graph, or a backward pass freed that
+        self.is_detached = not product.needs_gradient
+        self.is_spent = False  # a backward pass has freed its graph
+        self._twin: Callable[[], Head | None] = lambda: None
         self.on_result: Callable[[Tensor], None] = lambda result: None
         #: They stand for the weights in the graph, and take their gradients in float32.
         self.entrances: list[Tensor] = [_Entrance.apply(weight.given) for weight in self.weights]
 
     @property
     def has_graph(self) -> bool:
-        return not (self.is_spent or any(weight.has_changed for weight in self.weights))
+        is_over = self.is_detached or self.is_spent
+        return not (is_over or any(weight.has_changed for weight in self.weights))
 
     def release(self) -> None:
         """The next use fetches the weights again."""
@@ -108,14 +112,31 @@ class Head:
             if may_change and not weight.has_changed:
                 weight.kept = copy(weight.source)
 
-    def own_weights(self) -> None:
-        """For a pass without gradients, after which the weights may change at any time."""
+    def own_weights(self, keeps_frozen: bool = False) -> None:
+        """For logits without a graph, which may outlast any change of the weights."""
         for weight in self.weights:
             assert weight.given is not None
-            with torch.inference_mode(False):
-                weight.kept = weight.given.detach().to(self.dtype, copy=not weight.is_copy)
-            weight.source, weight.is_transposed = weight.kept, False
+            is_frozen = type(weight.source) is nn.Parameter and not weight.source.requires_grad
+            if weight.is_copy or not (keeps_frozen and is_frozen):
+                with torch.inference_mode(False):
+                    weight.kept = weight.given.detach().to(self.dtype, copy=not weight.is_copy)
+                weight.source, weight.is_transposed = weight.kept, False
         self.release()
+
+    def without_graph(self) -> "Head":
+        """One that keeps nothing of the forward pass alive."""
+        if self.is_detached:
+            return self
+        if (twin := self._twin()) is None:
+            with torch.no_grad():
+                hidden = torch.empty(self.rows, self.width, device="meta")
+                product = Product(
+                    hidden, [*map(Weight, self.on_device())], self.classes, self.dtype
+                )
+                twin = Head(product, self._fetch)
+            twin.own_weights(keeps_frozen=True)
+            twin.tally, self._twin = self.tally, weakref.ref(twin)
+        return twin
 
     def on_device(self) -> list[Tensor]:
         return [self._on_device(weight) for weight in self.weights]

@@ -1,8 +1,8 @@
 """An output layer's result, which is worked out whole only if nothing less will do."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -11,15 +11,14 @@ from torch import Tensor
 
 from ... import _torch
 from ..._batch.tree import map_tensors
-from ..._core import Error
-from ..._trace.callers import own_operators
-from .evaluation import link, whole
+from .evaluation import link, reduce
 from .head import Head, Product
 from .losses import LOSSES
-from .operators import Call, Unknown, pointwise_rule
+from .operators import Call, Unknown, only_reads, pointwise_rule, require, write_rule
 from .reductions import REDUCTIONS
 from .rows import ROWS
 from .terms import Formula
+from .values import Values, own_work
 
 _RULES = ROWS | REDUCTIONS
 _METADATA = {
@@ -30,47 +29,47 @@ _METADATA = {
 }
 
 
-class _Values:
-    """Those of lazy logits and of all their views. Once they are real, they may be written to."""
-
-    def __init__(self, formula: Formula) -> None:
-        self._formula = formula
-        self.real: Tensor | None = None
-        self._node: Any = None
-
-    def __call__(self) -> Tensor:
-        if self.real is None:
-            formula = self._formula
-            with _outside_inference(has_graph=True), own_operators():
-                self.real = whole(formula)
-            self._node = self.real.grad_fn
-            for head, _ in formula.term.heads():
-                head.tally.is_read |= 2 * formula.like.numel() > head.elements
-        return self.real
-
-    def require_unwritten(self) -> None:
-        if self.real is not None and self.real.grad_fn is not self._node:
-            raise Error(
-                "Logits were changed in place and given to an autograd.Function, which vramgov's "
-                "chunked loss cannot follow. Give it the result of the change, or a .clone()."
-            )
-
-
 class Logits(Tensor):
     """What keeps its rows apart stays lazy, and what reduces its classes runs in tiles."""
 
     _formula: Formula
-    _values: _Values
+    _values: Values
+    _values_version: int  # for which the formula holds
     _make: Callable[[], Tensor]
 
     @staticmethod
     def of(head: Head, product: Product) -> Tensor:
-        with _outside_inference(torch.is_grad_enabled()):
+        with own_work(torch.is_grad_enabled()):
             formula = Formula.of(head, product)
-        return _lazy(formula)
+        with _torch.without_subclasses():
+            return _lazy(formula)
 
     def real_values(self) -> Tensor:
         return self._make()
+
+    @property
+    def _is_lazy(self) -> bool:
+        return self._values.real is None and self._values_version == self._values.version
+
+    def _values_to_read(self) -> Tensor:
+        """A small view does not need the rest."""
+        elements = max(head.elements for head, _ in self._formula.term.heads())
+        if not self._is_lazy or not 0 < 2 * self._formula.like.numel() <= elements:
+            return self.real_values()
+        with own_work(torch.is_grad_enabled()):
+            values: Tensor = reduce(self._formula)
+        return values
+
+    def _write(self, formula: Formula) -> None:
+        """Not one that autograd does not see, which would leave the gradient as it was."""
+        has_graph = self._values.formula.term.needs_gradient
+        require(has_graph == formula.term.needs_gradient and not self._values.origin())
+        self._values.write(formula)
+        self._follow(formula)
+
+    def _follow(self, formula: Formula) -> None:
+        self._formula, self._values_version = formula, self._values.version
+        link(formula, self, partial(_check, weakref.ref(self._values), self._values_version))
 
     @classmethod
     @_torch.not_compiled(recursive=True)
@@ -84,11 +83,15 @@ class Logits(Tensor):
             )
             if name in _METADATA and not is_real:
                 return func(*args, **kwargs)
-            try:
-                return _lazily(Call(func, name, args, kwargs))
-            except Unknown:
-                pass
-        args, kwargs = map_tensors(Logits, Logits.real_values, (args, kwargs))
+            call = Call(func, name, args, kwargs)
+            may_be_lazy = not (_torch.in_autograd_function() or _torch.is_transformed())
+            with suppress(Unknown):
+                require(may_be_lazy)
+                return _lazily(call)
+            values_of = (
+                Logits._values_to_read if may_be_lazy and only_reads(call) else Logits.real_values
+            )
+        args, kwargs = map_tensors(Logits, values_of, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -102,27 +105,23 @@ class Logits(Tensor):
         return func(*args, **kwargs or {})
 
 
-@contextmanager
-def _outside_inference(has_graph: bool) -> Iterator[None]:
-    """A formula may outlive the mode, and its tensors then be saved for a backward pass."""
-    with torch.inference_mode(False), torch.set_grad_enabled(has_graph):
-        yield
-
-
 def _lazily(call: Call) -> Any:
-    rule = LOSSES.get(call.function) or _RULES.get(call.name) or pointwise_rule(call.name)
+    write = write_rule(call.name)
+    rule = write or LOSSES.get(call.function) or _RULES.get(call.name) or pointwise_rule(call.name)
     lazy = [value for value in call.values if isinstance(value, Logits)]
-    is_known = rule and lazy and "out" not in call.kwargs and not _torch.in_autograd_function()
-    if not is_known or _torch.is_transformed() or any(it._values.real is not None for it in lazy):
-        raise Unknown
+    require(rule and lazy and "out" not in call.kwargs)
+    require(all(it._is_lazy and it._formula.axis < it.ndim for it in lazy))
 
     def formula_of(value: Any) -> Any:
         return value._formula if isinstance(value, Logits) else value
 
     assert rule is not None
-    kwargs = {name: formula_of(value) for name, value in call.kwargs.items()}
-    with _outside_inference(torch.is_grad_enabled()), own_operators():
+    kwargs = {"dim" if key == "axis" else key: formula_of(it) for key, it in call.kwargs.items()}
+    with own_work(torch.is_grad_enabled()):
         result = rule(call._replace(args=tuple(map(formula_of, call.args)), kwargs=kwargs))
+    if write:
+        lazy[0]._write(result)
+        return None if call.name == "__setitem__" else lazy[0]
     if type(result) not in (Formula, tuple):
         return result
     first, has_graph = lazy[0], torch.is_grad_enabled()
@@ -130,7 +129,7 @@ def _lazily(call: Call) -> Any:
 
     @cache
     def real_views(make: Callable[[], Tensor]) -> Any:
-        with _outside_inference(has_graph):
+        with own_work(has_graph):
             return rest.on(make())
 
     def wrap(part: Any, index: int | None = None) -> Any:
@@ -152,13 +151,21 @@ def _part(views: Callable[[Any], Any], make: Callable[[], Tensor], index: int | 
     return views(make) if index is None else views(make)[index]
 
 
-def _lazy(formula: Formula, values: _Values | None = None, make: Any = None) -> Tensor:
+def _lazy(formula: Formula, values: Values | None = None, make: Any = None) -> Tensor:
+    heads = [head for head, _ in formula.term.heads() if not head.is_detached]
+    if heads and not formula.term.needs_gradient:
+        # It takes a copy of the weights, which must be smaller than the logits.
+        require(all(head.rows >= head.width for head in heads))
+        with own_work(has_graph=False):
+            formula = formula.without_graph()
+        values, make = Values(formula, values), None
     logits = _torch.wrapper_tensor(Logits, formula.like, formula.device)
-    logits._formula, logits._values = formula, values or _Values(formula)
+    logits._values = values or Values(formula)
     logits._make = make or logits._values
-    return link(formula, logits, partial(_check, weakref.ref(logits._values)))
+    logits._follow(formula)
+    return logits
 
 
-def _check(values: "weakref.ref[_Values]") -> None:
+def _check(values: "weakref.ref[Values]", version: int) -> None:
     if alive := values():
-        alive.require_unwritten()
+        alive.require_unwritten(version)

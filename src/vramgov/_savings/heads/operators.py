@@ -23,6 +23,17 @@ _POINTWISE = (
     "multiply divide subtract negative absolute clip log_sigmoid masked_fill isfinite special_entr "
     "special_xlogy special_expit square softplus clone"
 )
+_AUGMENTED = {f"__i{name}__": name for name in ("add", "sub", "mul", "div", "truediv", "pow")}
+_READS = {
+    "tolist",
+    "item",
+    "__repr__",
+    "__format__",
+    "__float__",
+    "__int__",
+    "__bool__",
+    "__matmul__",
+}
 _SAVE_NOTHING = {*f"{_CASTS} add sub rsub neg clone masked_fill where detach".split()}
 _SCALINGS = "mul", "div", "truediv", "rmul"  # which save nothing of a tensor beside a number
 
@@ -215,12 +226,78 @@ _RULES = rules(
 )
 
 
+def _schemas(name: str) -> list[_torch.Schema]:
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
+    return [_torch.schema(getattr(packet, overload)) for overload in overloads]
+
+
 @functools.cache
 def pointwise_rule(name: str) -> Rule | None:
     if name in _RULES or name.endswith("_"):
         return _RULES.get(name)
-    packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if hasattr(packet, "overloads") else []
-    schemas = [_torch.schema(getattr(packet, overload)) for overload in overloads]
+    schemas = _schemas(name)
     is_pointwise = any(it.pointwise for it in schemas) and not any(it.random for it in schemas)
     return pointwise if is_pointwise else None
+
+
+@functools.cache
+def write_rule(name: str) -> Rule | None:
+    """It gives the formula of the first argument after the write."""
+    if name == "__setitem__":
+        return _set_item
+    is_write = name in _AUGMENTED or (name.endswith("_") and pointwise_rule(name[:-1]) is pointwise)
+    return _in_place if is_write else None
+
+
+def only_reads(call: Call) -> bool:
+    """Whether it neither writes to a lazy argument nor gives a view of one."""
+    if call.name in ("to", "cpu"):
+        sample = torch.empty(0, dtype=call.args[0].dtype, device=call.args[0].device)
+        return call.on(sample) is not sample
+    if call.name in ("copy_", "__setitem__"):
+        return type(call.args[0]) is Tensor
+    is_written = "out" in call.kwargs or call.kwargs.get("inplace")
+    return not is_written and _makes_new_values(call.name)
+
+
+@functools.cache
+def _makes_new_values(name: str) -> bool:
+    if name in _READS or name in _POINTWISE.split():
+        return True
+    schemas = [] if name.endswith("_") or name in _RULES or name == "data" else _schemas(name)
+    is_shared = (it.is_view or it.written.intersection(it.arguments[:1]) for it in schemas)
+    return bool(schemas) and not any(is_shared)
+
+
+def _in_place(call: Call) -> Formula:
+    formula, function = call.first, call.function
+
+    def on_a_copy(tile: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return function(tile.clone(), *args, **kwargs)
+
+    name = _AUGMENTED.get(call.name, call.name)
+    return pointwise(call._replace(function=on_a_copy, name=name))._replace(like=formula.like)
+
+
+def _set_item(call: Call) -> Formula:
+    """Of a number, where a mask says or in some classes of all rows."""
+    formula, index, value = call.first, *call.args[1:]
+    require(type(value) in (int, float, bool))
+    ndim = formula.like.ndim
+    if (
+        is_tensor(index)
+        and (like := index.like if isinstance(index, Formula) else index).dtype == torch.bool
+    ):
+        require(like.shape == formula.like.shape[: like.ndim])
+        require(like.ndim == ndim or like is index)
+        mask = index if like.ndim == ndim else index.reshape(*like.shape, *[1] * (ndim - like.ndim))
+    else:
+        require(type(index) is tuple and index and formula.axis == ndim - 1)
+        *rows, classes = index
+        require(all(part is Ellipsis or type(part) is slice for part in rows))
+        require(rows in ([...], [slice(None)] * (ndim - 1)))
+        require(type(classes) in (int, slice, list, Tensor) and getattr(classes, "ndim", 0) < 2)
+        mask = torch.zeros(formula.classes, dtype=torch.bool, device=formula.device)
+        mask[classes] = True
+    return _in_place(Call(Tensor.masked_fill_, "masked_fill", (formula, mask, value), {}))

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .evaluation import reduce
 from .head import wide
@@ -53,11 +53,19 @@ def _gather(position: int, name: str, call: Call) -> Any:
     return reduced(formula, lambda tile, at: function(tile, -1, at), inputs)
 
 
+def _weighted_sums(call: Call) -> Any:
+    """`logits @ values`."""
+    formula, values = call.first, call.get(1, "other")
+    require(formula.axis == formula.like.ndim - 1 and type(values) in (Tensor, nn.Parameter))
+    require(values.ndim in (1, 2) and not values.is_inference())
+    return reduced(formula, Step(call, formula.device), [formula.term, Operand(values, False)])
+
+
 def _in_two_stages(call: Call) -> Any:
     """Tiles reduce the classes, and the program's own call reduces what else it names."""
     formula, dim = call.first, call.get(1, "dim")
     dims = [dim] if type(dim) is int else dim or range(formula.like.ndim)
-    require(any(is_axis(formula, dim) for dim in dims) and "axis" not in call.kwargs)
+    require(any(is_axis(formula, dim) for dim in dims))
     name = {"max": "amax", "min": "amin"}.get(call.name, call.name)
     # Equal maxima share their gradient, in other parts if there are two stages.
     has_graph = torch.is_grad_enabled() and formula.term.needs_gradient
@@ -77,6 +85,7 @@ REDUCTIONS = rules(
     ("argmax argmin var std count_nonzero", partial(_reduce_classes, 1, 1)),
     ("norm linalg_vector_norm", partial(_reduce_classes, 2, 1)),
     ("topk kthvalue", partial(_reduce_classes, 2, 2, default=-1)),
+    ("matmul __matmul__ mm", _weighted_sums),
     ("max min", _extreme),
     ("gather", partial(_gather, 2, "index")),
     ("take_along_dim", partial(_gather, 1, "indices")),

@@ -55,6 +55,15 @@ def _take_rows(position: int, call: Call) -> Any:
     return tuple(_rearranged(formula, likes, axis, call.on))
 
 
+def _reorder_rows(position: int, call: Call) -> Formula:
+    formula, dims = call.first, call.get(position, "dims")
+    dims = call.args[1:] if call.name == "flip" and type(dims) is int else dims
+    dims = [dims] if type(dims) is int else dims
+    require(dims and not any(is_axis(formula, dim) for dim in dims))
+    like = torch.empty_like(formula.like)
+    return _rearranged(formula, [like], formula.axis, lambda it: [call.on(it)])[0]
+
+
 def _index_select(call: Call) -> Any:
     formula, dim, index = call.first, call.get(1, "dim"), call.get(2, "index")
     require(type(dim) is int and type(index) is Tensor and index.ndim == 1)
@@ -65,10 +74,15 @@ def _index_select(call: Call) -> Any:
 
 def _getitem(call: Call) -> Any:
     formula, index = call.first, call.args[1]
-    require(formula.axis == formula.like.ndim - 1)
     parts = [_as_index(part) for part in (index if isinstance(index, tuple) else (index,))]
     used = sum(map(_dimensions_of, parts))
     require(used <= formula.like.ndim)
+    if formula.axis < formula.like.ndim - 1:
+        require(all(type(part) is slice for part in parts))
+        require(parts[formula.axis : formula.axis + 1] in ([], [slice(None)]))
+        return _rearranged(
+            formula, [call.on(formula.like)], formula.axis, lambda it: [call.on(it)]
+        )[0]
     if not any(part is Ellipsis for part in parts):
         parts += [slice(None)] * (formula.like.ndim - used)
     elif parts[-1] is Ellipsis:
@@ -79,7 +93,7 @@ def _getitem(call: Call) -> Any:
     if isinstance(classes, Tensor):
         require(classes.dtype in (torch.int32, torch.int64) and classes.ndim)
         return _pick(formula, rows, classes.to(formula.device), picks_rows)
-    require(isinstance(classes, slice))
+    require(type(classes) is slice or (type(classes) is int and not picks_rows))
     result = _rows_of(formula, rows, picks_rows)
     if classes == slice(None):
         return result
@@ -135,6 +149,8 @@ ROWS = rules(
     ("transpose swapaxes permute movedim t T mT", _permute),
     ("narrow select unbind", partial(_take_rows, 1)),
     ("split split_with_sizes chunk tensor_split", partial(_take_rows, 2)),
+    ("flip", partial(_reorder_rows, 1)),
+    ("roll", partial(_reorder_rows, 2)),
     ("__getitem__", _getitem),
     ("index_select", _index_select),
 )

@@ -77,7 +77,7 @@ def _visit(node: Term | Operand, by_gradient: bool, found: dict[Term | Operand, 
 class Formula(NamedTuple):
     term: Term
     like: Tensor  # on the meta device, with the layout that the real values would have
-    axis: int  # of the classes
+    axis: int  # of the classes; past the last if one class has been picked
     device: torch.device
 
     @staticmethod
@@ -118,6 +118,19 @@ class Formula(NamedTuple):
                     new[node] = replace(node, inputs=tuple(new.get(it, it) for it in node.inputs))
             terms.append(new[self.term])
         return terms
+
+    def without_graph(self) -> "Formula":
+        new: dict[Any, Any] = {}
+        for node in self.term.walk():
+            if isinstance(node, Operand):
+                new[node] = Operand(node.tensor.detach(), node.has_rows)
+            else:
+                function = node.function
+                function = function.without_graph() if isinstance(function, Head) else function
+                new[node] = Term(
+                    function, tuple(new[it] for it in node.inputs), False, depth=node.depth
+                )
+        return self._replace(term=new[self.term])
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """To rows by classes."""
