@@ -1,16 +1,20 @@
 """Frozen weights of every kind are streamed, with their quantisation state."""
 
+import copy
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import vramgov
-from support.processes import also_on_card
-from support.savings_models import MIB, adamw, forcing, held_bytes, train
+from support.processes import also_on_card, on_card
+from support.savings_models import adamw, forcing, held_bytes, train
 from support.training import DEVICE, assert_match
+from vramgov import dryrun
 from vramgov._core import Home, Keeping
 from vramgov._savings.executor import executor_of
 
@@ -70,64 +74,152 @@ class Adapted(nn.Module):
         self.base, self.down, self.up = layer(), nn.Linear(WIDTH, 4), nn.Linear(4, WIDTH)
 
     def forward(self, x):
-        x = x + self.up(F.dropout(self.down(x), 0.1))
+        x = x + self.up(F.dropout(self.down(x), 0.1, self.training))
         return self.base(x.tanh())
 
 
-def build(layer, block=Adapted, blocks=3, device=None):
+class Checkpoints(Adapted):
+    is_reentrant = False
+
+    def forward(self, x):
+        return checkpoint(super().forward, x.requires_grad_(), use_reentrant=self.is_reentrant)
+
+
+class CheckpointsReentrantly(Checkpoints):
+    is_reentrant = True
+
+
+class Dequantises(Adapted):
+    """As DoRA does, it reads the weight outside its layer."""
+
+    def forward(self, x):
+        weight = self.base.weight
+        norms = bnb.functional.dequantize_4bit(weight.data, weight.quant_state).norm(dim=1)
+        return super().forward(x) / norms
+
+
+class InSlices(Adapted):
+    def forward(self, x):
+        return torch.cat([Adapted.forward(self, part) for part in x.chunk(2)])
+
+
+def build(layer, block=Adapted, blocks=2, device=DEVICE):
     torch.manual_seed(0)
     model = nn.Sequential(*(block(layer) for _ in range(blocks)))
-    return model.to(device or DEVICE) if device != "host" else model
+    return model.to(device) if device else model
+
+
+def rows(count=32):
+    return torch.linspace(-1, 1, count * WIDTH, device=DEVICE).view(count, WIDTH)
 
 
 def loss_of(model, batch):
     return model(batch).square().mean()
 
 
-def trained(model, prepare=None):
-    optimizer = adamw(model)
+def adapters(model):
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+@contextmanager
+def streaming(model, keeping=Keeping.keep, home=Home.streamed):
+    """After two steps."""
+    optimizer, prepare = adamw(model), forcing(keeping, home)
     try:
-        if prepare:
-            prepare(vramgov.wrap(model, optimizer, "min", device=DEVICE))
-        train(model, optimizer, torch.linspace(-1, 1, 32 * WIDTH).view(32, WIDTH), loss_of)
-        if prepare:
-            groups = executor_of(model).weights.groups[1:]
-            assert len(groups) == len(model)
-            assert all(group.is_movable and group.home is not Home.device for group in groups)
+        prepare(vramgov.wrap(model, optimizer, "min", device=DEVICE))
+        train(model, optimizer, rows(), loss_of, steps=2)
+        groups = executor_of(model).weights.groups[1:]
+        assert [group.home for group in groups] == [home] * len(model)
+        assert prepare.used or keeping is Keeping.selective  # a cast weight is no product
+        yield model
     finally:
         vramgov.unwrap(model)
-    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def assert_streams_alike(make, *choices):
+    plain = make().to(DEVICE)
+    train(plain, adamw(plain), rows(), loss_of, steps=2)
+    for choice in choices or [()]:
+        with streaming(make(), *choice) as model:
+            assert_match(adapters(model), adapters(plain), 1e-6)
 
 
 @each_layer
 def test_streaming_matches_plain_training(layer):
-    expected = trained(build(layer))
-    for keeping, home in (
+    """It starts on the host, where bitsandbytes' weights are not quantised yet."""
+    assert_streams_alike(
+        partial(build, layer, device=None if DEVICE == "cuda" else DEVICE),
         (Keeping.keep, Home.streamed),
-        (Keeping.recompute_from_lower, Home.streamed),
-        (Keeping.selective, Home.lower),
-    ):
-        prepare = forcing(keeping, home)
-        assert_match(trained(build(layer), prepare), expected, 1e-6)
-        assert prepare.used or keeping is Keeping.selective or layer is eight_bit
+        (Keeping.recompute_from_lower, Home.lower),
+    )
 
 
-@each_layer
-@pytest.mark.parametrize("keeping", [Keeping.keep, Keeping.recompute])
-def test_streamed_weights_are_not_on_the_device_between_their_uses(layer, keeping):
-    before = held_bytes()
-    model = build(layer, blocks=6)
-    weight_bytes, optimizer = held_bytes() - before, adamw(model)
-    batch = torch.rand(2, WIDTH, device=DEVICE)
-    try:
-        forcing(keeping, Home.streamed)(vramgov.wrap(model, optimizer, "min"))
-        train(model, optimizer, batch, loss_of, steps=2)
+@pytest.mark.parametrize("block", [Checkpoints, CheckpointsReentrantly, Dequantises])
+def test_other_uses_of_a_four_bit_weight_match(block):
+    assert_streams_alike(partial(build, LAYERS["nf4"], block))
+
+
+@pytest.mark.parametrize(
+    ("name", "keeping"),
+    [
+        ("nf4", Keeping.keep),
+        ("torchao nf4", Keeping.keep),
+        ("int8", Keeping.recompute_from_lower),
+        ("torchao int8", Keeping.recompute_from_lower),
+    ],
+)
+def test_nothing_of_a_streamed_weight_waits_on_the_device(name, keeping):
+    with streaming(build(LAYERS[name], blocks=3), keeping) as model:
+        batch = rows(2 if keeping is Keeping.keep else 64)
         at_rest = held_bytes()
         loss = loss_of(model, batch)
-        if layer not in (Float8, torchao_int8) or keeping is Keeping.recompute:  # they save casts
-            assert held_bytes() - at_rest < weight_bytes / 5
+        # The loss saves the last result. The least that a weight has is 512 KiB.
+        assert held_bytes() - at_rest < batch.nbytes + (128 << 10)
         loss.backward()
-        assert held_bytes() - at_rest < weight_bytes / 20
-    finally:
-        vramgov.unwrap(model)
-    assert held_bytes() - at_rest > 0.85 * weight_bytes - 0.1 * MIB
+    assert held_bytes() - at_rest > 3 * (480 << 10)
+
+
+@on_card()
+@pytest.mark.parametrize("keeping", [Keeping.keep, Keeping.recompute])
+def test_a_weight_and_its_state_go_up_once_a_pass_and_never_come_down(keeping):
+    with streaming(build(LAYERS["nf4"], InSlices), keeping) as model:
+        batch, before = rows(), dryrun.counters()
+        loss_of(model, batch).backward()
+        after = dryrun.counters()
+    weight_bytes = 2 * (WIDTH**2 // 2 + 4 * WIDTH**2 // 64)
+    assert after.to_device_bytes - before.to_device_bytes == pytest.approx(2 * weight_bytes, 0.01)
+    assert after.to_host_bytes == before.to_host_bytes
+
+
+@pytest.mark.parametrize("name", ["nf4", "int8"])
+def test_a_graph_outlives_a_move_of_its_weights_and_can_be_used_twice(name):
+    def gradients(model, between=lambda: None):
+        model.zero_grad()
+        torch.manual_seed(1)
+        loss = loss_of(model, rows())
+        between()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return [weight.grad for weight in adapters(model)]
+
+    with streaming(build(LAYERS[name]), home=Home.device) as model:
+        expected = gradients(model)
+        assert_match(gradients(model, executor_of(model).leave_device), expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["nf4", "int8", "torchao int8"])
+def test_a_streamed_model_is_saved_and_copied(name):
+    def frozen(model):
+        state = model.state_dict()
+        return [state[key] for key in state if "base" in key]
+
+    expected = frozen(build(LAYERS[name]))
+    with streaming(build(LAYERS[name])) as model:
+        for saved, original in zip(frozen(model), expected, strict=True):
+            assert (type(saved), saved.shape) == (type(original), original.shape)
+            assert DEVICE != "cpu" or torch.equal(saved.dequantize(), original.dequantize())
+        twin, batch = copy.deepcopy(model.eval()), rows().requires_grad_()
+        assert all(
+            tensor.device == batch.device for tensor in frozen(twin) if tensor.numel() > 1024
+        )
+        assert_match([twin(batch)], [model(batch)], 1e-6)

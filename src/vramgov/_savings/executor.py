@@ -113,7 +113,8 @@ class PlanExecutor:
 
     def install(self) -> None:
         lender = Lender(self.weights, self._copies)
-        for layer in self.weights.parts:  # beneath any interceptor
+        layers = {layer.module: layer for layer in self.weights.parts}
+        for layer in layers.values():  # beneath any interceptor
             layer.module.forward = lending = LendingForward(lender, layer)
             self._installed.callback(lending.retire)
         blocks = self.passes.blocks
@@ -125,7 +126,8 @@ class PlanExecutor:
             if any(group is not None and group.is_movable for group in groups):
                 table = _torch.tensor_tables(module)[0]
                 _torch.set_parameter_table(
-                    module, ParameterTable(table, lender.substitute, self.device)
+                    module,
+                    ParameterTable(table, lender.substitute, self.device, layers.get(module)),
                 )
         self.slicer.install(self.weights, self.steps_in_slices, self._prepare_step)
         self._installed.enter_context(closing(HostBudget(self.device)))

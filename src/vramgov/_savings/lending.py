@@ -15,11 +15,10 @@ from torch import Tensor
 from .. import _torch
 from .._batch.tree import tensors_in
 from .._torch.layout import layout_of
+from .contexts import save_attributes
 from .copies import WeightCopies
 from .forward import ForwardWrapper
 from .parts import CompositeLayer, take_apart
-from .saved import SavedParts
-from .storage import is_weight_copy
 from .weights import Weights
 
 
@@ -49,23 +48,23 @@ class Lender:
         return twin
 
     def call(self, layer: CompositeLayer, forward: Callable[[], Any]) -> Any:
-        if not self._copies.is_serving or not (sources := self._sources(layer)):
+        copies, parts = self._copies, self._weights.parts[layer]
+        if not (copies.is_serving and parts):
             return forward()
-        with nullcontext() if self._copies.users else self._copies.in_use():
-            with self._lending(layer, sources):
-                first_node = _torch.latest_node_order() + 1
-                outputs = forward()
-                contexts = _torch.function_contexts(tensors_in(outputs), first_node)
-                for context in () if _torch.is_abstract_run() else contexts:
-                    _save_weights_on(context)
-            return outputs
+        sources = self._sources(layer)
+        with nullcontext() if copies.users else copies.in_use(), self._lending(layer, sources):
+            first_node = _torch.latest_node_order() + 1
+            outputs = forward()
+            for context in _torch.function_contexts(tensors_in(outputs), first_node):
+                save_attributes(context, {*map(_torch.memory_id, parts)})
+        return outputs
 
     @contextmanager
     def _lending(self, layer: CompositeLayer, sources: dict[int, Tensor]) -> Iterator[None]:
         originals: dict[Tensor, Tensor] = {}  # by copy
         weights = {weight for weight in layer.weights if not _torch.is_wrapper(weight)} - self._lent
         try:
-            for table, key, tensor in layer.places():
+            for table, key, tensor in layer.places() if sources else ():
                 if _torch.memory_id(tensor) in sources:
                     copy = self._copy_of(tensor, sources)
                     originals[copy], table[key] = tensor, copy
@@ -105,35 +104,3 @@ class LendingForward(ForwardWrapper):
         if torch.compiler.is_dynamo_compiling():
             call = torch.compiler.disable(call)
         return call(self._layer, lambda: self._forward(*args, **kwargs))
-
-
-def _save_weights_on(context: Any) -> None:
-    """An `autograd.Function` may keep weights as attributes of its context, where no hook would
-    see them. They are saved as `save_for_backward` would, and are back for its `backward`."""
-    pack, unpack = _torch.saved_tensor_hooks() or (lambda tensor: tensor,) * 2
-    holding = {
-        name: value for name, value in vars(context).items() if take_apart(value, is_weight_copy)[0]
-    }
-    if (saved := SavedParts.of(holding, pack)) is None:
-        return
-    names = [*holding]
-    for name in names:
-        delattr(context, name)
-
-    @contextmanager
-    def restored(context: Any) -> Iterator[None]:
-        nonlocal saved
-        if saved is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, after its saved weights have "
-                "been freed. Specify retain_graph=True the first time."
-            )
-        vars(context).update(saved.unpack(unpack))
-        try:
-            yield
-        finally:
-            saved = saved if _torch.keeps_graph() else None
-            for name in names:
-                vars(context).pop(name, None)
-
-    _torch.around_function_backward(context, restored)

@@ -78,9 +78,9 @@ def _builder(
         return None
     items: dict[Any, Any]
     make: Callable[[dict[Any, Any]], Any]
-    if isinstance(value, Tensor) and (value.requires_grad or value.is_nested):
-        return None
     if isinstance(value, Tensor) and _torch.is_wrapper(value):
+        if value.requires_grad or value.is_nested:
+            return None
         items, make = _torch.unwrap_tensor(value)
     elif isinstance(value, Tensor):
         if not is_wanted(value):

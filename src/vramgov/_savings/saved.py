@@ -84,14 +84,16 @@ class SavedTensor:
 
 
 class SavedParts:
-    """A value whose copies of weights have gone through a saved-tensor hook."""
+    """A tensor of a subclass, whose copies of weights have gone through a saved-tensor hook."""
 
     def __init__(self, packed: list[Any], build: Callable[[list[Tensor]], Any]) -> None:
         self._packed, self._build = packed, build
 
     @staticmethod
-    def of(value: Any, pack: Callable[[Tensor], Any]) -> "SavedParts | None":
-        copies, build = take_apart(value, is_weight_copy)
+    def of(tensor: Tensor, pack: Callable[[Tensor], Any]) -> "SavedParts | None":
+        if tensor.requires_grad:
+            return None
+        copies, build = take_apart(tensor, is_weight_copy)
         with _torch.unobserved():
             plain = [*map(Tensor.detach, copies)]
         return SavedParts([*map(pack, plain)], build) if copies else None
