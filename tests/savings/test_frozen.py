@@ -42,6 +42,19 @@ class Float8(nn.Module):
         return F.linear(x, self.weight.to(x.dtype)) / 32
 
 
+class CastLayerwise(nn.Linear):
+    """As under diffusers' `enable_layerwise_casting`."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.requires_grad_(False).to(torch.float8_e4m3fn)
+
+    def forward(self, x):
+        result = nn.Linear.forward(self.to(x.dtype), x)
+        self.to(torch.float8_e4m3fn)
+        return result
+
+
 def torchao_int8():
     quantization = pytest.importorskip("torchao.quantization")
     layer = nn.Linear(WIDTH, WIDTH, bias=False)
@@ -62,6 +75,7 @@ LAYERS = {
     "nested nf4": partial(four_bit, True),
     "int8": eight_bit,
     "float8": Float8,
+    "float8, cast layerwise": CastLayerwise,
     "torchao int8": torchao_int8,
     "torchao nf4": torchao_nf4,
 }
@@ -142,6 +156,7 @@ def assert_streams_alike(make, *choices):
     for choice in choices or [()]:
         with streaming(make(), *choice) as model:
             assert_match(adapters(model), adapters(plain), 1e-6)
+        assert [it.dtype for it in model.parameters()] == [it.dtype for it in plain.parameters()]
 
 
 @each_layer

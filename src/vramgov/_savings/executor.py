@@ -28,7 +28,7 @@ from .passes import Owner, Passes
 from .profiling_store import ProfileRequest, ProfilingStore
 from .sizes import Sizes
 from .slices import Slicer
-from .table import ParameterTable
+from .table import ParameterTable, casts_patch, is_frozen_float8
 from .tiles.tiler import TileChoices, Tiler
 from .weights import Weights
 
@@ -123,11 +123,14 @@ class PlanExecutor:
             if module in blocks or module not in inner or module in self.tiler.parts:
                 self._intercept(module)
             groups = (self.weights.group_of.get(weight) for weight in self.weights.own(module))
-            if any(group is not None and group.is_movable for group in groups):
+            has_float8 = any(map(is_frozen_float8, module.parameters(recurse=False)))
+            if has_float8:
+                self._installed.callback(casts_patch.hold(self))
+            if has_float8 or any(group is not None and group.is_movable for group in groups):
                 table = _torch.tensor_tables(module)[0]
                 _torch.set_parameter_table(
                     module,
-                    ParameterTable(table, lender.substitute, self.device, layers.get(module)),
+                    ParameterTable(table, lender, self.device, layers.get(module)),
                 )
         self.slicer.install(self.weights, self.steps_in_slices, self._prepare_step)
         self._installed.enter_context(closing(HostBudget(self.device)))
@@ -158,6 +161,7 @@ class PlanExecutor:
             vars(module).pop(_MARK).retire()
         for module in self.model.modules():
             if isinstance(table := _torch.tensor_tables(module)[0], ParameterTable):
+                table.apply_casts()
                 _torch.set_parameter_table(module, table.copy())
         self._patched.clear()
         self.set_owner(None)

@@ -27,6 +27,10 @@ class Lender:
         self._weights, self._copies = weights, copies
         self._lent: set[Tensor] = set()  # weights whose attributes hold copies
 
+    @property
+    def is_in_pass(self) -> bool:
+        return self._copies.is_serving or _torch.is_abstract_run()
+
     def substitute(self, weight: Any) -> Any:
         """For a module's table of parameters."""
         copies = self._copies

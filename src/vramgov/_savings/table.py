@@ -2,12 +2,23 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor, nn
 
 from .. import _torch
 from .parts import CompositeLayer, is_composite, parts_of
+
+Conversion = Callable[[Tensor], Tensor]
+# Every wider floating type holds their values exactly.
+_FLOAT8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz
+
+
+class Substitutes(Protocol):
+    @property
+    def is_in_pass(self) -> bool: ...
+    def substitute(self, weight: Any) -> Any: ...
 
 
 class ParameterTable(dict[str, Any]):
@@ -16,17 +27,53 @@ class ParameterTable(dict[str, Any]):
     def __init__(
         self,
         table: dict[str, Any],
-        substitute: Callable[[Any], Any],
+        substitutes: Substitutes,
         device: torch.device,
         layer: CompositeLayer | None,
     ) -> None:
         super().__init__(table)
-        self._device, self._layer = device, layer
-        self._substitute = substitute
+        self._substitutes, self._device, self._layer = substitutes, device, layer
+        self._casts: dict[Tensor, torch.dtype] = {}
+        self._narrowed: set[Tensor] = set()
 
     @_torch.not_compiled(recursive=True)
     def __getitem__(self, name: str) -> Any:
-        return self._substitute(super().__getitem__(name))
+        weight = super().__getitem__(name)
+        copy = self._substitutes.substitute(weight)
+        if weight in self._casts and self._substitutes.is_in_pass:
+            return copy.to(self._casts[weight])
+        return copy
+
+    def deferring_casts(self, convert: Conversion) -> Conversion:
+        """A layer may widen its float8 weights for each call, and narrow them again. In a pass
+        the lookup does that instead, so the weights are never written to."""
+        if not self._substitutes.is_in_pass:
+            self.apply_casts()
+            return convert
+
+        def convert_or_defer(tensor: Tensor) -> Tensor:
+            if not (is_frozen_float8(tensor) and any(tensor is own for own in self.values())):
+                return convert(tensor)
+            with _torch.unobserved():
+                dtype = self._casts.pop(tensor, tensor.dtype)
+                probe = convert(torch.empty(0, dtype=dtype, device=self._device))
+            is_widened = probe.is_floating_point() and probe.itemsize > 1
+            if probe.device != self._device or not (is_widened or probe.dtype == tensor.dtype):
+                return convert(tensor.to(dtype))
+            if is_widened:
+                self._casts[tensor] = probe.dtype
+            elif dtype != tensor.dtype:
+                self._narrowed.add(tensor)
+            return tensor
+
+        return convert_or_defer
+
+    def apply_casts(self) -> None:
+        """Those that were meant to last. A recomputation may stop before it undoes the others."""
+        while self._casts:
+            weight, dtype = self._casts.popitem()
+            if weight not in self._narrowed:
+                _torch.set_data(weight, weight.detach().to(dtype))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ([*self.items()],)
@@ -47,3 +94,15 @@ class ParameterTable(dict[str, Any]):
 
     def copy(self) -> dict[str, Any]:
         return dict(self.items())
+
+
+def is_frozen_float8(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.dtype in _FLOAT8 and not weight.requires_grad
+
+
+def _deferring_casts(module: nn.Module, convert: Conversion) -> Conversion:
+    table = _torch.tensor_tables(module)[0]
+    return table.deferring_casts(convert) if isinstance(table, ParameterTable) else convert
+
+
+casts_patch = _torch.before_conversion(_deferring_casts)
