@@ -26,6 +26,7 @@ _METADATA = {
     *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "size", "dim", "numel", "__len__"),
     *("is_floating_point", "is_complex", "element_size", "_version", "_base", "stride", "nbytes"),
     *("is_contiguous", "itemsize", "nelement", "ndimension", "is_inference", "is_quantized"),
+    *("get_device", "is_xpu", "is_mps", "is_xla", "is_mkldnn", "is_conj", "is_neg", "is_signed"),
 }
 
 
