@@ -43,6 +43,7 @@ void bind_step_policy(nb::module_& module) {
       .value("ATTEMPT", Action::kAttempt)
       .value("PROFILE", Action::kProfile)
       .value("RELEASE_CACHE", Action::kReleaseCache)
+      .value("EXPAND_SEGMENTS", Action::kExpandSegments)
       .value("FREE_CUDA_GRAPHS", Action::kFreeCudaGraphs)
       .value("DROP_GRADIENTS", Action::kDropGradients)
       .value("COLLECT_GARBAGE", Action::kCollectGarbage)
@@ -62,15 +63,18 @@ void bind_step_policy(nb::module_& module) {
       .value("OTHER", Planned::kOther)
       .value("NEEDS_REAL_CALL", Planned::kNeedsRealCall);
   nb::class_<StepReadings>(module, "StepReadings")
-      .def(nb::init<Work, Room, Usage, double, std::string, bool, bool, bool, Bytes>(), "work"_a,
-           "room"_a, "usage"_a, "now_seconds"_a, "obstacle"_a, "smallest"_a, "has_savings"_a,
-           "has_cuda_graphs"_a, "accumulated_bytes"_a);
+      .def(nb::init<Work, Room, Usage, double, std::string, bool, bool, bool, Bytes, bool, bool,
+                    bool>(),
+           "work"_a, "room"_a, "usage"_a, "now_seconds"_a, "obstacle"_a, "smallest"_a,
+           "has_savings"_a, "has_cuda_graphs"_a, "accumulated_bytes"_a, "may_expand_segments"_a,
+           "may_have_effect"_a, "lacks_host_memory"_a);
   nb::class_<Order>(module, "Order")
       .def_ro("action", &Order::action)
       .def_ro("plan", &Order::plan)
       .def_ro("room_bytes", &Order::room_bytes)
       .def_ro("wait_seconds", &Order::wait_seconds)
       .def_ro("reason", &Order::reason)
+      .def_ro("prefers_device", &Order::prefers_device)
       .def_ro("starts_wait", &Order::starts_wait)
       .def_ro("ends_wait", &Order::ends_wait);
   nb::class_<StepPolicy>(module, "StepPolicy")
@@ -84,6 +88,7 @@ void bind_step_policy(nb::module_& module) {
       .def_prop_ro("may_trim", &StepPolicy::may_trim)
       .def_prop_ro("fewest_samples", &StepPolicy::fewest_samples)
       .def_prop_ro("is_repeatable", &StepPolicy::is_repeatable)
+      .def_prop_ro("is_at_floor", &StepPolicy::is_at_floor)
       .def("succeeded", &StepPolicy::succeeded)
       .def("ran_out", &StepPolicy::ran_out)
       .def("optimizer_lacks", &StepPolicy::optimizer_lacks)

@@ -88,6 +88,14 @@ void CudaMemory::check_in_use(const Allowance& allowance, bool expandable_segmen
     throw Error(*obstacle);
 }
 
+bool CudaMemory::suits_expandable_segments(bool needs_spill) {
+  if (!heap_.abilities().virtual_memory) return false;
+  if (!needs_spill && spill_bytes() == 0) return true;
+  const SpillAbilities abilities = heap_.spill_abilities();
+  return device_.is_integrated() || !spill_obstacle(abilities, true) ||
+         spill_obstacle(abilities, false);
+}
+
 bool CudaMemory::is_over_allowance() {
   if (ledger().usage().spilled_bytes > spill_bytes()) return true;
   const Bytes held_bytes = heap_.held_bytes();

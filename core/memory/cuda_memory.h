@@ -28,6 +28,8 @@ class CudaMemory final : public Device {
   CardLedger& ledger() { return heap_.ledger(); }
   // Throws Error, with the cause, if the allowance cannot work in this process. Makes a context.
   void check_in_use(const Allowance& allowance, bool expandable_segments);
+  // Whether the driver has them, and can still spill with them if the allowance or the caller asks.
+  bool suits_expandable_segments(bool needs_spill);
 
   // If so, torch's cache should be emptied.
   bool is_over_allowance();

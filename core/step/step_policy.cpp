@@ -9,6 +9,8 @@ namespace vramgov {
 namespace {
 
 constexpr int kMostPlansAfterWaits = 3;
+// Each takes a tenth off the plan's budget, which need not lead to another plan.
+constexpr int kMostTightenings = 16;
 // Room that has not lasted is worth a failed attempt, if it saves this many micro-batches.
 constexpr int kManyMicroBatches = 32;
 constexpr int kMuchFewer = 8;
@@ -54,8 +56,15 @@ Order StepPolicy::next(StepReadings readings) {
   step_.has_cuda_graphs =
       readings.has_cuda_graphs && !step_.has_freed_cuda_graphs && step_.effect.empty();
   step_.accumulated_bytes = step_.has_parked ? 0 : readings.accumulated_bytes;
+  step_.may_expand_segments =
+      readings.may_expand_segments && !step_.has_expanded_segments && step_.effect.empty();
 
   Order order = choose(readings);
+  // Savings make tensors come and go, which fragments fixed segments.
+  if (step_.may_expand_segments &&
+      (order.action == Action::kPlanSavings || order.action == Action::kOffload)) {
+    step_.queued = std::exchange(order.action, Action::kExpandSegments);
+  }
   // An analysis may end without a verdict, as when it runs out of memory.
   if (order.action == Action::kPlanSavings && !has_verdict_ && readings.obstacle.empty() &&
       step_.last_action != Action::kAnalyse) {
@@ -67,6 +76,9 @@ Order StepPolicy::next(StepReadings readings) {
   }
   step_.has_parked |= order.action == Action::kParkGradients;
   step_.has_freed_cuda_graphs |= order.action == Action::kFreeCudaGraphs;
+  step_.has_expanded_segments |= order.action == Action::kExpandSegments;
+  is_new_ &= order.action != Action::kAttempt && order.action != Action::kProfile;
+  step_.prefers_device = order.prefers_device;
   step_.last_action = order.action;
   order.room_bytes = step_.trusts_room ? readings.room.on_device_bytes() : readings.room.calm_bytes;
   order.starts_wait = step_.is_waiting && !was_waiting;
@@ -77,13 +89,13 @@ Order StepPolicy::next(StepReadings readings) {
 Order StepPolicy::choose(StepReadings& readings) {
   Escalation& escalation = step_.escalation;
   const Bytes allocated_bytes = readings.usage.allocated_bytes;
-  if (!step_.final_reason.empty()) return last_resort();
+  if (!step_.final_reason.empty()) return last_resort(readings);
   if (step_.last_action == Action::kOffload) {
     escalation.is_short = false;
     // Not even the profile, which is the leanest attempt, has fitted.
     if (!escalation.refusal.empty() && escalation.has_profiled && !escalation.has_profile) {
       step_.final_reason = escalation.refusal;
-      return last_resort();
+      return last_resort(readings);
     }
     attempt_next(false);
   }
@@ -108,6 +120,10 @@ Order StepPolicy::choose(StepReadings& readings) {
     }
     attempt_next(may_save_);
   }
+  if (needs_precaution(readings)) {
+    if (step_.may_expand_segments) return order_to(Action::kExpandSegments);
+    return profile_on_device(readings);
+  }
   // A graph's replay allocates nothing, so no limit would stop it.
   if (step_.has_cuda_graphs && readings.usage.reserved_bytes > readings.room.now_bytes) {
     return order_to(std::exchange(step_.has_released_cache, true) ? Action::kFreeCudaGraphs
@@ -131,6 +147,7 @@ Order StepPolicy::size_attempt(StepReadings& readings) {
   if (std::exchange(step_.begins_attempts, false)) controller().begin_step(readings.smallest);
   if (step_.trusts_room) room.calm_bytes = room.on_device_bytes();
   step_.held_bytes = readings.usage.allocated_bytes;
+  step_.limit_bytes = room.now_bytes;
   step_.spilled_bytes = readings.usage.spilled_bytes;
 
   Decision decision;
@@ -141,7 +158,7 @@ Order StepPolicy::size_attempt(StepReadings& readings) {
     if (!std::exchange(escalation.has_collected, true)) return order_to(Action::kCollectGarbage);
     if (escalation.may_turn_to_savings) return fall_short(refusal.what());
     step_.final_reason = refusal.what();
-    return last_resort();
+    return last_resort(readings);
   }
 
   if (decision.plan.pieces.empty()) {
@@ -170,7 +187,7 @@ Order StepPolicy::fall_short(const std::string& refusal) {
   return order_to(trains_ && step_.effect.empty() ? Action::kPlanSavings : Action::kOffload);
 }
 
-Order StepPolicy::last_resort() {
+Order StepPolicy::last_resort(const StepReadings& readings) {
   if (step_.effect.empty()) {
     if (step_.accumulated_bytes > 0) {
       freed(true);
@@ -178,7 +195,22 @@ Order StepPolicy::last_resort() {
     }
     if (!std::exchange(step_.has_awaited_save, true)) return order_to(Action::kAwaitSave);
     if (!std::exchange(step_.has_taken_back, true)) return order_to(Action::kTakeBackBudget);
+    if (trains_ && may_save_ && readings.lacks_host_memory) {
+      if (!std::exchange(is_at_floor_, true) && step_.escalation.has_profile) {
+        freed(true);
+        step_.escalation.has_begun = true;
+        return order_to(Action::kPlanSavings);
+      }
+      // The leanest profile gives the host to the weights, which may leave none for activations.
+      const int samples = readings.work.samples;
+      if (samples <= policy_.max_micro_batch.value_or(samples) &&
+          !std::exchange(step_.has_profiled_on_device, true)) {
+        step_.is_waiting = false;
+        return profile_on_device(readings);
+      }
+    }
   }
+  is_at_floor_ = false;
   Order order = order_to(Action::kRefuse);
   order.reason = step_.final_reason;
   return order;
@@ -198,6 +230,25 @@ bool StepPolicy::may_wait_for_a_better_plan() const {
          step_.escalation.waits <= kMostPlansAfterWaits;
 }
 
+// A first call that cannot be repeated has only the host to spill to, which may be too small. So
+// where a budget or large weights make a shortage likely, it runs as the first step of `wrap` does.
+bool StepPolicy::needs_precaution(const StepReadings& readings) const {
+  const Room& room = readings.room;
+  const bool may_be_short =
+      room.budget_bytes < kUnlimited || readings.usage.allocated_bytes > room.calm_bytes / 8;
+  return is_new_ && trains_ && may_save_ && readings.may_have_effect && readings.work.on_gpu &&
+         may_be_short && !readings.has_savings && !policy_.max_micro_batch;
+}
+
+Order StepPolicy::profile_on_device(const StepReadings& readings) {
+  step_.has_savings = true;
+  step_.held_bytes = readings.usage.allocated_bytes;
+  step_.spilled_bytes = readings.usage.spilled_bytes;
+  Order order = order_to(Action::kProfile);
+  order.prefers_device = true;
+  return order;
+}
+
 void StepPolicy::restart_saving_controller(int most_samples) {
   saving_ = Controller(policy_);
   if (most_samples > 0) saving_.limit_samples(most_samples);
@@ -205,6 +256,7 @@ void StepPolicy::restart_saving_controller(int most_samples) {
 
 void StepPolicy::succeeded(const Plan& plan, Bytes peak_bytes, Bytes peak_spilled_bytes) {
   is_repeatable_ = step_.effect.empty();
+  is_at_floor_ &= step_.has_savings;
   batch_bytes_ = peak_bytes - step_.accumulated_bytes;
   if (peak_spilled_bytes > step_.spilled_bytes) {
     controller().spilled(peak_bytes);
@@ -230,18 +282,30 @@ void StepPolicy::ran_out(const Shape& shape, const Usage& usage, const std::stri
                          "cannot be called again because " +
                          step_.effect +
                          ". Move that out of the function, or raise the budget or the host budget.";
+  } else if (step_.prefers_device) {
+    step_.escalation = {};
   } else if (step_.last_action == Action::kProfile) {
     planned(Planned::kNothing);
   } else if (!trains_ && has_spare_gradients) {
     step_.queued = Action::kDropGradients;
   } else if (step_.has_cuda_graphs) {
     step_.queued = Action::kFreeCudaGraphs;
+  } else if (step_.may_expand_segments) {
+    step_.queued = Action::kExpandSegments;
+    // What only fragments have caused says nothing about the next attempt.
+    const bool would_have_fitted =
+        usage.refused_bytes > 0 && usage.refused_bytes <= step_.limit_bytes;
+    if (!would_have_fitted) controller().failed(shape, usage, phase);
   } else {
     controller().failed(shape, usage, phase);
   }
 }
 
 void StepPolicy::optimizer_lacks(Bytes needed_bytes) {
+  if (step_.may_expand_segments && step_.effect.empty()) {
+    step_.queued = Action::kExpandSegments;
+    if (needed_bytes <= step_.limit_bytes) return;
+  }
   controller().lacks(needed_bytes, "optimizer step");
 }
 
@@ -296,6 +360,7 @@ void StepPolicy::planned(Planned result) {
   escalation.has_profile = result != Planned::kNothing;
   const bool fits = result == Planned::kSame || result == Planned::kOther;
   needs_no_savings_ = result == Planned::kSame && !step_.has_savings;
+  escalation.is_short |= std::exchange(escalation.has_tightened, false) && result == Planned::kSame;
   if (!std::exchange(escalation.is_short, false) || result == Planned::kOther) {
     attempt_next(fits);
   } else {
@@ -309,7 +374,9 @@ void StepPolicy::follows_plan(int micro_batch_samples) {
 }
 
 void StepPolicy::tightened(bool has_leaner) {
-  step_.queued = has_leaner ? Action::kPlanSavings : Action::kOffload;
+  Escalation& escalation = step_.escalation;
+  escalation.has_tightened = has_leaner && ++escalation.tightenings <= kMostTightenings;
+  step_.queued = escalation.has_tightened ? Action::kPlanSavings : Action::kOffload;
 }
 
 void StepPolicy::freed(bool is_more) {

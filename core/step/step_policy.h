@@ -16,6 +16,7 @@ enum class Action : std::uint8_t {
   kProfile,  // attempt the whole batch with all savings, and measure it
   // The remedies, in the order in which they are used.
   kReleaseCache,
+  kExpandSegments,  // turn torch's expandable segments on, against fragmentation
   kFreeCudaGraphs,
   kDropGradients,  // that the last step left, for an evaluation
   kCollectGarbage,
@@ -41,6 +42,9 @@ struct StepReadings {
   bool has_savings = false;
   bool has_cuda_graphs = false;
   Bytes accumulated_bytes = 0;  // of a framework's earlier gradients, on the device
+  bool may_expand_segments = false;
+  bool may_have_effect = false;    // the function can reach something irreversible
+  bool lacks_host_memory = false;  // which has held the savings back in this step
 };
 
 struct Order {
@@ -48,7 +52,8 @@ struct Order {
   Plan plan;
   Bytes room_bytes = 0;  // to plan the savings for
   double wait_seconds = 0;
-  std::string reason;  // for waiting or refusing
+  std::string reason;           // for waiting or refusing
+  bool prefers_device = false;  // of a profile: as under `wrap`, only what must leave does
   bool starts_wait = false;
   bool ends_wait = false;
 };
@@ -84,6 +89,9 @@ class StepPolicy {
   int fewest_samples() const;
   // Whether the last call of the function had no irreversible effect.
   bool is_repeatable() const { return is_repeatable_; }
+  // Nothing else has fitted, for want of host memory. As under `wrap`, steps then follow the
+  // leanest plan even if it does not fit, and spill what they need beyond it.
+  bool is_at_floor() const { return is_at_floor_; }
 
   // Reports of an attempt.
   void succeeded(const Plan& plan, Bytes peak_bytes, Bytes peak_spilled_bytes);
@@ -128,6 +136,8 @@ class StepPolicy {
     bool has_profiled = false;
     bool has_profile = false;
     bool has_collected = false;
+    bool has_tightened = false;  // since the last plan
+    int tightenings = 0;
     int waits = 0;
     std::string refusal;  // the controller's, if waiting would not help
   };
@@ -139,9 +149,13 @@ class StepPolicy {
     bool begins_attempts = true;
     bool has_savings = false;
     bool has_cuda_graphs = false;
+    bool may_expand_segments = false;
+    bool has_expanded_segments = false;
     bool has_released_cache = false;
     bool has_freed_cuda_graphs = false;
     bool has_parked = false;
+    bool prefers_device = false;          // the last order
+    bool has_profiled_on_device = false;  // as a last resort
     bool has_awaited_save = false;
     bool has_taken_back = false;
     bool has_failed = false;  // since the last decision
@@ -149,6 +163,7 @@ class StepPolicy {
     bool is_refused = false;   // splitting, in this step
     bool trusts_room = false;  // that is there now, though it has not lasted
     Bytes held_bytes = 0;
+    Bytes limit_bytes = 0;
     Bytes accumulated_bytes = 0;
     Bytes spilled_bytes = 0;
     std::string obstacle;
@@ -159,10 +174,12 @@ class StepPolicy {
   Order choose(StepReadings& readings);
   Order size_attempt(StepReadings& readings);
   Order fall_short(const std::string& refusal);
-  Order last_resort();
+  Order last_resort(const StepReadings& readings);
   void attempt_next(bool may_turn_to_savings);
   void restart_saving_controller(int most_samples);
   bool may_wait_for_a_better_plan() const;
+  bool needs_precaution(const StepReadings& readings) const;
+  Order profile_on_device(const StepReadings& readings);
 
   Policy policy_;
   bool trains_;
@@ -176,7 +193,9 @@ class StepPolicy {
   Backoff split_backoff_{0, 256};
   Backoff trim_backoff_{1, 1024};
 
+  bool is_new_ = true;  // no attempt has been ordered
   bool is_repeatable_ = true;
+  bool is_at_floor_ = false;
   bool wants_savings_ = false;
   bool needs_no_savings_ = false;  // even for the least memory
   bool savings_run_whole_ = false;

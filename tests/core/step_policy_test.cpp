@@ -123,7 +123,7 @@ TEST(the_remedies_come_in_order_and_end_in_a_refusal) {
   CHECK(engine.next() == kTightenSavings);
   engine.policy.tightened(true);
   CHECK(engine.next() == kPlanSavings);
-  engine.policy.planned(Planned::kSame);
+  engine.policy.planned(Planned::kOther);
   CHECK(engine.run_out_until_remedy() == kPlanSavings);
   engine.policy.planned(Planned::kSame);
   CHECK(engine.next() == kTightenSavings);
@@ -196,6 +196,84 @@ TEST(an_evaluation_drops_gradients_first_and_plans_no_savings) {
   engine.run_out();
   CHECK(engine.run_out_until_remedy() == kCollectGarbage);
   CHECK(engine.next() == kOffload);
+}
+
+TEST(a_failure_through_fragments_expands_the_segments_and_keeps_the_plan) {
+  Engine engine;
+  engine.readings.may_expand_segments = true;
+  CHECK(engine.next() == kAttempt);
+  engine.policy.ran_out(engine.shape(), {.refused_bytes = 700 * kMiB}, "forward pass", false);
+  CHECK(engine.next() == kExpandSegments);
+  CHECK(engine.next() == kAttempt && engine.order.plan.is_whole());
+  engine.run_out();
+  CHECK(engine.next() == kAttempt && engine.pieces() > 1);
+}
+
+TEST(a_true_shortage_expands_the_segments_and_costs_no_further_attempt) {
+  Engine engine;
+  engine.readings.may_expand_segments = true;
+  CHECK(engine.run_out_until_remedy() == kExpandSegments);
+  CHECK(engine.next() == kAttempt && engine.pieces() > 1);
+}
+
+TEST(the_segments_expand_before_savings_begin) {
+  Engine engine;
+  engine.readings.may_expand_segments = engine.readings.smallest = true;
+  CHECK(engine.next() == kExpandSegments);
+  CHECK(engine.next() == kAnalyse);
+  CHECK(engine.next() == kPlanSavings);
+}
+
+TEST(a_first_call_that_may_have_an_effect_is_profiled_where_a_gpu_may_be_short) {
+  for (const bool has_budget : {false, true}) {
+    Engine engine;
+    engine.readings.may_have_effect = engine.readings.work.on_gpu = true;
+    if (has_budget) engine.readings.room.budget_bytes = kGiB;
+    CHECK(engine.next() == (has_budget ? kProfile : kAttempt));
+    CHECK(engine.order.prefers_device == has_budget);
+  }
+}
+
+TEST(a_precaution_that_fails_before_any_effect_leaves_every_remedy) {
+  Engine engine;
+  engine.readings.may_have_effect = engine.readings.work.on_gpu = true;
+  engine.readings.room.budget_bytes = kGiB;
+  CHECK(engine.next() == kProfile);
+  engine.readings.has_savings = true;
+  engine.policy.ran_out({kSamples, 100, false}, {.refused_bytes = 2 * kGiB}, "forward pass", false);
+  CHECK(engine.next() == kAnalyse);
+  CHECK(engine.next() == kPlanSavings && engine.policy.claim_profile());
+}
+
+TEST(with_a_short_host_the_last_resort_is_a_profile_on_the_device) {
+  for (const bool fits : {false, true}) {
+    Engine engine;
+    engine.readings.lacks_host_memory = true;
+    engine.policy.does_not_fit("Not at all.");
+    CHECK(engine.next() == kAwaitSave && engine.next() == kTakeBackBudget);
+    CHECK(engine.next() == kProfile && engine.order.prefers_device);
+    if (fits) {
+      engine.policy.succeeded({}, kGiB, 0);
+    } else {
+      engine.policy.ran_out({kSamples, 100, false}, {}, "forward pass", false);
+      CHECK(engine.next() == kRefuse && engine.order.reason == "Not at all.");
+    }
+    CHECK(engine.policy.is_at_floor() == fits);
+  }
+}
+
+TEST(a_plan_that_tightening_does_not_change_is_not_attempted_again) {
+  Engine engine;
+  engine.readings.obstacle = "it has one sample.";
+  CHECK(engine.run_out_until_remedy() == kCollectGarbage);
+  int plans = 0;
+  for (; engine.next() == kPlanSavings; ++plans) {
+    CHECK(plans < 20);
+    engine.policy.planned(Planned::kSame);
+    CHECK(engine.next() == kTightenSavings);
+    engine.policy.tightened(true);
+  }
+  CHECK(plans > 1 && engine.order.action == kOffload);
 }
 
 TEST(cuda_graphs_go_before_the_batch_is_split) {
@@ -468,6 +546,9 @@ class RandomEngine {
     Usage& usage = engine_.readings.usage;
     usage.allocated_bytes = below(200) * kMiB;
     usage.reserved_bytes = usage.allocated_bytes + below(400) * kMiB;
+    engine_.readings.may_expand_segments = chance(30);
+    engine_.readings.lacks_host_memory = chance(30);
+    engine_.readings.may_have_effect = engine_.readings.work.on_gpu = chance(50);
   }
 
   // Whether the step has succeeded.
@@ -483,7 +564,7 @@ class RandomEngine {
     } else if (action == kPlanSavings) {
       policy.planned(plan_savings());
     } else if (action == kTightenSavings) {
-      policy.tightened(plans_left_-- > 0);
+      policy.tightened(chance(95));
     } else if (action == kOffload) {
       engine_.readings.has_savings = true;
     } else if (action == kAwaitSave || action == kTakeBackBudget) {

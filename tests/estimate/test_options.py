@@ -399,7 +399,7 @@ def test_a_job_that_fits_only_without_its_outputs_does_not_fit(estimate):
 def test_other_settings_of_the_allocator_go_through_torch_itself(estimate):
     from vramgov import _torch
 
-    _torch.configure_allocator("expandable_segments:True")
+    _torch.set_expandable_segments(True)
     try:
         found = estimate(MLP, batch_size=10_000)
         assert [found["peak_allocated_bytes"], found["peak_reserved_bytes"]] == plain_loop(
@@ -409,7 +409,7 @@ def test_other_settings_of_the_allocator_go_through_torch_itself(estimate):
         assert plain_loop(estimate, MLP, 5, room_bytes=least, batch_size=10_000)
         assert not plain_loop(estimate, MLP, 5, room_bytes=least - 22 * MIB, batch_size=10_000)
     finally:
-        _torch.configure_allocator("expandable_segments:False")
+        _torch.set_expandable_segments(False)
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,8 @@ class Attempt:
                 if self._made:
                     self._allow_spill()
                 else:
+                    if self._policy.is_at_floor:
+                        self._allow_spill()
                     self.progress.enter("start of the step")
                     plan = plan and self._open(plan, work, axes)
                     if plan is None:

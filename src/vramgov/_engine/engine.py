@@ -144,6 +144,8 @@ class GradientEngine:
     def _hold(self, budget: int | str | None) -> None:
         self.budget.value = budget
         if not self.limit.in_step and self._close_limit.alive:
+            if isinstance(budget, int):
+                self.savings.segments.turn_on(needs_spill=True)
             self.placement.hold_budget()
 
     def require_idle(self) -> None:
@@ -160,6 +162,7 @@ class GradientEngine:
         executor = self.savings.executor
         if not (executor and executor.has_weights_away and kept_on_host.target_of(self.model)):
             self.savings.disengage()
+        self.savings.segments.close()
         self._host_budget.close()
         self.parallel.close()
 

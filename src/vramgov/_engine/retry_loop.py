@@ -126,6 +126,7 @@ class RetryLoop:
         self._room = context.budget.read_room(self._is_first_reading)
         self._is_first_reading = False
         self._work = self._describe_work()
+        is_alone, executor = not runtime.parallel.is_distributed, runtime.savings.executor
         return _core.StepReadings(
             self._work,
             self._room,
@@ -133,10 +134,19 @@ class RetryLoop:
             time.monotonic(),
             self._obstacle,
             context.budget.is_smallest,
-            runtime.savings.executor is not None,
+            executor is not None,
             _torch.has_cuda_graphs(),
             context.accumulated.on_device_bytes,
+            runtime.savings.segments.may_turn_on(needs_spill=not self._policy.is_repeatable),
+            is_alone and self._may_have_effect(),
+            is_alone and bool(self._retries and executor and executor.lacks_host_memory()),
         )
+
+    def _may_have_effect(self) -> bool:
+        """Savings cannot take a model whose lazy modules have no weights yet."""
+        if self._snapshot is None or not self._workload.is_new or self._runtime.gradients.lazy:
+            return False
+        return bool(self._snapshot.may_be_irreversible)
 
     def _taken(self) -> Snapshot:
         if self._snapshot is None:
@@ -226,6 +236,8 @@ class RetryLoop:
         match order.action:
             case Action.RELEASE_CACHE:
                 runtime.memory.release_cache()
+            case Action.EXPAND_SEGMENTS:
+                runtime.savings.segments.turn_on()
             case Action.FREE_CUDA_GRAPHS:
                 self._free_cuda_graphs()
             case Action.DROP_GRADIENTS:
@@ -291,7 +303,10 @@ class RetryLoop:
 
     def _profiling(self, order: _core.Order) -> Any:
         return self._runtime.savings.profiling(
-            self._workload.savings, self._demand(order.room_bytes), self._aim
+            self._workload.savings,
+            self._demand(order.room_bytes),
+            self._aim,
+            prefers_device=order.prefers_device,
         )
 
     @property
@@ -313,7 +328,7 @@ class RetryLoop:
             demand = self._demand(min(room_bytes, self._context.budget.read_room().now_bytes))
         if state.planner is None:
             return Planned.NOTHING
-        if savings.follow(state, demand, aim, even_if_short=not policy.is_repeatable):
+        if savings.follow(state, demand, aim, policy.is_at_floor or not policy.is_repeatable):
             policy.follows_plan(state.piece_samples)
         if not (state.plan and state.plan.fits):
             return Planned.NO_FIT

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _arguments, _compact, _core, _memory, _torch
+from .. import _arguments, _compact, _core, _memory
 from .._core import Aim, Demand, DoesNotFit, format_size
 from .._memory.limit import Limit
 from .._memory.oom import is_out_of_memory, release_frames
@@ -25,7 +25,6 @@ log = logging.getLogger("vramgov")
 Budget = int | str | None
 
 _PAGE_BYTES = 2 << 20
-_expanding: "weakref.WeakSet[WrappedModel]" = weakref.WeakSet()  # they turned the segments on
 #: Models in compact mode. Weak both ways, since an optimizer's hooks may lead to its model.
 compacted: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Optimizer]]" = (
     weakref.WeakKeyDictionary()
@@ -112,10 +111,7 @@ class WrappedModel:
         self._unprotect_step()
         self._close_limit()
         self._host_budget.close()
-        if self in _expanding:
-            _expanding.remove(self)
-            if not _expanding:
-                _torch.configure_allocator("expandable_segments:False")
+        self._savings.segments.close()
 
     @property
     def yields_to_governor(self) -> bool:
@@ -138,7 +134,6 @@ class WrappedModel:
         if self._savings.needs_profile(state, demand):  # the plan may have shown it
             state.profile = None
             self._savings.begin_profile(state, demand, self._aim, samples=1)
-            self._drop_fixed_segments()
         else:
             self._allow_spilling(room)
 
@@ -182,11 +177,8 @@ class WrappedModel:
 
     def _enforce(self, budget: Budget, room: _core.Room) -> None:
         self._budget, cap_bytes = budget, self._cap_bytes(budget)
-        # Tensors that come and go fragment fixed segments, and the user's loop cannot retry a step.
-        may_expand = isinstance(budget, int) and self.device.type == "cuda"
-        if may_expand and (_expanding or not _torch.uses_expandable_segments()):
-            _expanding.add(self)
-            _torch.configure_allocator("expandable_segments:True")
+        if isinstance(budget, int):
+            self._savings.segments.turn_on()
         with self._limit.lifted():
             if self._state.profile is not None:
                 self._follow(room)
@@ -196,7 +188,6 @@ class WrappedModel:
 
     def _follow(self, room: _core.Room) -> None:
         if self._savings.follow(self._state, _demand(room), self._aim, even_if_short=True):
-            self._drop_fixed_segments()
             log.info("New plan: %s.", list_savings(summarise(self.executor)) or "no savings")
 
     def _allow_spilling(self, room: _core.Room) -> None:
@@ -213,11 +204,6 @@ class WrappedModel:
             self._savings.tighten(self._state)
             self._memory.release_cache()
             self._memory.restart_peak()
-
-    def _drop_fixed_segments(self) -> None:
-        """Weights from before `wrap` leave them empty, and one small tensor would pin each."""
-        if self in _expanding:
-            torch.cuda.empty_cache()
 
     def _read_room(self, budget: Budget) -> _core.Room:
         return self._limit.read_room(self._gauge, _size_bytes(budget), new_step=True)

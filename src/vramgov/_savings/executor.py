@@ -288,15 +288,18 @@ class PlanExecutor:
     def least_step_bytes(self) -> int:
         return self.sizes.coming_state_bytes() + self.slicer.least_bytes(self.weights.trained)
 
-    def add_host_figures(self, refusal: _core.DoesNotFit) -> None:
-        """Where more host memory would have lowered the peak."""
+    def lacks_host_memory(self) -> bool:
+        """Whether more of it would have lowered the peak."""
         situation = self.sizes.situation(self.room_bytes)
         is_short = self.mover.was_short or (
             self.planner is not None and self.planner.lacks_lower_room(situation)
         )
         groups = zip(self.weights.groups, self.sizes.homes_away(), strict=True)
         is_short |= any(group.is_movable and home is Home.device for group, home in groups)
-        if is_short and "host budget is" not in str(refusal):
+        return is_short
+
+    def add_host_figures(self, refusal: _core.DoesNotFit) -> None:
+        if self.lacks_host_memory() and "host budget is" not in str(refusal):
             refusal.args = (f"{refusal} {self.sizes.describe_host()}",)
 
     def add_obstacle_to_tiles(self, refusal: _core.DoesNotFit) -> None:

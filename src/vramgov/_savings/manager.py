@@ -14,6 +14,7 @@ from .. import _core
 from .._core import Aim, Demand
 from .._memory import Memory
 from .._memory.oom import is_out_of_memory, release_frames
+from .._memory.segments import ExpandableSegments
 from .executor import PlanExecutor, Profile, executor_of
 from .profiling_store import ProfileRequest
 from .summary import summarise
@@ -54,6 +55,7 @@ class SavingsManager:
     ) -> None:
         self._new_executor = partial(PlanExecutor, model, optimizer, device, memory)
         self._device, self._own_loop = device, own_loop
+        self.segments = ExpandableSegments(memory)
         self._executor: PlanExecutor | None = None
         self._has_failed_profile = False
         self._measures_all = False  # a partial profile has led to no plan that fits
@@ -115,6 +117,7 @@ class SavingsManager:
     def leave_device(self, state: SavingsState | None = None) -> None:
         """Offloads all that can be. Until the next `follow`, every activation is offloaded too."""
         self.engage().leave_device()
+        self.segments.drop_fixed()
         if state is not None:
             state.plan = None
 
@@ -136,9 +139,16 @@ class SavingsManager:
             return scaler.is_outgrown_by(demand.elements_per_sample)
         return scaler.wants_profile(demand, state.piece_samples)
 
-    def begin_profile(self, state: SavingsState, demand: Demand, aim: Aim, samples: int) -> None:
-        """Measures the next forward pass. `state` gets the result after its backward pass. A
-        governor's runs under the leanest savings."""
+    def begin_profile(
+        self,
+        state: SavingsState,
+        demand: Demand,
+        aim: Aim,
+        samples: int,
+        prefers_device: bool = True,
+    ) -> None:
+        """Measures the next forward pass. `state` gets the result after its backward pass.
+        Unless it `prefers_device`, it runs under the leanest savings."""
 
         def on_end(profile: Profile) -> None:
             state.profile, state.plan = profile, None
@@ -146,7 +156,7 @@ class SavingsManager:
 
         executor = self.engage()
         executor.room_bytes = demand.room_bytes
-        keeps_weights = self._own_loop and self._keeps_weights(demand.room_bytes, aim)
+        keeps_weights = prefers_device and self._keeps_weights(demand.room_bytes, aim)
         sizes, may_skip = executor.sizes, keeps_weights and not self._measures_all
         are_small = (
             may_skip
@@ -159,6 +169,7 @@ class SavingsManager:
         situation, blocks = sizes.situation(demand.room_bytes), len(executor.passes.blocks)
         policy = _core.TilePolicy(sizes.groups(), situation, aim, blocks, self._wants_lean_tiles)
         executor.begin_profile(request, TileChoices(policy, not demand.fewest_samples), on_end)
+        self.segments.drop_fixed()
 
     def could_tile_more(self, room_bytes: int) -> bool:
         """Than in the last profiled step."""
@@ -182,16 +193,25 @@ class SavingsManager:
 
     @contextmanager
     def profiling(
-        self, state: SavingsState, demand: Demand, aim: Aim = Aim.fit, samples: int = 0
+        self,
+        state: SavingsState,
+        demand: Demand,
+        aim: Aim = Aim.fit,
+        samples: int = 0,
+        prefers_device: bool = False,
     ) -> Iterator[None]:
-        """Measures the one real forward and backward pass within it, under the leanest savings.
+        """Measures the one real forward and backward pass within it. See `begin_profile`.
 
         The gradients are those of a plain pass. `samples` is for a pass on a part of the batch.
         """
         if not samples:
             state.profile_scaler.begin_profile(demand)
+        if prefers_device:
+            self._has_failed_profile = False
+            if self._keeps_weights(demand.room_bytes, aim):
+                self.disengage()  # which leaves the host to the activations
         try:
-            self.begin_profile(state, demand, aim, samples or demand.samples)
+            self.begin_profile(state, demand, aim, samples or demand.samples, prefers_device)
             yield
         except BaseException:
             self.discard_attempt()
@@ -252,6 +272,8 @@ class SavingsManager:
         move = partial(executor.follow, state.profile, plan)
         if not (is_plain or ((plan.fits or even_if_short) and _fits(move))):
             executor.leave_device()
+        if is_new:
+            self.segments.drop_fixed()
         if is_new and log.isEnabledFor(logging.DEBUG):
             log.debug("New plan:\n%s", summarise(executor) or "No savings.")
         return is_new

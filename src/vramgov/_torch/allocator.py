@@ -13,6 +13,26 @@ def uses_expandable_segments() -> bool:
     return bool(torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"])
 
 
+def user_chose_segments() -> bool:
+    return "expandable_segments" in _allocator_settings()
+
+
+def set_expandable_segments(is_on: bool) -> None:
+    """torch resets most options that a call leaves out, though not this one. So the second call
+    only puts the user's own text back."""
+    given = [part for part in _allocator_settings().split(",") if part.strip()]
+    others = [part for part in given if "expandable_segments" not in part]
+    for settings in [*others, f"expandable_segments:{is_on}"], others:
+        torch._C._accelerator_setAllocatorSettings(",".join(settings))
+
+
+def _allocator_settings() -> str:
+    """The text that torch was last given, in the environment or in a call."""
+    if read := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
+        return str(read())
+    return str(torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
+
+
 _record_history = torch.cuda.memory._record_memory_history
 
 
@@ -36,10 +56,6 @@ def allocator_history() -> list[dict[str, Any]]:
 def mark_allocator_history(mark: int) -> None:
     """The calling thread's entries carry the mark from now on."""
     torch._C._cuda_setMemoryMetadata(str(mark))
-
-
-def configure_allocator(settings: str) -> None:
-    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def raw_allocate(size_bytes: int, stream: int) -> int:

@@ -86,14 +86,14 @@ class ModelEstimator:
     def _try_change(self, job: JobOptions) -> _core.Answer | None:
         is_new = job.expandable_segments != self._request.job().expandable_segments
         if is_new:
-            _torch.configure_allocator("expandable_segments:True")
+            _torch.set_expandable_segments(True)
         try:
             return self._run(job, is_asked=False)
         except Exception:  # such as LoRA without peft
             return None
         finally:
             if is_new:
-                _torch.configure_allocator("expandable_segments:False")
+                _torch.set_expandable_segments(False)
 
     def _run(self, job: JobOptions, is_asked: bool) -> _core.Answer:
         self._host.take_back(is_unchanged=self._steps == 1)
