@@ -277,9 +277,16 @@ std::uint64_t Walk::visit(PyObject* value, const Edge& edge) {
     return function == kOurValue ? kOurValue : mix(self, function);
   }
   if (PyType_Check(value)) {
-    visit_class(reinterpret_cast<PyTypeObject*>(value), edge);
+    auto* visited = reinterpret_cast<PyTypeObject*>(value);
+    visit_class(visited, edge);
     if (edge.level == Level::user) {
       report(value, edge);
+      // The program may have added attributes to a library's class.
+      if (PyType_HasFeature(visited, Py_TPFLAGS_IMMUTABLETYPE) == 0 &&
+          (traits_of(visited) & (trait::kUserCode | trait::kOurs)) == 0) {
+        enter(Kind::parts, value, value, trait::kAllAttributes,
+              {edge.parent, edge.key, address(value), edge.level, false});
+      }
     }
     return address(value);
   }

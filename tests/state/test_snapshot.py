@@ -87,6 +87,34 @@ def in_a_class():
     return Derived().count, lambda: (Base.calls, hasattr(Derived, "last"))
 
 
+def on_torch_itself():
+    torch.steps_taken, torch.nn.functional.losses_seen = 0, []
+
+    def change():
+        torch.steps_taken += 1
+        torch.nn.functional.losses_seen.append(1)
+
+    return change, lambda: (torch.steps_taken, len(torch.nn.functional.losses_seen))
+
+
+def new_on_a_librarys_module():
+    vars(np).pop("calls_made", None)
+
+    def change():
+        np.calls_made = getattr(np, "calls_made", 0) + 1
+
+    return change, lambda: vars(np).get("calls_made")
+
+
+def on_a_librarys_class():
+    nn.Softsign.calls_made = 0
+
+    def change():
+        nn.Softsign.calls_made += 1
+
+    return change, lambda: nn.Softsign.calls_made
+
+
 def in_slots():
     @dataclasses.dataclass(slots=True)
     class Meter:
@@ -248,6 +276,7 @@ PLACES = [
     *(behind_a_decorator, in_containers, in_arrays, in_local_storage, in_a_modules_structure),
     *(in_requires_grad, in_a_running_total, in_a_tensors_shape, in_assigned_data),
     *(in_batch_statistics, in_a_metric),
+    *(on_torch_itself, new_on_a_librarys_module, on_a_librarys_class),
 ]
 
 
@@ -278,6 +307,13 @@ def test_rewinding_lasts_for_its_scope(make):
         change()
     assert read() == after
     snapshot.restore()
+
+
+def test_a_librarys_own_globals_are_left_alone(monkeypatch):
+    snapshot = snapshot_of(lambda: (torch.hub._hub_dir, torch.cuda._queued_calls))
+    monkeypatch.setattr(torch.hub, "_hub_dir", "elsewhere")
+    monkeypatch.setattr(torch.cuda, "_queued_calls", [])
+    assert snapshot.changes() == []
 
 
 def halve(weight):

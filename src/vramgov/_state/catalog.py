@@ -29,6 +29,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._core import ReachLevel, UsedNames, Walk
 from . import irreversible
+from .added import added_names
 from .bytecode import names_of
 from .generators import GENERATOR_TYPES
 from .origin import Origin, is_parallel_wrapper, origin_of_class, origin_of_code, origin_of_module
@@ -91,6 +92,8 @@ class Catalog:
         self._learned: dict[int, CodeType] = {}
         self._alive: dict[int, weakref.ref[Any]] = {}
         self._possible_effects: dict[int, str] = {}
+        # By the id of a library's module or class: a stamp of its table, and the names to save.
+        self._library_names: dict[int, tuple[object, list[str]]] = {}
         for name in (*_IGNORED_NAMES, *_torch.MODULE_TABLES_UNUSED_IN_A_STEP):
             self.names.ignore(name)
         for name in (*_IMPLICIT_NAMES, *_torch.MODULE_TABLES):
@@ -127,6 +130,7 @@ class Catalog:
             self.user_names.update(used.attributes)
             self.types.clear()
             self._possible_effects.clear()
+            self._library_names.clear()
             self.names.generation += 1
         if effect := self._named_effect(code, table):
             self.effects[id(code)] = effect
@@ -166,7 +170,7 @@ class Catalog:
         if origin is Origin.USER:
             return self._note(module, Walk.ATTRIBUTES)
         self.possible_effect(module)  # which learns the functions that the user's code names
-        return self._note(module, Walk.REPORTED)
+        return self._note(module, Walk.REPORTED | Walk.PARTS | Walk.ALL_ATTRIBUTES)
 
     def learn_type(self, kind: type) -> int:
         traits = self._traits(kind)
@@ -242,6 +246,8 @@ class Catalog:
     def parts(self, value: Any) -> dict[Any, Any]:
         """What an object holds other than in a `__dict__`."""
         kind = type(value)
+        if issubclass(kind, (ModuleType, type)):
+            return self._library_parts(value)
         if origin_of_class(kind) is Origin.VRAMGOV:
             return self._public_parts(value)
         if kind is CACHE:
@@ -268,6 +274,17 @@ class Catalog:
             with suppress(AttributeError):
                 found[slot.__name__] = slot.__get__(value)
         return found
+
+    def _library_parts(self, holder: Any) -> dict[Any, Any]:
+        """What the program has added to it, and the modules and classes that it names there."""
+        table = vars(holder)
+        stamp = len(table), next(reversed(table), None)  # a new key comes last
+        known = self._library_names.get(id(holder))
+        if known is None or known[0] != stamp:
+            named = sorted(self.user_names.intersection(table))
+            inner = [name for name in named if issubclass(type(table[name]), (ModuleType, type))]
+            known = self._library_names[id(holder)] = stamp, [*added_names(holder), *inner]
+        return {name: table[name] for name in known[1] if name in table}
 
     def _public_parts(self, value: Any) -> dict[Any, Any]:
         """Of an object of ours, such as a governor's `steps`."""

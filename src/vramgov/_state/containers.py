@@ -70,8 +70,12 @@ class Difference:
         if self._kind is RecordKind.parts and key == "referent":
             return True
         is_lazy = old is _UNSET and self._kind is not RecordKind.dict
+        is_library = self._kind is RecordKind.parts and issubclass(
+            type(self._owner), ModuleType | type
+        )
+        lazy_kinds = ModuleType | type if is_library else ModuleType
         if is_lazy and (
-            issubclass(type(new), ModuleType) or str(key).startswith(_torch.CACHE_PREFIXES)
+            issubclass(type(new), lazy_kinds) or str(key).startswith(_torch.CACHE_PREFIXES)
         ):
             return True
         is_sharded = _torch.is_shard(old) and isinstance(new, nn.Parameter)
@@ -135,7 +139,7 @@ class Difference:
             else:
                 dict.__setitem__(table, key, value)
         else:
-            base: Any = type if kind is RecordKind.class_attributes else object
+            base: Any = type if issubclass(type(container), type) else object
             name = "cell_contents" if kind is RecordKind.cell else key
             if value is _UNSET:
                 base.__delattr__(container, name)
