@@ -156,6 +156,8 @@ class SavingsManager:
 
         executor = self.engage()
         executor.room_bytes = demand.room_bytes
+        if (tiles := executor.tiler.choices) and tiles.policy.could_relax(demand.room_bytes):
+            self._wants_lean_tiles = False  # they were for a smaller room
         keeps_weights = prefers_device and self._keeps_weights(demand.room_bytes, aim)
         sizes, may_skip = executor.sizes, keeps_weights and not self._measures_all
         are_small = (
