@@ -50,7 +50,7 @@ $(VENV)/.browser: | setup
 # Each worker and its children take about 3 GiB. Tests that watch free RAM run alone.
 test-python: setup $(VENV)/.browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not alone' --durations=10
-	$(BIN)/pytest -q -m alone
+	$(BIN)/pytest -q -m alone $(shell grep -rl --include='test_*.py' 'mark\.alone' tests)
 
 # On the CPU only: the engine, splitting, and the direction of imports.
 QUICK := tests/batch tests/engine/test_step.py tests/engine/test_failures.py \

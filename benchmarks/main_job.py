@@ -247,6 +247,7 @@ def main() -> int:
     tokenize = transformers.AutoTokenizer.from_pretrained(options.model).encode
     budgets = options.budgets.split(",")
     rows = padded_rows(tokenize, len(budgets), options.samples, options.width)
+    gc.freeze()  # or each collection would go through all that the imports have made
     job = FineTuning(load, rows, budgets, options.device)
     exact = None if options.device == "cuda" and dryrun.active() else train(job, "float64")
     has_faults = False

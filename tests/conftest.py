@@ -68,6 +68,16 @@ def _no_garbage(request) -> None:
     _collector.collect(request.path.parent)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The collector would take a quarter of the imports' time, in every worker."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 def pytest_sessionfinish():
     gc.unfreeze()  # a worker's exit must free the core's objects
 

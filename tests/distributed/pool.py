@@ -2,6 +2,7 @@
 importing torch takes longer than most tests."""
 
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -85,6 +86,8 @@ def on_ranks(*cases):
 
 
 def _serve(connection):
+    gc.disable()  # during the imports
+    modules = 0
     import torch
     import torch.distributed as dist
 
@@ -96,6 +99,11 @@ def _serve(connection):
         (backend, address, rank, size), module, name, args, kwargs = connection.recv()
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
+            gc.enable()
+            gc.collect()
+            if len(sys.modules) > modules + 20:
+                modules = len(sys.modules)
+                gc.freeze()  # as tests/conftest.py does
             torch.manual_seed(0)
             dist.init_process_group(backend, address, rank=rank, world_size=size)
             finished = dist.new_group(backend="gloo")  # which no failed collective has ruined
