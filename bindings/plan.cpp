@@ -65,6 +65,7 @@ void bind_planner(nb::module_& module) {
       .value("recompute", Keeping::kRecompute)
       .value("recompute_from_lower", Keeping::kRecomputeFromLower)
       .value("offload", Keeping::kOffload)
+      .value("recompute_to_lower", Keeping::kRecomputeToLower)
       .value("recompute_from_earlier", Keeping::kRecomputeFromEarlier);
   nb::enum_<Home>(module, "Home")
       .value("device", Home::kDevice)

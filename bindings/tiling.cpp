@@ -23,6 +23,7 @@ void bind_tiling(nb::module_& module) {
       .def("need_of_block", &TilePolicy::need_of_block)
       .def("tiles_for", &TilePolicy::tiles_for)
       .def("is_still_too_large", &TilePolicy::is_still_too_large)
+      .def("offloads_remade", &TilePolicy::offloads_remade)
       .def("may_tile_stack", &TilePolicy::may_tile_stack)
       .def("tiles_for_stack", &TilePolicy::tiles_for_stack)
       .def("could_do_more", &TilePolicy::could_do_more)

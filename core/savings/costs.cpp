@@ -25,6 +25,11 @@ constexpr int kEager = 1;
 constexpr int kTwice = 2;
 constexpr double kSmallProductsShare = 0.3;
 
+// What a call's backward pass takes more, if it begins with a forward pass that keeps nothing.
+Bytes rise_in_backward(const BlockCall& call, const BlockCall& forward) {
+  return std::max<Bytes>(forward.forward_bytes + call.backward_start_bytes - call.backward_bytes, 0);
+}
+
 }  // namespace
 
 Costs::Costs(const Profile& profile, const Situation& situation, int pieces, bool overlaps)
@@ -119,6 +124,15 @@ void Costs::add_keeping(int index) {
         {.seconds = again + transfer_seconds(2 * call.input_bytes * scale, beside),
          .backward = remade,
          .lower = inputs});
+    if (situation_.offloads_remade) {
+      const Bytes moved = call.input_bytes + call.sent_bytes;
+      add(Keeping::kRecomputeToLower, {.seconds = again + transfer_seconds(2 * moved * scale, 0),
+                                       .backward = scaled(rise_in_backward(call, call)),
+                                       .lower = inputs});
+      // One call at a time has its activations there.
+      problem_.lower_budget_bytes = std::min(problem_.lower_budget_bytes,
+                                             std::max<Bytes>(situation_.lower_room_bytes - kept, 0));
+    }
   }
   add_remaking(index);
   add(Keeping::kOffload, {.seconds = transfer_seconds(2 * call.sent_bytes * scale, beside),
@@ -137,7 +151,7 @@ void Costs::add_remaking(int index) {
   const bool is_ours = call.recompute_cost.seconds > 0;
   const Bytes rest =
       std::max<Bytes>((is_ours ? call.input_bytes : call.sent_bytes) - call.remakable_bytes, 0);
-  const Bytes rise = earlier.forward_bytes + call.backward_start_bytes - call.backward_bytes;
+  const Bytes rise = rise_in_backward(call, earlier);
   const double again = call.recompute_cost.seconds + depth * earlier.seconds;
   add_option(static_cast<int>(Keeping::kRecomputeFromEarlier),
              {.seconds = again * situation_.scale +
@@ -307,7 +321,7 @@ void Costs::add_tiles(Plan& plan) const {
 
 Bytes Costs::expected_peak(const Plan& plan) const {
   if (scale_ != 1 || profile_.timeline.events.empty() ||
-      std::ranges::count(plan.keeping, Keeping::kRecomputeFromEarlier) > 0) {
+      std::ranges::any_of(plan.keeping, [](Keeping one) { return one > Keeping::kOffload; })) {
     return plan.bound_bytes;  // the timeline is of another step
   }
   // The timeline has the calls' own bytes and all that moves.

@@ -24,6 +24,7 @@ struct Situation {
   bool on_gpu = false;
   bool can_retry = true;  // a step that runs out of memory
   bool allows_eager = true;
+  bool offloads_remade = false;
   int stored_input_stride = 1;  // the blocks' inputs in between may be made again
   int parameter_tensors = 0;
   double wide_sum_share = 0;  // of the gradients, that float32 sums over many micro-batches add

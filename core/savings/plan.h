@@ -15,6 +15,7 @@ enum class Keeping : std::uint8_t {
   kRecompute,
   kRecomputeFromLower,  // its inputs wait in host memory
   kOffload,
+  kRecomputeToLower,      // its inputs wait in host memory, and so does what is made again
   kRecomputeFromEarlier,  // and its input is made again, by the call before it
 };
 

@@ -91,22 +91,28 @@ Plan Planner::thriftiest(Situation situation, Plan best) const {
   return best;
 }
 
-// Making inputs again is the dearest saving, so it is tried last, and as little as will do.
+// The dearest savings are for a host that cannot hold all activations. They are tried last, and as
+// little as will do.
 Plan Planner::plan(const Situation& situation, Aim aim) const {
-  Plan best = plan_with_stride(situation, aim);
+  Plan best = plan_with_options(situation, aim);
+  const auto is_short = [&] { return best.bound_bytes > budget_for(situation); };
+  if (!is_short() || !lacks_lower_room(situation)) return best;
   const bool may_remake = std::ranges::any_of(
       profile_.calls, [](const BlockCall& call) { return call.remakable_bytes > 0; });
-  const auto is_short = [&] { return best.bound_bytes > budget_for(situation); };
-  if (!may_remake || !is_short() || !lacks_lower_room(situation)) return best;
-  Situation remaking = situation;
-  while (is_short() && (remaking.stored_input_stride *= 2) <= kLongestInputStride) {
-    Plan other = plan_with_stride(remaking, aim);
-    if (other.bound_bytes < best.bound_bytes) best = std::move(other);
+  Situation dearer = situation;
+  for (int stride = 1; stride <= (may_remake ? kLongestInputStride : 1); stride *= 2) {
+    for (const bool offloads_remade : {false, true}) {
+      if (!is_short() || (stride == 1 && !offloads_remade)) continue;
+      dearer.stored_input_stride = stride;
+      dearer.offloads_remade = offloads_remade;
+      Plan other = plan_with_options(dearer, aim);
+      if (other.bound_bytes < best.bound_bytes) best = std::move(other);
+    }
   }
   return best;
 }
 
-Plan Planner::plan_with_stride(const Situation& situation, Aim aim) const {
+Plan Planner::plan_with_options(const Situation& situation, Aim aim) const {
   const Costs plain(profile_, situation, 1, false);
   const auto foreseen = [&](Plan plan) {
     if (plan.piece_samples == 0) plan.peak_bytes = plain.expected_peak(plan);

@@ -31,7 +31,7 @@ class Planner {
  private:
   Bytes budget_for(const Situation& situation) const;
   std::optional<Plan> fastest(const Situation& situation, Bytes budget_bytes) const;
-  Plan plan_with_stride(const Situation& situation, Aim aim) const;
+  Plan plan_with_options(const Situation& situation, Aim aim) const;
   Plan leanest(const Situation& situation) const;
   Plan thriftiest(Situation situation, Plan best) const;
 

@@ -35,9 +35,10 @@ int count_of(Bytes bytes, Bytes tile_bytes) {
 
 }  // namespace
 
-// A backward operator holds a gradient of its result and one of its input.
+// A backward operator holds a gradient of its result and one of its input. A chain of elementwise
+// ones, as in a norm, saves little and holds several.
 Bytes Footprint::training_bytes() const {
-  return std::max(passing_bytes, saved_bytes + output_bytes) + 2 * largest_bytes;
+  return std::max(saved_bytes + output_bytes + 2 * largest_bytes, 5 * passing_bytes / 2);
 }
 
 Footprint Footprint::guessed() const {
@@ -101,6 +102,8 @@ int TilePolicy::tiles_for(const Footprint& module, TileNeed need) const {
 bool TilePolicy::is_still_too_large(const Footprint& module, double share) const {
   return share * module.training_bytes() > std::max(spare_bytes_ / 3, 2 * kLeastTileBytes);
 }
+
+bool TilePolicy::offloads_remade(Bytes saved_bytes) const { return saved_bytes > spare_bytes_ / 2; }
 
 // Its weights stay for all tiles, with a tile's gradients and their sums.
 bool TilePolicy::may_tile_stack(Bytes activation_bytes, int blocks, Bytes weight_bytes) const {

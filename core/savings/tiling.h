@@ -47,6 +47,8 @@ class TilePolicy {
   int tiles_for(const Footprint& module, TileNeed need) const;
   // Whether the modules in a tile that has this share of the call must be tiled in turn.
   bool is_still_too_large(const Footprint& module, double share) const;
+  // For a block that the model checkpoints itself, and that saves this much in spite of its tiles.
+  bool offloads_remade(Bytes saved_bytes) const;
 
   // A module that holds many blocks is tiled as one if even their inputs would crowd the device.
   // It is worth tracing if no block's input can be larger than `activation_bytes`.

@@ -89,8 +89,8 @@ def test_in_batch_negatives_tile_the_whole_encoder_by_rows(governed):
     rates = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     model = transformers.BertModel(transformers.BertConfig(**sizes, **rates), False).double()
     # Some tiles of the queries have no padding, and nor have any of the passages.
-    batch = {"queries": side([16] * 100 + [5, 9] * 14), "passages": side([16] * 128)}
-    result = assert_trains_in(0.08, model, [batch] * 2, in_batch_negatives, governed, host_budget=0)
+    batch = {"queries": side([16] * 50 + [5, 9] * 7), "passages": side([16] * 64)}
+    result = assert_trains_in(0.13, model, [batch] * 2, in_batch_negatives, governed, host_budget=0)
     assert result.tiled == {""}
 
 

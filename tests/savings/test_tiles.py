@@ -1,6 +1,7 @@
 """Modules that run in tiles train as they do whole, and those that cannot are left whole."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -207,6 +208,36 @@ def test_what_cannot_be_shown_to_tile_is_left_whole_and_named_if_it_does_not_fit
             squares(model, sequences()[0]).backward()
     finally:
         vramgov.unwrap(model)
+
+
+class Crowded(Layer):
+    """It saves much outside its parts, and a tile's trace of it fails."""
+
+    def forward(self, x):
+        scale = x.new_ones(LENGTH, 1)
+        for _ in range(12):
+            x = x + (scale * x).softmax(1).sin()
+        return x + self.mlp(x)
+
+
+class Checkpointing(nn.Sequential):
+    def forward(self, x):
+        for module in self:
+            x = checkpoint(module, x, use_reentrant=False)
+        return x
+
+
+@pytest.mark.parametrize("container", [nn.Sequential, Checkpointing])
+def test_what_a_block_makes_again_is_offloaded_if_it_does_not_fit(container):
+    """Each block saves 3 MiB beside its MLP, which only host memory has room for, and only once."""
+    model = container(nn.Linear(4, WIDTH), *(Crowded(Mlp) for _ in range(4))).double()
+    gc.disable()
+    try:
+        share = 0.5 if container is Checkpointing else 0.1
+        result = assert_trains_in(share, model, sequences(), squares, host_budget=8 * MIB)
+    finally:
+        gc.enable()
+    assert container is Checkpointing or "recompute, offload activations" in result.savings
 
 
 def test_a_governor_names_the_operator_too():

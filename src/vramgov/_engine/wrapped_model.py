@@ -184,6 +184,8 @@ class WrappedModel:
                 self._follow(room)
             elif self._memory.usage().allocated_bytes > cap_bytes:
                 self._savings.leave_device(self._state)
+        if self._state.profile is None:
+            self._savings.tile_until_profiled(_demand(room), self._aim)
         self._limit.rest(cap_bytes)
 
     def _follow(self, room: _core.Room) -> None:

@@ -26,6 +26,7 @@ from .lending import Lender, LendingForward
 from .mover import Mover, host_copy_patches
 from .passes import Owner, Passes
 from .profiling_store import ProfileRequest, ProfilingStore
+from .remade import RemadeActivations
 from .sizes import Sizes
 from .slices import Slicer
 from .table import ParameterTable, casts_patch, is_frozen_float8
@@ -87,7 +88,7 @@ class PlanExecutor:
         self.profile: Profile | None = None
         self.plan: _core.SavingsPlan | None = None
         self.choices = BlockChoices()
-        self._facts = BlockFacts(tracker, self.tiler)
+        self._facts = BlockFacts(tracker, self.tiler, RemadeActivations(self.mover))
         self._request: ProfileRequest | None = None
         self._on_profile: Callable[[Profile], None] | None = None
         self._profiled: set[Tensor] = set()  # parameters that were trained in a profiled step
@@ -303,14 +304,10 @@ class PlanExecutor:
             refusal.args = (f"{refusal} {self.sizes.describe_host()}",)
 
     def add_obstacle_to_tiles(self, refusal: _core.DoesNotFit) -> None:
-        """Of the largest module that had to stay whole."""
-        obstacles = self.tiler.choices.obstacles if self.tiler.choices else {}
-        names = {module: name or "The model" for name, module in self.model.named_modules()}
-        for module in sorted(names.keys() & obstacles, key=obstacles.__getitem__)[-1:]:
-            refusal.args = (
-                f"{refusal} {names[module]} ({type(module).__name__}) cannot run in tiles: "
-                f"{obstacles[module][1]}.",
-            )
+        module, reason = self.tiler.obstacle() or (None, "")
+        for name in (name for name, other in self.model.named_modules() if other is module):
+            where = f"{name or 'The model'} ({type(module).__name__})"
+            refusal.args = (f"{refusal} {where} cannot run in tiles: {reason}.",)
 
     def refused_bytes(self) -> int:
         """What the request that the limit has refused in this iteration would have come to."""

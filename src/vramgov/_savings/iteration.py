@@ -25,14 +25,20 @@ from .operands import DataLog
 from .profiled_calls import ProfiledCalls
 from .profiling_store import ProfilingStore
 from .recompute import KnownBehaviour, NotRepeatable, RecomputableCall
+from .remade import RemadeActivations
 from .replay import EarlierCall, Replay
 from .saved import SavedParts, SavedTensor, SavedTensors
 from .storage import ManagedStorage, can_move, hold_storage, stored_as
 from .tiles.tiler import Tiler
 
 BlockCall = tuple[nn.Module, int]  # a block, and how often it has been called before
-SENDING = (Keeping.offload, Keeping.recompute_from_lower, Keeping.recompute_from_earlier)
-_RECOMPUTING = (Keeping.selective, Keeping.recompute, *SENDING[1:])
+_FROM_LOWER = (
+    Keeping.recompute_from_lower,
+    Keeping.recompute_to_lower,
+    Keeping.recompute_from_earlier,
+)
+SENDING = (Keeping.offload, *_FROM_LOWER)
+_RECOMPUTING = (Keeping.selective, Keeping.recompute, *_FROM_LOWER)
 
 
 @dataclass
@@ -52,6 +58,7 @@ class BlockFacts:
 
     tracker: StateTracker
     tiler: Tiler
+    remade: RemadeActivations
     behaviours: dict[BlockCall, KnownBehaviour] = field(
         default_factory=lambda: defaultdict(KnownBehaviour)
     )
@@ -181,7 +188,11 @@ class Iteration:
         earlier, self._earlier = self._earlier, None
         if self._profiled and is_reentrant:
             self._profiled.skip()
-        with nullcontext() if self._keeping is Keeping.keep else _without_cached_casts():
+        is_crowded = self._facts.tiler.is_crowded(block)
+        with (
+            nullcontext() if self._keeping is Keeping.keep else _without_cached_casts(),
+            self._facts.remade.first_run(is_crowded) if is_checkpointed else nullcontext(),
+        ):
             if is_reentrant:
                 return self._reentrant_call(block, index, forward, args, kwargs)
             for tensor in (*args, *kwargs.values()) if is_checkpointed else ():
@@ -224,9 +235,12 @@ class Iteration:
             self.profiler.tiled(self._facts.tiler.saved_bytes)
         return outputs
 
-    def note_call_in_backward(self, block: nn.Module) -> None:
+    def call_block_again(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        """For the model's own checkpoint."""
         if self._reentrant[block]:
             self._reach(self._pass, self._reentrant[block].pop(), None)
+        with self._facts.remade.second_run():
+            return forward(*args, **kwargs)
 
     def _planned_call(
         self,
@@ -265,20 +279,25 @@ class Iteration:
         writes, place, kept = self._copies.writes, len(self._needed), list[ManagedStorage]()
         unforeseen, before = writes.unforeseen, dict[Tensor, Tensor]()
 
+        remade, offloads = self._facts.remade, self._keeping is Keeping.recompute_to_lower
+
+        @contextmanager
+        def first() -> Iterator[None]:
+            with remade.first_run(partial(bool, True)) if offloads else nullcontext():
+                with self._saved.checking_recomputed():
+                    yield
+
         @contextmanager
         def again() -> Iterator[None]:
             helds, kept[:] = [*kept], []
-            with writes.as_before(before), self._copies.in_use(helds):
+            with writes.as_before(before), self._copies.in_use(helds), remade.second_run():
                 yield
 
         call, writes.before = self._call(block, forward, args, kwargs), before
         known = self._facts.behaviours[self.calls[-1]]
         try:
-            is_selective, first = (
-                self._keeping is Keeping.selective,
-                self._saved.checking_recomputed(),
-            )
-            outputs = call.checkpointed(is_selective, known, before, first, again)
+            is_selective = self._keeping is Keeping.selective
+            outputs = call.checkpointed(is_selective, known, before, first(), again)
         except NotRepeatable as effect:
             if before:
                 raise call.failure(f"it has used its weights' `.data` before {effect}") from None

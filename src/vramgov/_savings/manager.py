@@ -168,10 +168,18 @@ class SavingsManager:
         request = ProfileRequest(
             keeps_weights, not are_small, may_skip and aim is Aim.fit, self.note_failed_profile
         )
-        situation, blocks = sizes.situation(demand.room_bytes), len(executor.passes.blocks)
-        policy = _core.TilePolicy(sizes.groups(), situation, aim, blocks, self._wants_lean_tiles)
-        executor.begin_profile(request, TileChoices(policy, not demand.fewest_samples), on_end)
+        executor.begin_profile(request, self._new_tiles(demand, aim), on_end)
         self.segments.drop_fixed()
+
+    def tile_until_profiled(self, demand: Demand, aim: Aim) -> None:
+        """For passes without gradients, which may come first."""
+        self.engage().tiler.choices = self._new_tiles(demand, aim)
+
+    def _new_tiles(self, demand: Demand, aim: Aim) -> TileChoices:
+        sizes, blocks = self.prepare().sizes, len(self.prepare().passes.blocks)
+        situation = sizes.situation(demand.room_bytes)
+        policy = _core.TilePolicy(sizes.groups(), situation, aim, blocks, self._wants_lean_tiles)
+        return TileChoices(policy, may_tile_stacks=not demand.fewest_samples)
 
     def could_tile_more(self, room_bytes: int) -> bool:
         """Than in the last profiled step."""

@@ -155,7 +155,7 @@ class Passes:
         try:
             if _torch.in_backward():
                 if iteration := self._iteration():
-                    iteration.note_call_in_backward(module)
+                    return iteration.call_block_again(module, forward, args, kwargs)
                 return forward(*args, **kwargs)
             is_trained = torch.is_grad_enabled() or _torch.in_autograd_function()
             if self._running is None or not is_trained:

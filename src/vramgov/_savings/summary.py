@@ -14,6 +14,7 @@ _WORDS = {
     Keeping.selective: "recompute all but products",
     Keeping.recompute: "recompute",
     Keeping.recompute_from_lower: "recompute, offload inputs",
+    Keeping.recompute_to_lower: "recompute, offload activations",
     Keeping.recompute_from_earlier: "recompute inputs too",
     Keeping.offload: "offload activations",
     Home.lower: "offload gradients and state",

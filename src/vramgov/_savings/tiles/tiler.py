@@ -44,6 +44,8 @@ class TileChoices:
     overwritten: dict[nn.Module, set[int]] = field(default_factory=dict)
     obstacles: dict[nn.Module, tuple[int, str]] = field(default_factory=dict)  # with its bytes
     footprints: dict[Hashable, _core.Footprint] = field(default_factory=dict)  # of alike calls
+    untiled_bytes: dict[nn.Module, int] = field(default_factory=dict)  # until a block has run
+    crowded: set[nn.Module] = field(default_factory=set)  # blocks that save much, even with tiles
 
     @property
     def has_tiles(self) -> bool:
@@ -78,6 +80,20 @@ class Tiler:
     def is_in_small_tile(self) -> bool:
         return self._scope is not None and self._scope.need is TileNeed.none
 
+    def is_crowded(self, block: nn.Module) -> Callable[[], bool]:
+        """The answer is known once the block has run."""
+        return partial(self.choices.crowded.__contains__, block) if self.choices else bool
+
+    def obstacle(self) -> tuple[nn.Module, str] | None:
+        """The innermost module that had to stay whole, and holds much of the largest block."""
+        found = self.choices.obstacles if self.choices else {}
+        most_bytes = max((size_bytes for size_bytes, _ in found.values()), default=0)
+        large = [module for module in found if found[module][0] >= most_bytes / 2]
+        for module in large:
+            if not any(part in large for part in module.modules() if part is not module):
+                return module, found[module][1]
+        return None
+
     def for_block(self, block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Forward:
         """What to call in place of `forward`."""
         choices = self.choices
@@ -90,6 +106,7 @@ class Tiler:
             choices.needs[key] = need = self._need_of(choices, call)
             if need is not TileNeed.none:
                 choices.needs[block] = need
+                choices.untiled_bytes[block] = self._footprint(choices, call).saved_bytes
                 self._intercept_parts(block)
         need = choices.needs.get(key, choices.needs.get(block, TileNeed.none))
         if need is TileNeed.none:
@@ -137,8 +154,13 @@ class Tiler:
     def _call_within(
         self, scope: _Scope, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any
     ) -> Any:
+        choices, before_bytes = scope.choices, self.saved_bytes
         with self._within(scope):
-            return self.call_part(block, forward, args, kwargs)
+            outputs = self.call_part(block, forward, args, kwargs)
+        whole_bytes = choices.untiled_bytes.pop(block, 0)
+        if choices.policy.offloads_remade(whole_bytes - (self.saved_bytes - before_bytes)):
+            choices.crowded.add(block)
+        return outputs
 
     @contextmanager
     def _within(self, scope: _Scope) -> Iterator[None]:
@@ -177,7 +199,8 @@ class Tiler:
             return None
         proof = self._prover.prove(call, choice.tile_elements)
         if isinstance(proof, str):
-            choices.obstacles[module] = choice.footprint.training_bytes, proof
+            if module in self._blocks or module in self.parts:
+                choices.obstacles[module] = choice.footprint.training_bytes, proof
             if is_new:
                 choices.chosen[key] = None
             return None
@@ -199,7 +222,8 @@ class Tiler:
         # Each token, or each place in an image, may get as many features as a layer has.
         sizes = [min(weight.shape[:2]) for weight in call.module.parameters() if weight.ndim > 1]
         features = max(sizes, default=1) / (min(largest.shape[1:], default=1) ** _is_real(largest))
-        activation_bytes = int(4 * largest.numel() * max(features, 1))
+        itemsize = max((weight.itemsize for weight in call.module.parameters()), default=4)
+        activation_bytes = int(max(itemsize, 4) * largest.numel() * max(features, 1))
         weight_bytes = _weight_bytes(call.module)
         if not choices.policy.may_tile_stack(activation_bytes, blocks, weight_bytes):
             return 0

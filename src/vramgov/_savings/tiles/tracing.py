@@ -38,7 +38,7 @@ def footprint_of(call: ModuleCall, blocks: Collection[nn.Module]) -> _core.Footp
         tensor.requires_grad or (tensor.is_floating_point() and not torch.is_grad_enabled())
         for tensor in call.inputs
     ]
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.enable_grad():
         traced = trace_call(call, call.inputs, needs, 1)
     trace = traced.trace
     ends = (trace.calls[entry.end - 1] for entry in trace.module_calls if entry.module in blocks)
@@ -94,7 +94,8 @@ def trace_call(
             first_line = str(error).partition("\n")[0]
             traced.obstacle = f"it fails ({type(error).__name__}: {first_line})"
             release_frames(error)
-    recorder.trace.batch_leaves = []
+    # A refusal's frames lead to the recorder, and to those that hold the real activations.
+    recorder.trace.batch_leaves, recorder.refusal = [], None
     return traced
 
 
@@ -108,7 +109,10 @@ def results_of(returned: Any) -> tuple[Tree, list[Tensor], list[int | None]]:
 
 @contextmanager
 def _isolated(call: ModuleCall) -> Iterator[None]:
+    is_grad_enabled = torch.is_grad_enabled()
     with (
+        torch.inference_mode(False),  # in which composite operators are not taken apart
+        torch.set_grad_enabled(is_grad_enabled),
         _torch.without_dispatch_modes(),
         warnings.catch_warnings(),
         torch.compiler.set_stance("force_eager"),
