@@ -108,7 +108,7 @@ bool TilePolicy::offloads_remade(Bytes saved_bytes) const { return saved_bytes >
 // Its weights stay for all tiles, with a tile's gradients and their sums.
 bool TilePolicy::may_tile_stack(Bytes activation_bytes, int blocks, Bytes weight_bytes) const {
   return !wants_least_ && 2 * weight_bytes <= spare_bytes_ / 2 &&
-         2 * activation_bytes * (blocks + 1) > spare_bytes_;
+         2 * activation_bytes * (blocks + 1) > spare_bytes_ - 2 * weight_bytes;
 }
 
 // Half is left for its other calls, as in a loss over pairs, and for a block at work.

@@ -234,7 +234,7 @@ def test_what_a_block_makes_again_is_offloaded_if_it_does_not_fit(container):
     gc.disable()
     try:
         share = 0.5 if container is Checkpointing else 0.1
-        result = assert_trains_in(share, model, sequences(), squares, host_budget=8 * MIB)
+        result = assert_trains_in(share, model, sequences(), squares, host_budget=5 * MIB)
     finally:
         gc.enable()
     assert container is Checkpointing or "recompute, offload activations" in result.savings

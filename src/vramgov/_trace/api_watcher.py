@@ -120,6 +120,8 @@ class ApiWatcher(TorchFunctionMode):
         self, name: str, arguments: list[Any], inputs: list[Tensor], outputs: list[Tensor]
     ) -> None:
         trace = self._trace
+        if "attention" in name:
+            trace.attention_calls.add(len(trace.api_calls))
         form: list[Hashable] = [name]
         self._take_apart(arguments, form)
         for position, tensor in enumerate(outputs):

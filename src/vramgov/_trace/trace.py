@@ -57,6 +57,7 @@ class Trace:
     module_calls: list[ModuleCall] = field(default_factory=list)  # as they returned
     api_calls: list[int] = field(default_factory=list)  # see core/split/outline.h
     api_sizes: list[int] = field(default_factory=list)
+    attention_calls: set[int] = field(default_factory=set)  # among those; their draws are dropout
     batch_leaves: list[Any] = field(default_factory=list)
     # Of the result:
     outputs: list[View] = field(default_factory=list)  # in training, the loss comes first
