@@ -27,6 +27,7 @@ void bind_tiling(nb::module_& module) {
       .def("may_tile_stack", &TilePolicy::may_tile_stack)
       .def("tiles_for_stack", &TilePolicy::tiles_for_stack)
       .def("could_do_more", &TilePolicy::could_do_more)
+      .def("had_more_room", &TilePolicy::had_more_room)
       .def("could_relax", &TilePolicy::could_relax);
   module.def("tile_sizes", tile_sizes);
   module.def("footprint_of", footprint_of);

@@ -59,6 +59,7 @@ class TilePolicy {
   bool could_do_more(const std::vector<Group>& groups, const Situation& situation) const;
   // Whether there is so much more room that fewer tiles may do.
   bool could_relax(Bytes room_bytes) const;
+  bool had_more_room(Bytes room_bytes) const { return room_bytes < room_bytes_ - room_bytes_ / 4; }
 
  private:
   bool may_offload(Bytes bytes) const;

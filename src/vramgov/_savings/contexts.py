@@ -3,6 +3,7 @@ sees them. This saves them as `save_for_backward` would, and has them back for i
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,9 +32,11 @@ def save_attributes(context: Any, weights: Container[int]) -> None:
     tensors, build = take_apart(holding, is_wanted)
     histories = [None if tensor.grad_fn is None else _Zeros.apply(tensor) for tensor in tensors]
     packed = [pack(_alias_of(tensor, _torch.memory_id(tensor) in weights)) for tensor in tensors]
+    # The hook may keep a checkpoint's inputs alive, so it must go with what it has packed.
+    saved = [partial(unpack, item) for item in packed]
     for name in holding:
         delattr(context, name)
-    _torch.around_function_backward(context, _restorer(packed, unpack, histories, build))
+    _torch.around_function_backward(context, _restorer(saved, histories, build))
 
 
 def _activations_on(context: Any) -> Iterator[Tensor]:
@@ -54,24 +57,21 @@ def _alias_of(tensor: Tensor, stays: bool) -> Tensor:
 
 
 def _restorer(
-    packed: list[Any],
-    unpack: Callable[[Any], Tensor],
+    saved: list[Callable[[], Tensor]],
     histories: list[Tensor | None],
     build: Callable[[list[Tensor]], dict[str, Any]],
 ) -> Callable[[Any], Any]:
     @contextmanager
     def restored(context: Any) -> Iterator[None]:
-        if not packed:
+        if not saved:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors have "
                 "been freed. Specify retain_graph=True the first time."
             )
         attributes = build(
             [
-                unpack(item) + zeros
-                if zeros is not None and torch.is_grad_enabled()
-                else unpack(item)
-                for item, zeros in zip(packed, histories, strict=True)
+                unpack() + zeros if zeros is not None and torch.is_grad_enabled() else unpack()
+                for unpack, zeros in zip(saved, histories, strict=True)
             ]
         )
         vars(context).update(attributes)
@@ -81,7 +81,7 @@ def _restorer(
             for name in attributes:
                 vars(context).pop(name, None)
             if not _torch.keeps_graph():
-                packed.clear()
+                saved.clear()
 
     return restored
 

@@ -189,17 +189,19 @@ class SavingsManager:
             sizes.groups(), sizes.situation(room_bytes)
         )
 
-    def _turn_to_lean_tiles(self, room_bytes: int) -> bool:
-        """For the next profiled step, if that may help."""
-        helps = self.could_tile_more(room_bytes)
-        self._wants_lean_tiles |= helps
-        return helps
+    def _turn_to_more_tiles(self, room_bytes: int) -> bool:
+        """For the next profiled step, if that may help. In less room the usual ones come first."""
+        tiles = self.prepare().tiler.choices
+        if tiles is None or not self.could_tile_more(room_bytes):
+            return False
+        self._wants_lean_tiles |= not tiles.policy.had_more_room(room_bytes)
+        return True
 
     def note_failed_profile(self) -> None:
         """It ran out of memory, so later ones begin with the weights offloaded."""
         self._has_failed_profile = True
         if self._own_loop:
-            self._turn_to_lean_tiles(self.prepare().room_bytes)
+            self._turn_to_more_tiles(self.prepare().room_bytes)
 
     @contextmanager
     def profiling(
@@ -237,7 +239,7 @@ class SavingsManager:
         first, *fewer = state.profile_scaler.begin_profile(demand)
         fits = measure(first)
         is_short = not (fits and self._best_plan(state, demand, aim).fits)
-        if is_short and self._turn_to_lean_tiles(demand.room_bytes):
+        if is_short and self._turn_to_more_tiles(demand.room_bytes):
             fits = measure(first) or fits
         if fits or any(map(measure, fewer)):
             piece_samples = self._best_plan(state, demand, aim).piece_samples
@@ -275,7 +277,7 @@ class SavingsManager:
         state.plan = plan
         if state.profile.is_partial and not plan.fits:
             state.profile.is_outdated = self._measures_all = True
-        elif not plan.fits and self._turn_to_lean_tiles(demand.room_bytes):
+        elif not plan.fits and self._turn_to_more_tiles(demand.room_bytes):
             state.profile.is_outdated = True
         is_plain = plan.fits and plan.saves_nothing and not self._own_loop and self.disengage()
         # A neighbour may take the memory before the weights have come back.
@@ -296,7 +298,7 @@ class SavingsManager:
         has_leaner = profile.planner.failed()
         if profile.is_partial and not has_leaner:
             profile.is_outdated = self._measures_all = True
-        elif not has_leaner and self._turn_to_lean_tiles(self.prepare().room_bytes):
+        elif not has_leaner and self._turn_to_more_tiles(self.prepare().room_bytes):
             profile.is_outdated = has_leaner = True
         return has_leaner or profile.is_partial
 

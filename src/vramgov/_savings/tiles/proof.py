@@ -55,7 +55,9 @@ def largest_input(call: ModuleCall) -> Tensor:
 
 def _prove(call: ModuleCall, whole: CallTrace, tile_elements: int) -> Proof | str:
     for draw in (operator for operator in whole.trace.calls if operator.is_draw):
-        if not (is_dropout(draw.schema, draw.caller) or draw.api_call in whole.trace.attention_calls):
+        if not (
+            is_dropout(draw.schema, draw.caller) or draw.api_call in whole.trace.attention_calls
+        ):
             return f"`{draw.schema.name}`{draw.caller} draws random numbers"
     largest = largest_input(call)
     obstacles: dict[int, str] = {}

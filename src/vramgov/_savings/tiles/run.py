@@ -240,6 +240,8 @@ class _Tiles(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *of_outputs: Tensor | None) -> Any:
         function, tiling = context.parts
+        if not _torch.keeps_graph():  # the graph may live on, and a second pass fails to unpack
+            context.parts = TileFunction(), tiling
         count, eager, context.eager = len(tiling.input_axes), context.eager, None
         if eager and of_outputs[0] is not None and not torch.is_grad_enabled():
             scale = of_outputs[0][(0,) * of_outputs[0].ndim]
