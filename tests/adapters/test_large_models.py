@@ -11,6 +11,7 @@ from torch import nn
 
 import vramgov
 from support.processes import on_card
+from support.savings_models import adamw
 from support.training import assert_match, held_bytes
 from vramgov import dryrun
 from vramgov._savings.executor import executor_of
@@ -147,3 +148,17 @@ def test_a_kept_model_is_cast_but_not_moved_until_something_takes_it():
         vramgov.keep_on_host(model)
     with vramgov.Governor(outer.cpu(), torch.optim.SGD(outer.parameters())):
         assert not any(weight.is_cuda for weight in outer.parameters())
+
+
+@small_card
+def test_a_kept_model_is_evaluated_then_trained_and_then_runs_on_the_host():
+    layers = (nn.Sequential(nn.Linear(2048, 2048), nn.LayerNorm(2048)) for _ in range(8))
+    model, batch = vramgov.keep_on_host(nn.Sequential(*layers)), torch.ones(2, 2048)
+    for layer in model:
+        layer[0].requires_grad_(False)
+    with torch.inference_mode(), vramgov.Governor(model) as governor:
+        assert governor.map(batch, model).shape == batch.shape
+    with vramgov.Governor(model, adamw(model)) as governor:
+        assert governor.step(batch, lambda rows: model(rows).sum()).pieces == [2]
+    assert model(batch).is_cuda
+    assert model.cpu()(batch).is_cpu

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import vramgov
-from support.processes import also_on_card, on_card
+from support.processes import Worker, also_on_card, runs_in
 from support.savings_models import adamw, forcing, held_bytes, train
 from support.training import DEVICE, assert_match
 from vramgov import dryrun
@@ -20,7 +20,6 @@ from vramgov._savings.executor import executor_of
 
 bnb = pytest.importorskip("bitsandbytes")
 
-pytestmark = also_on_card
 WIDTH = 1024
 
 
@@ -144,7 +143,7 @@ def streaming(model, keeping=Keeping.keep, home=Home.streamed):
         train(model, optimizer, rows(), loss_of, steps=2)
         groups = executor_of(model).weights.groups[1:]
         assert [group.home for group in groups] == [home] * len(model)
-        assert prepare.used or keeping is Keeping.selective  # a cast weight is no product
+        assert prepare.used
         yield model
     finally:
         vramgov.unwrap(model)
@@ -159,14 +158,13 @@ def assert_streams_alike(make, *choices):
         assert [it.dtype for it in model.parameters()] == [it.dtype for it in plain.parameters()]
 
 
+@also_on_card
 @each_layer
 def test_streaming_matches_plain_training(layer):
-    """It starts on the host, where bitsandbytes' weights are not quantised yet."""
-    assert_streams_alike(
-        partial(build, layer, device=None if DEVICE == "cuda" else DEVICE),
-        (Keeping.keep, Home.streamed),
-        (Keeping.recompute_from_lower, Home.lower),
-    )
+    """For a GPU it starts on the host, where bitsandbytes' weights are not quantised yet."""
+    choices = [(Keeping.recompute_from_lower, Home.lower), (Keeping.keep, Home.streamed)]
+    make = partial(build, layer, device=None if DEVICE == "cuda" else DEVICE)
+    assert_streams_alike(make, *choices[dryrun.active() :])
 
 
 @pytest.mark.parametrize("block", [Checkpoints, CheckpointsReentrantly, Dequantises])
@@ -194,7 +192,7 @@ def test_nothing_of_a_streamed_weight_waits_on_the_device(name, keeping):
     assert held_bytes() - at_rest > 3 * (480 << 10)
 
 
-@on_card()
+@runs_in(Worker("card", card={}, scope="package"))  # the process that the others have
 @pytest.mark.parametrize("keeping", [Keeping.keep, Keeping.recompute])
 def test_a_weight_and_its_state_go_up_once_a_pass_and_never_come_down(keeping):
     with streaming(build(LAYERS["nf4"], InSlices), keeping) as model:
@@ -206,6 +204,7 @@ def test_a_weight_and_its_state_go_up_once_a_pass_and_never_come_down(keeping):
     assert after.to_host_bytes == before.to_host_bytes
 
 
+@also_on_card
 @pytest.mark.parametrize("name", ["nf4", "int8"])
 def test_a_graph_outlives_a_move_of_its_weights_and_can_be_used_twice(name):
     def gradients(model, between=lambda: None):
@@ -222,6 +221,7 @@ def test_a_graph_outlives_a_move_of_its_weights_and_can_be_used_twice(name):
         assert_match(gradients(model, executor_of(model).leave_device), expected, 1e-6)
 
 
+@also_on_card
 @pytest.mark.parametrize("name", ["nf4", "int8", "torchao int8"])
 def test_a_streamed_model_is_saved_and_copied(name):
     def frozen(model):

@@ -159,9 +159,7 @@ class GradientEngine:
     def close(self) -> None:
         self._close_limit()
         self.telemetry.close()
-        executor = self.savings.executor
-        if not (executor and executor.has_weights_away and kept_on_host.target_of(self.model)):
-            self.savings.disengage()
+        self.savings.close()
         self.savings.segments.close()
         self._host_budget.close()
         self.parallel.close()

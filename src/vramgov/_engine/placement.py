@@ -27,7 +27,8 @@ class Placement:
     def move_in(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         """For a model that starts on another device."""
         away = (weight for weight in self.gradients.parameters if weight.device != self.device)
-        with self.limit.lifted():
+        # An evaluation may come first, and training cannot use inference tensors.
+        with self.limit.lifted(), torch.inference_mode(False), torch.no_grad():
             if not self.make_room(sum(weight.nbytes for weight in away)):
                 _arguments.place(model, optimizer, self.device)
         self.hold_budget()

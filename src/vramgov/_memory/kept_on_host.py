@@ -13,6 +13,9 @@ Conversion = Callable[[Tensor], Tensor]
 
 _PROBED_TYPES = torch.float32, torch.float64
 _targets: "weakref.WeakKeyDictionary[nn.Module, torch.device]" = weakref.WeakKeyDictionary()
+_on_return: "weakref.WeakKeyDictionary[nn.Module, weakref.WeakMethod[Callable[[], None]]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def keep(model: nn.Module) -> None:
@@ -25,6 +28,12 @@ def target_of(model: nn.Module) -> torch.device | None:
     """The GPU for which it, or a part of it, is kept."""
     targets = (_targets.get(module) for module in (model.modules() if _targets else ()))
     return next((target for target in targets if target and target.type == "cuda"), None)
+
+
+def call_on_return(model: nn.Module, method: Callable[[], None]) -> None:
+    """Before the next `model.cpu()`."""
+    for module in filter(_targets.__contains__, model.modules()):
+        _on_return[module] = weakref.WeakMethod(method)
 
 
 def move(model: nn.Module, device: torch.device) -> None:
@@ -46,6 +55,8 @@ def _without_move(module: nn.Module, convert: Conversion) -> Conversion:
         target = _targets[module]
         if target.type == "cuda" and not convert(torch.empty(0, device=target)).is_cuda:
             _targets[module] = probes[0].device  # it is no mere cast
+            if method := _on_return.pop(module, lambda: None)():
+                method()
         return convert
     _targets[module] = probes[0].device
     dtype = probes[0].dtype

@@ -156,6 +156,8 @@ class PlanExecutor:
 
     def abandon(self) -> None:
         """Leaves the weights where they are, for another executor's `arrive`."""
+        if executor_of(self.model) not in (self, None):  # which has taken over already
+            return
         self.passes.abandon_iteration()
         self.mover.synchronize()
         for module in self._patched:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .. import _core
 from .._core import Aim, Demand
-from .._memory import Memory
+from .._memory import Memory, kept_on_host
 from .._memory.oom import is_out_of_memory, release_frames
 from .._memory.segments import ExpandableSegments
 from .executor import PlanExecutor, Profile, executor_of
@@ -82,6 +82,14 @@ class SavingsManager:
         """False if the weights do not fit the device, and so stay where they are."""
         executor = self.executor
         return executor is None or (not self.is_stranded and _fits(executor.remove))
+
+    def close(self) -> None:
+        """The weights of a model that is kept on the host go on being streamed."""
+        executor = self.executor
+        if executor and executor.has_weights_away and kept_on_host.target_of(executor.model):
+            kept_on_host.call_on_return(executor.model, executor.abandon)
+        else:
+            self.disengage()
 
     def forget(self) -> None:
         """The model's parameters have changed. A new executor takes over the offloaded weights."""
