@@ -1,4 +1,4 @@
-"""In-batch negatives at batch 4,096: plain, under `wrap`, and sentence-transformers' cached loss."""
+"""In-batch negatives at batch 4,096: plain, wrapped, and sentence-transformers' cached loss."""
 
 import gc
 import statistics

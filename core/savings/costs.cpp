@@ -27,7 +27,8 @@ constexpr double kSmallProductsShare = 0.3;
 
 // What a call's backward pass takes more, if it begins with a forward pass that keeps nothing.
 Bytes rise_in_backward(const BlockCall& call, const BlockCall& forward) {
-  return std::max<Bytes>(forward.forward_bytes + call.backward_start_bytes - call.backward_bytes, 0);
+  return std::max<Bytes>(forward.forward_bytes + call.backward_start_bytes - call.backward_bytes,
+                         0);
 }
 
 }  // namespace
@@ -130,8 +131,8 @@ void Costs::add_keeping(int index) {
                                        .backward = scaled(rise_in_backward(call, call)),
                                        .lower = inputs});
       // One call at a time has its activations there.
-      problem_.lower_budget_bytes = std::min(problem_.lower_budget_bytes,
-                                             std::max<Bytes>(situation_.lower_room_bytes - kept, 0));
+      problem_.lower_budget_bytes = std::min(
+          problem_.lower_budget_bytes, std::max<Bytes>(situation_.lower_room_bytes - kept, 0));
     }
   }
   add_remaking(index);

@@ -15,6 +15,7 @@ constexpr Bytes kLeastBlockBytes = 64 * kMiB;
 // More than this in each step takes longer to offload than to recompute.
 constexpr Bytes kMostOffloadedForDraws = 512 * kMiB;
 constexpr Bytes kLeastTileBytes = 256 * kKiB;
+constexpr int kMostTiles = 1024;
 constexpr int kLeanDivisor = 4;
 constexpr int kRowMultiple = 64;
 
@@ -29,7 +30,7 @@ Bytes spare_bytes_of(const std::vector<Group>& groups, const Situation& situatio
 }
 
 int count_of(Bytes bytes, Bytes tile_bytes) {
-  tile_bytes = std::max(tile_bytes, kLeastTileBytes);
+  tile_bytes = std::max({tile_bytes, kLeastTileBytes, bytes / kMostTiles + 1});
   return bytes <= tile_bytes ? 0 : static_cast<int>((bytes + tile_bytes - 1) / tile_bytes);
 }
 

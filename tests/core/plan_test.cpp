@@ -13,6 +13,7 @@
 #include "savings/profiler.h"
 #include "savings/profiling_policy.h"
 #include "savings/schedule.h"
+#include "savings/tiling.h"
 
 using namespace vramgov;
 using namespace vramgov::plan;
@@ -388,4 +389,60 @@ TEST(a_survey_foresees_a_lack_only_from_blocks_that_repeat) {
   CHECK(policy.foresee_lack(kGiB, 29, 8 * kGiB) == 0);
   CHECK(policy.foresee_lack(kGiB, 28, 8 * kGiB) == 28 * kGiB);
   CHECK(policy.foresee_lack(kGiB, 27, 19 * kGiB) == 0);
+}
+
+TEST(inputs_are_made_again_only_when_neither_memory_holds_them) {
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): tests must repeat
+  Profile profile = random_profile(random, 1);
+  profile.groups.clear();
+  BlockCall call = profile.calls[0];
+  call.input_bytes = call.remakable_bytes = call.kept_bytes / 4;
+  call.recompute_cost = {call.seconds, 0, 0, 20};
+  profile.calls.assign(64, call);
+  const Planner planner(profile);
+  Situation situation{.room_bytes = 2 * call.kept_bytes};
+  std::ptrdiff_t remade_before = 0;
+  for (const int inputs : {70, 40, 20, 10}) {
+    situation.lower_room_bytes = inputs * call.input_bytes;
+    const Plan plan = planner.plan(situation, Aim::kFit);
+    CHECK(plan.fits && plan.lower_bytes <= situation.lower_room_bytes);
+    const auto remade = std::ranges::count(plan.keeping, Keeping::kRecomputeFromEarlier);
+    CHECK(inputs == 70 ? remade == 0 : remade > remade_before);
+    remade_before = remade;
+    for (int index = 1; index < 64; ++index) {
+      const Keeping earlier = plan.keeping[index - 1];
+      CHECK(plan.keeping[index] != Keeping::kRecomputeFromEarlier ||
+            (earlier != Keeping::kKeep && earlier != Keeping::kOffload));
+    }
+  }
+}
+
+TEST(tiles_cover_the_rows_with_at_least_two_each_and_have_two_sizes) {
+  std::mt19937 random(8);  // NOLINT(bugprone-random-generator-seed): tests must repeat
+  for (int round = 0; round < 20'000; ++round) {
+    const int rows = 1 + static_cast<int>(random() % (round % 2 == 0 ? 20 : 5000));
+    const int wanted = static_cast<int>(random() % 3000) >> (random() % 12);
+    const std::vector<int> sizes = tile_sizes(rows, wanted);
+    CHECK(sizes.empty() == (rows < 4));
+    if (sizes.empty()) continue;
+    CHECK(sizes.size() >= 2 && std::accumulate(sizes.begin(), sizes.end(), 0) == rows);
+    CHECK(std::ranges::min(sizes) >= 2 && std::ranges::max(sizes) <= std::max(wanted, 2) + 1);
+    CHECK(std::count(sizes.begin(), sizes.end() - 1, sizes[0]) == std::ssize(sizes) - 1);
+  }
+}
+
+TEST(less_room_means_more_tiles_and_dropout_is_tiled_last) {
+  Footprint mlp{.input_bytes = kMiB, .output_bytes = kMiB, .saved_bytes = 40 * kMiB};
+  const auto tiles = [&](Bytes room_bytes, Bytes lower_room_bytes, bool is_lean) {
+    TilePolicy policy({}, {.room_bytes = room_bytes, .lower_room_bytes = lower_room_bytes},
+                      Aim::kFit, 4, is_lean);
+    return policy.tiles_for(mlp, policy.need_of_block(mlp, 0));
+  };
+  CHECK(tiles(kGiB, 0, false) == 0 && tiles(40 * kMiB, 0, false) > 1);
+  CHECK(tiles(20 * kMiB, 0, false) > tiles(40 * kMiB, 0, false));
+  CHECK(tiles(40 * kMiB, 0, true) > tiles(20 * kMiB, 0, false));
+  mlp.draws = true;
+  CHECK(tiles(40 * kMiB, kGiB, false) == 0 && tiles(40 * kMiB, 100 * kMiB, false) > 1);
+  mlp.saved_bytes = 100 * kGiB;
+  CHECK(tiles(kMiB, 0, true) <= 1024);  // a neighbour that leaves nothing must not stall the step
 }

@@ -6,6 +6,7 @@
 
 #include "check.h"
 #include "split/layout.h"
+#include "split/tiles.h"
 
 using namespace vramgov;
 
@@ -125,4 +126,35 @@ TEST(a_placement_is_true_of_every_element_of_the_view) {
     }
   }
   CHECK(accepted > 1000);
+}
+
+TEST(tiles_need_a_row_of_the_result_for_each_row_and_draws_of_their_own) {
+  const auto obstacle = [](const std::function<void(Recorder&)>& module) {
+    Recorder whole(6);
+    Recorder tile(2);
+    module(whole);
+    module(tile);
+    return separate_tiles(whole.trace, tile.trace).obstacle;
+  };
+  const auto dropout = [](Recorder& r, const Sizes& mask_sizes) {
+    const TensorView mask = r.call("rand", {}, mask_sizes);
+    r.trace.operators.back().random = true;
+    r.call("mul", {r.hidden(), mask}, {r.trace.samples, 4});
+  };
+  CHECK(obstacle([&](Recorder& r) { dropout(r, {r.trace.samples, 4}); }).empty());
+  CHECK(obstacle([&](Recorder& r) { dropout(r, {4}); }).starts_with("draws"));
+  CHECK(obstacle([](Recorder& r) { r.call("sum", {r.hidden()}, {}); }).starts_with("adds up"));
+  CHECK(obstacle([](Recorder& r) { r.call("mean", {r.hidden()}, {}); }).starts_with("it returns"));
+}
+
+TEST(a_footprint_has_what_follows_from_the_inputs) {
+  Recorder r(10);
+  const TensorView cast = r.call("sqrt", {r.weight}, {4, 4});
+  const TensorView wide = r.call("mm", {r.trace.batch[0], cast}, {10, 100});
+  const TensorView root = r.call("sqrt", {wide}, {10, 100});
+  r.call("mm", {root, r.weight}, {10, 4});
+  const plan::Footprint footprint = footprint_of(
+      r.trace, {cast.storage, r.trace.batch[0].storage, root.storage, root.storage}, {});
+  CHECK(footprint.input_bytes == 200 && footprint.output_bytes == 160);
+  CHECK(footprint.saved_bytes == 4000 && footprint.passing_bytes == 8000 && !footprint.draws);
 }

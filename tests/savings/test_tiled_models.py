@@ -6,8 +6,10 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 
-from support.savings_models import MIB, Block
-from support.tiling import assert_trains_in
+import vramgov
+from support.processes import on_card
+from support.savings_models import MIB, Block, adamw, held_bytes, memory
+from support.tiling import assert_trains_in, tiled_modules
 from support.training import cpu_only, padded_tokens
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 64}
@@ -85,12 +87,12 @@ def test_in_batch_negatives_tile_the_whole_encoder_by_rows(governed):
     def side(lengths):
         return {key: it for key, it in padded_tokens(lengths, 16).items() if key != "labels"}
 
-    sizes = SIZES | {"num_hidden_layers": 4, "intermediate_size": 128}
+    sizes = SIZES | {"num_hidden_layers": 4, "hidden_size": 16, "intermediate_size": 64}
     rates = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     model = transformers.BertModel(transformers.BertConfig(**sizes, **rates), False).double()
     # Some tiles of the queries have no padding, and nor have any of the passages.
-    batch = {"queries": side([16] * 50 + [5, 9] * 7), "passages": side([16] * 64)}
-    result = assert_trains_in(0.13, model, [batch] * 2, in_batch_negatives, governed, host_budget=0)
+    batch = {"queries": side([16] * 100 + [5, 9] * 14), "passages": side([16] * 128)}
+    result = assert_trains_in(0.1, model, [batch] * 2, in_batch_negatives, governed, host_budget=0)
     assert result.tiled == {""}
 
 
@@ -131,3 +133,36 @@ def test_inputs_that_neither_memory_can_hold_are_made_again(checkpoints, governe
     result = assert_trains_in(0.33, model, batches, Deep.__call__, governed, host_budget=6 * MIB)
     assert "recompute inputs too" in result.savings
     assert [it.calls for it in model.blocks] == [it.calls for it in result.twin.blocks]
+
+
+@on_card(memory="2GiB")
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_qlora_on_a_sequence_of_which_one_block_would_fill_the_card(checkpoints):
+    import bitsandbytes as bnb
+    import peft
+
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_attention_heads": 4}
+    model = decoder(**sizes | {"num_hidden_layers": 3}).bfloat16()
+    for mlp in (layer.mlp for layer in model.model.layers):
+        for name in "gate_proj", "up_proj", "down_proj":
+            outputs, inputs = getattr(mlp, name).weight.shape
+            setattr(mlp, name, bnb.nn.Linear4bit(inputs, outputs, False, torch.bfloat16))
+    model.is_loaded_in_4bit = True
+    model = peft.get_peft_model(model.cuda(), peft.LoraConfig(target_modules=["up_proj"])).train()
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    optimizer, tokens = adamw(model), texts(1, 65536)[0].cuda()
+    vramgov.wrap(model, optimizer, "1536MiB", host_budget="900MiB")
+    try:
+        for _ in range(2):
+            before_bytes = held_bytes()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = next_tokens(model, tokens)
+            loss.backward()
+            optimizer.step()
+            # The loss lives on. Under checkpoints it leads to the embeddings and their gradient.
+            assert held_bytes() < before_bytes + (48 + 128 * checkpoints) * MIB
+        assert "base_model.model.model.layers.2.mlp" in tiled_modules(model)
+        assert memory().usage().peak_spilled_bytes == 0
+    finally:
+        vramgov.unwrap(model)

@@ -215,7 +215,7 @@ class Crowded(Layer):
 
     def forward(self, x):
         scale = x.new_ones(LENGTH, 1)
-        for _ in range(12):
+        for _ in range(24):
             x = x + (scale * x).softmax(1).sin()
         return x + self.mlp(x)
 

@@ -104,6 +104,11 @@ def in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def has_forward_gradients() -> bool:
+    """Whether tensors may carry tangents, which `detach` drops."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def saved_tensor_hooks() -> Any:
     """The innermost pair that packs and unpacks what autograd saves, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -173,7 +173,7 @@ class Tiler:
     def _call(
         self, module: nn.Module, forward: Forward, args: Any, kwargs: Any
     ) -> ModuleCall | None:
-        if _torch.is_transformed():
+        if _torch.is_transformed() or _torch.has_forward_gradients():
             return None
         try:
             call = ModuleCall(module, forward, args, kwargs, self._tracker)
