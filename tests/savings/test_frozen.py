@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import vramgov
 from support.processes import Worker, also_on_card, runs_in
 from support.savings_models import adamw, forcing, held_bytes, train
+from support.tiling import tiled_modules
 from support.training import DEVICE, assert_match
 from vramgov import dryrun
 from vramgov._core import Home, Keeping
@@ -238,3 +239,31 @@ def test_a_streamed_model_is_saved_and_copied(name):
             tensor.device == batch.device for tensor in frozen(twin) if tensor.numel() > 1024
         )
         assert_match([twin(batch)], [model(batch)], 1e-6)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name", ["nested nf4", "int8", "float8, cast layerwise", "torchao nf4"])
+def test_a_block_with_quantised_weights_runs_in_tiles(name):
+    class Long(Adapted):
+        def forward(self, x):
+            hidden = super().forward(x)
+            for _ in range(16):
+                hidden = hidden.sin()
+            return hidden
+
+    def gradients(model):
+        for block in model:
+            block.training = False  # its dropout
+        loss_of(model, batch).backward()
+        return [weight.grad for weight in adapters(model)]
+
+    batch, model = rows(512), build(LAYERS[name], Long)
+    expected = gradients(build(LAYERS[name], Long))
+    try:
+        vramgov.wrap(model, adamw(model), held_bytes() + 16 * batch.nbytes)
+        assert_match(gradients(model), expected, 1e-5)
+        assert tiled_modules(model) == {"0", "1"}, executor_of(
+            model
+        ).tiler.choices.obstacles.values()
+    finally:
+        vramgov.unwrap(model)

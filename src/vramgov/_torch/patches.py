@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import _MultiDeviceReplicator
 
+from .hollow import is_abstract_run
 from .state import is_same_memory
 from .tensors import DATA_DESCRIPTOR, assign_data, data_listeners, data_of
 from .thread_state import ThreadState
@@ -228,7 +229,8 @@ def watch_data(watcher: DataWatcher, is_watching: bool) -> None:
 
 
 def _watchers_here() -> list[DataWatcher]:
-    here = threading.get_ident()
+    """None in an abstract run, which changes no values."""
+    here = None if is_abstract_run() else threading.get_ident()
     return [watcher for watcher, thread in [*_data_watchers.items()] if thread == here]
 
 

@@ -87,6 +87,8 @@ class ApiWatcher(TorchFunctionMode):
             return self._size(func(*args, **kwargs), args[0])
         if use is _Use.REBIND and _torch.is_same_memory(*args):
             return func(*args, **kwargs)
+        if name == "get:grad" and _is_frozen(args[0]) and func(*args) is None:  # `Module.to` asks
+            return None
         if use in _REASONS:
             caller = recorder.caller()
             if not (caller.is_fsdp or (use is _Use.VALUES and recorder.has_values(args[0]))):
@@ -157,6 +159,10 @@ class ApiWatcher(TorchFunctionMode):
             self._labels[id(tensor)] = weakref.ref(tensor), ("number", len(self._trace.api_calls))
             return self._label(tensor)
         return id(tensor)
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
 
 
 def _is_range(values: list[Any]) -> bool:

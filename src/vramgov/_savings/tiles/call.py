@@ -13,6 +13,7 @@ from ... import _torch
 from ..._batch.tree import Tree
 from ..._state import Snapshot, StateTracker, is_users_class
 from ..._trace.calls import Refusal
+from ..table import is_frozen_float8
 
 Place = tuple[dict[str, Any], str]  # a module's table of parameters, and a name in it
 
@@ -47,7 +48,8 @@ class ModuleCall:
         found: dict[Tensor, list[Place]] = {}
         for table in (_torch.tensor_tables(module)[0] for module in self.module.modules()):
             for name, weight in table.items():
-                if type(weight) in (nn.Parameter, Tensor) and _torch.is_plain(weight):
+                # The table sees to the casts of float8 weights.
+                if _is_input(weight) and not is_frozen_float8(weight):
                     found.setdefault(weight, []).append((table, name))
         return found
 

@@ -149,7 +149,7 @@ def _require_no_traces(
         raise Refusal("it changes its arguments")
     for change in snapshot.changes():
         trace.changes[change.place] = change.digest
-        if change.tensors:
+        if not all(map(snapshot.place_of, change.tensors)):  # an older one may change places
             raise Refusal(f"it keeps a tensor in {change.place}")
     results = [view.storage for view in trace.outputs]
     if len({*results} - given_storages) < len(results) or any(
