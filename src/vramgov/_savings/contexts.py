@@ -33,7 +33,7 @@ def save_attributes(context: Any, weights: Container[int]) -> None:
     histories = [None if tensor.grad_fn is None else _Zeros.apply(tensor) for tensor in tensors]
     packed = [pack(_alias_of(tensor, _torch.memory_id(tensor) in weights)) for tensor in tensors]
     # The hook may keep a checkpoint's inputs alive, so it must go with what it has packed.
-    saved = [partial(unpack, item) for item in packed]
+    saved: list[Callable[[], Tensor]] = [partial(unpack, item) for item in packed]
     for name in holding:
         delattr(context, name)
     _torch.around_function_backward(context, _restorer(saved, histories, build))
