@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import vramgov
 from support.processes import on_card
 from support.savings_models import MIB, Block, adamw, held_bytes, memory
-from support.tiling import assert_trains_in, tiled_modules
+from support.tiling import assert_trains_in, room_for, tiled_modules
 from support.training import cpu_only, padded_tokens
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 64}
@@ -166,3 +166,16 @@ def test_qlora_on_a_sequence_of_which_one_block_would_fill_the_card(checkpoints)
         assert memory().usage().peak_spilled_bytes == 0
     finally:
         vramgov.unwrap(model)
+
+
+@cpu_only
+def test_a_trainer_that_only_evaluates_gets_tiles_and_a_chunked_loss(tmp_path):
+    import vramgov.hf
+
+    tokens = texts(1, 1024)[0][0]
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, prediction_loss_only=True)
+    trainer = transformers.Trainer(decoder(vocab_size=2048, intermediate_size=2048), arguments)
+    samples = [{"input_ids": tokens, "labels": tokens}]
+    expected = trainer.evaluate(samples)["eval_loss"]
+    vramgov.hf.govern(trainer, budget=room_for(7 * MIB))  # the logits alone take 8
+    assert trainer.evaluate(samples)["eval_loss"] == pytest.approx(expected, 1e-6)

@@ -80,7 +80,7 @@ class GradientEngine:
         parallel.start(device, gradients.trained, limit.lifted, memory.release_cache)
         self.savings = SavingsManager(self.model, optimizer, device, memory)
         may_save = options.savings and memory.exact and not parallel.is_sharded
-        self._may_save = may_save and optimizer is not None
+        self._may_save, self._has_optimizer = may_save, optimizer is not None
         self.telemetry = Telemetry(memory, options.policy, self._follow)
         self.budget = Budget(memory, limit, self._policy, parallel.uses_nccl)
         self.placement = Placement(
@@ -294,7 +294,9 @@ class GradientEngine:
     def _workload_of(self, identity: Hashable, trains: bool, batch: Batch) -> Workload:
         key = identity, trains, self.model.training, batch.tree.structure
         workload = self._workloads.get(key) or Workload(
-            _core.StepPolicy(self._policy, trains, self._may_save),
+            _core.StepPolicy(
+                self._policy, trains, self._may_save and (self._has_optimizer or not trains)
+            ),
             Splitter(self._options.split == "always"),
         )
         self._last_workload = remember(self._workloads, key, workload, _WORKLOADS_KEPT)

@@ -252,6 +252,8 @@ class RetryLoop:
                 policy.tightened(runtime.savings.tighten(self._workload.savings))
             case Action.OFFLOAD:
                 runtime.savings.leave_device(self._workload.savings)
+                if not self._request.function.trains:
+                    runtime.savings.tile_until_profiled(self._demand(order.room_bytes), self._aim)
             case Action.WAIT:
                 self._wait(order)
             case Action.PARK_GRADIENTS:

@@ -334,6 +334,8 @@ class PlanExecutor:
             self.before_iteration(inputs)
         self.slicer.stay_innermost()
         self.passes.peak_meter = None
+        if self._request is None and self.tiler.choices:
+            self._close_tiles()
         if self.plan is not None and self.plan.saves_nothing:
             return None
         self.sizes.keep_room_for_gradients()
