@@ -81,6 +81,22 @@ def test_python_state_changes_once_and_every_tile_sees_the_same():
     assert model[1].mlp.calls == result.twin[1].mlp.calls == 2
 
 
+def test_a_counter_under_the_models_checkpoint_still_counts_both_runs():
+    model = layers(Counts, CheckpointsItsMlp)
+    result = assert_trains_in(1.3, model, sequences(), squares)
+    assert model[1].mlp.calls == result.twin[1].mlp.calls == 4
+
+
+def test_tiles_within_a_block_that_is_recomputed():
+    class Wide(Layer):
+        def forward(self, x):
+            return super().forward(x.sin().sin().sin().sin())
+
+    model = nn.Sequential(nn.Linear(4, WIDTH), *(Wide(Mlp) for _ in range(6))).double()
+    result = assert_trains_in(0.12, model, sequences(), squares, host_budget=0)
+    assert {"run in tiles", "recompute"} <= result.savings
+
+
 class TakesMore(Layer):
     class Gated(Mlp):
         def forward(self, x, extras, scale):

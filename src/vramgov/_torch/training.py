@@ -1,5 +1,6 @@
 """Autograd and optimizers."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from operator import attrgetter
@@ -116,6 +117,14 @@ def saved_tensor_hooks() -> Any:
 
 def saving_hook() -> Any:
     return (hooks := saved_tensor_hooks()) and hooks[0]
+
+
+def home_of_saving_hook() -> str:
+    """The name of the module that it is written in; empty without a hook."""
+    hook = saving_hook()
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    return "" if hook is None else str(getattr(hook, "__module__", "builtins"))
 
 
 def is_transformed() -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ... import _core
+from ... import _core, _torch
 from ..._trace.calls import Refusal, is_dropout
 from ..._trace.trace import Trace, require_same_outline
 from .call import ModuleCall
@@ -21,7 +21,7 @@ Answers = list[tuple[Hashable, Any]]  # where Python reads a value, and the whol
 class Proof(NamedTuple):
     tiling: Tiling  # of the inputs, without the weights
     used_weights: list[int]  # places among the call's
-    changes_state: bool
+    changes: list[str]  # places in the Python state
     answers: Answers
 
 
@@ -35,6 +35,8 @@ class Prover:
         """Or says why not. A tile has about so many elements of the largest input."""
         if call.settings.modes:
             return f"it runs under a {type(call.settings.modes[0]).__name__}"
+        if _torch.home_of_saving_hook().partition(".")[0] not in ("", "torch", "vramgov"):
+            return "a hook sees what autograd saves"
         known = self._known[call.module]
         if (verdict := known.get((call.circumstances(), tile_elements))) is not None:
             return verdict
@@ -121,7 +123,7 @@ def _prove_along(call: ModuleCall, whole: CallTrace, tiling: Tiling) -> Proof:
         ((id(read.call.schema.op), read.call.caller.place), read.value) for read in trace.reads
     ]
     tiling = tiling._replace(output_axes=output_axes)
-    return Proof(tiling, whole.used_weights(), bool(trace.changes), answers if forced else [])
+    return Proof(tiling, whole.used_weights(), [*trace.changes], answers if forced else [])
 
 
 def _require_same_values(whole: Trace, tile: Trace) -> None:

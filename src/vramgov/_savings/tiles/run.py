@@ -77,7 +77,7 @@ def run_in_tiles(
     outputs, found = _Outputs(tiling), None
     if is_eager and trained:
         needs = [tensor.requires_grad for tensor in tensors]
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, torch.as_tensor):
+        with _saving_in_place():
             found = _gradients(function, tensors, tiling, needs, outputs.add_summed)
     else:
         _forward(function, tensors, tiling, outputs)
@@ -202,6 +202,10 @@ def _leaves(tensors: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
     ]
 
 
+def _saving_in_place() -> AbstractContextManager[Any]:
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), torch.as_tensor)
+
+
 def _dense(part: Tensor) -> Tensor:
     """The function may take a view that only a tensor without gaps has."""
     return part if part.is_contiguous() else part.clone()
@@ -257,7 +261,7 @@ class _Tiles(torch.autograd.Function):
         ]
         compute = _differentiable_gradients if torch.is_grad_enabled() else _gradients
         # A tile's activations stay where they are, whatever hooks the backward pass runs under.
-        in_place = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, torch.as_tensor)
+        in_place = _saving_in_place()
         with function.again(), in_place if _torch.saving_hook() else nullcontext():
             needs = context.needs_input_grad[4:][:count]
             found = compute(function, tensors, tiling, needs, partial(_roots, tiling, of_outputs))

@@ -68,7 +68,7 @@ class TiledCall(TileFunction):
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         call, inputs = self._call, len(tensors) - len(self._weights)
-        if self._proof.changes_state and not self._is_first_tile:
+        if self._proof.changes and not self._is_first_tile:
             call.before.restore(generators=False)
         self._is_first_tile = False
         args, kwargs = call.arguments(tensors[:inputs])

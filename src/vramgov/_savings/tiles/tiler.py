@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ... import _core, _torch
 from ..._core import TileNeed
@@ -18,7 +19,7 @@ from ..operands import DataLog
 from .call import ModuleCall
 from .proof import Proof, Prover, largest_input
 from .tiled_call import TiledCall
-from .tracing import footprint_of
+from .tracing import changes_twice, footprint_of
 
 Forward = Callable[..., Any]
 
@@ -45,6 +46,7 @@ class TileChoices:
     obstacles: dict[nn.Module, tuple[int, str]] = field(default_factory=dict)  # with its bytes
     footprints: dict[Hashable, _core.Footprint] = field(default_factory=dict)  # of alike calls
     untiled_bytes: dict[nn.Module, int] = field(default_factory=dict)  # until a block has run
+    checkpointed: set[nn.Module] = field(default_factory=set)  # by the model itself
     crowded: set[nn.Module] = field(default_factory=set)  # blocks that save much, even with tiles
 
     @property
@@ -198,6 +200,11 @@ class Tiler:
         if choice is None or (is_evaluated and elements <= choice.tile_elements):
             return None
         proof = self._prover.prove(call, choice.tile_elements)
+        if is_new and _torch.home_of_saving_hook() == checkpoint.__module__:
+            choices.checkpointed.add(module)
+        # That run ends at the last tensor that is saved, which is earlier with tiles.
+        if module in choices.checkpointed and not isinstance(proof, str) and proof.changes:
+            proof = changes_twice(proof.changes)
         if isinstance(proof, str):
             if module in self._blocks or module in self.parts:
                 choices.obstacles[module] = choice.footprint.training_bytes, proof

@@ -1,7 +1,7 @@
 """Runs a module's call without values, and leaves nothing behind."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -99,6 +99,10 @@ def trace_call(
     return traced
 
 
+def changes_twice(places: Iterable[str]) -> str:
+    return f"it changes {next(iter(places))}, which a checkpoint's second run would do again"
+
+
 def results_of(returned: Any) -> tuple[Tree, list[Tensor], list[int | None]]:
     """Each tensor once, and where each leaf is among them."""
     tree = Tree(returned, "output", into_objects=True)
@@ -151,6 +155,8 @@ def _require_no_traces(
         trace.changes[change.place] = change.digest
         if not all(map(snapshot.place_of, change.tensors)):  # an older one may change places
             raise Refusal(f"it keeps a tensor in {change.place}")
+    if trace.changes and any(operator.caller.is_in_checkpoint for operator in trace.calls):
+        raise Refusal(changes_twice(trace.changes))
     results = [view.storage for view in trace.outputs]
     if len({*results} - given_storages) < len(results) or any(
         map(recorder.is_outside, trace.outputs)
