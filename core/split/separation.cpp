@@ -9,13 +9,6 @@ namespace {
 
 using Kind = Value::Kind;
 
-Separation refusal(const std::string& obstacle, int culprit) {
-  Separation separation;
-  separation.obstacle = obstacle;
-  separation.culprit = culprit;
-  return separation;
-}
-
 // The outputs, and everything else by which the function's values are felt.
 std::vector<Value> find_results(const Flow& flow, const Trace& large, const Trace& small,
                                 std::vector<int>& output_axes) {
@@ -57,9 +50,10 @@ std::vector<Value> find_results(const Flow& flow, const Trace& large, const Trac
 
 Separation separate(const Trace& large, const Trace& small, const Question& question) {
   if (const std::optional<int> op = first_difference(large, small)) {
-    return refusal(*op >= 0 ? "runs only for some numbers of samples"
-                            : "what the function runs or returns depends on the number of samples",
-                   *op);
+    return Separation::refusal(
+        *op >= 0 ? "runs only for some numbers of samples"
+                 : "what the function runs or returns depends on the number of samples",
+        *op);
   }
 
   // Counting beforehand can cost a pass over the batch, so only the counts that cure are added.
@@ -80,7 +74,7 @@ Separation separate(const Trace& large, const Trace& small, const Question& ques
     }
     if (counted.size() > counted_before) continue;
     if (coupled != nullptr && !question.trusting) {
-      return refusal(coupled->obstacle, coupled->culprit);
+      return Separation::refusal(coupled->obstacle, coupled->culprit);
     }
 
     for (const int op : reached) {
@@ -89,7 +83,7 @@ Separation separate(const Trace& large, const Trace& small, const Question& ques
       const bool hidden = question.training && !large.operators[op].grad_enabled &&
                           results.front().sites.contains(op) && !counted.contains(op);
       if (hidden && !question.trusting) {
-        return refusal("reduces the batch where autograd cannot see it", op);
+        return Separation::refusal("reduces the batch where autograd cannot see it", op);
       }
       if (!hidden) separation.sites.push_back(site->second);
     }

@@ -40,6 +40,13 @@ struct Separation {
   bool one_mean_of_targets = false;
   // For each output, the axis to join the pieces' along, or -1 to add them, weighted by w.
   std::vector<int> output_axes;
+
+  static Separation refusal(const std::string& obstacle, int culprit) {
+    Separation separation;
+    separation.obstacle = obstacle;
+    separation.culprit = culprit;
+    return separation;
+  }
 };
 
 struct Question {

@@ -44,13 +44,6 @@ Bytes take(Activations& activations, std::uint64_t storage) {
   return node ? node.mapped().bytes : 0;
 }
 
-Separation refusal(const std::string& obstacle, int culprit) {
-  Separation separation;
-  separation.obstacle = obstacle;
-  separation.culprit = culprit;
-  return separation;
-}
-
 }  // namespace
 
 plan::Footprint footprint_of(const Trace& trace, const std::vector<std::uint64_t>& saved,
@@ -86,15 +79,16 @@ Separation separate_tiles(const Trace& whole, const Trace& tile) {
   Separation separation = separate(whole, tile, {.training = false, .trusting = false});
   if (!separation.obstacle.empty()) return separation;
   if (!separation.sites.empty()) {
-    return refusal("adds up the samples, or uses their number", separation.sites.front().op);
+    return Separation::refusal("adds up the samples, or uses their number",
+                               separation.sites.front().op);
   }
   if (separation.output_axes.empty() || std::ranges::count(separation.output_axes, -1) > 0) {
-    return refusal("it returns a tensor that does not have a row for each sample", -1);
+    return Separation::refusal("it returns a tensor that does not have a row for each sample", -1);
   }
   for (int index = 0; index < std::ssize(whole.operators); ++index) {
     const Operator& op = whole.operators[index];
     if (op.random && growing_axes(op.outputs.at(0), tile.operators[index].outputs.at(0)).empty()) {
-      return refusal("draws random numbers that all the samples share", index);
+      return Separation::refusal("draws random numbers that all the samples share", index);
     }
   }
   return separation;
