@@ -13,7 +13,7 @@ from sentence_transformers.sentence_transformer import losses
 from tokenizers import Tokenizer, models
 
 import vramgov
-from vramgov import _core, _memory
+from vramgov import _memory
 from vramgov._core import format_size
 
 SAMPLES, TOKENS, STEPS = 4096, 16, 3
@@ -59,7 +59,6 @@ def measure(device: str, loss_class: Any, budget_bytes: int = 0, **options: Any)
         peak_bytes = max(peak_bytes, memory.usage().peak_bytes) if step else 0
     host_bytes = vramgov.plan_of(model).lower_bytes if budget_bytes else 0  # type: ignore[union-attr]
     if budget_bytes:
-        print(vramgov.plan_of(model), _core.lower_tier_usage(False).peak_host_bytes)
         vramgov.unwrap(model)
     return [peak_bytes, host_bytes, statistics.median(seconds[1:]), seconds[0]]
 

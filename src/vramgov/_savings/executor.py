@@ -29,6 +29,7 @@ from .profiling_store import ProfileRequest, ProfilingStore
 from .remade import RemadeActivations
 from .sizes import Sizes
 from .slices import Slicer
+from .step_hooks import StepHooks
 from .table import ParameterTable, casts_patch, is_frozen_float8
 from .tiles.tiler import TileChoices, Tiler
 from .weights import Weights
@@ -60,7 +61,8 @@ class PlanExecutor:
     ) -> None:
         self.model = model
         self.device = device
-        self._memory = memory
+        self._memory, self._optimizer = memory, optimizer
+        self._step_hooks: StepHooks | None = None
         blocks = find_blocks(model)
         self.mover = Mover(device)
         self.slicer = Slicer(optimizer, self.mover)
@@ -133,7 +135,8 @@ class PlanExecutor:
                     module,
                     ParameterTable(table, lender, self.device, layers.get(module)),
                 )
-        self.slicer.install(self.weights, self.steps_in_slices, self._prepare_step)
+        if self._optimizer is not None and self.slicer.can_slice:
+            self._step_hooks = StepHooks(self._optimizer, self.steps_in_slices, self._step)
         self._installed.enter_context(closing(HostBudget(self.device)))
         self._installed.callback(backward.listen(self.passes))
         self._installed.callback(_torch.data_patch.hold(self))
@@ -169,7 +172,9 @@ class PlanExecutor:
         self._patched.clear()
         self.set_owner(None)
         self.plan = self._request = None
-        self.slicer.remove()
+        if self._step_hooks:
+            self._step_hooks.remove()
+            self._step_hooks = None
         self._installed.close()
 
     def knows_every_parameter(self) -> bool:
@@ -318,6 +323,9 @@ class PlanExecutor:
             self._memory.usage().refused_bytes, peak_meter.refused_bytes if peak_meter else 0
         )
 
+    def _step(self) -> None:
+        self.slicer.step(self.weights, self._prepare_step())
+
     def _prepare_step(self) -> int:
         """Returns the device memory that is free for it."""
         if store := self._copies.store():  # still open, and the state must not move now
@@ -332,7 +340,8 @@ class PlanExecutor:
     def _begin_iteration(self, inputs: list[Tensor]) -> Iteration | None:
         if self.before_iteration:
             self.before_iteration(inputs)
-        self.slicer.stay_innermost()
+        if self._step_hooks:
+            self._step_hooks.stay_innermost()
         self.passes.peak_meter = None
         if self._request is None and self.tiler.choices:
             self._close_tiles()

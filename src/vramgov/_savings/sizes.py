@@ -142,7 +142,7 @@ class Sizes:
         new = (
             weight
             for weight in weights.trained
-            if weight.grad is not None and not weights.state_of(weight)
+            if weight.grad is not None and not weights.state.of(weight)
         )
         return sum(self._state_bytes(weight) for weight in new if weights.is_away(weight) == away)
 

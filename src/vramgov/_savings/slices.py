@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,15 +34,11 @@ class _Part:
 
 
 class Slicer:
-    """Its hooks do the step before the optimizer would, and then show that one no parameters."""
-
     def __init__(self, optimizer: Optimizer | None, mover: Mover) -> None:
         self._optimizer = optimizer
         self._mover = mover
         self.can_slice = type(optimizer) in _BY_ELEMENT | _BY_TENSOR and optimizer is not None
         self._cuts_tensors = type(optimizer) in _BY_ELEMENT
-        self._hidden: list[list[Tensor]] = []
-        self._handles: list[Any] = []
         self.state_tensors = _USUAL_STATE_TENSORS
         if self.can_slice:
             self.state_tensors = max(map(self._count_state, self.groups))
@@ -71,44 +67,6 @@ class Slicer:
         tensors = (1 if self._optimizer is None else usual) + has_decay
         return tensors * sum(sizes) if at_once else (2 * tensors + 1) * max(sizes, default=0)
 
-    def install(
-        self, weights: Weights, is_due: Callable[[], bool], free_bytes: Callable[[], int]
-    ) -> None:
-        if self._optimizer is None or not self.can_slice:
-            return
-
-        def before(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-            if optimizer is not self._optimizer or not is_due():
-                return None
-            closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-            with torch.enable_grad():
-                loss = closure() if closure else None
-            with torch.no_grad():
-                self._step(weights, free_bytes())
-            self._hidden = [group["params"] for group in self.groups]
-            for group in self.groups:
-                group["params"] = []
-            return (optimizer,), {"closure": lambda: loss}
-
-        def after(*_: Any) -> None:
-            for group, parameters in zip(self.groups, self._hidden, strict=False):
-                group["params"] = parameters
-            self._hidden = []
-
-        self._handles = [
-            self._optimizer.register_step_pre_hook(before),
-            self._optimizer.register_step_post_hook(after),
-        ]
-
-    def stay_innermost(self) -> None:
-        """The user's own hooks must see the parameters."""
-        if self._handles:
-            _torch.make_step_hooks_innermost(*self._handles)
-
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
     def _count_state(self, group: dict[str, Any]) -> int:
         probe = torch.ones(2, 2, device=self._mover.device)
         probe.grad = torch.ones_like(probe)
@@ -127,13 +85,13 @@ class Slicer:
         twin.param_groups, twin.state = [{**group, "params": parameters}], defaultdict(dict, state)
         _torch.step_without_hooks(twin)
 
-    def _step(self, weights: Weights, free_bytes: int) -> None:
+    def step(self, weights: Weights, free_bytes: int, skipped: Container[Tensor] = ()) -> None:
         mover = self._mover
         overlaps = mover.window_bytes > 0
         slice_bytes = _core.slice_bytes(free_bytes, self.state_tensors, mover.window_bytes)
         mover.synchronize()
         for group in self.groups:
-            slices = self._slices(group, weights, slice_bytes)
+            slices = self._slices(group, weights, slice_bytes, skipped)
             parts = next(slices, None)
             while parts is not None:
                 coming = next(slices, None) if overlaps else None
@@ -150,12 +108,12 @@ class Slicer:
         mover.synchronize()
 
     def _slices(
-        self, group: dict[str, Any], weights: Weights, most_bytes: int
+        self, group: dict[str, Any], weights: Weights, most_bytes: int, skipped: Container[Tensor]
     ) -> Iterator[list[_Part]]:
         parts: list[_Part] = []
         size_bytes = 0
         for weight in group["params"]:
-            if weight.grad is None:
+            if weight.grad is None or weight in skipped:
                 continue
             is_cut = self._cuts_tensors and weight.nbytes > most_bytes and not weight.grad.is_sparse
             length = len(weight) if weight.ndim else 1

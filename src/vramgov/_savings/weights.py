@@ -19,6 +19,7 @@ from .._core import Home, InvalidInput, trim_malloc
 from .._state import treat_as_parameters
 from .aliases import Aliases
 from .mover import Mover
+from .optimizer_state import OptimizerState
 from .parts import CompositeLayer, composite_layers
 from .storage import LEAST_MOVED_BYTES
 
@@ -57,7 +58,7 @@ class Weights:
     ) -> None:
         """`reachable` are the tensors that the model's code can find."""
         self._mover = mover
-        self._optimizer = optimizer
+        self.state = OptimizerState(optimizer)
         self.moves = self._reunited_at = 0
         self.groups = [WeightGroup(0, None)]
         self.group_of: dict[Tensor, WeightGroup] = {}
@@ -146,9 +147,7 @@ class Weights:
         yield parameter
         if parameter.grad is not None:
             yield parameter.grad
-        yield from (
-            tensor for tensor in self.state_of(parameter).values() if torch.is_tensor(tensor)
-        )
+        yield from self.state.tensors_of(parameter)
 
     def all_tensors(self) -> Iterator[Tensor]:
         return (tensor for parameter in self.group_of for tensor in self.tensors_of(parameter))
@@ -229,14 +228,7 @@ class Weights:
                 self._move(tensor, False, aliases)
         for weight in filter(_torch.is_wrapper, self.composite):
             _torch.set_wrapper_device(weight, self._mover.device)
-        for options in self._optimizer.param_groups if self._optimizer else ():
-            counts_on_device = options.get("fused") or options.get("capturable")
-            for parameter in filter(self.group_of.__contains__, options["params"]):
-                state = self.state_of(parameter)
-                for key, value in state.items():
-                    is_apart = torch.is_tensor(value) and value.shape != parameter.shape
-                    if is_apart and (key != "step" or counts_on_device):
-                        state[key] = value.to(self._mover.device)
+        self.state.bring_the_rest(self.group_of, self._mover.device)
 
     def reunite_gradients(self) -> None:
         """A graph from before a parameter has moved leaves its gradient in the old place."""
@@ -267,10 +259,9 @@ class Weights:
                 self.move_group(group, Home.device if group.is_aliased else group.home, aliases)
 
     def _moving(self, parameter: Tensor) -> list[Tensor]:
-        """It, its gradient, and the optimizer's state of its shape."""
-        tensors = (
-            tensor for tensor in self.tensors_of(parameter) if tensor.shape == parameter.shape
-        )
+        """It, its gradient, and the optimizer's state for it."""
+        tensors = [parameter, *self.state.moving_with(parameter)]
+        tensors += [] if parameter.grad is None else [parameter.grad]
         return [*{id(tensor): tensor for tensor in tensors}.values()]
 
     def _is_on_device(self, tensor: Tensor) -> bool:
@@ -307,10 +298,6 @@ class Weights:
             return tensor if mover.is_in_tier(tensor) else mover.copy_to_lower(tensor)
         mover.send(tensor, lower := mover.lower_like(tensor, is_lasting=True))
         return lower
-
-    def state_of(self, parameter: Tensor) -> dict[str, Any]:
-        state = self._optimizer.state.get(parameter) if self._optimizer else None
-        return state if isinstance(state, dict) else {}
 
 
 def _must_stay(module: nn.Module) -> bool:
