@@ -14,6 +14,13 @@ namespace {
 using namespace estimate;
 
 void bind_job(nb::module_& module) {
+  nb::class_<GpuRates>(module, "GpuRates")
+      .def_ro("half_flops", &GpuRates::half_flops)
+      .def_ro("tf32_flops", &GpuRates::tf32_flops)
+      .def_ro("single_flops", &GpuRates::single_flops)
+      .def_ro("double_flops", &GpuRates::double_flops)
+      .def_ro("memory_bytes", &GpuRates::memory_bytes)
+      .def_ro("link_bytes", &GpuRates::link_bytes);
   nb::class_<Gpu>(module, "Gpu")
       .def_ro("name", &Gpu::name)
       .def_ro("generation", &Gpu::generation)
@@ -23,7 +30,8 @@ void bind_job(nb::module_& module) {
       .def_ro("usable_bytes", &Gpu::usable_bytes)
       .def_ro("context_bytes", &Gpu::context_bytes)
       .def_ro("usable_sourced", &Gpu::usable_sourced)
-      .def_ro("approximate", &Gpu::approximate);
+      .def_ro("approximate", &Gpu::approximate)
+      .def_ro("rates", &Gpu::rates);
   module.def("known_gpus", known_gpus);
   module.def("find_gpu", find_gpu);
 

@@ -172,7 +172,8 @@ Gpu card_of_size(Bytes bytes) {
           .minor = 6,
           .memory_bytes = bytes,
           .usable_bytes = bytes,
-          .context_bytes = context_bytes};
+          .context_bytes = context_bytes,
+          .rates = find_gpu("RTX 4090").rates};
 }
 
 }  // namespace

@@ -9,6 +9,16 @@
 
 namespace vramgov {
 
+// Each is for one second. Arithmetic and memory are the maker's peaks.
+struct GpuRates {
+  double half_flops = 0;  // dense 16-bit products that accumulate in 32 bits
+  double tf32_flops = 0;
+  double single_flops = 0;
+  double double_flops = 0;
+  double memory_bytes = 0;
+  double link_bytes = 0;  // in each direction: what 16 lanes of PCIe 3 or 4 deliver
+};
+
 struct Gpu {
   std::string name;        // "RTX 3090", "A100 40GB"; for a bare size "24.00 GiB card"
   std::string generation;  // "Ampere"; empty for a bare size
@@ -19,6 +29,7 @@ struct Gpu {
   Bytes context_bytes = 0;      // an allowance for what a process holds outside torch's allocator
   bool usable_sourced = false;  // otherwise derived, on the low side, from the card's siblings
   bool approximate = false;     // AMD: the dry run imitates CUDA, not ROCm
+  GpuRates rates;               // a bare size takes an RTX 4090's
 };
 
 const std::vector<Gpu>& known_gpus();

@@ -6,6 +6,7 @@ import ctypes
 import dataclasses
 import functools
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -21,6 +22,9 @@ __all__ = ["Card", "Counters", "active", "counters", "synchronisations"]
 
 _MAX_DEVICES = 16
 _VALUES = "vramgov._dryrun.values.card:attach"
+_ATTENTION = "vramgov._dryrun.attention:attach"
+_HOST_BYTES_PER_SECOND = 40e9
+_RATE = re.compile(r"([0-9]*\.?[0-9]+)([kmgt])(i?)b?(?:/s|/sec|ps)?")
 _ABILITIES = ("virtual_memory", "host_pages", "sharing")
 # Beside the extension, since an editable install keeps binaries apart from the sources.
 _LIBRARY_FOLDER = Path(_core.__file__).resolve().parent / "dryrun_libs"
@@ -53,15 +57,21 @@ class Card:
     `host_memory`, of which its processes together can pin `pinned_limit`, by default all. With
     `values`, Python processes work out the tensors that do not come from the weights, which costs
     them time.
+
+    `memory` may name a card, such as "RTX 4090", which then gives the defaults and the rates of the
+    simulated clock. `like` names one beside a size. Other cards have an RTX 4090's rates. `link` is
+    the rate of copies in each direction, such as "12GB/s".
     """
 
     def __init__(
         self,
         memory: int | str = "8GiB",
         *,
-        capability: tuple[int, int] = (8, 6),
+        like: str | None = None,
+        link: float | str | None = None,
+        capability: tuple[int, int] | None = None,
         count: int = 1,
-        context: int | str = "300MiB",
+        context: int | str | None = None,
         foreign_pids: bool = False,
         nvml_denied: bool = False,
         lacks: Sequence[str] = (),
@@ -69,7 +79,17 @@ class Card:
         pinned_limit: int | str | None = None,
         values: bool = True,
     ) -> None:
-        self.memory_bytes = _size(memory, "memory")
+        if like is not None and not isinstance(like, str):
+            raise InvalidInput(f'like must name a card, such as "RTX 4090", not {like!r}.')
+        named = _named(memory)
+        gpu = named if like is None else _core.find_gpu(like)
+        if capability is None:
+            capability = (gpu.major, gpu.minor) if gpu else (8, 6)
+        if context is None:
+            context = gpu.context_bytes if gpu else "300MiB"
+        rates = (gpu or _core.find_gpu("8GiB")).rates
+        self.link_bytes_per_second = rates.link_bytes if link is None else parse_link(link)
+        self.memory_bytes = named.usable_bytes if named else _size(memory, "memory")
         self.context_bytes = _size(context, "context")
         if self.context_bytes >= self.memory_bytes:
             raise InvalidInput(
@@ -97,6 +117,10 @@ class Card:
             f"memory_bytes={self.memory_bytes} context_bytes={self.context_bytes} count={count} "
             f"host_bytes={self.host_memory_bytes} pinned_limit_bytes={self.pinned_limit_bytes} "
             f"major={capability[0]} minor={capability[1]} "
+            f"half_rate={rates.half_flops:.0f} tf32_rate={rates.tf32_flops:.0f} "
+            f"single_rate={rates.single_flops:.0f} double_rate={rates.double_flops:.0f} "
+            f"memory_rate={rates.memory_bytes:.0f} link_rate={self.link_bytes_per_second:.0f} "
+            f"host_rate={_HOST_BYTES_PER_SECOND:.0f} "
             f"foreign_pids={bool(foreign_pids):d} nvml_denied={bool(nvml_denied):d}"
         ) + "".join(f" lacks_{name}=1" for name in lacks)
         self._folder = Path(tempfile.mkdtemp(prefix="vramgov-dryrun-")).resolve()
@@ -126,6 +150,7 @@ class Card:
         env.setdefault("TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT", "0.5")
         env["VRAMGOV_DRYRUN_CARD"] = self._description
         env["VRAMGOV_DRYRUN_LEDGER"] = str(self._folder / "ledger")
+        env = _attach.environ(env, _ATTENTION, optional=True)
         if self.values:
             return _attach.environ(env, _VALUES, optional=True)
         return _attach.without(env, _VALUES)
@@ -154,6 +179,9 @@ class Counters:
 
     `host_work_bytes` is work on host memory that was charged and not done. `races` counts uses of
     pinned memory that conflict with a copy that no wait has covered.
+
+    `simulated_seconds` is when all the work that has been queued ends. The other times are what it
+    consists of, and may overlap: kernels, the link in each direction, and work on host memory.
     """
 
     to_device_bytes: int
@@ -162,6 +190,18 @@ class Counters:
     peak_pinned_bytes: int
     host_work_bytes: int
     races: int
+    simulated_seconds: float
+    kernel_seconds: float
+    to_device_seconds: float
+    to_host_seconds: float
+    host_work_seconds: float
+
+
+class _RawCounters(ctypes.Structure):
+    _fields_ = tuple(
+        (field.name, ctypes.c_int64 if field.type == "int" else ctypes.c_double)
+        for field in dataclasses.fields(Counters)
+    )
 
 
 def active() -> bool:
@@ -178,13 +218,13 @@ def synchronisations() -> int:
 
 
 def counters() -> Counters:
-    """This process's bytes copied each way, its pinned memory and its races."""
+    """This process's bytes copied each way, its pinned memory, its races and its times."""
     if not active():
         raise Error("counters() counts only on the dry-run GPU. Use Card.run to start one.")
-    values = (ctypes.c_int64 * len(dataclasses.fields(Counters)))()
-    if ctypes.CDLL(None).vramgov_dryrun_counters(values) != 0:
+    values = _RawCounters()
+    if ctypes.CDLL(None).vramgov_dryrun_counters(ctypes.byref(values)) != 0:
         raise Error("counters() cannot read the dry-run GPU's ledger. Keep its Card open.")
-    return Counters(*values)
+    return Counters(*(getattr(values, field.name) for field in dataclasses.fields(Counters)))
 
 
 def leave_room(room_bytes: int) -> None:
@@ -198,6 +238,29 @@ def _counter() -> Callable[[], int] | None:
     if function is not None:
         function.restype = ctypes.c_uint64
     return function
+
+
+def parse_link(link: object) -> float:
+    """Bytes a second. As on data sheets, a GB/s is 10**9 of them, and a GiB/s is 2**30."""
+    rate = float(link) if isinstance(link, int | float) else 0.0
+    if isinstance(link, str) and (found := _RATE.fullmatch("".join(link.lower().split()))):
+        rate = float(found[1]) * (1024 if found[3] else 1000) ** (1 + "kmgt".index(found[2]))
+    if not 1e3 <= rate <= 1e18:
+        raise InvalidInput(f'link must be a rate such as "12GB/s", not {link!r}.')
+    return rate
+
+
+def _named(memory: object) -> _core.Gpu | None:
+    """None for a size."""
+    if not isinstance(memory, str):
+        return None
+    try:
+        gpu = _core.find_gpu(memory)
+    except InvalidInput as error:
+        if re.match(r"\s*[a-zA-Z].*[0-9]", memory):
+            raise InvalidInput(f"memory must be a size or a card. {error}") from None
+        return None
+    return gpu if gpu.generation else None
 
 
 def _size(value: object, what: str) -> int:

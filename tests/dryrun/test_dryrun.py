@@ -325,3 +325,24 @@ def test_unsupported_calls_fail_by_name_and_leave_the_users_caches_alone(tmp_pat
     for prefix in ("cusolver", "cusparse", "cudaIpc", "nccl", "cudaStreamBegin"):
         assert f"vramgov: {prefix}" in stderr
     assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
+
+
+@pytest.mark.parametrize("link", ["12GB/s", " 12 gb / s", "12GBps", "12000MB/s", "12GB", 12e9])
+def test_a_link_is_read_as_people_write_it(link):
+    with dryrun.Card(link=link) as card:
+        assert card.link_bytes_per_second == 12e9
+
+
+@pytest.mark.parametrize("link", ["fast", "12", 12, "0GB/s", -1, True, float("nan"), ["12GB/s"]])
+def test_a_bad_link_is_named(link):
+    with pytest.raises(vramgov.InvalidInput, match="link must be a rate"):
+        dryrun.Card(link=link)
+
+
+def test_a_named_card_gives_the_defaults():
+    with dryrun.Card("t4") as named, dryrun.Card("80GiB", like="T4") as roomy:
+        assert (named.memory_bytes, roomy.memory_bytes) == (14912 * MIB, 80 * GIB)
+        assert named.capability == roomy.capability == (7, 5)
+        assert named.link_bytes_per_second == roomy.link_bytes_per_second == 12e9
+    with pytest.raises(vramgov.InvalidInput, match=r"Did you mean .*RTX 4090"):
+        dryrun.Card("RTX 4095")

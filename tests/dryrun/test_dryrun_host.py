@@ -5,6 +5,7 @@ import mmap
 import resource
 import subprocess
 from ctypes import byref, c_int64, c_void_p, memset, string_at
+from dataclasses import astuple
 from importlib.util import find_spec
 
 import pytest
@@ -101,7 +102,7 @@ def test_every_kind_of_pinned_memory_shares_one_limit():
     call("cudaHostUnregister", start)
     call("cuMemHostUnregister", start + size)
     call("cuMemRelease", handle)
-    assert dryrun.counters() == dryrun.Counters(0, 0, 0, 5 * size, 0, 0)
+    assert astuple(dryrun.counters())[:6] == (0, 0, 0, 5 * size, 0, 0)
 
 
 @on_card(host_memory="16GiB", pinned_limit="3GiB")
@@ -126,7 +127,7 @@ def test_copies_stay_within_their_pinned_block(quiet):
     copy(device, host, 100)
     copy(host, device, 60)
     copy(device, device + 100, 100)
-    assert dryrun.counters() == dryrun.Counters(100, 60, 100, 100, 0, 0)
+    assert astuple(dryrun.counters())[:6] == (100, 60, 100, 100, 0, 0)
 
 
 @two_devices

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import astuple
 
 import pytest
 
@@ -83,7 +84,7 @@ def measure_training():
     def report():
         stats = torch.cuda.memory_stats()
         print(stats["allocated_bytes.all.peak"], stats["allocated_bytes.all.allocated"])
-        print(dryrun.synchronisations(), dryrun.counters())
+        print(dryrun.synchronisations(), astuple(dryrun.counters())[:6])
 
     with torch.no_grad():
         encoder(torch.ones(4, 512, 256, device="cuda"))

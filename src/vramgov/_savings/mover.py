@@ -119,7 +119,7 @@ class Mover:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
         with _torch.unobserved():
-            return host_work.copy(to, tensor) if dryrun.active() else to.copy_(tensor)
+            return to.copy_(tensor)
 
     def copy_aside(self, tensor: Tensor) -> Tensor:
         """In host memory if that has room, and otherwise beside the tensor."""

@@ -1,5 +1,4 @@
-// cuDNN: graphs (convolutions and attention), batch normalisation and grid sampling, all without
-// workspaces.
+// cuDNN: handles, batch normalisation and grid sampling, all without workspaces.
 #include "dryrun/api/cudnn.h"
 
 #include <algorithm>
@@ -8,11 +7,15 @@
 namespace vramgov::dryrun {
 namespace {
 
-// cudnnBackendAttributeType_t
-constexpr int kInt64 = 3;
-constexpr int kNumericalNote = 11;
-constexpr int kBehaviourNote = 19;
-constexpr int kInt32 = 23;
+// A kernel that reads or writes a tensor of that shape so many times.
+int pass_over(const void* handle, const void* descriptor, double times) {
+  return locked([&](Process& process) {
+    const auto& tensor = described<TensorDescriptor>(descriptor);
+    double bytes = times * static_cast<double>(cudnn_element_bytes(tensor.data_type));
+    for (const int size : tensor.sizes) bytes *= size;
+    process.launch_with(handle, {.device_bytes = bytes});
+  });
+}
 
 int put_no_bytes(std::size_t* bytes) {
   return locked([&](Process&) { put(bytes, 0); });
@@ -22,7 +25,6 @@ int put_no_bytes(std::size_t* bytes) {
 
 VRAMGOV_CREATES(cudnnCreate)
 VRAMGOV_SUCCEEDS(cudnnDestroy)
-VRAMGOV_SUCCEEDS(cudnnSetStream)
 VRAMGOV_CUDNN_DESCRIPTOR(TensorDescriptor)
 
 VRAMGOV_EXPORT int cudnnSetTensorNdDescriptor(TensorDescriptor* tensor, int data_type, int rank,
@@ -45,32 +47,28 @@ VRAMGOV_EXPORT int cudnnGetTensorNdDescriptor(const void* descriptor, int room, 
   });
 }
 
-VRAMGOV_EXPORT int cudnnGetStream(void*, void** stream) {
-  return locked([&](Process&) { put(stream, nullptr); });
+VRAMGOV_EXPORT int cudnnSetStream(const void* handle, std::uintptr_t stream) {
+  return locked([&](Process& process) { process.libraries[handle].stream = stream; });
 }
 
-VRAMGOV_EXPORT int cudnnBackendCreateDescriptor(int, void** descriptor) {
-  return locked([&](Process& process) { put(descriptor, process.new_handle()); });
+VRAMGOV_EXPORT int cudnnGetStream(const void* handle, std::uintptr_t* stream) {
+  return locked([&](Process& process) { put(stream, process.libraries[handle].stream); });
 }
 
-VRAMGOV_SUCCEEDS(cudnnBackendSetAttribute)
-VRAMGOV_SUCCEEDS(cudnnBackendFinalize)
-VRAMGOV_SUCCEEDS(cudnnBackendExecute)
-VRAMGOV_SUCCEEDS(cudnnBackendDestroyDescriptor)
-
-// Every graph has one engine, with no notes or needs that could make torch pass over it.
-VRAMGOV_EXPORT int cudnnBackendGetAttribute(void*, int, int type, std::int64_t room,
-                                            std::int64_t* count, void* elements) {
-  if (count != nullptr) *count = type == kNumericalNote || type == kBehaviourNote ? 0 : 1;
-  if (room <= 0 || elements == nullptr) return 0;
-  if (type == kInt64) *static_cast<std::int64_t*>(elements) = 0;
-  if (type == kInt32) *static_cast<std::int32_t*>(elements) = 0;
-  return 0;
+VRAMGOV_EXPORT int cudnnBatchNormalizationForwardInference(const void* handle, int, void*, void*,
+                                                           const void* input) {
+  return pass_over(handle, input, 2);
 }
 
-VRAMGOV_SUCCEEDS(cudnnBatchNormalizationForwardInference)
-VRAMGOV_SUCCEEDS(cudnnBatchNormalizationForwardTrainingEx)
-VRAMGOV_SUCCEEDS(cudnnBatchNormalizationBackwardEx)
+VRAMGOV_EXPORT int cudnnBatchNormalizationForwardTrainingEx(const void* handle, int, int, void*,
+                                                            void*, const void* input) {
+  return pass_over(handle, input, 3);
+}
+
+VRAMGOV_EXPORT int cudnnBatchNormalizationBackwardEx(const void* handle, int, int, void*, void*,
+                                                     void*, void*, const void* input) {
+  return pass_over(handle, input, 5);
+}
 
 VRAMGOV_EXPORT int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(void*, int, int, void*,
                                                                             void*, void*, void*,

@@ -19,7 +19,7 @@ struct TensorDescriptor {
   std::vector<int> strides;
 };
 
-// Of a cudnnDataType_t that RNNs and CTC take: float, double, half or bfloat16.
+// Of a cudnnDataType_t that training takes: float, double, half or bfloat16.
 inline std::size_t cudnn_element_bytes(int data_type) {
   constexpr int kFloat = 0;
   constexpr int kDouble = 1;

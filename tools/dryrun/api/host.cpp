@@ -21,6 +21,11 @@ VRAMGOV_EXPORT int vramgov_dryrun_host_work(const void* start, std::size_t bytes
   return races ? 1 : 0;
 }
 
+// Makes private memory read as zeros, which takes no RAM.
+VRAMGOV_EXPORT void vramgov_dryrun_blank(Address start, std::size_t bytes) {
+  ManagedMemory::fill(start, std::byte{0}, bytes);
+}
+
 // Gives the true result of the copy that was just made to `to`. It arrives when that copy does.
 VRAMGOV_EXPORT int vramgov_dryrun_deliver(void* to, const std::byte* from, std::size_t bytes) {
   return locked([&](Process& process) {

@@ -1,9 +1,24 @@
 // Kernels, whether built by nvcc or by NVRTC: they are accepted and never run.
 #include <array>
+#include <optional>
+#include <unordered_map>
 
 #include "dryrun/api/call.h"
+#include "dryrun/api/kernel_work.h"
 
 namespace vramgov::dryrun {
+
+struct Dim3 {
+  unsigned x = 1, y = 1, z = 1;
+};
+
+// What stands between <<< and >>>, on its way to the launch.
+struct Configuration {
+  Dim3 grid, block;
+  std::size_t shared_bytes = 0;
+  std::uintptr_t stream = 0;
+};
+
 namespace {
 
 // The start of cudaFuncAttributes, and its size in CUDA 12 and 13.
@@ -27,8 +42,27 @@ int code_version(const Card& card) {
   return found;
 }
 
-int launch() {
-  return context_call([](Process& process) { process.memory().kernel_ran(); });
+thread_local Configuration pushed;
+
+struct Kernel {
+  const char* name = "";
+  std::optional<KernelKind> kind;  // from its first launch on
+};
+
+// By their functions on the host. Guarded by the process's mutex.
+std::unordered_map<const void*, Kernel>& kernels() {
+  static auto* const all = new std::unordered_map<const void*, Kernel>;
+  return *all;
+}
+
+int launch(const void* function, Dim3 grid, void* const* arguments, std::uintptr_t stream) {
+  return context_call([&](Process& process) {
+    Kernel& kernel = kernels()[function];
+    if (!kernel.kind) kernel.kind.emplace(kernel.name);
+    const std::uint64_t blocks = std::uint64_t{grid.x} * grid.y * grid.z;
+    process.clock().launch(process.stream(stream), kernel.kind->work(process, blocks, arguments));
+    process.memory().kernel_ran();
+  });
 }
 
 // Compiled code is the empty string.
@@ -53,19 +87,54 @@ VRAMGOV_EXPORT int __cudaGetKernel(const void** kernel, const void* function) {
   return kSuccess;
 }
 
-VRAMGOV_EXPORT int __cudaLaunchKernel() { return launch(); }
+VRAMGOV_EXPORT void __cudaRegisterFunction(void*, const void* function, void*, const char* name) {
+  locked([&](Process&) { kernels()[function] = {name, std::nullopt}; });
+}
+
+VRAMGOV_EXPORT int __cudaPushCallConfiguration(Dim3 grid, Dim3 block, std::size_t shared_bytes,
+                                               std::uintptr_t stream) {
+  pushed = {grid, block, shared_bytes, stream};
+  return kSuccess;
+}
+
+VRAMGOV_EXPORT int __cudaPopCallConfiguration(Dim3* grid, Dim3* block, std::size_t* shared_bytes,
+                                              std::uintptr_t* stream) {
+  *grid = pushed.grid;
+  *block = pushed.block;
+  *shared_bytes = pushed.shared_bytes;
+  *stream = pushed.stream;
+  return kSuccess;
+}
+
+VRAMGOV_EXPORT int __cudaLaunchKernel(const void* kernel, Dim3 grid, Dim3, void** arguments,
+                                      std::size_t, std::uintptr_t stream) {
+  return launch(kernel, grid, arguments, stream);
+}
+
 VRAMGOV_EXPORT char __cudaInitModule() { return 1; }
 VRAMGOV_SUCCEEDS(__cudaRegisterFatBinaryEnd)
-VRAMGOV_SUCCEEDS(__cudaRegisterFunction)
 VRAMGOV_SUCCEEDS(__cudaRegisterVar)
 VRAMGOV_SUCCEEDS(__cudaUnregisterFatBinary)
-VRAMGOV_SUCCEEDS(__cudaPushCallConfiguration)
-VRAMGOV_SUCCEEDS(__cudaPopCallConfiguration)
 // NOLINTEND(bugprone-reserved-identifier)
 
-VRAMGOV_EXPORT int cudaLaunchKernel() { return launch(); }
-VRAMGOV_EXPORT int cudaLaunchKernelExC() { return launch(); }
-VRAMGOV_EXPORT int cudaLaunchCooperativeKernel() { return launch(); }
+VRAMGOV_EXPORT int cudaLaunchKernel(const void* function, Dim3 grid, Dim3, void** arguments,
+                                    std::size_t, std::uintptr_t stream) {
+  return launch(function, grid, arguments, stream);
+}
+
+VRAMGOV_EXPORT int cudaLaunchCooperativeKernel(const void* function, Dim3 grid, Dim3,
+                                               void** arguments, std::size_t,
+                                               std::uintptr_t stream) {
+  return launch(function, grid, arguments, stream);
+}
+
+// A cudaLaunchConfig_t starts as a Configuration does.
+VRAMGOV_EXPORT int cudaLaunchKernelExC(const Configuration* configuration, const void* function,
+                                       void** arguments) {
+  if (configuration == nullptr) return last_error = kInvalidValue;
+  return launch(function, configuration->grid, arguments, configuration->stream);
+}
+
 VRAMGOV_SUCCEEDS(cudaFuncSetAttribute)
 
 VRAMGOV_EXPORT int cudaFuncGetAttributes(FunctionAttributes* out) {
@@ -94,7 +163,12 @@ VRAMGOV_EXPORT int nvrtcGetPTX(void*, char* code) { return put_text(code); }
 VRAMGOV_CREATES(cuModuleLoadData)
 VRAMGOV_CREATES(cuModuleGetFunction)
 VRAMGOV_SUCCEEDS(cuModuleUnload)
-VRAMGOV_SUCCEEDS(cuLaunchKernel)
+
+VRAMGOV_EXPORT int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                                  unsigned, std::uintptr_t stream) {
+  return locked([&](Process& process) { process.clock().launch(process.stream(stream), {}); });
+}
+
 // The attention kernels of Hopper and later describe their operands with this.
 VRAMGOV_SUCCEEDS(cuTensorMapEncodeTiled)
 

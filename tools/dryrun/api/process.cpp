@@ -25,6 +25,7 @@ void Process::after_fork_in_child() {
   ledger_.reset();
   forked_ = !contexts_.empty();
   copies_.reset();
+  clock_.reset();
   counters = {};
   synchronisations = 0;
   mutex.unlock();
@@ -54,7 +55,11 @@ DeviceMemory& Process::memory() { return memory_ ? *memory_ : memory_.emplace(le
 PinnedMemory& Process::pinned() { return pinned_ ? *pinned_ : pinned_.emplace(ledger()); }
 
 CopyEngine& Process::copies() {
-  return copies_ ? *copies_ : copies_.emplace(memory(), pinned(), managed, streams, counters);
+  return copies_ ? *copies_ : copies_.emplace(memory(), pinned(), managed, streams, clock());
+}
+
+Clock& Process::clock() {
+  return clock_ ? *clock_ : clock_.emplace(card().rates, streams, counters);
 }
 
 void Process::free(Address start) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -25,6 +26,12 @@ struct Context {
   bool retained_by_runtime = false;
 };
 
+// What a handle of cuBLAS or cuDNN has been set to.
+struct LibrarySettings {
+  std::uintptr_t stream = 0;
+  int math_mode = 0;
+};
+
 // All that the libraries know about this process. Hold `mutex` to use it, and call neither
 // dlopen nor dlsym meanwhile: a library's constructor calls us with the loader's lock held.
 // Methods throw Failure.
@@ -38,9 +45,13 @@ class Process {
   DeviceMemory& memory();
   PinnedMemory& pinned();
   CopyEngine& copies();
+  Clock& clock();
 
   // The stream that a handle names for the calling thread.
   StreamId stream(std::uintptr_t handle) { return streams.resolve(handle, current_ordinal()); }
+  void launch_with(const void* library, const KernelWork& work) {
+    clock().launch(stream(libraries[library].stream), work);
+  }
   // As in CUDA, these wait for the copies that are under way.
   void free(Address start);
   void free_pinned(void* start);
@@ -75,6 +86,7 @@ class Process {
   ManagedMemory managed;
   StreamOrder streams;
   Counters counters;
+  std::map<const void*, LibrarySettings> libraries;  // by handle
   std::uint64_t synchronisations = 0;
   int nvml_users = 0;
 
@@ -86,6 +98,7 @@ class Process {
   std::optional<Ledger> ledger_;
   std::optional<DeviceMemory> memory_;
   std::optional<PinnedMemory> pinned_;
+  std::optional<Clock> clock_;
   std::optional<CopyEngine> copies_;
   std::vector<Context> contexts_;
   bool forked_ = false;

@@ -1,4 +1,5 @@
-// The CUDA runtime: streams and events. Work is complete as soon as anyone asks.
+// The CUDA runtime: streams and events. Work is complete as soon as anyone asks. A query takes no
+// simulated time, since its caller would have done something else meanwhile.
 #include <algorithm>
 
 #include "dryrun/api/call.h"
@@ -35,12 +36,14 @@ VRAMGOV_EXPORT int cudaEventSynchronize(EventId event) {
 }
 
 VRAMGOV_EXPORT int cudaStreamQuery(std::uintptr_t stream) {
-  return runtime_call(
-      [&](Process& process) { process.copies().wait_for_stream(process.stream(stream)); });
+  return runtime_call([&](Process& process) {
+    process.copies().complete(process.streams.enqueue(process.stream(stream)));
+  });
 }
 
 VRAMGOV_EXPORT int cudaEventQuery(EventId event) {
-  return runtime_call([&](Process& process) { process.copies().wait_for_event(event); });
+  return runtime_call(
+      [&](Process& process) { process.copies().complete(process.streams.event_progress(event)); });
 }
 
 VRAMGOV_EXPORT std::uint64_t vramgov_dryrun_synchronisations() {
@@ -123,8 +126,12 @@ VRAMGOV_EXPORT int cudaEventCreate(void** event) {
 
 VRAMGOV_EXPORT int cudaEventCreateWithFlags(void** event) { return cudaEventCreate(event); }
 
-VRAMGOV_EXPORT int cudaEventElapsedTime(float* milliseconds) {
-  return runtime_call([&](Process&) { put(milliseconds, 0.0F); });
+VRAMGOV_EXPORT int cudaEventElapsedTime(float* milliseconds, EventId start, EventId end) {
+  return runtime_call([&](Process& process) {
+    const double seconds =
+        process.streams.event_progress(end).seconds - process.streams.event_progress(start).seconds;
+    put(milliseconds, static_cast<float>(1000 * seconds));
+  });
 }
 
 // A forked child may collect its parent's events.
@@ -133,8 +140,9 @@ VRAMGOV_EXPORT int cudaEventDestroy(EventId event) {
 }
 
 VRAMGOV_EXPORT int cudaEventRecord(EventId event, std::uintptr_t stream) {
-  return runtime_call(
-      [&](Process& process) { process.streams.record(event, process.stream(stream)); });
+  return runtime_call([&](Process& process) {
+    process.streams.record(event, process.stream(stream), process.clock().now());
+  });
 }
 
 VRAMGOV_EXPORT int cudaEventRecordWithFlags(EventId event, std::uintptr_t stream) {

@@ -16,6 +16,16 @@ Bytes field(const std::string& text, const std::string& key) {
   return at == std::string::npos ? -1 : std::strtoll(&text[at + key.size() + 1], nullptr, 10);
 }
 
+Rates rates_in(const std::string& text) {
+  const auto rate = [&](const std::string& name) {
+    return static_cast<double>(std::max<Bytes>(field(text, name + "_rate"), 1));
+  };
+  return {{rate("half"), rate("tf32"), rate("single"), rate("double")},
+          rate("memory"),
+          rate("link"),
+          rate("host")};
+}
+
 // An index, or enough of a UUID to tell it from the others. -1 if it names no device.
 int index_named(const Card& card, const std::string& name) {
   if (name.starts_with("GPU-")) {
@@ -50,6 +60,7 @@ std::optional<Card> Card::from_environment() {
             .lacks_virtual_memory = field(text, "lacks_virtual_memory") == 1,
             .lacks_host_pages = field(text, "lacks_host_pages") == 1,
             .lacks_sharing = field(text, "lacks_sharing") == 1,
+            .rates = rates_in(text),
             .ledger_path = path};
   if (card.memory_bytes <= 0 || card.context_bytes < 0 || card.host_bytes <= 0 ||
       card.pinned_limit_bytes < 0 || card.count < 1 || card.count > kMaxDevices || card.major < 0 ||

@@ -17,6 +17,15 @@ inline constexpr const char* kDeviceName = "vramgov dry-run GPU";
 
 using Uuid = std::array<std::uint8_t, 16>;
 
+enum class Precision { kFloat16, kTensorFloat32, kFloat32, kFloat64 };
+
+struct Rates {
+  std::array<double, 4> flops_per_second{};  // by Precision
+  double memory_bytes_per_second = 0;
+  double link_bytes_per_second = 0;  // in each direction
+  double host_bytes_per_second = 0;
+};
+
 // A device is named by its `index` on the card, as in NVML, or by its `ordinal` among those that
 // CUDA_VISIBLE_DEVICES shows, as in CUDA.
 struct Card {
@@ -33,6 +42,7 @@ struct Card {
   bool lacks_virtual_memory = false;
   bool lacks_host_pages = false;
   bool lacks_sharing = false;
+  Rates rates;
   std::string ledger_path;
 
   // Nothing if the environment describes no card.

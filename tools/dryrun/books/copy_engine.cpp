@@ -10,6 +10,9 @@ namespace {
 
 using Access = DeviceMemory::Access;
 
+// A shorter copy from pageable memory travels with its command, and the host goes on.
+constexpr std::size_t kInlineCopyBytes = 64 * kKiB;
+
 Address address(std::vector<std::byte>& bytes) { return reinterpret_cast<Address>(bytes.data()); }
 
 std::size_t payload_bytes(std::size_t bytes) {
@@ -43,8 +46,8 @@ void CopyEngine::enqueue_copy(StreamId stream, Address to, Address from, std::si
   const bool to_pinned = pinned_.contains(to, bytes);
   const bool from_pinned = pinned_.contains(from, bytes);
   for (const Address start : {to, from}) managed_.find(start, bytes);
-  const VectorClock& before = streams_.enqueue(stream);
-  count(to, from, bytes);
+  const VectorClock& before = streams_.enqueue(stream).copies;
+  charge(stream, to, from, bytes);
   if (from_device && to_pinned) {
     std::vector<std::byte> payload(payload_bytes(bytes));
     memory_.copy(address(payload), from, payload.size());
@@ -70,15 +73,15 @@ void CopyEngine::copy(StreamId stream, Address to, Address from, std::size_t byt
 }
 
 void CopyEngine::copy_now(StreamId stream, Address to, Address from, std::size_t bytes) {
-  streams_.enqueue(stream);
   std::vector<std::byte> values(bytes);
   memory_.copy(address(values), from, bytes);
-  count(to, from, bytes);
+  charge(stream, to, from, bytes);
   pending_.deliver(to, values);
 }
 
 void CopyEngine::fill_async(StreamId stream, Address start, std::byte value, std::size_t bytes) {
-  const VectorClock& before = streams_.enqueue(stream);
+  const VectorClock& before = streams_.enqueue(stream).copies;
+  clock_.launch(stream, {.device_bytes = static_cast<double>(bytes)});
   if (managed_.find(start, bytes) != nullptr) {
     const bool is_long = bytes > DeviceMemory::kLongestCopyBytes;
     ManagedMemory::fill(start, is_long ? std::byte{0} : value, bytes);
@@ -95,23 +98,34 @@ void CopyEngine::fill(StreamId stream, Address start, std::byte value, std::size
   if (pinned_.contains(start)) wait_for_stream(stream);
 }
 
-// A clock that has been awaited orders nothing any more, and an empty one costs least.
-void CopyEngine::wait_for_stream(StreamId stream) {
-  pending_.complete(std::exchange(streams_.enqueue(stream), {}));
+void CopyEngine::wait_for_device(int ordinal) {
+  Progress progress = streams_.device_progress(ordinal);
+  clock_.wait_until(complete(progress));
 }
 
-void CopyEngine::wait_for_event(EventId event) {
-  pending_.complete(std::exchange(streams_.event_clock(event), {}));
+// Copies that have been awaited order nothing any more, and an empty list costs least.
+double CopyEngine::complete(Progress& progress) {
+  pending_.complete(std::exchange(progress.copies, {}));
+  return progress.seconds;
 }
 
-void CopyEngine::count(Address to, Address from, std::size_t bytes) {
-  const auto on_card = [&](Address start) {
+void CopyEngine::charge(StreamId stream, Address to, Address from, std::size_t bytes) {
+  const auto card_of = [&](Address start) {
     const auto extent = memory_.find(start);
-    return extent && extent->index != DeviceMemory::kOnHost;
+    return extent ? extent->index : DeviceMemory::kOnHost;
   };
-  const bool to_card = on_card(to);
-  if (to_card == on_card(from)) return;
-  (to_card ? counters_.to_device_bytes : counters_.to_host_bytes) += static_cast<Bytes>(bytes);
+  const int target = card_of(to), source = card_of(from);
+  const auto size = static_cast<double>(bytes);
+  if ((target == DeviceMemory::kOnHost) == (source == DeviceMemory::kOnHost)) {
+    clock_.launch(stream, {.device_bytes = 2 * size});
+  } else if (target == DeviceMemory::kOnHost) {
+    clock_.transfer(stream, Direction::kToHost, size);
+  } else {
+    const double end = clock_.transfer(stream, Direction::kToDevice, size);
+    const bool is_pageable =
+        !pinned_.contains(from) && !memory_.find(from) && managed_.find(from) == nullptr;
+    if (is_pageable && bytes > kInlineCopyBytes) clock_.wait_until(end);
+  }
 }
 
 }  // namespace vramgov::dryrun

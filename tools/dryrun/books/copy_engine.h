@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "dryrun/books/counters.h"
+#include "dryrun/books/clock.h"
 #include "dryrun/books/device_memory.h"
 #include "dryrun/books/managed_memory.h"
 #include "dryrun/books/pending_copies.h"
@@ -16,12 +16,12 @@ namespace vramgov::dryrun {
 class CopyEngine {
  public:
   CopyEngine(DeviceMemory& memory, const PinnedMemory& pinned, const ManagedMemory& managed,
-             StreamOrder& streams, Counters& counters)
+             StreamOrder& streams, Clock& clock)
       : memory_(memory),
         pinned_(pinned),
         managed_(managed),
         streams_(streams),
-        counters_(counters),
+        clock_(clock),
         pending_(pinned) {}
 
   // No device is another's peer, so virtual memory passes between devices only by the second.
@@ -36,21 +36,25 @@ class CopyEngine {
   // As cudaMemset, it waits only if it fills pinned memory.
   void fill(StreamId stream, Address start, std::byte value, std::size_t bytes);
 
-  void wait_for_stream(StreamId stream);
-  void wait_for_event(EventId event);
-  void wait_for_device(int ordinal) { pending_.complete(streams_.device_clock(ordinal)); }
+  void wait_for_stream(StreamId stream) { clock_.wait_until(complete(streams_.enqueue(stream))); }
+  void wait_for_event(EventId event) {
+    clock_.wait_until(complete(streams_.event_progress(event)));
+  }
+  void wait_for_device(int ordinal);
+  // Completes the copies, as a query does, and returns the time. The host's own stays as it is.
+  double complete(Progress& progress);
 
   PendingCopies& pending() { return pending_; }
 
  private:
   void enqueue_copy(StreamId stream, Address to, Address from, std::size_t bytes);
-  void count(Address to, Address from, std::size_t bytes);
+  void charge(StreamId stream, Address to, Address from, std::size_t bytes);
 
   DeviceMemory& memory_;
   const PinnedMemory& pinned_;
   const ManagedMemory& managed_;
   StreamOrder& streams_;
-  Counters& counters_;
+  Clock& clock_;
   PendingCopies pending_;
 };
 

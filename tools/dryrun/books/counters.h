@@ -14,6 +14,11 @@ struct Counters {
   Bytes peak_pinned_bytes = 0;
   Bytes host_work_bytes = 0;
   std::int64_t races = 0;
+  double simulated_seconds = 0;
+  double kernel_seconds = 0;
+  double to_device_seconds = 0;
+  double to_host_seconds = 0;
+  double host_work_seconds = 0;
 };
 
 }  // namespace vramgov::dryrun

@@ -26,9 +26,9 @@ void StreamOrder::create_stream(StreamId stream, int ordinal, bool blocking, int
 
 void StreamOrder::destroy_stream(StreamId stream) {
   const Stream& destroyed = find(stream);
-  destroyed_[destroyed.ordinal].join(destroyed.clock);
+  destroyed_[destroyed.ordinal].join(destroyed.progress);
   if (blocking_.erase(stream) == 1) {
-    find(resolve(kLegacyHandle, destroyed.ordinal)).clock.join(destroyed.clock);
+    find(resolve(kLegacyHandle, destroyed.ordinal)).progress.join(destroyed.progress);
   }
   streams_.erase(stream);
 }
@@ -48,38 +48,43 @@ void StreamOrder::destroy_event(EventId event) {
   require(events_.erase(event) == 1, kInvalidHandle);
 }
 
-VectorClock& StreamOrder::enqueue(StreamId stream) {
+void StreamOrder::record(EventId event, StreamId stream, double now_seconds) {
+  Progress& recorded = event_progress(event) = enqueue(stream);
+  recorded.seconds = std::max(recorded.seconds, now_seconds);
+}
+
+Progress& StreamOrder::enqueue(StreamId stream) {
   Stream& queue = find(stream);
   if (stream == default_stream(queue.ordinal)) {
     for (const StreamId id : blocking_) {
       if (const Stream& other = find(id); other.ordinal == queue.ordinal) {
-        queue.clock.join(other.clock);
+        queue.progress.join(other.progress);
       }
     }
   } else if (blocking_.contains(stream)) {
-    queue.clock.join(find(resolve(kLegacyHandle, queue.ordinal)).clock);
+    queue.progress.join(find(resolve(kLegacyHandle, queue.ordinal)).progress);
   }
-  return queue.clock;
+  return queue.progress;
 }
 
 Timestamp StreamOrder::stamp(StreamId stream) {
   const Timestamp now{stream, ++last_number_};
-  find(stream).clock.advance(now);
+  find(stream).progress.copies.advance(now);
   return now;
 }
 
-VectorClock& StreamOrder::event_clock(EventId event) {
+Progress& StreamOrder::event_progress(EventId event) {
   const auto at = events_.find(event);
   require(at != events_.end(), kInvalidHandle);
   return at->second;
 }
 
-VectorClock StreamOrder::device_clock(int ordinal) const {
-  VectorClock clock = destroyed_[ordinal];
+Progress StreamOrder::device_progress(int ordinal) const {
+  Progress progress = destroyed_[ordinal];
   for (const auto& [id, stream] : streams_) {
-    if (stream.ordinal == ordinal) clock.join(stream.clock);
+    if (stream.ordinal == ordinal) progress.join(stream.progress);
   }
-  return clock;
+  return progress;
 }
 
 StreamOrder::Stream& StreamOrder::find(StreamId stream) {

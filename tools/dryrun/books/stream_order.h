@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <map>
@@ -12,7 +13,18 @@ namespace vramgov::dryrun {
 
 using EventId = std::uintptr_t;
 
-// One process's streams and events, and which copies happen before each. Methods throw Failure.
+// What a stream or an event has reached: the copies that happen before it, and the simulated time.
+struct Progress {
+  VectorClock copies;
+  double seconds = 0;
+
+  void join(const Progress& other) {
+    copies.join(other.copies);
+    seconds = std::max(seconds, other.seconds);
+  }
+};
+
+// One process's streams and events, and what happens before each. Methods throw Failure.
 class StreamOrder {
  public:
   // A blocking stream and its device's legacy default stream wait for each other.
@@ -21,34 +33,35 @@ class StreamOrder {
   // The stream that a handle names while that device is current.
   StreamId resolve(std::uintptr_t handle, int ordinal);
   int priority(StreamId stream) { return find(stream).priority; }
+  int ordinal(StreamId stream) { return find(stream).ordinal; }
 
   void create_event(EventId event) { events_[event] = {}; }
   void destroy_event(EventId event);
-  void record(EventId event, StreamId stream) { event_clock(event) = enqueue(stream); }
-  void wait_event(StreamId stream, EventId event) { enqueue(stream).join(event_clock(event)); }
+  void record(EventId event, StreamId stream, double now_seconds);
+  void wait_event(StreamId stream, EventId event) { enqueue(stream).join(event_progress(event)); }
 
   // Queues an operation, and returns what happens before it.
-  VectorClock& enqueue(StreamId stream);
+  Progress& enqueue(StreamId stream);
   // Numbers the operation that was queued last.
   Timestamp stamp(StreamId stream);
 
-  VectorClock& event_clock(EventId event);
-  VectorClock device_clock(int ordinal) const;
+  Progress& event_progress(EventId event);
+  Progress device_progress(int ordinal) const;
 
  private:
   struct Stream {
     int ordinal = 0;
     int priority = 0;
-    VectorClock clock;
+    Progress progress;
   };
 
   Stream& find(StreamId stream);
 
   std::map<StreamId, Stream> streams_;
   std::set<StreamId> blocking_;
-  std::map<EventId, VectorClock> events_;
+  std::map<EventId, Progress> events_;
   // The work of a destroyed stream goes on.
-  std::array<VectorClock, kMaxDevices> destroyed_;
+  std::array<Progress, kMaxDevices> destroyed_;
   std::uint64_t last_number_ = 0;
 };
 

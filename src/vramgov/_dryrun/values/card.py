@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ... import dryrun
 from ..._torch import modes, patches
+from .. import host_work
 from .arrivals import deliver
 from .calls import DeferredCall
 from .card_reads import CardReads, is_worth_following, true_value
@@ -35,6 +36,7 @@ def attach() -> None:
     around_threads(values.unless_entered)
     save_true_storages()
     follow_offloading()
+    host_work.install()
 
 
 class CardValues(Values):
