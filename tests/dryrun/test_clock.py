@@ -105,6 +105,29 @@ def test_elementwise_kernels_take_their_bytes():
         torch._foreach_add_([first], [second])
 
 
+def test_kernels_that_sweep_rows_take_their_bytes():
+    rows = on_gpu(SIZE, SIZE, dtype=torch.float)
+    with takes(3 * rows.nbytes / MEMORY):
+        rows.log_softmax(-1)
+    with takes(2 * rows.nbytes / MEMORY):
+        F.layer_norm(rows, [SIZE])
+    with takes(2.25 * rows.nbytes / MEMORY):
+        F.dropout(rows)
+
+
+@pytest.mark.parametrize("rows", [1, 64, 512, 8192])
+def test_a_4_bit_product_takes_at_least_its_arithmetic_and_its_weights(rows):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    packed, state = bitsandbytes.functional.quantize_4bit(on_gpu(SIZE, SIZE), quant_type="nf4")
+    inputs, before = on_gpu(rows, SIZE), dryrun.counters().kernel_seconds
+    bitsandbytes.matmul_4bit(inputs, packed.t(), state)
+    least = max(2 * rows * SIZE**2 / HALF, packed.nbytes / MEMORY)
+    dequantizing = 2.5 * SIZE**2 / MEMORY
+    assert (
+        0.99 * least < dryrun.counters().kernel_seconds - before < 1.01 * least + 2 * dequantizing
+    )
+
+
 def test_a_kernel_reads_mapped_host_memory_at_the_rate_of_the_link(pinned):
     class Mapped:
         __cuda_array_interface__ = {  # noqa: RUF012

@@ -1,5 +1,6 @@
 #include "dryrun/api/kernel_work.h"
 
+#include <array>
 #include <cctype>
 
 namespace vramgov::dryrun {
@@ -7,9 +8,25 @@ namespace {
 
 constexpr double kForeachChunkElements = 65536;
 
-bool mentions(std::string_view name, std::string_view part) {
-  return name.find(part) != std::string_view::npos;
-}
+// A kernel that passes over its elements so many times. Their number is that of an argument, times
+// `block_elements` for each block of the grid unless that is 0.
+struct Sweep {
+  std::string_view name;
+  int count_argument;  // or -1
+  int block_elements;
+  double passes;
+};
+
+constexpr auto kSweeps = std::to_array<Sweep>({
+    {"cunn_SoftMaxForward", 2, 1, 3},
+    {"cunn_SoftMaxBackward", 3, 1, 4},
+    {"vectorized_layer_norm_kernel", 0, 1, 2},
+    {"layer_norm_grad_input_kernel", 6, 1, 3},
+    {"fused_dropout_kernel", 3, 0, 2.25},
+    {"vectorized_templated_elementwise_kernel", 0, 0, 4},
+    {"kOptimizerStatic8bit2StateBlockwise", -1, 256, 5},
+    {"kOptimizer32bit2State", -1, 4096, 7},
+});
 
 // The first digit of a template's number that follows `part`, or 0.
 int digit_after(std::string_view name, std::string_view part) {
@@ -38,7 +55,9 @@ void add_operand(Process& process, KernelWork& work, Address start, double bytes
 }
 
 KernelKind::KernelKind(std::string_view mangled_name) {
-  const auto has = [&](std::string_view part) { return mentions(mangled_name, part); };
+  const auto has = [&](std::string_view part) {
+    return mangled_name.find(part) != std::string_view::npos;
+  };
   if (has("BFloat16") || has("4Half") || has("__half") || has("__nv_bfloat16")) element_bytes_ = 2;
   if (mangled_name.starts_with("_ZN2at6native29vectorized_elementwise_kernelI") ||
       mangled_name.starts_with("_ZN2at6native27unrolled_elementwise_kernelI")) {
@@ -52,6 +71,13 @@ KernelKind::KernelKind(std::string_view mangled_name) {
     operands_ = digit_after(mangled_name, "Metadata");
   } else if (mangled_name.starts_with("_Z20kDequantizeBlockwiseI")) {
     family_ = Family::kDequantize;
+  } else if (has("gemm_4bit_s") && mangled_name.ends_with("iiiii")) {
+    family_ = Family::kFourBitProduct;
+  }
+  for (std::size_t index = 0; index < kSweeps.size(); ++index) {
+    if (!has(kSweeps[index].name)) continue;
+    family_ = Family::kSweep;
+    sweep_ = index;
   }
 }
 
@@ -76,6 +102,16 @@ KernelWork KernelKind::work(Process& process, std::uint64_t blocks, void* const*
     add_operand(process, work, argument<Address>(arguments, 1), argument<int>(arguments, 5) / 2.0,
                 false);
     work.device_bytes += bytes_counted_by(5);
+  } else if (family_ == Family::kFourBitProduct) {  // (input, weights, ..., rows, outputs, inputs)
+    const double weights = 1.0 * argument<int>(arguments, 9) * argument<int>(arguments, 10);
+    work.flops = 2 * weights * argument<int>(arguments, 8);
+    work.precision = element_bytes_ == 2 ? Precision::kFloat16 : Precision::kFloat32;
+    add_operand(process, work, argument<Address>(arguments, 1), weights / 2, false);
+  } else if (family_ == Family::kSweep) {
+    const auto& [name, count_argument, block_elements, passes] = kSweeps[sweep_];
+    work.device_bytes =
+        passes * (count_argument < 0 ? element_bytes_ : bytes_counted_by(count_argument));
+    if (block_elements > 0) work.device_bytes *= static_cast<double>(blocks) * block_elements;
   }
   return work;
 }

@@ -11,7 +11,7 @@ namespace vramgov::dryrun {
 // Adds an operand to the bytes of the device or, if it is mapped from there, of the host.
 void add_operand(Process& process, KernelWork& work, Address start, double bytes, bool is_written);
 
-// The kernels of torch and bitsandbytes whose time is that of their bytes are known by their names.
+// The common kernels of torch and bitsandbytes are known by their names. Others do no work.
 class KernelKind {
  public:
   KernelKind() = default;
@@ -20,10 +20,19 @@ class KernelKind {
   KernelWork work(Process& process, std::uint64_t blocks, void* const* arguments) const;
 
  private:
-  enum class Family { kUnknown, kContiguous, kStrided, kForeach, kDequantize };
+  enum class Family {
+    kUnknown,
+    kContiguous,
+    kStrided,
+    kForeach,
+    kDequantize,
+    kFourBitProduct,
+    kSweep
+  };
 
   Family family_ = Family::kUnknown;
   int operands_ = 0;
+  std::size_t sweep_ = 0;
   int element_bytes_ = 4;
 };
 
