@@ -18,6 +18,7 @@ void bind_split(nb::module_& module);
 void bind_tiling(nb::module_& module);
 void bind_trimming(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_optimizer(nb::module_& module);
 void bind_transfer(nb::module_& module);
 void bind_estimate(nb::module_& module);
 void bind_recording(nb::module_& module);

@@ -15,6 +15,7 @@ NB_MODULE(_core, module) {
   bind_trimming(module);
   bind_plan(module);
   bind_tiling(module);
+  bind_optimizer(module);
   bind_transfer(module);
   bind_estimate(module);
   bind_recording(module);

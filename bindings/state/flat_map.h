@@ -5,12 +5,9 @@
 #include <utility>
 #include <vector>
 
-namespace vramgov::state {
+#include "base/hash.h"
 
-inline std::uint64_t mix(std::uint64_t left, std::uint64_t right) {
-  const std::uint64_t product = (left * 0xff51afd7ed558ccdULL + right + 1) * 0x9e3779b97f4a7c15ULL;
-  return product ^ (product >> 29U);
-}
+namespace vramgov::state {
 
 inline std::uint64_t address(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer);

@@ -82,7 +82,10 @@ class RetryLoop:
                             "relief", "There is room again, and the step goes on."
                         )
                     if order.action is Action.REFUSE:
-                        break
+                        if not (self._request.update and self._request.update.stop_estimating()):
+                            break
+                        policy.freed(True)
+                        continue
                     if order.action not in (Action.ATTEMPT, Action.PROFILE):
                         self._apply(order)
                         continue

@@ -20,16 +20,21 @@ from .._distributed.data_parallel import DataParallel
 from .._memory import Memory
 from .._memory.oom import release_frames
 from .._savings.manager import SavingsManager
+from .._savings.optimizers.footprint import Footprint
+from .._savings.optimizers.rehearsal import Rehearsal
+from .._state import is_users_class
 from .._state.generators import GeneratorState, default_generators
 from .gradients import Gradients
 
 # Times the gradients' size: more than any of torch's optimizers takes for state and temporaries.
 _GENEROUS = 8
-# What Adam takes, for an optimizer that cannot be rehearsed.
+# What Adam takes, for one of torch's that cannot be rehearsed.
 _USUAL = 3
 _REHEARSED_ELEMENTS = 1 << 21
 # Optimizers take more once they have state, and RAdam more again at its sixth step.
 _SETTLING_STEPS = 8
+# Of the state that a rehearsal has led us to expect.
+_CERTAIN_SHARE = 0.9
 
 
 class HalfUpdated(Error):
@@ -74,20 +79,35 @@ class Update:
         self._claimed_at: int | None = None  # the count of releases when memory was last claimed
         self._updated: list[Tensor] = []
         self._rehearsed: tuple[object, int | None] = None, None
+        self._footprint: Footprint | None = None  # for an optimizer that is not torch's
+        if is_users_class(type(optimizer)):
+            self._footprint = Footprint(Rehearsal(optimizer, device), memory)
+        self._lacks_by_estimate = self._tries = False
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
 
     def secure(self, limit_bytes: int) -> None:
-        if (executor := self._savings.executor) and executor.steps_in_slices():
+        self._lacks_by_estimate = False
+        executor = self._savings.executor
+        if executor and executor.confirms_slices(has_closure=False, is_early=True):
             self._measured = self._claimed_at = None
             executor.sizes.require_room_for_state()
             executor.room_bytes = min(executor.room_bytes, limit_bytes)
             self._updated = [
                 tensor for tensor in self._gradients.optimized if tensor.grad is not None
             ]
-            self._require(executor.least_step_bytes(), limit_bytes, claim=True)
+            needed_bytes = executor.least_step_bytes()
+            if self._tries:
+                needed_bytes = int(_CERTAIN_SHARE * executor.sizes.coming_state_bytes())
+            self._require(needed_bytes, limit_bytes, claim=True, is_estimate=True)
         elif not self.needs_closure:
             self._secure_at_once(limit_bytes)
+
+    def stop_estimating(self) -> bool:
+        """A step that only an estimate has held back is tried. Says whether that is new."""
+        is_new = self._lacks_by_estimate and self._footprint is not None and not self._tries
+        self._tries |= is_new
+        return is_new
 
     def clip(self) -> Tensor | None:
         """Unscales and clips the gradients, and returns their norm."""
@@ -195,10 +215,11 @@ class Update:
         if not measured or (measured.steps < _SETTLING_STEPS and memory.exact):
             needed_bytes = max(needed_bytes, self._foresee(room_bytes, guess=not measured))
         claimed = measured and usage.releases == self._claimed_at
-        self._require(needed_bytes, limit_bytes, claim=not claimed)
+        is_estimate = not measured or needed_bytes > measured.temporary_bytes
+        self._require(needed_bytes, limit_bytes, not claimed, is_estimate)
 
-    def _require(self, needed_bytes: int, limit_bytes: int, claim: bool) -> None:
-        memory = self._memory
+    def _require(self, needed_bytes: int, limit_bytes: int, claim: bool, is_estimate: bool) -> None:
+        memory, self._lacks_by_estimate = self._memory, is_estimate
         allocated_bytes = memory.usage().allocated_bytes
         if allocated_bytes + needed_bytes > limit_bytes:
             raise Lack(allocated_bytes + needed_bytes)
@@ -207,6 +228,7 @@ class Update:
         if claim and self._is_on_gpu:
             self._claim(needed_bytes)
             self._claimed_at = memory.usage().releases
+        self._lacks_by_estimate = False
         memory.restart_peak()
 
     def _parts(self) -> list[Tensor]:
@@ -217,6 +239,10 @@ class Update:
         is_on_gpu = self._is_on_gpu  # where a guess would be claimed for good
         situation = self._gradients.scans, len(self._updated)
         wanted = self._memory.exact and (is_on_gpu or room_bytes < _GENEROUS * gradient_bytes)
+        if footprint := self._footprint:
+            if wanted:
+                footprint.measure()
+            return self._expected_bytes(footprint, guess)
         if wanted and self._rehearsed[0] != situation:
             self._rehearsed = situation, self._rehearse()
         peak_bytes = self._rehearsed[1] if self._rehearsed[0] == situation else None
@@ -226,6 +252,13 @@ class Update:
         return max(
             peak_bytes - sum(_bytes_in(state.get(tensor, {}), tensor) for tensor in updated), 0
         )
+
+    def _expected_bytes(self, footprint: Footprint, guess: bool) -> int:
+        known = [*filter(footprint.is_known, self._updated)]
+        if self._tries:
+            return int(_CERTAIN_SHARE * sum(map(footprint.coming_state_bytes, known)))
+        counted = self._updated if guess else known
+        return sum(map(footprint.coming_state_bytes, counted)) + footprint.temporary_bytes(counted)
 
     def _claim(self, needed_bytes: int) -> None:
         sizes = sorted((tensor.nbytes for tensor in self._parts() if tensor.nbytes), reverse=True)

@@ -65,7 +65,7 @@ class PlanExecutor:
         self._step_hooks: StepHooks | None = None
         blocks = find_blocks(model)
         self.mover = Mover(device)
-        self.slicer = Slicer(optimizer, self.mover)
+        self.slicer = Slicer(optimizer, self.mover, memory)
         stepped = {weight for group in self.slicer.groups for weight in group["params"]}
         tracker = StateTracker(device, caller_watches_data=True)
         self.weights = Weights(
@@ -136,7 +136,7 @@ class PlanExecutor:
                     ParameterTable(table, lender, self.device, layers.get(module)),
                 )
         if self._optimizer is not None and self.slicer.can_slice:
-            self._step_hooks = StepHooks(self._optimizer, self.steps_in_slices, self._step)
+            self._step_hooks = StepHooks(self._optimizer, self.confirms_slices, self._step)
         self._installed.enter_context(closing(HostBudget(self.device)))
         self._installed.callback(backward.listen(self.passes))
         self._installed.callback(_torch.data_patch.hold(self))
@@ -293,8 +293,12 @@ class PlanExecutor:
         is_due = self.has_weights_away or self.plan is None or self.plan.is_sliced
         return self.slicer.can_slice and is_due
 
+    def confirms_slices(self, has_closure: bool, is_early: bool = False) -> bool:
+        self.weights.state.sort_out_loaded(self.weights.group_of, self.device)
+        return self.steps_in_slices() and self.slicer.confirm(self.weights, has_closure, is_early)
+
     def least_step_bytes(self) -> int:
-        return self.sizes.coming_state_bytes() + self.slicer.least_bytes(self.weights.trained)
+        return self.sizes.coming_state_bytes() + self.sizes.least_slice_bytes()
 
     def lacks_host_memory(self) -> bool:
         """Whether more of it would have lowered the peak."""

@@ -101,7 +101,7 @@ class SavingsManager:
         if self.is_stranded:
             raise _core.DoesNotFit(
                 "The model's parameters have changed, and those that must now stay on the device "
-                "do not fit it. Train fewer, or give them all to one of torch's own optimizers."
+                "do not fit it. Train fewer, or give them all to an optimizer that can be sliced."
             )
 
     def require_room(self, room_bytes: int) -> None:

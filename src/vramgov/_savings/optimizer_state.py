@@ -7,20 +7,38 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _torch
+from .._batch.tree import tensors_in
+
+# Such as a table of 8-bit codes, which parameters may share.
+_MOST_STAYING_ELEMENTS = 256
+
 
 class OptimizerState:
     def __init__(self, optimizer: Optimizer | None) -> None:
         self._optimizer = optimizer
+        self._groups = optimizer.param_groups if optimizer else None
 
     def of(self, parameter: Tensor) -> dict[str, Any]:
         state = self._optimizer.state.get(parameter) if self._optimizer else None
         return state if isinstance(state, dict) else {}
 
     def tensors_of(self, parameter: Tensor) -> list[Tensor]:
-        return [*filter(torch.is_tensor, self.of(parameter).values())]
+        """Without bitsandbytes' paged ones, which are in managed memory that the driver moves."""
+        return [it for it in parts_in(self.of(parameter)) if not hasattr(it, "is_paged")]
+
+    def bytes_of(self, parameter: Tensor) -> int:
+        return sum(tensor.nbytes for tensor in self.moving_with(parameter))
 
     def moving_with(self, parameter: Tensor) -> list[Tensor]:
-        return [tensor for tensor in self.tensors_of(parameter) if tensor.shape == parameter.shape]
+        return [tensor for tensor in self.tensors_of(parameter) if _moves(tensor, parameter)]
+
+    def sort_out_loaded(self, parameters: Container[Tensor], device: torch.device) -> None:
+        """`load_state_dict` puts all of an offloaded parameter's state in host memory. Not every
+        one runs its hooks, but each makes a new list of groups."""
+        if self._optimizer and self._optimizer.param_groups is not self._groups:
+            self.bring_the_rest(parameters, device)
+            self._groups = self._optimizer.param_groups
 
     def bring_the_rest(self, parameters: Container[Tensor], device: torch.device) -> None:
         """What does not move with its parameter belongs on the device, or with the counts."""
@@ -28,7 +46,28 @@ class OptimizerState:
             counts_on_device = options.get("fused") or options.get("capturable")
             for parameter in filter(parameters.__contains__, options["params"]):
                 state = self.of(parameter)
-                for key, value in state.items():
-                    is_apart = torch.is_tensor(value) and value.shape != parameter.shape
-                    if is_apart and (key != "step" or counts_on_device):
-                        state[key] = value.to(device)
+                count = None if counts_on_device else state.get("step")
+                for tensor in self.tensors_of(parameter):
+                    if not (
+                        tensor is count or tensor.device == device or _moves(tensor, parameter)
+                    ):
+                        _torch.set_data(tensor, tensor.to(device))
+                for wrapper in filter(_torch.is_wrapper, tensors_in(state)):
+                    _torch.set_wrapper_device(wrapper, device)
+
+
+def parts_in(value: Any) -> list[Tensor]:
+    """Its tensors, with the inner ones of a wrapper in the wrapper's place."""
+    parts: list[Tensor] = []
+    for tensor in tensors_in(value):
+        is_wrapper = _torch.is_wrapper(tensor)
+        parts += parts_in(_torch.unwrap_tensor(tensor)[0]) if is_wrapper else [tensor]
+    return parts
+
+
+def is_large(tensor: Tensor) -> bool:
+    return tensor.numel() > _MOST_STAYING_ELEMENTS
+
+
+def _moves(tensor: Tensor, parameter: Tensor) -> bool:
+    return tensor.shape == parameter.shape or (is_large(tensor) and _torch.has_storage(tensor))

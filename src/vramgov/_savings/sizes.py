@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from .. import _compact, _core, _torch
 from .._memory import Memory
 from .mover import Mover
+from .optimizer_state import parts_in
 from .parts import parts_of
 from .slices import Slicer
 from .weights import Weights
@@ -102,6 +103,7 @@ class Sizes:
         on_host = [tensor for tensor in tensors if self._mover.is_lower(tensor)]
         away_bytes = sum(tensor.nbytes for tensor in filter(self._mover.is_in_tier, on_host))
         movable = [weight for weight in trained if weights.group_of[weight].is_movable]
+        unknown = filter(slicer.is_unknown, trained)
         gradients = [weight.nbytes for weight in movable]
         step_bytes = (
             _compact.step_bytes(self._device) if self._is_compact else slicer.plain_bytes(trained)
@@ -112,9 +114,9 @@ class Sizes:
             sum(gradients),
             max(gradients, default=0),
             sum(2 * weight.nbytes for weight in movable if weight.itemsize == 2),
-            weights.resident_bytes(),
+            weights.resident_bytes() - sum(map(weights.state.bytes_of, unknown)),
             step_bytes,
-            slicer.least_bytes(trained) if slicer.can_slice else step_bytes,
+            self.least_slice_bytes() if slicer.can_slice else step_bytes,
         )
 
     def floor(self, model: nn.Module, situation: _core.Situation) -> tuple[int, str]:
@@ -129,9 +131,13 @@ class Sizes:
             parameters.append(self._group([weight], group.is_movable))
         floor = _core.floor_of(parameters, situation)
         cause = names[floor.parameter] if floor.parameter >= 0 else "the optimizer's step"
-        hint = " (with one of torch's optimizers, weights need not)" * (not self._slicer.can_slice)
+        hint = f" ({obstacle})" if (obstacle := self._slicer.obstacle) else ""
         staying = _core.format_size(floor.staying_bytes)
         return floor.bytes, f"{cause}, beside {staying} that stay on the device{hint}"
+
+    def least_slice_bytes(self) -> int:
+        groups = self._weights.group_of
+        return self._slicer.least_bytes(self._weights.trained, lambda it: groups[it].is_movable)
 
     def coming_state_bytes(self) -> int:
         """That the next step of the optimizer will make on the device."""
@@ -142,7 +148,7 @@ class Sizes:
         new = (
             weight
             for weight in weights.trained
-            if weight.grad is not None and not weights.state.of(weight)
+            if weight.grad is not None and not parts_in(weights.state.of(weight))
         )
         return sum(self._state_bytes(weight) for weight in new if weights.is_away(weight) == away)
 
@@ -158,4 +164,4 @@ class Sizes:
     def _state_bytes(self, parameter: Tensor) -> int:
         if self._is_compact:
             return _compact.state_bytes(parameter)
-        return self._slicer.state_tensors * parameter.nbytes
+        return self._slicer.state_bytes(parameter)

@@ -1,26 +1,38 @@
 """Steps the user's optimizer a slice at a time, on the device, wherever its tensors live."""
 
 import copy
+import logging
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from .. import _core, _torch
+from .. import _compact, _core, _torch
+from .._core import Home
+from .._memory import Memory
+from .._memory.oom import is_out_of_memory
 from .mover import Mover, Ready
+from .optimizers.footprint import Footprint
+from .optimizers.independence import Independence
+from .optimizers.rehearsal import Rehearsal
+from .optimizers.tensor_slices import TensorSlices, need_bytes
 from .weights import Weights
 
-# Each weight's update depends on that weight alone. Of other optimizers we cannot know it.
+# torch's own need no proof. These update each element by itself, so their tensors can be cut.
 _BY_ELEMENT = {
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Rprop),
 }
 _BY_TENSOR = {optim.Adafactor, getattr(optim, "Muon", None)}
 _USUAL_STATE_TENSORS = 2
+
+log = logging.getLogger("vramgov")
 
 
 @dataclass
@@ -34,29 +46,89 @@ class _Part:
 
 
 class Slicer:
-    def __init__(self, optimizer: Optimizer | None, mover: Mover) -> None:
+    def __init__(self, optimizer: Optimizer | None, mover: Mover, memory: Memory) -> None:
         self._optimizer = optimizer
         self._mover = mover
         self.can_slice = type(optimizer) in _BY_ELEMENT | _BY_TENSOR and optimizer is not None
-        self._cuts_tensors = type(optimizer) in _BY_ELEMENT
-        self.state_tensors = _USUAL_STATE_TENSORS
-        if self.can_slice:
-            self.state_tensors = max(map(self._count_state, self.groups))
+        #: Why the optimizer's step cannot be taken in slices.
+        self.obstacle = ""
+        self._is_confirmed = False
+        self._state_tensors = _USUAL_STATE_TENSORS
+        self._footprint: Footprint | None = None
+        self._independence: Independence | None = None
+        if type(optimizer) in _BY_ELEMENT:
+            self._state_tensors = max(map(self._count_state, self.groups))
+        elif optimizer is not None and not _compact.is_compact(optimizer):
+            rehearsal = Rehearsal(optimizer, mover.device)
+            self._footprint = Footprint(rehearsal, memory)
+            self._footprint.measure()
+            if not self.can_slice:
+                self._independence = Independence(rehearsal)
+                with suppress(torch.OutOfMemoryError):  # it is asked again before each step
+                    self._examine(has_closure=False)
+                self.can_slice = not self.obstacle
 
     @property
     def groups(self) -> list[dict[str, Any]]:
         return self._optimizer.param_groups if self._optimizer else []
 
-    def least_bytes(self, trained: list[Tensor]) -> int:
-        whole = (
-            weight.nbytes // (len(weight) if self._cuts_tensors and weight.ndim else 1)
-            for weight in trained
-            if weight.numel()
+    def confirm(self, weights: Weights, has_closure: bool = False, is_early: bool = False) -> bool:
+        """That the next step may be sliced. If not, the trained weights return for good. What
+        `is_early` is not done again when the step begins."""
+        is_done, self._is_confirmed = self._is_confirmed and not (is_early or has_closure), False
+        if self._footprint and not is_done:
+            self._footprint.measure()
+            self._examine(has_closure)
+        if self.obstacle:
+            self._keep_on_device(weights)
+        self._is_confirmed = is_early
+        return self.can_slice
+
+    def _examine(self, has_closure: bool) -> None:
+        if self.obstacle or self._independence is None:
+            return
+        if found := self._independence.obstacle(has_closure):
+            self.obstacle = f"{type(self._optimizer).__name__} cannot step in slices: {found}"
+            log.info("Trained weights stay on the device, since %s.", self.obstacle)
+
+    def _keep_on_device(self, weights: Weights) -> None:
+        trained = {weights.group_of[weight] for weight in weights.trained}
+        try:
+            weights.settle([Home.device if it in trained else it.home for it in weights.groups])
+        except Exception as error:
+            if not is_out_of_memory(error, refused=False):
+                raise
+            raise _core.DoesNotFit(
+                f"From this step on, {self.obstacle}. So the trained weights, their gradients and "
+                "state must all be on the device, and do not fit it. No weight has been updated in "
+                "this step. Raise the budget."
+            ) from None
+        for group in trained:
+            group.may_move = False
+        self.can_slice = False
+
+    def is_unknown(self, parameter: Tensor) -> bool:
+        """No plan allows for its update. Once it has state, that counts as any other tensor."""
+        return not (
+            self.can_slice or self._footprint is None or self._footprint.is_known(parameter)
         )
-        return _core.least_step_bytes(max(whole, default=0), self.state_tensors)
+
+    def state_bytes(self, parameter: Tensor) -> int:
+        if self._footprint:
+            return 0 if self.is_unknown(parameter) else self._footprint.state_bytes(parameter)
+        return self._state_tensors * parameter.nbytes
+
+    def least_bytes(self, trained: list[Tensor], can_leave: Callable[[Tensor], bool]) -> int:
+        if footprint := self._footprint:
+            needs = (need_bytes(weight, footprint, can_leave(weight)) for weight in trained)
+            return max(_core.least_step_bytes(0, self._state_tensors), *needs, 0)
+        rows = (it.nbytes // (len(it) if it.ndim else 1) for it in trained if it.numel())
+        return _core.least_step_bytes(max(rows, default=0), self._state_tensors)
 
     def plain_bytes(self, trained: list[Tensor]) -> int:
         """The temporaries of an ordinary step, which on a GPU goes through all tensors at once."""
+        if self._footprint:
+            return self._footprint.temporary_bytes(filterfalse(self.is_unknown, trained))
         group = self.groups[0] if self.groups else {}
         if group.get("fused"):
             return 0
@@ -83,12 +155,21 @@ class Slicer:
         twin: Any = object.__new__(type(self._optimizer))
         vars(twin).update(vars(self._optimizer))
         twin.param_groups, twin.state = [{**group, "params": parameters}], defaultdict(dict, state)
-        _torch.step_without_hooks(twin)
+        with _torch.without_step_hooks(type(twin)):
+            type(twin).step(twin)
 
     def step(self, weights: Weights, free_bytes: int, skipped: Container[Tensor] = ()) -> None:
+        if self._optimizer and self._footprint:
+            changes_gradients = bool(self._independence and self._independence.changes_gradients)
+            in_slices = TensorSlices(self._optimizer, self._mover, weights, changes_gradients)
+            in_slices.step(self._footprint, free_bytes, skipped)
+        else:
+            self._step_by_rows(weights, free_bytes, skipped)
+
+    def _step_by_rows(self, weights: Weights, free_bytes: int, skipped: Container[Tensor]) -> None:
         mover = self._mover
         overlaps = mover.window_bytes > 0
-        slice_bytes = _core.slice_bytes(free_bytes, self.state_tensors, mover.window_bytes)
+        slice_bytes = _core.slice_bytes(free_bytes, self._state_tensors, mover.window_bytes)
         mover.synchronize()
         for group in self.groups:
             slices = self._slices(group, weights, slice_bytes, skipped)
@@ -115,7 +196,7 @@ class Slicer:
         for weight in group["params"]:
             if weight.grad is None or weight in skipped:
                 continue
-            is_cut = self._cuts_tensors and weight.nbytes > most_bytes and not weight.grad.is_sparse
+            is_cut = weight.nbytes > most_bytes and not weight.grad.is_sparse
             length = len(weight) if weight.ndim else 1
             rows = max(1, most_bytes * length // weight.nbytes) if is_cut else max(length, 1)
             before = self._state_of(weight).copy()

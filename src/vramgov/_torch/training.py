@@ -1,6 +1,7 @@
 """Autograd and optimizers."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from operator import attrgetter
@@ -148,9 +149,24 @@ def after_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
-    step: Any = type(optimizer).step
-    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+@contextmanager
+def without_step_hooks(kind: type[torch.optim.Optimizer]) -> Iterator[None]:
+    """Also in the step of a base class, which has hooks once that has had an instance."""
+    steps = {base: vars(base).get("step") for base in kind.__mro__}
+    hooked: dict[Any, Any] = {base: it for base, it in steps.items() if hasattr(it, "hooked")}
+    try:
+        for base, step in hooked.items():
+            base.step = step.__wrapped__
+        yield
+    finally:
+        for base, step in hooked.items():
+            base.step = step
+
+
+def compiles() -> bool:
+    """Whether `torch.compile` is in effect."""
+    is_off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return not is_off and torch._dynamo.eval_frame._stance.stance != "force_eager"
 
 
 def make_step_hooks_innermost(before: Any, after: Any) -> None:

@@ -1,0 +1,168 @@
+"""Steps a twin of an optimizer, and leaves nothing behind."""
+
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ... import _torch
+from ..._memory.oom import is_device_fault, is_out_of_memory, release_frames
+from ..._state import Snapshot, StateTracker
+from ..._trace.calls import Refusal
+from .recorder import StepRecorder, describe
+from .twin import Cast, State, Twin, copy_of, shrunken_state, stamp_of
+
+_LOSS = object()  # a step that computes with it fails
+
+
+class Failure(Refusal):
+    """The step has raised an error."""
+
+
+class Shortage(Refusal):
+    """There was no memory for the rehearsal."""
+
+
+class Run:
+    """Calls of one twin's step. Whatever keeps one from running raises a `Refusal`."""
+
+    def __init__(self, twin: Twin, recorder: StepRecorder, snapshot: Snapshot) -> None:
+        self.twin, self.recorder, self._snapshot = twin, recorder, snapshot
+        self.everyone = [*range(len(twin.parameters))]
+        self._others = describe(twin.other_states())
+
+    def call(self, due: list[int], with_closure: bool = False) -> None:
+        """Only the stand-ins that are `due` have gradients."""
+        twin, recorder = self.twin, self.recorder
+        began, closure_calls = recorder.operators, []
+
+        def closure() -> object:
+            closure_calls.append(recorder.operators)
+            return _LOSS
+
+        arguments = [closure] * with_closure
+        for index in due:
+            twin.parameters[index].grad = twin.gradients[index]
+        with (
+            self._snapshot.guard(lambda effect: recorder.refuse(f"it has an effect: {effect}")),
+            recorder.recording(due),
+        ):
+            returned = type(twin.optimizer).step(twin.optimizer, *arguments)
+        if recorder.refusal:
+            raise recorder.refusal
+        for index in due:
+            twin.gradients[index], twin.parameters[index].grad = twin.parameters[index].grad, None
+        if closure_calls != [began] * len(arguments):
+            raise Refusal("it does not call its closure once, before all else")
+        if returned is not None and returned is not _LOSS:
+            raise Refusal("it returns something other than the loss")
+
+    def call_without_parameters(self, with_closure: bool) -> None:
+        """As the user's own call does, once the slices have been stepped."""
+        groups = self.twin.optimizer.param_groups
+        hidden = [group["params"] for group in groups]
+        for group in groups:
+            group["params"] = []
+        self.call([], with_closure)
+        for group, parameters in zip(groups, hidden, strict=True):
+            group["params"] = parameters
+
+    def changes(self) -> dict[str, int]:
+        """So far, of all that is no parameter's own state."""
+        if source := self._snapshot.generators_moved():
+            raise Refusal(f"no two calls are alike ({source})")
+        if describe(self.twin.other_states()) != self._others:
+            raise Refusal("it changes state that belongs to no parameter with a gradient")
+        changes = self._snapshot.changes()
+        for change in changes:
+            if self.recorder.is_from_parameters(change.tensors):
+                raise Refusal(f"it keeps a tensor in {change.place}")
+        return {change.place: change.digest for change in changes}
+
+
+class Rehearsal:
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self.optimizer, self.device = optimizer, device
+        self._tracker = StateTracker(device, caller_watches_data=True)
+        self._cast: Cast | None = None
+        self._first_states: dict[Hashable, State] = {}
+
+    def cast(self) -> Cast:
+        with _torch.unobserved():
+            if self._cast is None or self._cast.stamp != stamp_of(self.optimizer):
+                self._cast, self._first_states = Cast(self.optimizer), {}
+        return self._cast
+
+    @contextmanager
+    def run(
+        self,
+        originals: list[Tensor],
+        elements: int,
+        answers: Mapping[Tensor, float] | None = None,
+        is_first: bool = False,
+    ) -> Iterator[Run]:
+        """On stand-ins of about so many elements, whose state is as far on as the real one.
+        `answers` are for `StepRecorder`."""
+        assert self._cast is not None
+        optimizer, cast = self.optimizer, self._cast
+        with _refusing_errors(), _isolated(optimizer):
+            if not {"state", "param_groups"} <= vars(optimizer).keys():
+                raise Refusal("it is a wrapper around another optimizer")
+            with _torch.unobserved():
+                twin = Twin(optimizer, cast, originals, elements, self.device)
+            for original, stand_in in zip(twin.originals, twin.parameters, strict=True):
+                twin.states[stand_in] = self._state_for(original, stand_in, elements, is_first)
+            told = {id(original): answer for original, answer in (answers or {}).items()}
+            by_index = {at: told[id(it)] for at, it in enumerate(twin.originals) if id(it) in told}
+            recorder = StepRecorder(twin, cast.blanks, by_index)
+            snapshot = self._tracker.snapshot([twin.optimizer, type(optimizer).step])
+            try:
+                yield Run(twin, recorder, snapshot)
+            finally:
+                snapshot.restore()
+                recorder.refusal = None
+
+    def _state_for(
+        self, original: Tensor, stand_in: Tensor, elements: int, is_first: bool
+    ) -> State:
+        real = self.optimizer.state.get(original, {})
+        with _torch.unobserved():
+            state = shrunken_state(real, original, stand_in)
+        if state is not None or is_first:
+            return state or {}
+        if (key := (id(original), elements)) not in self._first_states:
+            with self.run([original], elements, is_first=True) as run:
+                run.call(run.everyone)
+                self._first_states[key] = run.twin.states[run.twin.parameters[0]]
+        with _torch.unobserved():
+            return copy_of(self._first_states[key], real)
+
+
+@contextmanager
+def _isolated(optimizer: Optimizer) -> Iterator[None]:
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _torch.without_dispatch_modes(),
+        _torch.without_step_hooks(type(optimizer)),
+        warnings.catch_warnings(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextmanager
+def _refusing_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_device_fault(error):
+            raise
+        is_short, first_line = is_out_of_memory(error, refused=False), str(error).partition("\n")[0]
+        reason = f"it fails on stand-ins for its parameters ({type(error).__name__}: {first_line})"
+        release_frames(error)
+        raise (Shortage if is_short else Failure)(reason) from None

@@ -1,0 +1,199 @@
+"""Optimizers that are not torch's own: some keep their parameters apart, and some couple them."""
+
+import importlib
+import math
+import random
+
+import torch
+
+
+def from_package(path, **options):
+    def make(parameters):
+        module, _, name = path.rpartition(".")
+        return getattr(importlib.import_module(module), name)(parameters, **options)
+
+    return make
+
+
+class Own(torch.optim.Optimizer):
+    """SGD with momentum, written the old way. Subclasses change a part of it."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.05})
+
+    def step(self, closure=None):
+        loss = closure() if closure else None
+        due = [it for group in self.param_groups for it in group["params"] if it.grad is not None]
+        with torch.no_grad():
+            self.update_all(due)
+        return loss
+
+    def update_all(self, due):
+        for parameter in due:
+            self.update(parameter)
+
+    def update(self, parameter, factor=1):
+        state = self.state[parameter]
+        state["step"] = state.get("step", 0) + 1
+        state["momentum"] = state.get("momentum", 0) * 0.9 + parameter.grad.data * factor
+        parameter.data = parameter.data - self.param_groups[0]["lr"] * state["momentum"]
+
+
+class ClipsEach(Own):
+    def update(self, parameter):
+        if (norm := parameter.grad.norm().item()) > 0.01:
+            parameter.grad.data.mul_(0.01 / norm)
+        super().update(parameter)
+
+
+class KnowsEach(Own):
+    """By its place, by its identity and by an attribute."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        listed = self.param_groups[0]["params"]
+        self.factors = {id(parameter): 1 + at % 3 for at, parameter in enumerate(listed)}
+        listed[0].boost = 2
+
+    def update_all(self, due):
+        for place, parameter in enumerate(self.param_groups[0]["params"]):
+            if parameter.grad is not None:
+                factor = self.factors[id(parameter)] * getattr(parameter, "boost", 1)
+                self.update(parameter, factor / (1 + place))
+
+
+class AddsNoise(Own):
+    def update(self, parameter):
+        super().update(parameter, torch.rand_like(parameter))
+
+
+class Extends(torch.optim.AdamW):
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.grad.clamp_(-1e-3, 1e-3)
+        return super().step(closure)
+
+
+class ClipsAll(Own):
+    """The limit is never reached."""
+
+    def update_all(self, due):
+        norm = sum((parameter.grad.square().sum() for parameter in due), torch.zeros(())).sqrt()
+        for parameter in due:
+            self.update(parameter, (1e9 / norm).clamp(max=1))
+
+
+class ClipsAllInPython(Own):
+    def update_all(self, due):
+        norm = math.hypot(*(parameter.grad.norm().item() for parameter in due))
+        for parameter in due:
+            self.update(parameter, 1e30 / norm if norm > 1e30 else 1)
+
+
+class CarriesAMaximum(Own):
+    def update_all(self, due):
+        largest = 1e6
+        for parameter in due:
+            largest = max(largest, parameter.grad.norm().item())
+            self.update(parameter, 1e6 / largest)
+
+
+class StopsAtNan(Own):
+    def update_all(self, due):
+        for parameter in due:
+            if parameter.grad.isnan().any():
+                return
+            self.update(parameter)
+
+
+class RemembersNorms(Own):
+    def update_all(self, due):
+        total = sum(self.state[parameter].get("norm", 0) for parameter in due)
+        for parameter in due:
+            self.state[parameter]["norm"] = parameter.grad.norm().item()
+            self.update(parameter, 1 if total < 1e9 else 0)
+
+
+class Counts(Own):
+    calls = 0
+
+    def update_all(self, due):
+        self.calls += 1
+        super().update_all(due)
+
+
+CALLS = []
+
+
+class CountsElsewhere(Own):
+    def update_all(self, due):
+        CALLS.append(len(due))
+        super().update_all(due)
+
+
+class CountsInTheFirst(Own):
+    def update_all(self, due):
+        for parameter in due:
+            self.update(parameter, 1 / self.state[due[0]].get("step", 1))
+
+
+class Averages(Own):
+    def update_all(self, due):
+        for parameter in due:
+            self.update(parameter, 1 / len(due))
+
+
+class SharesADraw(Own):
+    def update_all(self, due):
+        factor = torch.rand(())
+        for parameter in due:
+            self.update(parameter, factor)
+
+
+class DrawsInTwoRounds(Own):
+    def update_all(self, due):
+        for parameter, first in zip(due, [torch.rand_like(it) for it in due], strict=True):
+            self.update(parameter, first * torch.rand_like(parameter))
+
+
+class SometimesRests(Own):
+    def update_all(self, due):
+        if random.random() < 1 - 1e-9:
+            super().update_all(due)
+
+
+class DecaysAll(Own):
+    def update_all(self, due):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.mul_(0.99)
+        super().update_all(due)
+
+
+class HasItsOwnList(Own):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.listed = [*self.param_groups[0]["params"]]
+
+    def update_all(self, due):
+        super().update_all([it for it in self.listed if it.grad is not None])
+
+
+class UsesNumpy(Own):
+    def update_all(self, due):
+        largest = max((abs(it.grad.cpu().numpy()).max() for it in due), default=0)
+        for parameter in due:
+            self.update(parameter, 1 if largest < 1e9 else 0)
+
+
+class Prints(Own):
+    def update_all(self, due):
+        print("stepping")
+        super().update_all(due)
+
+
+class ClipsAllLater(ClipsAll):
+    def update_all(self, due):
+        is_late = any(self.state[parameter].get("step", 0) >= 3 for parameter in due)
+        (ClipsAll if is_late else Own).update_all(self, due)
