@@ -4,6 +4,7 @@
 #include <bit>
 #include <functional>
 
+#include "base/hash.h"
 #include "split/operators.h"
 
 namespace vramgov {
@@ -11,21 +12,17 @@ namespace {
 
 using Kind = Value::Kind;
 
-void mix(std::uint64_t& hash, std::uint64_t part) {
-  hash = (std::rotl(hash, 23) ^ part) * 0x9e3779b97f4a7c15ULL + 1;
-}
-
 // Views that list the same elements in the same order get the same number.
 std::uint64_t number_of(const Value& value, const TensorView& view) {
   std::uint64_t hash = value.number;
-  mix(hash, view.offset);
-  mix(hash, view.elements());
+  hash = mix(hash, view.offset);
+  hash = mix(hash, view.elements());
   std::int64_t dense_stride = 1;
   for (int axis = view.rank() - 1; axis >= 0; --axis) {
     if (view.sizes[axis] == 1) continue;
     if (view.strides[axis] != dense_stride) {
-      mix(hash, view.strides[axis]);
-      mix(hash, dense_stride);
+      hash = mix(hash, view.strides[axis]);
+      hash = mix(hash, dense_stride);
     }
     dense_stride *= view.sizes[axis];
   }
@@ -34,9 +31,9 @@ std::uint64_t number_of(const Value& value, const TensorView& view) {
 
 std::uint64_t number_of(const Operator& op) {
   std::uint64_t hash = std::hash<std::string>{}(op.name);
-  for (const double scalar : op.scalars) mix(hash, std::bit_cast<std::uint64_t>(scalar));
+  for (const double scalar : op.scalars) hash = mix(hash, std::bit_cast<std::uint64_t>(scalar));
   for (const auto& [name, values] : op.options) {
-    for (const std::int64_t value : values) mix(hash, value);
+    for (const std::int64_t value : values) hash = mix(hash, value);
   }
   return hash;
 }
@@ -94,7 +91,7 @@ void Flow::run(const Operator& op, const Operator& small) {
                          ? Reading{}
                          : read(view, small.inputs[i].tensor));
     inherit(result, inputs.back().value);
-    mix(result.number, number_of(inputs.back().value, view));
+    result.number = mix(result.number, number_of(inputs.back().value, view));
     result.threshold = result.threshold || (is_ordering(op) && inputs.back().value.learned &&
                                             view.number == Number::kFloating);
   }
@@ -143,7 +140,7 @@ void Flow::run(const Operator& op, const Operator& small) {
     });
     if (in_place) continue;
     Value value = result;
-    mix(value.number, i);
+    value.number = mix(value.number, i);
     if (i > 0 && value.kind == Kind::kEstimate) couple(value, "counts the batch's targets");
     store(op.outputs[i], small.outputs[i], std::move(value), rows);
   }
