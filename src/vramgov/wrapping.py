@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from . import _arguments, _compact, _memory
+from . import _arguments, _compact, _memory, _torch
 from ._core import InvalidInput
 from ._engine.wrapped_model import WrappedModel, compacted
 from ._memory import kept_on_host
@@ -93,7 +93,7 @@ def keep_on_host(model: M) -> M:
     """
     _wrapper_of(model)
     for name, weight in model.named_parameters():
-        if not weight.is_cpu:
+        if not _torch.is_in_host_memory(weight):
             raise InvalidInput(
                 f"keep_on_host needs a model in host memory, and {name} is on {weight.device}. "
                 'Load it with device_map="cpu".'

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._core import CheckpointError
+from .._memory.fetching import in_host_memory
 from .tensor_file import DTYPES, TensorFile
 
 _DEEPEST = 64
@@ -87,6 +88,7 @@ def _encode_tensor(tensor: Tensor, path: str, file: TensorFile) -> Any:
             f"Cannot save {path}: it is a {type(tensor).__name__} ({tensor.layout}, "
             f"{tensor.dtype}, on {tensor.device}), which has no plain elements to store."
         )
+    tensor = in_host_memory(tensor)
     tensor = tensor.detach() if type(tensor) is Tensor else tensor.detach().as_subclass(Tensor)
     if tensor.is_sparse:
         parts = [_encode_tensor(part, path, file) for part in _torch.sparse_parts(tensor)]

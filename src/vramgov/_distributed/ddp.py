@@ -257,7 +257,7 @@ class Ddp(MultiProcess):
 
     def _reduce_with_hook(self) -> None:
         with self._watchdog.guard("DDP's communication hook"), self._lift_limit():
-            if any(parameter.device.type != self.device.type for parameter in self._reduced):
+            if any(map(_torch.is_offloaded, self._reduced)):
                 raise Error("The hook cannot take gradients that were offloaded to host memory.")
             self._comm_hook.reduce(self._reducer.arrivals)
 

@@ -6,8 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .. import _core
+from .. import _core, _torch
 from .._memory import Memory
+from .._memory.fetching import in_host_memory
 from .._memory.oom import is_out_of_memory, release_frames
 from .._savings.mover import Mover
 from .._torch import foreach
@@ -68,7 +69,7 @@ class Accumulated:
         away_bytes = sum(
             gradient.nbytes
             for parameter, gradient in earlier.items()
-            if gradient.device != parameter.device
+            if _torch.true_device(gradient) != _torch.true_device(parameter)
         )
         if away_bytes:
             allocated_bytes = self._memory.usage().allocated_bytes
@@ -87,8 +88,14 @@ class Accumulated:
 
 def _assign(gradients: ByParameter) -> None:
     for parameter in [*gradients]:
-        parameter.grad = gradients[parameter].to(parameter.device)
+        parameter.grad = _beside(parameter, gradients[parameter])
         del gradients[parameter]
+
+
+def _beside(parameter: Tensor, gradient: Tensor) -> Tensor:
+    moved = in_host_memory(gradient).to(_torch.true_device(parameter))
+    _torch.report_like(moved, parameter)
+    return moved
 
 
 @torch.no_grad()
@@ -106,8 +113,9 @@ def deliver(fresh: ByParameter) -> None:
     pairs = []
     while fresh:
         parameter, total = fresh.popitem()
-        before, is_away = parameter.grad, total.is_cpu is not parameter.is_cpu
-        parameter.grad = total = total.to(parameter.device) if is_away else total
+        before = parameter.grad
+        is_away = _torch.is_in_host_memory(total) is not _torch.is_in_host_memory(parameter)
+        parameter.grad = total = _beside(parameter, total)
         if before is not None and is_away:  # at once, since both may not fit for long
             total.add_(before)
         elif before is not None:

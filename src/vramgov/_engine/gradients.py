@@ -155,9 +155,8 @@ class Gradients:
                 self._wide_sums[parameter].add_(parameter.grad)
             elif mover and mover.is_lower(parameter.grad):
                 like = torch.empty_like(parameter.grad, dtype=torch.float32, device="meta")
-                self._wide_sums[parameter] = mover.copy_to_lower(
-                    parameter.grad, mover.lower_like(like)
-                )
+                total = mover.report_on_device(mover.lower_like(like))
+                self._wide_sums[parameter] = mover.copy_to_lower(parameter.grad, total)
             else:
                 self._wide_sums[parameter] = parameter.grad.float()
                 self.widened_bytes += _torch.local(self._wide_sums[parameter]).nbytes

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _arguments, _core
+from .. import _arguments, _core, _torch
 from .._memory import Memory
 from .._memory.limit import Limit
 from .._savings.manager import SavingsManager
@@ -26,7 +26,7 @@ class Placement:
 
     def move_in(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         """For a model that starts on another device."""
-        away = (weight for weight in self.gradients.parameters if weight.device != self.device)
+        away = (it for it in self.gradients.parameters if _torch.true_device(it) != self.device)
         # An evaluation may come first, and training cannot use inference tensors.
         with self.limit.lifted(), torch.inference_mode(False), torch.no_grad():
             if not self.make_room(sum(weight.nbytes for weight in away)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _arguments, _compact, _core, _memory
+from .. import _arguments, _compact, _core, _memory, _torch
 from .._core import Aim, Demand, DoesNotFit, format_size
 from .._memory.limit import Limit
 from .._memory.oom import is_out_of_memory, release_frames
@@ -80,7 +80,7 @@ class WrappedModel:
     def start(self) -> None:
         """Brings the model to its device, and puts the budget into force."""
         room = self._read_room(self._budget)
-        if any(parameter.device != self.device for parameter in self.model.parameters()):
+        if any(_torch.true_device(weight) != self.device for weight in self.model.parameters()):
             self._savings.arrive(self._profiling_room_bytes(room), self._aim)
         self._enforce(self._budget, room)
 
@@ -239,7 +239,9 @@ class WrappedModel:
         floor_bytes = self._memory.usage().allocated_bytes + _compact.step_bytes(self.device)
         for weight in self.model.parameters():
             narrow_bytes = 2 * weight.numel()
-            floor_bytes += narrow_bytes - weight.nbytes * (weight.device == self.device)
+            floor_bytes += narrow_bytes - weight.nbytes * (
+                _torch.true_device(weight) == self.device
+            )
             floor_bytes += (narrow_bytes + _compact.state_bytes(weight)) * weight.requires_grad
         if isinstance(budget, int) and floor_bytes > self._cap_bytes(budget):
             raise self._refusal(budget, floor_bytes, "compact weights, gradients and state")

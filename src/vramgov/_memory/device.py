@@ -132,7 +132,7 @@ def _live_tensors() -> Iterator[torch.Tensor]:
 def storages_of(tensor: torch.Tensor, device_type: str) -> list[tuple[torch.UntypedStorage, int]]:
     """The storages behind `tensor` on such a device, with their addresses."""
     try:
-        storages = [part.untyped_storage() for part in _dense_parts(tensor)]
+        storages = [*map(_torch.storage_of, _dense_parts(tensor))]
         return [
             (storage, storage.data_ptr())
             for storage in storages

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .offloaded import report_truly
 
 Conversion = Callable[[Tensor], Tensor]
 
@@ -40,6 +41,8 @@ def move(model: nn.Module, device: torch.device) -> None:
     """`model.to(device)`, also if it is kept."""
     kept = {module: _targets.pop(module) for module in model.modules() if module in _targets}
     try:
+        for weight in model.parameters():
+            report_truly(weight)
         model.to(device)
     finally:
         _targets.update(dict.fromkeys(kept, device))

@@ -56,7 +56,7 @@ class Aliases:
                 end - start == tensor.nbytes
                 and not (may_be_exported and not self._on_gpu)
                 and all(
-                    type(alias) is Tensor
+                    _torch.type_of(alias) is Tensor
                     and not (alias.is_conj() or alias.is_neg())
                     and not (alias.grad_fn is not None and alias.is_cuda)
                     and start <= byte_span(alias)[0]
@@ -77,7 +77,9 @@ class Aliases:
                     weakref.finalize(alias, id, alias.untyped_storage()).atexit = False
                 shape, stride, _, dtype = layout_of(alias)
                 offset = (byte_span(alias)[0] + shift_bytes) // alias.itemsize
-                _torch.set_data(alias, Layout(shape, stride, offset, dtype).over(copy))
+                moved = Layout(shape, stride, offset, dtype).over(copy)
+                _torch.report_like(moved, copy)
+                _torch.set_data(alias, moved)
         _torch.set_data(tensor, copy)
 
 
@@ -87,8 +89,9 @@ def _has_memory(tensor: Tensor) -> bool:
 
 def _find_all_tensors() -> dict[int, list[weakref.ref[Tensor]]]:
     by_storage = defaultdict(list)
+    kinds = {Tensor, torch.nn.Parameter, *_torch.offloaded_types_of(Tensor, torch.nn.Parameter)}
     for candidate in gc.get_objects():
-        if type(candidate) not in (Tensor, torch.nn.Parameter) or _torch.is_wrapped(candidate):
+        if type(candidate) not in kinds or _torch.is_wrapped(candidate):
             continue
         if _has_memory(candidate) and "vramgov_is_internal" not in vars(candidate):
             by_storage[_torch.storage_address(candidate)].append(weakref.ref(candidate))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .. import _core, _torch
 from .._core import Home
+from .._memory import host_queue
+from .._memory.fetching import in_host_memory
 from .._memory.transfers import to_device
 from .._torch.layout import layout_of
 from .delivery import GradientRoute
@@ -49,7 +51,11 @@ class WeightCopies:
         group = self._weights.group_of.get(parameter)
         if group is None or not group.is_copied:
             is_kept = parameter is not None and group is None
-            return parameter.to(self.mover.device) if is_kept and parameter.is_cpu else parameter
+            if not (is_kept and _torch.is_in_host_memory(parameter)):
+                return parameter
+            host_queue.wait_for(parameter)
+            with _torch.without_subclasses() if _torch.is_offloaded(parameter) else nullcontext():
+                return parameter.to(self.mover.device)
         copy, held = self._current.get(parameter, (None, None))
         if held is not None and held.is_stale:  # written to through `parameters()`
             self._note_write(held)
@@ -169,7 +175,7 @@ class WeightCopies:
         def fetch() -> Tensor:
             if not self.is_watched:
                 return held.tensor(layout_of(parameter))
-            copy = to_device(parameter.detach(), self.mover.device, copy=True)
+            copy = to_device(in_host_memory(parameter).detach(), self.mover.device, copy=True)
             held.keep(copy.untyped_storage())
             return copy
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._memory import host_queue
 from .mover import Mover, Ready
 
 _ADDED_AT_ONCE_BYTES = 4 << 20
@@ -33,7 +34,7 @@ class GradientRoute:
 class _Delivery:
     def __init__(self, parameter: Tensor, mover: Mover) -> None:
         self.parameter, self._mover = parameter, mover
-        self._device = parameter.device  # as the graph has it
+        self._device = _torch.true_device(parameter)  # as the graph has it
         self._sent: dict[int, tuple[Tensor, Ready]] = {}  # in each backward pass under way
         self._backlog_bytes = 0
         self.copies = 0  # that forward passes have made
@@ -51,18 +52,20 @@ class _Delivery:
         return None
 
     def receive(self, carried: Tensor | None, accumulator: Any) -> Tensor | None:
-        parameter = self.parameter
+        parameter, device = self.parameter, _torch.true_device(self.parameter)
         total, ready = self._sent.pop(_torch.backward_pass_id(), (None, None))
         if ready is not None:
             ready.synchronize()
             self._mover.backlog.add(-self._backlog_bytes)
+        if parameter.grad is not None:  # to which autograd is about to add
+            host_queue.wait_for(parameter.grad)
         if carried is not None:
-            carried = carried.to(parameter.device)
-            total = carried if total is None else total.to(parameter.device) + carried
-        if total is None or parameter.device == self._device:
+            carried = carried.to(device)
+            total = carried if total is None else total.to(device) + carried
+        if total is None or device == self._device:
             return total
         # The weight has moved since the forward pass, and the graph leads to its old place.
-        total = total.to(parameter.device)
+        total = total.to(device)
         torch.autograd.backward(parameter, total, create_graph=total.requires_grad)
         _torch.skip_hooks_of(accumulator, parameter)
         return None

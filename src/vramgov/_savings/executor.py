@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .. import _core, _torch, dryrun
 from .._core import Home, Keeping
-from .._memory import Memory, kept_on_host
+from .._memory import Memory, kept_on_host, offloaded
 from .._state import StateTracker
 from . import backward
 from .blocks import count_later_alike, find_blocks
@@ -23,7 +23,7 @@ from .heads.products import Products
 from .host_budget import HostBudget
 from .iteration import SENDING, BlockCall, BlockChoices, BlockFacts, Iteration
 from .lending import Lender, LendingForward
-from .mover import Mover, host_copy_patches
+from .mover import Mover
 from .passes import Owner, Passes
 from .profiling_store import ProfileRequest, ProfilingStore
 from .remade import RemadeActivations
@@ -141,10 +141,10 @@ class PlanExecutor:
         self._installed.callback(backward.listen(self.passes))
         self._installed.callback(_torch.data_patch.hold(self))
         self._installed.callback(_torch.transforms_patch.hold(self))
-        if self.mover.on_gpu:
-            self._installed.callback(_torch.scaler_patch.hold(self))
-            for patch in host_copy_patches:
-                self._installed.callback(patch.hold(self))
+        if self.mover.has_own_memory:
+            self._installed.callback(offloaded.hold_patches(self))
+            for handle in self.weights.follow_loading():
+                self._installed.enter_context(handle)
 
     def _intercept(self, module: nn.Module) -> None:
         self._patched.append(module)

@@ -41,7 +41,9 @@ class Lender:
         if weight in self._lent:
             if not self._weights.is_copied(weight):
                 return weight
-            twin = _torch.as_subclass(type(weight), copies.on_device(weight), vars(weight))
+            twin = _torch.as_subclass(
+                _torch.type_of(weight), copies.on_device(weight), vars(weight)
+            )
         else:
             sources = self._sources(self._weights.composite[weight])
             parts, build = take_apart(weight, lambda part: _torch.memory_id(part) in sources)

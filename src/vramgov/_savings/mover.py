@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _core, _torch, dryrun
 from .._dryrun import host_work
+from .._memory import host_queue, offloaded
 from . import eviction
 
 Ready = torch.cuda.Event | None  # when a copy has arrived
@@ -39,18 +40,6 @@ class Backlog:
         self._bytes = 0
 
 
-def _is_offloaded_from_gpu(tensor: Tensor) -> bool:
-    tier = _core.LowerTier.beneath(True)
-    return (
-        _torch.is_plain(tensor)
-        and not _torch.is_wrapped(tensor)
-        and tier.contains(tensor.data_ptr())
-    )
-
-
-host_copy_patches = _torch.host_copies(_is_offloaded_from_gpu)
-
-
 class Mover:
     """Memory on both sides is always allocated and freed in the order of the computing stream,
     which waits for a copy before it uses or frees its tensors."""
@@ -73,20 +62,30 @@ class Mover:
         self.window_bytes = window_bytes
         self.schedule = _core.Schedule(window_bytes)
 
+    @property
+    def has_own_memory(self) -> bool:
+        """The device cannot compute with what is in host memory, as the CPU can with a file."""
+        return self.on_gpu
+
+    def report_on_device(self, lower: Tensor) -> Tensor:
+        """For the tensors that the user's code can reach."""
+        return offloaded.report_on(lower, self.device) if self.has_own_memory else lower
+
     def is_lower(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu and (self.on_gpu or self.is_in_tier(tensor))
+        return _torch.is_in_host_memory(tensor) and (self.on_gpu or self.is_in_tier(tensor))
 
     def is_in_tier(self, tensor: Tensor) -> bool:
         """As opposed to host memory that someone else has allocated."""
-        return (
-            tensor.is_cpu and _torch.has_storage(tensor) and self.tier.contains(tensor.data_ptr())
-        )
+        has_address = _torch.is_in_host_memory(tensor) and _torch.has_storage(tensor)
+        return has_address and self.tier.contains(_torch.address_of(tensor))
 
     def try_lower_like(
         self, tensor: Tensor, is_lasting: bool = False, spare_bytes: int = 0
     ) -> Tensor | None:
         """Only for `send`, since a copy may still be using its memory."""
         buffer = self.tier.take(tensor.nbytes, self._gpu, is_lasting, spare_bytes)
+        if buffer is None and host_queue.finish():
+            buffer = self.tier.take(tensor.nbytes, self._gpu, is_lasting, spare_bytes)
         if buffer is None:
             self.was_short = True
             return None
@@ -95,7 +94,8 @@ class Mover:
         with _torch.unobserved():
             strides = torch.empty_like(tensor, device="meta").stride()
             flat = torch.from_numpy(buffer).view(tensor.dtype)
-            return _torch.data_of(flat.as_strided(tensor.shape, strides))
+            lower = _torch.data_of(flat.as_strided(tensor.shape, strides))
+        return self.report_on_device(lower) if is_lasting else lower
 
     def lower_like(self, tensor: Tensor, is_lasting: bool = False) -> Tensor:
         if (lower := self.try_lower_like(tensor, is_lasting)) is None:
@@ -112,7 +112,8 @@ class Mover:
     def copy_to_lower(self, tensor: Tensor, to: Tensor | None = None) -> Tensor:
         """It has arrived when this returns."""
         to = self.lower_like(tensor, is_lasting=True) if to is None else to
-        if not tensor.is_cpu:
+        host_queue.wait_for(tensor)
+        if not _torch.is_in_host_memory(tensor):
             self.send(tensor, to)
             self.synchronize()
             return to
@@ -131,6 +132,7 @@ class Mover:
             return tensor.clone()
 
     def send(self, tensor: Tensor, to: Tensor) -> Ready:
+        host_queue.wait_for(to)
         ready = self._copy(to, tensor, 0, None)
         if ready is not None:
             self._sending.append((tensor, ready))
@@ -141,6 +143,7 @@ class Mover:
 
     def fetch(self, tensor: Tensor, sent: Ready = None) -> tuple[Tensor, Ready]:
         """The caller must `wait` before it uses the copy, or drops either tensor."""
+        host_queue.wait_for(tensor)
         with _torch.unobserved():
             if not self.is_lower(tensor):
                 return eviction.retrying(tensor.clone), None

@@ -23,7 +23,7 @@ _Build = Callable[[Iterator[Tensor]], Any]
 
 
 def is_composite(weight: Tensor) -> bool:
-    if type(weight) is nn.Parameter or weight.requires_grad or _torch.is_shard(weight):
+    if _torch.type_of(weight) is nn.Parameter or weight.requires_grad or _torch.is_shard(weight):
         return False
     return _torch.is_wrapper(weight) or _torch.is_plain(weight)
 
@@ -73,7 +73,7 @@ def take_apart(
 def _builder(
     value: Any, is_wanted: Callable[[Tensor], bool], found: list[Tensor], path: tuple[int, ...]
 ) -> _Build | None:
-    kind = type(value)
+    kind = _torch.type_of(value)
     if kind in _PLAIN or id(value) in path or len(path) > _DEEPEST:
         return None
     items: dict[Any, Any]
@@ -141,7 +141,7 @@ def _find_places(table: Any, found: list[Place], seen: set[int], depth: int) -> 
         return
     seen.add(id(table))
     for key, item in table.items() if type(table) is dict else enumerate(table):
-        kind = type(item)
+        kind = _torch.type_of(item)
         if kind in _PLAIN or key in _MODULE_TABLES:
             continue
         if kind is Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._core import Error
+from .._memory.fetching import in_host_memory, modified_in_place
 from .._torch.layout import layout_of
 from .parts import take_apart
 from .storage import ManagedStorage, is_plain, is_weight_copy
@@ -61,7 +62,7 @@ class SavedTensor:
         if self._replacement is not None:
             return self._replacement
         if held and self._source is not None and held.is_stale:
-            return self._source.detach().to(alias.device)
+            return in_host_memory(self._source).detach().to(alias.device)
         if self._recompute:
             return self._recompute()
         return alias if held is None else held.tensor(self._layout)
@@ -100,13 +101,6 @@ class SavedParts:
 
     def unpack(self, unpack: Callable[[Any], Tensor]) -> Any:
         return self._build([*map(unpack, self._packed)])
-
-
-def modified_in_place() -> RuntimeError:
-    return RuntimeError(
-        "one of the variables needed for gradient computation has been modified by an inplace "
-        "operation"
-    )
 
 
 class SavedTensors:

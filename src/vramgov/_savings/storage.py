@@ -101,7 +101,7 @@ class ManagedStorage:
     def follow_source(self) -> None:
         """The parameter has moved, with its values."""
         assert self.source is not None
-        self._lower = _torch.bytes_of(self.source.untyped_storage())
+        self._lower = _torch.bytes_of(_torch.storage_of(self.source))
         self._lower.vramgov_is_internal = True  # type: ignore[attr-defined]
 
     @property

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._memory.fetching import in_host_memory
 from .parts import CompositeLayer, is_composite, parts_of
 
 Conversion = Callable[[Tensor], Tensor]
@@ -86,8 +87,8 @@ class ParameterTable(dict[str, Any]):
         if self._layer:  # its attributes get these copies when their turn comes
             parts += [deepcopy(part, memo) for _, _, part in self._layer.places()]
         for part in parts:
-            if part.device != self._device:
-                part.data = part.data.to(self._device)
+            if _torch.true_device(part) != self._device:
+                part.data = in_host_memory(part.data).to(self._device)
         for weight in filter(_torch.is_wrapper, filter(is_composite, weights)):
             _torch.set_wrapper_device(weight, self._device)
         return table
@@ -97,7 +98,8 @@ class ParameterTable(dict[str, Any]):
 
 
 def is_frozen_float8(weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter and weight.dtype in _FLOAT8 and not weight.requires_grad
+    is_plain = _torch.type_of(weight) is nn.Parameter
+    return is_plain and weight.dtype in _FLOAT8 and not weight.requires_grad
 
 
 def _deferring_casts(module: nn.Module, convert: Conversion) -> Conversion:

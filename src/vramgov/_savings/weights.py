@@ -1,6 +1,6 @@
 """Parameters that live in host memory, with their gradients and optimizer state.
 
-The parameter itself moves, so `state_dict()`, clipping and accumulation see ordinary tensors.
+The parameter itself moves, and goes on reporting its device.
 During a forward pass, a module's attribute gives a copy on the device instead.
 """
 
@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from .. import _signals, _torch
 from .._core import Home, InvalidInput, trim_malloc
+from .._memory import host_queue, offloaded
+from .._memory.fetching import in_host_memory
 from .._state import treat_as_parameters
 from .aliases import Aliases
 from .mover import Mover
@@ -58,7 +61,7 @@ class Weights:
     ) -> None:
         """`reachable` are the tensors that the model's code can find."""
         self._mover = mover
-        self.state = OptimizerState(optimizer)
+        self._optimizer, self.state = optimizer, OptimizerState(optimizer)
         self.moves = self._reunited_at = 0
         self.groups = [WeightGroup(0, None)]
         self.group_of: dict[Tensor, WeightGroup] = {}
@@ -113,13 +116,14 @@ class Weights:
         viewed = {
             _torch.storage_id(tensor)
             for tensor in reachable
-            if type(tensor) is Tensor
+            if _torch.type_of(tensor) is Tensor
             and _torch.has_storage(tensor)
             and tensor not in self.own_tensors
         }
         large = []
         for weight in self.held_by(model):
-            if (type(weight) is nn.Parameter or weight in self.own_tensors) and _is_large(weight):
+            is_plain = _torch.type_of(weight) is nn.Parameter or weight in self.own_tensors
+            if is_plain and _is_large(weight):
                 large.append(weight)
             else:
                 stay.add(weight)
@@ -162,7 +166,7 @@ class Weights:
         )
 
     def aliases(self) -> Aliases:
-        return Aliases(self._mover.on_gpu, self.own_tensors)
+        return Aliases(self._mover.has_own_memory, self.own_tensors)
 
     def can_leave(self, group: WeightGroup, aliases: Aliases) -> bool:
         """Notes whether some alias keeps it on the device."""
@@ -187,6 +191,8 @@ class Weights:
         ]
         returning = [group for group, home in moves if home is Home.device]
         self._mover.synchronize()
+        if moves:
+            host_queue.finish()
         for group, home in (pair for pair in moves if pair[1] is not Home.device):
             while returning and self._mover.tier.room_bytes(0) < self._bytes_to_send(group):
                 self.move_group(returning.pop(), Home.device, aliases)
@@ -224,7 +230,8 @@ class Weights:
                 self.move_group(group, Home.device, aliases)
         large = {*map(_torch.memory_id, self.group_of)}
         for tensor in self.own_tensors:
-            if tensor.device != self._mover.device and _torch.memory_id(tensor) not in large:
+            is_elsewhere = _torch.true_device(tensor) != self._mover.device
+            if is_elsewhere and _torch.memory_id(tensor) not in large:
                 self._move(tensor, False, aliases)
         for weight in filter(_torch.is_wrapper, self.composite):
             _torch.set_wrapper_device(weight, self._mover.device)
@@ -235,8 +242,9 @@ class Weights:
         if self._reunited_at != self.moves:
             self._reunited_at = self.moves
             for parameter in self.group_of:
-                if parameter.grad is not None and parameter.grad.device != parameter.device:
-                    parameter.grad = self._moved(parameter.grad, self.is_away(parameter))
+                gradient, device = parameter.grad, _torch.true_device(parameter)
+                if gradient is not None and _torch.true_device(gradient) != device:
+                    parameter.grad = self._moved(gradient, self.is_away(parameter))
             self._mover.synchronize()
 
     def repair(self) -> None:
@@ -251,12 +259,31 @@ class Weights:
                 f"{self._mover.device}. Move it first, or pass device= to wrap or the Governor."
             )
         for group in self.groups:
-            if group.home is not Home.device and not all(
-                map(self._mover.is_lower, group.parameters)
-            ):
+            if group.home is Home.device:
+                if self.moves and any(map(_torch.is_offloaded, group.parameters)):
+                    self.move_group(group, Home.device, self.aliases())
+            elif not all(map(self._is_offloaded, group.parameters)):
                 aliases = self.aliases()
                 group.is_aliased = not all(map(aliases.can_follow, group.parameters))
                 self.move_group(group, Home.device if group.is_aliased else group.home, aliases)
+
+    def _is_offloaded(self, tensor: Tensor) -> bool:
+        mover = self._mover
+        return _torch.is_offloaded(tensor) if mover.has_own_memory else mover.is_lower(tensor)
+
+    def follow_loading(self) -> list[RemovableHandle]:
+        """An optimizer loads its state to the device that each parameter reports."""
+
+        def before(*_: object) -> None:
+            for weight in filter(self.is_away, self.group_of):
+                offloaded.report_truly(weight)
+
+        if (optimizer := self._optimizer) is None:
+            return []
+        return [
+            optimizer.register_load_state_dict_pre_hook(before),
+            optimizer.register_load_state_dict_post_hook(lambda _: self.repair(), prepend=True),
+        ]
 
     def _moving(self, parameter: Tensor) -> list[Tensor]:
         """It, its gradient, and the optimizer's state for it."""
@@ -275,11 +302,14 @@ class Weights:
             is_ours = tensor.device == mover.device or mover.is_in_tier(tensor)
             is_ours |= tensor in self.own_tensors
             # On the CPU an offloaded tensor can be used where it is.
-            if is_ours and not (mover.on_gpu or aliases.can_follow(tensor)):
+            if is_ours and not (mover.has_own_memory or aliases.can_follow(tensor)):
                 continue
             data = _torch.data_of(tensor)
             if (copy := self._moved(data, away)) is not data:
                 moves.append((tensor, copy, is_ours))
+            elif away:
+                for reachable in tensor, *aliases.of(tensor):
+                    mover.report_on_device(reachable)
             del data  # or it would count as an alias
         mover.synchronize()
         with _signals.uninterruptible():
@@ -288,13 +318,16 @@ class Weights:
                     aliases.repoint(tensor, copy)
                 else:
                     _torch.set_data(tensor, copy)
+                if away:  # which sees to its hooks
+                    mover.report_on_device(tensor)
         self.moves += 1
 
     def _moved(self, tensor: Tensor, away: bool) -> Tensor:
         mover = self._mover
         if not away:
-            return tensor if self._is_on_device(tensor) else tensor.to(mover.device, copy=True)
-        if tensor.is_cpu:
+            is_there = self._is_on_device(tensor)
+            return tensor if is_there else in_host_memory(tensor).to(mover.device, copy=True)
+        if _torch.is_in_host_memory(tensor):
             return tensor if mover.is_in_tier(tensor) else mover.copy_to_lower(tensor)
         mover.send(tensor, lower := mover.lower_like(tensor, is_lasting=True))
         return lower
@@ -318,7 +351,7 @@ def _is_large(tensor: Tensor) -> bool:
     return (
         tensor.layout is torch.strided
         and tensor.nbytes >= LEAST_MOVED_BYTES
-        and tensor.untyped_storage().nbytes() == tensor.nbytes
+        and _torch.storage_of(tensor).nbytes() == tensor.nbytes
     )
 
 

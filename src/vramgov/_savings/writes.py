@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch, dryrun
+from .._memory.fetching import before_write
 from .._torch.layout import layout_of
 from .mover import Mover
 from .storage import ManagedStorage, is_plain
@@ -120,6 +121,7 @@ class WeightWrites:
                 self.unforeseen += tracked.tensor in self._source_of
                 if values is not None:
                     self._mover.synchronize()
+                    before_write(parameter)
                     with _torch.unobserved():
                         _torch.data_of(parameter).copy_(values)
 

@@ -10,6 +10,7 @@ from .layout import *  # noqa: F403
 from .loading import *  # noqa: F403
 from .lone_rank import *  # noqa: F403
 from .modes import *  # noqa: F403
+from .offloaded import *  # noqa: F403
 from .patches import *  # noqa: F403
 from .ranks import *  # noqa: F403
 from .settings import *  # noqa: F403

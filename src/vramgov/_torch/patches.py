@@ -1,6 +1,7 @@
 """Every change to torch's own modules and classes is a `Patch`, installed only while it is in use.
 The estimate and the dry-run GPU have processes of their own, and install theirs for good."""
 
+import inspect
 import sys
 import threading
 import weakref
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import _MultiDeviceReplicator
 
 from .hollow import is_abstract_run
+from .offloaded import is_offloaded
 from .state import is_same_memory
 from .tensors import DATA_DESCRIPTOR, assign_data, data_listeners, data_of
 from .thread_state import ThreadState
@@ -171,43 +173,48 @@ def _wait_after(replicate: Callable[[Any, torch.device], Tensor]) -> Callable[..
     return replicate_and_wait
 
 
-#: For a GradScaler with gradients on the host. Otherwise the CPU unscales with a scale that has not
+#: For gradients that FSDP2 has offloaded. Otherwise the CPU unscales with a scale that has not
 #: arrived, and its flag for an overflow is overwritten by the zero that was still on its way.
-scaler_patch = Patch(_MultiDeviceReplicator, "get", _wait_after)
-scaler_waits_for_copies = scaler_patch.applied
+scaler_waits_for_copies = Patch(_MultiDeviceReplicator, "get", _wait_after).applied
 
 
-class _InstanceMethod:
-    """The class still shows the original, which is what subclasses compare their `func` with."""
+def _group_as_reported(group: Callable[..., Any]) -> Callable[..., Any]:
+    def group_by_reported_device(lists: list[list[Any]], with_indices: bool = False) -> Any:
+        if not any(is_offloaded(tensor) for tensors in lists for tensor in tensors):
+            return group(lists, with_indices)
+        groups: dict[Any, tuple[list[list[Any]], list[int]]] = {}
+        for index, first in enumerate(lists[0]):
+            grouped, indices = groups.setdefault(
+                (first.device, first.dtype), ([[] for _ in lists], [])
+            )
+            indices += [index] * with_indices
+            for part, tensors in zip(grouped, lists, strict=True):
+                part += tensors[index : index + 1]
+        return groups
 
-    def __init__(self, original: Any, replacement: Any) -> None:
-        self._original, self._replacement = original, replacement
-
-    def __get__(self, instance: Any, kind: Any = None) -> Any:
-        return self._original if instance is None else self._replacement.__get__(instance)
+    return group_by_reported_device
 
 
-def host_copies(is_offloaded: Callable[[Tensor], bool]) -> list[Patch]:
-    """`.cpu()` and `.to("cpu")` copy an offloaded tensor, as they would if it were on the GPU."""
+#: For clipping, optimizers and averaged models, which sort tensors by device in C++.
+grouping_patch = Patch(torch._C, "_group_tensors_by_device_and_dtype", _group_as_reported)
 
-    def replace(convert: Callable[..., Tensor]) -> _InstanceMethod:
-        def convert_or_copy(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            result = convert(tensor, *args, **kwargs)
-            if result is not tensor or type(tensor) not in (Tensor, torch.nn.Parameter):
-                return result
-            if convert.__name__ == "to":
-                # torch and vramgov name the host only as the place where another tensor is.
-                caller = str(sys._getframe(1).f_globals.get("__name__"))
-                names_device = any(
-                    isinstance(value, str | torch.device) for value in (*args, *kwargs.values())
-                )
-                if not names_device or caller.startswith(("torch.", "vramgov.")):
-                    return result
-            return tensor.clone() if tensor.is_cpu and is_offloaded(tensor) else result
 
-        return _InstanceMethod(convert, convert_or_copy)
+def around_autograd_functions(call: Callable[[Any, Any, dict[str, Any]], Any]) -> Patch:
+    """`call` applies those that get an offloaded tensor, apart from vramgov's own."""
 
-    return [Patch(Tensor, name, replace) for name in ("cpu", "to")]
+    def replace(_: Any) -> Any:
+        original = inspect.getattr_static(torch.autograd.Function, "apply")
+
+        def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            bound = original.__get__(None, kind)
+            is_plain = not any(map(is_offloaded, args)) or is_abstract_run()
+            if is_plain or kind.__module__.startswith("vramgov."):
+                return bound(*args, **kwargs)
+            return call(bound, args, kwargs)
+
+        return classmethod(apply)
+
+    return Patch(torch.autograd.Function, "apply", replace)
 
 
 class DataWatcher(Protocol):
@@ -253,6 +260,9 @@ class _WatchedData:
         watchers = _watchers_here() if _data_watchers and torch.is_tensor(value) else ()
         if not any(watcher.set_data(tensor, value) for watcher in watchers):
             assign_data(tensor, value)
+        gradient = tensor.grad if is_offloaded(tensor) and tensor.is_leaf else None
+        if gradient is not None and not is_offloaded(gradient) and gradient.shape == tensor.shape:
+            tensor.grad = gradient.to(tensor.dtype)  # which takes it to host memory too
 
 
 #: `.data` runs no operator, so only a descriptor on the class sees it without slowing all else.

@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .modes import function_modes, without_function_modes
-from .tensors import assign_data, data_listeners, data_of, has_storage, storage_address
+from .tensors import (
+    address_of,
+    assign_data,
+    data_listeners,
+    data_of,
+    has_storage,
+    storage_address,
+    storage_of,
+)
 
 VERSION_FIELD = "_version"
 TENSOR_STATE_FIELDS = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -79,7 +87,7 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for value in inner if isinstance(value, Tensor) for part in plain_parts(value)]
-    if not is_plain(tensor) or (tensor.numel() and not tensor.data_ptr()):
+    if not is_plain(tensor) or (tensor.numel() and not address_of(tensor)):
         return []
     alias = data_of(tensor)
     for dim, stride in enumerate(alias.stride()):
@@ -100,7 +108,7 @@ def extent(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def fills_its_storage(tensor: Tensor) -> bool:
-    return is_dense(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return is_dense(tensor) and tensor.nbytes == storage_of(tensor).nbytes()
 
 
 def joined(tensors: list[Tensor]) -> Tensor:

@@ -7,14 +7,31 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .modes import unobserved
+from .modes import unobserved, without_subclasses
+from .offloaded import is_offloaded, report_like
 
 T = TypeVar("T", bound=Tensor)
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"  # in torch.nn.init
 
 
 def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+    return int(storage_of(tensor)._cdata) if tensor.layout == torch.strided else id(tensor)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    """Of an offloaded tensor too, without waiting for the host's work on it."""
+    if not is_offloaded(tensor):
+        return tensor.untyped_storage()
+    with without_subclasses():
+        return tensor.untyped_storage()
+
+
+def address_of(tensor: Tensor) -> int:
+    """Likewise."""
+    if not is_offloaded(tensor):
+        return tensor.data_ptr()
+    with without_subclasses():
+        return tensor.data_ptr()
 
 
 def storage_address(value: Tensor | torch.UntypedStorage) -> int:
@@ -103,8 +120,13 @@ def has_storage(tensor: Tensor) -> bool:
 
 DATA_DESCRIPTOR: Any = vars(torch._C.TensorBase)["data"]
 data_of: Callable[[Tensor], Tensor] = DATA_DESCRIPTOR.__get__  # unseen by watchers
-assign_data: Callable[[Tensor, Tensor], None] = DATA_DESCRIPTOR.__set__  # likewise
 data_listeners: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def assign_data(tensor: Tensor, value: Tensor) -> None:
+    """Unseen by watchers."""
+    DATA_DESCRIPTOR.__set__(tensor, value)
+    report_like(tensor, value)
 
 
 def set_data(tensor: Tensor, value: Tensor) -> None:

@@ -179,6 +179,10 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def gradient_hook_table(tensor: Tensor) -> dict[int, Any]:
+    return _HOOKS(tensor) or {}
+
+
 def gradient_hooks(parameters: list[Tensor]) -> list[Any]:
     tables = filter(None, (*map(_HOOKS, parameters), *map(_LATE_HOOKS, parameters)))
     return [hook for table in tables for hook in table.values()]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import modes
+from ..._torch.offloaded import type_of
 from ..._torch.patches import Patch
 from .contents import contents_of, forget, is_on_device, set_contents, set_storage_contents
 
@@ -73,4 +74,4 @@ def _is_whole(value: Any) -> bool:
 
 
 def _is_on_host(value: Any) -> bool:
-    return type(value) is Tensor and value.is_cpu and value.layout is torch.strided
+    return type_of(value) is Tensor and value.is_cpu and value.layout is torch.strided

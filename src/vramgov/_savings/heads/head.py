@@ -108,7 +108,9 @@ class Head:
     def outlive_the_step(self, copy: Callable[[Tensor], Tensor]) -> None:
         """Logits that are read after the optimizer's step must come from the weights before it."""
         for weight in self.weights:
-            may_change = weight.source.requires_grad or type(weight.source) is not nn.Parameter
+            may_change = (
+                weight.source.requires_grad or _torch.type_of(weight.source) is not nn.Parameter
+            )
             if may_change and not weight.has_changed:
                 weight.kept = copy(weight.source)
 
@@ -116,7 +118,9 @@ class Head:
         """For logits without a graph, which may outlast any change of the weights."""
         for weight in self.weights:
             assert weight.given is not None
-            is_frozen = type(weight.source) is nn.Parameter and not weight.source.requires_grad
+            is_frozen = (
+                _torch.type_of(weight.source) is nn.Parameter and not weight.source.requires_grad
+            )
             if weight.is_copy or not (keeps_frozen and is_frozen):
                 with torch.inference_mode(False):
                     weight.kept = weight.given.detach().to(self.dtype, copy=not weight.is_copy)

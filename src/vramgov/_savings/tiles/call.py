@@ -110,4 +110,4 @@ class _Input:
 
 
 def _is_input(leaf: Any) -> bool:
-    return type(leaf) in (Tensor, nn.Parameter) and _torch.is_plain(leaf)
+    return _torch.type_of(leaf) in (Tensor, nn.Parameter) and _torch.is_plain(leaf)

@@ -1,0 +1,77 @@
+"""Work on tensors in host memory, done in order by one thread while the GPU computes.
+
+Whatever reads or writes such a tensor must `wait_for` it first.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .. import _torch
+
+
+@dataclass
+class _Job:
+    future: Future[float]
+    work: Callable[[], None]  # holds its tensors, so that they are freed by whoever waits
+    storages: list[int]
+    spent_bytes: int
+
+
+_thread = ThreadPoolExecutor(1, "vramgov-host")
+_jobs: deque[_Job] = deque()
+_last_job_on: dict[int, _Job] = {}
+_waiting = threading.RLock()
+
+
+def submit(work: Callable[[], None], tensors: Iterable[Tensor], spent_bytes: int = 0) -> None:
+    """`spent_bytes` are those of tensors that only the work keeps alive."""
+    job = _Job(Future(), work, [*map(_torch.storage_address, tensors)], spent_bytes)
+    with _waiting:
+        job.future = _thread.submit(_run, job)
+        _jobs.append(job)
+        _last_job_on.update(dict.fromkeys(job.storages, job))
+
+
+def _run(job: _Job) -> float:
+    job.work()
+    return 0.0
+
+
+def wait_for(tensor: Tensor) -> None:
+    if _jobs and (job := _last_job_on.get(_torch.memory_id(tensor))):
+        _finish_up_to(job)
+
+
+def finish() -> bool:
+    """Says whether there was any work."""
+    last = [*_jobs][-1:]
+    for job in last:
+        _finish_up_to(job)
+    return bool(last)
+
+
+def spent_bytes() -> int:
+    """That `finish` may free."""
+    return sum(job.spent_bytes for job in [*_jobs])
+
+
+def _finish_up_to(last: _Job) -> None:
+    with _waiting:
+        while last.storages:
+            job = _jobs[0]
+            job.future.exception()  # waits, and an interrupt leaves the job in the queue
+            _jobs.popleft()
+            while job.storages:
+                if _last_job_on.get(storage := job.storages.pop()) is job:
+                    del _last_job_on[storage]
+            job.work = _nothing
+            job.future.result()
+
+
+def _nothing() -> None:
+    pass
