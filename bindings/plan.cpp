@@ -17,7 +17,7 @@ using namespace plan;
 void bind_profiler(nb::module_& module) {
   nb::class_<RecomputeCost>(module, "RecomputeCost").def(nb::init<double, double, Bytes, int>());
   nb::class_<Head>(module, "Head")
-      .def(nb::init<Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, std::int64_t>());
+      .def(nb::init<Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, double>());
   nb::class_<Group>(module, "Group").def(nb::init<Bytes, Bytes, Bytes, bool>());
   const nb::class_<Profile> profile(module, "Profile");
   nb::class_<Profiler>(module, "Profiler")
@@ -28,6 +28,8 @@ void bind_profiler(nb::module_& module) {
       .def("cannot_recompute", &Profiler::cannot_recompute)
       .def("can_remake_input", &Profiler::can_remake_input)
       .def("tiled", &Profiler::tiled)
+      .def("is_checkpointed", &Profiler::is_checkpointed)
+      .def("can_narrow", &Profiler::can_narrow)
       .def("chunked", &Profiler::chunked)
       .def("retains_graph", &Profiler::retains_graph)
       .def("must_stay", &Profiler::must_stay)
@@ -88,6 +90,10 @@ void bind_planner(nb::module_& module) {
       .def_ro("is_eager", &plan::Plan::is_eager)
       .def_ro("homes", &plan::Plan::homes)
       .def_ro("is_sliced", &plan::Plan::is_sliced)
+      .def_ro("steps_on_host", &plan::Plan::steps_on_host)
+      .def_ro("narrows", &plan::Plan::narrows)
+      .def("might_gain_from_tiles", might_gain_from_tiles)
+      .def("is_faster_than", is_faster)
       .def_ro("piece_samples", &plan::Plan::piece_samples)
       .def_ro("window_bytes", &plan::Plan::window_bytes)
       .def_ro("saves_nothing", &plan::Plan::saves_nothing)
@@ -118,6 +124,8 @@ void bind_planner(nb::module_& module) {
       .def_rw("accumulates", &Situation::accumulates)
       .def_rw("on_gpu", &Situation::on_gpu)
       .def_rw("wide_sum_share", &Situation::wide_sum_share)
+      .def_rw("link_bytes_per_second", &Situation::link_bytes_per_second)
+      .def_rw("host_step_bytes_per_second", &Situation::host_step_bytes_per_second)
       .def_rw("can_retry", &Situation::can_retry)
       .def_rw("parameter_tensors", &Situation::parameter_tensors);
   nb::class_<Planner>(module, "Planner")
@@ -140,6 +148,7 @@ void bind_sizing(nb::module_& module) {
       .def_ro("room_bytes", &Demand::room_bytes);
   nb::class_<ProfileScaler>(module, "ProfileScaler")
       .def(nb::init<>())
+      .def("copy", [](const ProfileScaler& scaler) { return scaler; })
       .def("begin_profile", &ProfileScaler::begin_profile)
       .def("profiled", &ProfileScaler::profiled)
       .def("second_profile", &ProfileScaler::second_profile)

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <utility>
 
 #include "savings/forecast.h"
 #include "step/work.h"
@@ -10,14 +12,10 @@ namespace vramgov::plan {
 namespace {
 
 constexpr Bytes kLeastWorthSaving = 64 * kKiB;
-constexpr Bytes kLargestWindow = 256 * kMiB;
 // On the host: for each call of a saving, and for each operator under selective recomputation.
 constexpr double kCallSeconds = 100e-6;
 constexpr double kOperatorSeconds = 60e-6;
 constexpr double kSecondsPerTensorInAPiece = 150e-6;
-
-// A backward pass takes about twice as long as its forward pass.
-constexpr double kPasses = 3;
 
 // How a head's logits are made. Small products add a share of the whole one's time.
 constexpr int kWhole = 0;
@@ -31,25 +29,43 @@ Bytes rise_in_backward(const BlockCall& call, const BlockCall& forward) {
                          0);
 }
 
+// Enough for one block's weights or activations.
+Bytes window_for(const Profile& profile, double scale, Bytes most_bytes) {
+  Bytes bytes = 0;
+  for (const BlockCall& call : profile.calls) {
+    bytes = std::max(bytes, static_cast<Bytes>(call.sent_bytes * scale));
+  }
+  for (const Group& group : profile.groups) {
+    if (group.is_movable) bytes = std::max(bytes, group.weight_bytes);
+  }
+  return std::min(bytes, most_bytes);
+}
+
+// Once a file's pages are being written back, copies take longer than in the profiled step.
+double link_of(const Profile& profile, const Situation& situation) {
+  if (situation.link_bytes_per_second > 0) return situation.link_bytes_per_second;
+  return profile.link_bytes_per_second / (situation.on_gpu ? 1 : 1.5);
+}
+
+CallWork in_backward(double seconds) { return {.backward = {.seconds = seconds}}; }
+
+CallWork operator+(CallWork first, const CallWork& second) { return first += second; }
+
 }  // namespace
 
-Costs::Costs(const Profile& profile, const Situation& situation, int pieces, bool overlaps)
+Costs::Costs(const Profile& profile, const Situation& situation, int pieces,
+             Bytes most_window_bytes)
     : profile_(profile),
       situation_(situation),
       pieces_(pieces),
-      scale_(situation.scale * std::ceil(1.0 * situation.samples / pieces) / situation.samples) {
+      scale_(situation.scale * std::ceil(1.0 * situation.samples / pieces) / situation.samples),
+      window_bytes_(window_for(profile, scale_, most_window_bytes)),
+      timing_(link_of(profile, situation), situation.host_step_bytes_per_second, window_bytes_) {
   const int calls = std::ssize(profile.calls);
   // A gradient on its way to its parameter is as large whatever the batch.
   std::vector<Bytes> fixed_bytes(calls);
   for (const Group& group : profile.groups) fixed_bytes[group.call] += group.gradient_bytes;
-  for (const BlockCall& call : profile.calls) {
-    forward_seconds_ += call.seconds * situation.scale;
-    if (overlaps) window_bytes_ = std::max(window_bytes_, scaled(call.sent_bytes));
-  }
-  for (const Group& group : profile.groups) {
-    if (overlaps && group.is_movable) window_bytes_ = std::max(window_bytes_, group.weight_bytes);
-  }
-  window_bytes_ = std::min({window_bytes_, kLargestWindow, situation.room_bytes / 16});
+  add_plain_work();
 
   problem_.lower_budget_bytes = situation.lower_room_bytes;
   problem_.base_bytes.assign(2 * calls + 1, situation.other_bytes + 2 * window_bytes_);
@@ -66,30 +82,50 @@ Costs::Costs(const Profile& profile, const Situation& situation, int pieces, boo
   add_knob(Kind::kSlicing, 0, 0);
   add_option(0, {.update = std::max(situation.step_bytes, situation.slice_bytes)});
   if (situation.slice_bytes < situation.step_bytes) {
-    add_option(1, {.seconds = kCallSeconds, .update = situation.slice_bytes});
+    add_option(1, {.update = situation.slice_bytes}, in_backward(kCallSeconds));
+  }
+}
+
+// A backward pass takes the forward pass's time for the inputs' gradients, and again for those of
+// the weights.
+void Costs::add_plain_work() {
+  std::vector<Group> used(profile_.calls.size());
+  for (const Group& group : profile_.groups) {
+    used[group.call].weight_bytes += group.weight_bytes;
+    used[group.call].gradient_bytes += group.gradient_bytes;
+  }
+  for (std::size_t index = 0; index < used.size(); ++index) {
+    const BlockCall& call = profile_.calls[index];
+    const Group& group = used[index];
+    const double trained =
+        group.weight_bytes > 0 ? 1.0 * group.gradient_bytes / group.weight_bytes : 1;
+    const double seconds = (call.seconds + call.head.seconds) * situation_.scale;
+    plain_.push_back({{seconds}, {seconds * (1 + trained + (call.is_checkpointed ? 1 : 0))}});
   }
 }
 
 void Costs::add_knob(Kind kind, int index, int place) {
   problem_.knobs.push_back({.place = place, .options = {}});
-  meanings_.push_back({kind, index, {}});
+  meanings_.push_back({kind, index, {}, {}});
 }
 
-void Costs::add_option(int value, const Option& option) {
-  problem_.knobs.back().options.push_back(option);
+void Costs::add_option(int value, Option option, const CallWork& work) {
+  Knob& knob = problem_.knobs.back();
+  option.seconds = timing_.price(work, plain_.at(knob.place));
+  knob.options.push_back(option);
   meanings_.back().values.push_back(value);
+  meanings_.back().work.push_back(work);
 }
 
 double Costs::piece_seconds() const {
   return (pieces_ - 1) * (kCallSeconds + situation_.parameter_tensors * kSecondsPerTensorInAPiece);
 }
 
-// Activations and weights share the link, so each may hide behind half of the computation.
-double Costs::transfer_seconds(double bytes, double beside_seconds) const {
-  // Once a file's pages are being written back, copies take longer than in the profiled step.
-  const double seconds = (situation_.on_gpu ? 1 : 1.5) * bytes / profile_.link_bytes_per_second;
-  const double hidden = window_bytes_ > 0 ? std::min(0.9 * seconds, beside_seconds / 2) : 0;
-  return pieces_ * kCallSeconds + seconds - hidden;
+// A tensor that is larger than the window cannot move beside the arithmetic.
+Pass Costs::copies(double up_bytes, double down_bytes, Bytes largest_bytes) const {
+  const double seconds = pieces_ * kCallSeconds / 2;
+  if (largest_bytes <= window_bytes_) return {seconds, up_bytes, down_bytes};
+  return {.seconds = seconds, .stalling_bytes = up_bytes + down_bytes};
 }
 
 void Costs::add_keeping(int index) {
@@ -98,9 +134,12 @@ void Costs::add_keeping(int index) {
   const Bytes inputs = scaled(call.input_bytes);
   const Bytes remade = scaled(call.remade_backward_bytes);
   const double scale = situation_.scale;
-  const double beside = kPasses * call.seconds * scale;
-  const auto add = [&](Keeping keeping, const Option& option) {
-    add_option(static_cast<int>(keeping), option);
+  const auto add = [&](Keeping keeping, const Option& option, const CallWork& work = {}) {
+    add_option(static_cast<int>(keeping), option, work);
+  };
+  const auto round_trip = [&](Bytes bytes, Bytes largest_bytes) {
+    return CallWork{copies(0, bytes * scale, largest_bytes),
+                    copies(bytes * scale, 0, largest_bytes)};
   };
   add_knob(Kind::kKeeping, index, index);
   add(Keeping::kKeep, {.forward = scaled(call.kept_forward_bytes),
@@ -113,31 +152,27 @@ void Costs::add_keeping(int index) {
     const double again = pieces_ * kCallSeconds + recompute_cost.seconds * scale;
     const Bytes selected = inputs + scaled(recompute_cost.product_bytes);
     if (recompute_cost.product_bytes > 0 && selected < kept) {
-      add(Keeping::kSelective, {.seconds = again - recompute_cost.product_seconds * scale +
-                                           pieces_ * recompute_cost.operators * kOperatorSeconds,
-                                .forward = selected,
-                                .between = selected,
-                                .backward = remade + (selected - inputs) / 2});
+      add(Keeping::kSelective,
+          {.forward = selected, .between = selected, .backward = remade + (selected - inputs) / 2},
+          in_backward(again - recompute_cost.product_seconds * scale +
+                      pieces_ * recompute_cost.operators * kOperatorSeconds));
     }
-    add(Keeping::kRecompute,
-        {.seconds = again, .forward = inputs, .between = inputs, .backward = remade});
-    add(Keeping::kRecomputeFromLower,
-        {.seconds = again + transfer_seconds(2 * call.input_bytes * scale, beside),
-         .backward = remade,
-         .lower = inputs});
+    add(Keeping::kRecompute, {.forward = inputs, .between = inputs, .backward = remade},
+        in_backward(again));
+    add(Keeping::kRecomputeFromLower, {.backward = remade, .lower = inputs},
+        in_backward(again) + round_trip(call.input_bytes, inputs));
     if (situation_.offloads_remade) {
-      const Bytes moved = call.input_bytes + call.sent_bytes;
-      add(Keeping::kRecomputeToLower, {.seconds = again + transfer_seconds(2 * moved * scale, 0),
-                                       .backward = scaled(rise_in_backward(call, call)),
-                                       .lower = inputs});
+      add(Keeping::kRecomputeToLower,
+          {.backward = scaled(rise_in_backward(call, call)), .lower = inputs},
+          in_backward(again) + round_trip(call.input_bytes + call.sent_bytes, kUnlimited));
       // One call at a time has its activations there.
       problem_.lower_budget_bytes = std::min(
           problem_.lower_budget_bytes, std::max<Bytes>(situation_.lower_room_bytes - kept, 0));
     }
   }
   add_remaking(index);
-  add(Keeping::kOffload, {.seconds = transfer_seconds(2 * call.sent_bytes * scale, beside),
-                          .lower = scaled(call.sent_bytes)});
+  add(Keeping::kOffload, {.lower = scaled(call.sent_bytes)},
+      round_trip(call.sent_bytes, scaled(call.largest_sent_bytes)));
 }
 
 // The calls since the last stored input run once more. A call that has no cost of recomputing is
@@ -155,10 +190,10 @@ void Costs::add_remaking(int index) {
   const Bytes rise = rise_in_backward(call, earlier);
   const double again = call.recompute_cost.seconds + depth * earlier.seconds;
   add_option(static_cast<int>(Keeping::kRecomputeFromEarlier),
-             {.seconds = again * situation_.scale +
-                         transfer_seconds(2 * call.remakable_bytes * situation_.scale, 0),
-              .backward = scaled(std::max(rise, is_ours ? call.remade_backward_bytes : 0)),
-              .lower = scaled(rest)});
+             {.backward = scaled(std::max(rise, is_ours ? call.remade_backward_bytes : 0)),
+              .lower = scaled(rest)},
+             {.backward = {.seconds = again * situation_.scale,
+                           .stalling_bytes = 2 * call.remakable_bytes * situation_.scale}});
 }
 
 void Costs::add_chunking(int index) {
@@ -176,19 +211,19 @@ void Costs::add_chunking(int index) {
                       .backward = std::max(logits - of_layer, logits / 3) + waiting,
                       .after = lasting + head.tied_bytes,
                       .update = -head.tied_bytes});
-  const double flops_per_second = situation_.on_gpu ? 1.5e13 : 5e10;
-  const double product_seconds = head.flops * situation_.scale / flops_per_second;
+  const double product_seconds = head.seconds * situation_.scale;
   const double seconds = pieces_ * kCallSeconds + kSmallProductsShare * product_seconds;
   if (head.eager_row_bytes > 0 && situation_.allows_eager) {
     const Bytes held = head.eager_weight_bytes + scaled(head.eager_row_bytes);
     // In the profiled step its backward pass also fetched its input.
     const Bytes temporary =
         of_layer - head.eager_weight_bytes - head.eager_row_bytes - call.kept_bytes;
-    add_option(kEager, {.seconds = seconds,
-                        .forward = held + std::max<Bytes>(temporary - call.temporary_bytes, 0),
-                        .between = held});
+    add_option(
+        kEager,
+        {.forward = held + std::max<Bytes>(temporary - call.temporary_bytes, 0), .between = held},
+        in_backward(seconds));
   }
-  add_option(kTwice, {.seconds = seconds + product_seconds});
+  add_option(kTwice, {}, in_backward(seconds + product_seconds));
 }
 
 void Costs::add_home(int index) {
@@ -209,20 +244,45 @@ void Costs::add_home(int index) {
   const bool is_measured = scale_ >= 1;
   add_option(static_cast<int>(Home::kDevice),
              {0, early, early, early, std::max(early, is_measured ? lasting + coming : all), all});
-  const double beside = kPasses * profile_.calls[group.call].seconds * situation_.scale;
-  const double step = gradients > 0 ? (all + lasting) / profile_.link_bytes_per_second : 0;
   const bool may_recompute = profile_.calls[group.call].recompute_cost.seconds > 0;
   const Bytes again = weights - (may_recompute ? 0 : group.unsaved_bytes);
+  const Bytes stepped = gradients + group.state_bytes;  // the trained weights and their state
   const auto sums =
       static_cast<Bytes>(pieces_ > kPiecesPerWideSum ? situation_.wide_sum_share * gradients : 0);
   for (const Home home : {Home::kLower, Home::kStreamed}) {
-    const double bytes = 1.0 * pieces_ * (gradients + weights + (home == Home::kLower ? 0 : again));
-    add_option(static_cast<int>(home), {.seconds = step + transfer_seconds(bytes, beside),
-                                        .forward = weights,
-                                        .between = home == Home::kLower ? again : 0,
-                                        .backward = again,
-                                        .lower = all + sums});
+    const double up_bytes = 1.0 * pieces_ * (home == Home::kLower ? 0 : again);
+    CallWork work{copies(1.0 * pieces_ * weights, 0, group.largest_bytes),
+                  copies(up_bytes, 1.0 * pieces_ * gradients, group.largest_bytes)};
+    work.step_read_bytes = gradients + stepped;
+    work.step_written_bytes = stepped;
+    add_option(static_cast<int>(home),
+               {.forward = weights,
+                .between = home == Home::kLower ? again : 0,
+                .backward = again,
+                .lower = all + sums},
+               work);
   }
+}
+
+// Then the link can work ahead while the blocks between them compute.
+Choices Costs::spread(const Choices& choices) const {
+  std::map<std::pair<Bytes, Bytes>, std::vector<std::size_t>> alike;
+  for (std::size_t at = 0; at < choices.size(); ++at) {
+    if (meanings_[at].kind != Kind::kHome || meanings_[at].values.size() < 2) continue;
+    const Group& group = profile_.groups[meanings_[at].index];
+    alike[{group.weight_bytes, group.bytes()}].push_back(at);
+  }
+  Choices even = choices;
+  for (const auto& [sizes, places] : alike) {
+    std::vector<int> away;
+    for (const std::size_t at : places) {
+      if (std::exchange(even[at], 0) != 0) away.push_back(choices[at]);
+    }
+    for (std::size_t index = 0; index < away.size(); ++index) {
+      even[places[(2 * index + 1) * places.size() / (2 * away.size())]] = away[index];
+    }
+  }
+  return validate(problem_, even).fits ? even : choices;
 }
 
 Choices Costs::leanest() const {
@@ -233,7 +293,7 @@ Choices Costs::leanest() const {
 
 std::vector<std::vector<Keeping>> Costs::keeping_options() const {
   std::vector<std::vector<Keeping>> options(profile_.calls.size());
-  for (const auto& [kind, index, values] : meanings_) {
+  for (const auto& [kind, index, values, work] : meanings_) {
     if (kind != Kind::kKeeping) continue;
     for (const int value : values) options[index].push_back(static_cast<Keeping>(value));
   }
@@ -260,7 +320,7 @@ Plan Costs::plan_for(const Choices& chosen) const {
   plan.homes.resize(profile_.groups.size());
   plan.home_costs.resize(profile_.groups.size());
   for (std::size_t at = 0; at < choices.size(); ++at) {
-    const auto& [kind, index, values] = meanings_[at];
+    const auto& [kind, index, values, work] = meanings_[at];
     const Option& plain = problem_.knobs[at].options.front();
     const Option& option = problem_.knobs[at].options[choices[at]];
     const Cost cost{
@@ -293,9 +353,7 @@ Plan Costs::plan_for(const Choices& chosen) const {
   plan.peaks_in_backward = outcome.peak_moment >= calls;
   plan.peak_call =
       plan.peaks_in_backward ? 2 * calls - 1 - outcome.peak_moment : outcome.peak_moment;
-  plan.plain_seconds = kPasses * forward_seconds_;
-  plan.added_seconds = outcome.seconds + piece_seconds();
-  add_tiles(plan);
+  add_times(plan, choices);
   // A call that makes the next one's input again must have kept its own.
   for (int index = 1; index < calls; ++index) {
     if (plan.keeping[index] != Keeping::kRecomputeFromEarlier) continue;
@@ -307,16 +365,57 @@ Plan Costs::plan_for(const Choices& chosen) const {
   return plan;
 }
 
-// Tiles are run again in the backward pass. Their share of a call's time is that of its
-// activations.
-void Costs::add_tiles(Plan& plan) const {
-  for (const BlockCall& call : profile_.calls) {
+void Costs::add_times(Plan& plan, const Choices& choices) const {
+  std::vector<CallWork> calls = plain_;
+  for (const CallWork& call : plain_) plan.plain_seconds += call.device_seconds();
+  // Tiles are run again in the backward pass. Their share of a call's time is that of its
+  // activations.
+  for (std::size_t index = 0; index < calls.size(); ++index) {
+    const BlockCall& call = profile_.calls[index];
     const double share =
         1.0 * call.tiled_bytes / std::max<Bytes>(call.tiled_bytes + call.sent_bytes, 1);
-    const Cost cost{scaled(call.tiled_bytes), share * call.seconds * situation_.scale};
-    plan.tiling_costs.push_back(cost);
-    plan.added_seconds += cost.seconds;
+    plan.tiling_costs.push_back(
+        {scaled(call.tiled_bytes), share * call.seconds * situation_.scale});
+    calls[index].backward.seconds += plan.tiling_costs.back().seconds;
     plan.saves_nothing = plan.saves_nothing && call.tiled_bytes == 0;
+  }
+  Bytes narrow_bytes = 0;
+  for (std::size_t index = 0; index < plan.homes.size(); ++index) {
+    if (plan.homes[index] != Home::kDevice) narrow_bytes += profile_.groups[index].narrow_bytes;
+  }
+  plan.narrows = narrow_bytes > 0 && plan.lower_bytes + narrow_bytes <= problem_.lower_budget_bytes;
+  if (plan.narrows) plan.lower_bytes += narrow_bytes;
+
+  double priced_seconds = 0;  // of the copies and of the optimizer's step
+  for (std::size_t at = 0; at < choices.size(); ++at) {
+    CallWork work = meanings_[at].work[choices[at]];
+    const Knob& knob = problem_.knobs[at];
+    priced_seconds += knob.options[choices[at]].seconds - work.device_seconds();
+    if (meanings_[at].kind == Kind::kHome) {
+      const Group& group = profile_.groups[meanings_[at].index];
+      const double share =
+          plan.narrows ? 1 - 1.0 * group.narrow_bytes / std::max<Bytes>(group.weight_bytes, 1) : 1;
+      work.forward.up_bytes *= share;
+      work.backward.up_bytes *= share;
+      const CallWork copying{work.forward, work.backward};
+      plan.refetching_seconds += timing_.price(copying, {}) * (pieces_ - 1) / pieces_;
+    }
+    calls[knob.place] += work;
+  }
+  const Timing::Step step = timing_.step(calls);
+  plan.steps_on_host = step.is_on_host;
+  plan.added_seconds = std::max(step.seconds - plan.plain_seconds, 0.0) + piece_seconds();
+
+  // Each saving has its own arithmetic, and its share of the device's waiting.
+  double waiting_seconds = step.seconds;
+  for (const CallWork& call : calls) waiting_seconds -= call.device_seconds();
+  const double share = priced_seconds > 1e-12 ? std::max(waiting_seconds, 0.0) / priced_seconds : 0;
+  for (std::size_t at = 0; at < choices.size(); ++at) {
+    const auto& [kind, index, values, work] = meanings_[at];
+    if (kind != Kind::kKeeping && kind != Kind::kHome) continue;
+    const double own_seconds = work[choices[at]].device_seconds();
+    double& seconds = (kind == Kind::kHome ? plan.home_costs : plan.keeping_costs)[index].seconds;
+    seconds = own_seconds + share * (seconds - own_seconds);
   }
 }
 
@@ -329,7 +428,7 @@ Bytes Costs::expected_peak(const Plan& plan) const {
   Problem beside{std::vector(problem_.base_bytes.size(), situation_.other_bytes), {}};
   Bytes update_bytes = situation_.other_bytes;
   for (std::size_t at = 0; at < meanings_.size(); ++at) {
-    const auto& [kind, index, values] = meanings_[at];
+    const auto& [kind, index, values, work] = meanings_[at];
     const Knob& knob = problem_.knobs[at];
     const bool is_saving = kind == Kind::kChunking ? plan.is_chunked[index]
                            : kind == Kind::kSlicing

@@ -4,6 +4,7 @@
 #include "savings/plan.h"
 #include "savings/problem.h"
 #include "savings/profile.h"
+#include "savings/timing.h"
 
 namespace vramgov::plan {
 
@@ -28,18 +29,23 @@ struct Situation {
   int stored_input_stride = 1;  // the blocks' inputs in between may be made again
   int parameter_tensors = 0;
   double wide_sum_share = 0;  // of the gradients, that float32 sums over many micro-batches add
+  double link_bytes_per_second = 0;       // 0 for the profile's
+  double host_step_bytes_per_second = 0;  // 0 if the optimizer cannot step in host memory
 };
 
 // One way to cut the batch and to overlap transfers, as a problem for the solver.
 class Costs {
  public:
-  Costs(const Profile& profile, const Situation& situation, int pieces, bool overlaps);
+  Costs(const Profile& profile, const Situation& situation, int pieces, Bytes most_window_bytes);
 
   const Problem& problem() const { return problem_; }
   void set_budget(Bytes bytes) { problem_.budget_bytes = bytes; }
+  Bytes window_bytes() const { return window_bytes_; }
   double piece_seconds() const;
   Choices leanest() const;
   std::vector<std::vector<Keeping>> keeping_options() const;
+  // The same, with offloaded groups spread evenly among those like them, if that fits.
+  Choices spread(const Choices& choices) const;
   Plan plan_for(const Choices& chosen) const;
   Bytes expected_peak(const Plan& plan) const;
 
@@ -48,26 +54,30 @@ class Costs {
   struct Meaning {
     Kind kind;
     int index;
-    std::vector<int> values;  // of each option
+    // Of each option.
+    std::vector<int> values;
+    std::vector<CallWork> work;
   };
 
   void add_keeping(int index);
   void add_remaking(int index);
   void add_chunking(int index);
-  void add_tiles(Plan& plan) const;
+  void add_times(Plan& plan, const Choices& choices) const;
+  void add_plain_work();
   void add_home(int index);
   void add_knob(Kind kind, int index, int place);
-  void add_option(int value, const Option& option);
+  void add_option(int value, Option option, const CallWork& work = {});
   Choices as_applied(Choices choices) const;
   Bytes scaled(Bytes bytes) const { return static_cast<Bytes>(bytes * scale_); }
-  double transfer_seconds(double bytes, double beside_seconds) const;
+  Pass copies(double up_bytes, double down_bytes, Bytes largest_bytes) const;
 
   const Profile& profile_;
   const Situation& situation_;
   int pieces_;
   double scale_;
-  Bytes window_bytes_ = 0;
-  double forward_seconds_ = 0;
+  Bytes window_bytes_;
+  Timing timing_;
+  std::vector<CallWork> plain_;
   Problem problem_;
   std::vector<Meaning> meanings_;
 };

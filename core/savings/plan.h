@@ -37,6 +37,8 @@ struct Savings {
   std::vector<bool> is_eager;  // its chunks give their gradients in the forward pass
   std::vector<Home> homes;     // for each group
   bool is_sliced = false;      // the optimizer's step
+  bool steps_on_host = false;  // for the parameters that live there
+  bool narrows = false;        // under autocast, 16-bit copies of weights cross the link
   int piece_samples = 0;       // 0 for the whole batch
   Bytes window_bytes = 0;      // that may be on its way in each direction
 
@@ -55,6 +57,7 @@ struct Plan : Savings {
   bool peaks_in_backward = false;
   double plain_seconds = 0;
   double added_seconds = 0;
+  double refetching_seconds = 0;  // of those: weights cross the link for each micro-batch
   std::vector<Cost> keeping_costs;
   std::vector<Cost> chunking_costs;
   std::vector<Cost> tiling_costs;

@@ -2,14 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace vramgov::plan {
 namespace {
 
 constexpr double kThriftyShare = 1.0 / 3;
+constexpr double kTilesShare = 1.0 / 3;  // of a step: one more forward pass
 constexpr int kMostCorrections = 3;
 constexpr Bytes kRoundingBytes = 40 * kMiB;
 constexpr Bytes kMostPinnedBytes = 400 * kMiB;
+constexpr Bytes kUsualWindow = 256 * kMiB;
+constexpr Bytes kLargestWindow = kGiB;
 constexpr Bytes kLeastSlice = 256 * kKiB;
 constexpr Bytes kMostSlice = 32 * kMiB;
 
@@ -44,13 +48,15 @@ std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_by
   const int most = most_pieces(situation);
   for (int pieces = 1;; pieces = std::min(2 * pieces, most)) {
     // A window is of no use to a plan that moves nothing, and may not fit.
-    for (const bool overlaps : {false, true}) {
-      Costs costs(profile_, situation, pieces, overlaps);
+    Bytes tried_bytes = -1;
+    for (const Bytes window_bytes : {Bytes{0}, kUsualWindow, kLargestWindow}) {
+      Costs costs(profile_, situation, pieces, std::min(window_bytes, situation.room_bytes / 16));
+      if (std::exchange(tried_bytes, costs.window_bytes()) == costs.window_bytes()) break;
       if (best && costs.piece_seconds() >= best->added_seconds) return best;
       costs.set_budget(budget_bytes);
       const std::optional<Choices> choices = solve(costs.problem());
       if (!choices) break;
-      Plan plan = costs.plan_for(*choices);
+      Plan plan = costs.plan_for(window_bytes > 0 ? costs.spread(*choices) : *choices);
       const bool saves_nothing = plan.saves_nothing;
       if (!best || plan.added_seconds < best->added_seconds) best = std::move(plan);
       if (saves_nothing) return best;
@@ -62,7 +68,7 @@ std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_by
 
 Plan Planner::leanest(const Situation& situation) const {
   const auto all_savings = [&](int pieces) {
-    const Costs costs(profile_, situation, pieces, false);
+    const Costs costs(profile_, situation, pieces, 0);
     return costs.plan_for(costs.leanest());
   };
   Plan best = std::ranges::min({all_savings(1), all_savings(most_pieces(situation))}, {},
@@ -113,7 +119,7 @@ Plan Planner::plan(const Situation& situation, Aim aim) const {
 }
 
 Plan Planner::plan_with_options(const Situation& situation, Aim aim) const {
-  const Costs plain(profile_, situation, 1, false);
+  const Costs plain(profile_, situation, 1, 0);
   const auto foreseen = [&](Plan plan) {
     if (plan.piece_samples == 0) plan.peak_bytes = plain.expected_peak(plan);
     return plan;
@@ -149,6 +155,15 @@ Plan Planner::plan_with_options(const Situation& situation, Aim aim) const {
   return plan;
 }
 
+bool might_gain_from_tiles(const Plan& plan) {
+  return plan.refetching_seconds > kTilesShare * plan.plain_seconds;
+}
+
+bool is_faster(const Plan& plan, const Plan& other) {
+  // Their plain times may have been measured on different numbers of samples.
+  return plan.fits && (!other.fits || plan.added_seconds < other.added_seconds);
+}
+
 Bytes least_room_bytes(const Plan& plan, bool on_gpu) {
   return plan.bound_bytes + (on_gpu ? plan.bound_bytes / 16 + kRoundingBytes : 0);
 }
@@ -162,7 +177,9 @@ Plan Planner::follow(const Situation& situation, Aim aim) {
     const bool is_same_work =
         situation.scale <= before.scale && situation.scale > 0.8 * before.scale &&
         situation.samples <= before.samples && situation.accumulates == before.accumulates &&
-        situation.fewest_samples == before.fewest_samples;
+        situation.fewest_samples == before.fewest_samples &&
+        situation.link_bytes_per_second == before.link_bytes_per_second &&
+        situation.host_step_bytes_per_second == before.host_step_bytes_per_second;
     const bool still_fits = (gained_bytes >= 0 || peak_bytes <= budget_for(situation)) &&
                             last_->plan.lower_bytes <= situation.lower_room_bytes;
     const Bytes own_bytes = last_->plan.bound_bytes - before.other_bytes;
@@ -189,7 +206,7 @@ bool Planner::lacks_lower_room(const Situation& situation) const {
 
 std::vector<std::vector<Keeping>> Planner::keeping_options() const {
   const Situation situation;
-  return Costs(profile_, situation, 1, false).keeping_options();
+  return Costs(profile_, situation, 1, 0).keeping_options();
 }
 
 bool Planner::failed() {

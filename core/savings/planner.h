@@ -46,6 +46,11 @@ class Planner {
   std::optional<Last> last_;
 };
 
+// Whether its micro-batches fetch the weights so often that the whole batch, with each block run in
+// tiles of rows, is worth profiling.
+bool might_gain_from_tiles(const Plan& plan);
+bool is_faster(const Plan& plan, const Plan& other);
+
 // For a step that cannot be tried again, and so must leave something for fragments.
 Bytes least_room_bytes(const Plan& plan, bool on_gpu);
 

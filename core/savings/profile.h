@@ -1,7 +1,6 @@
 // What one step showed about a model, in the terms that savings change.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "base/units.h"
@@ -28,7 +27,7 @@ struct Head {
   // The gradients that eager chunks would hold until the backward pass; none if they cannot.
   Bytes eager_weight_bytes = 0;
   Bytes eager_row_bytes = 0;
-  std::int64_t flops = 0;
+  double seconds = 0;  // of the product and the loss, in the forward pass
 };
 
 // One call of a block or of a layer between blocks, up to the next one's start.
@@ -49,6 +48,8 @@ struct BlockCall {
   Bytes sent_bytes = 0;       // offloading also copies what others keep alive
   Bytes remakable_bytes = 0;  // of an input that the call before it can make again
   Bytes tiled_bytes = 0;      // that its tiled modules would have saved whole
+  Bytes largest_sent_bytes = 0;
+  bool is_checkpointed = false;  // by the model itself
 
   double seconds = 0;
   RecomputeCost recompute_cost;
@@ -63,6 +64,8 @@ struct Group {
   bool is_movable = false;
   int call = 0;             // the last one that uses it
   Bytes unsaved_bytes = 0;  // of weights that the backward pass does not need, as an embedding's
+  Bytes largest_bytes = 0;
+  Bytes narrow_bytes = 0;  // of 16-bit copies that would serve in place of twice as many
 
   Bytes bytes() const { return weight_bytes + gradient_bytes + state_bytes; }
 };

@@ -10,20 +10,10 @@ namespace {
 using Event = Timeline::Event;
 using What = Timeline::What;
 
-// A GPU on PCIe 3, and how fast a transformer's fp32 blocks make activations on it.
+// PCIe 3, until a copy has been timed.
 constexpr double kNominalLink = 12e9;
-constexpr double kNominalActivationBytesPerSecond = 60e9;
 
 void raise(Bytes& bytes, Bytes to) { bytes = std::max(bytes, to); }
-
-void make_nominal(Profile& profile) {
-  profile.link_bytes_per_second = kNominalLink;
-  for (BlockCall& call : profile.calls) {
-    call.seconds = 1e-5 + (call.sent_bytes + call.tiled_bytes) / kNominalActivationBytesPerSecond;
-    if (call.recompute_cost.seconds > 0) call.recompute_cost.seconds = call.seconds;
-    call.recompute_cost.product_seconds = 0.75 * call.recompute_cost.seconds;
-  }
-}
 
 // Works out each call's figures, and takes the copies of weights out of the events'. The
 // figures must hold under any plan, so they have all that a recomputed call could retain.
@@ -89,6 +79,7 @@ class Reader {
       if (storages_[item].saver < 0) continue;
       if (group < 0) {
         calls_[storages_[item].saver].sent_bytes += bytes;
+        raise(calls_[storages_[item].saver].largest_sent_bytes, bytes);
       } else {
         groups_[group].unsaved_bytes = std::max<Bytes>(groups_[group].unsaved_bytes - bytes, 0);
       }
@@ -255,6 +246,12 @@ void Profiler::can_remake_input(Bytes bytes) { profile_.calls.back().remakable_b
 
 void Profiler::tiled(Bytes saved_bytes) { profile_.calls.back().tiled_bytes = saved_bytes; }
 
+void Profiler::is_checkpointed() { profile_.calls.back().is_checkpointed = true; }
+
+void Profiler::can_narrow(int group, Bytes narrow_bytes) {
+  profile_.groups.at(group).narrow_bytes += narrow_bytes;
+}
+
 void Profiler::must_stay(int group) { profile_.groups.at(group).is_movable = false; }
 
 void Profiler::begin_backward(int call) {
@@ -270,6 +267,7 @@ int Profiler::add_storage(Bytes bytes) { return add_weight(-1, bytes); }
 int Profiler::add_weight(int group, Bytes bytes) {
   profile_.timeline.items.push_back({bytes, group});
   saves_.push_back(0);
+  if (group >= 0) raise(profile_.groups.at(group).largest_bytes, bytes);
   return std::ssize(profile_.timeline.items) - 1;
 }
 
@@ -306,7 +304,7 @@ void Profiler::copied(Bytes bytes, double seconds, bool is_fetch) {
   fetch_seconds_ += seconds;
 }
 
-Profile Profiler::finish(bool nominal) {
+Profile Profiler::finish() {
   mark();
   is_finished_ = true;
   Profile profile = profile_;
@@ -325,7 +323,6 @@ Profile Profiler::finish(bool nominal) {
   }
   profile.link_bytes_per_second =
       fetch_seconds_ > 0 ? fetched_bytes_ / fetch_seconds_ : kNominalLink;
-  if (nominal) make_nominal(profile);
   return profile;
 }
 

@@ -26,10 +26,12 @@ class Profiler {
   // Of the last call.
   void can_remake_input(Bytes bytes);
   void tiled(Bytes saved_bytes);
+  void is_checkpointed();
   void chunked(int call, const Head& head);
   // Selective recomputation allows only one backward pass.
   void retains_graph();
   void must_stay(int group);
+  void can_narrow(int group, Bytes narrow_bytes);
   void end_forward();
   void begin_backward(int call);
 
@@ -49,8 +51,7 @@ class Profiler {
   void sent_gradient(int item);
   void copied(Bytes bytes, double seconds, bool is_fetch);
 
-  // With `nominal`, times are those of a typical GPU, since the dry-run GPU has none.
-  Profile finish(bool nominal);
+  Profile finish();
 
  private:
   void log(Timeline::What what, int which);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 #include <random>
@@ -14,6 +15,7 @@
 #include "savings/profiling_policy.h"
 #include "savings/schedule.h"
 #include "savings/tiling.h"
+#include "savings/timing.h"
 
 using namespace vramgov;
 using namespace vramgov::plan;
@@ -72,7 +74,7 @@ TEST(the_solver_is_near_brute_force_on_small_cases) {
   for (int round = 0; round < 120; ++round) {
     const Profile profile = random_profile(random, 2 + round % 2);
     const Situation situation{.step_bytes = 100 * kMiB, .slice_bytes = kMiB};
-    Costs costs(profile, situation, 1, false);
+    Costs costs(profile, situation, 1, 0);
     const Bytes plain = validate(costs.problem(), Choices(costs.problem().knobs.size())).peak_bytes;
     costs.set_budget(plain * (5 + random() % 100) / 100);
     const double least = brute_force(costs.problem());
@@ -179,7 +181,7 @@ TEST(a_survey_works_out_what_would_have_stayed) {
     change(100 + 30);
     change(-130);
   }
-  const BlockCall call = profiler.finish(false).calls.at(0);
+  const BlockCall call = profiler.finish().calls.at(0);
   CHECK(call.forward_bytes == 100 && call.kept_forward_bytes == 200 && call.kept_bytes == 300);
   CHECK(call.backward_bytes == 130 && call.kept_backward_bytes == 200);
 }
@@ -208,7 +210,7 @@ TEST(the_forecast_counts_only_what_is_on_its_way) {
     change(call == 1 ? 1100 : 100);
     change(-usage.allocated_bytes);
   }
-  const Profile profile = profiler.finish(false);
+  const Profile profile = profiler.finish();
   const auto peak = [&](Keeping keeping, Bytes window_bytes) {
     Savings savings;
     savings.keeping.assign(3, keeping);
@@ -236,7 +238,7 @@ TEST(only_recomputation_retains_a_cache) {
   profiler.begin_backward(1);
   bytes = 1000;
   profiler.begin_backward(0);
-  const Profile profile = profiler.finish(false);
+  const Profile profile = profiler.finish();
   CHECK(profile.calls[1].backward_bytes == 1100 && profile.calls[0].backward_bytes == 1000);
   const auto peak = [&](Keeping second) {
     Savings savings;
@@ -263,7 +265,7 @@ TEST(a_recomputed_tensor_goes_once_its_operator_has_run) {
   bytes = 200;
   profiler.spent(0);
   bytes = 250;
-  const Profile profile = profiler.finish(false);
+  const Profile profile = profiler.finish();
   const auto peak = [&](Keeping keeping) {
     Savings savings;
     savings.keeping = {keeping};
@@ -352,10 +354,10 @@ TEST(plans_keep_to_a_scarce_lower_tier_and_nearly_all_that_exist_are_found) {
   for (int round = 0; round < 150; ++round) {
     const Profile profile = random_profile(random, 3);
     Situation situation;
-    const Costs unlimited(profile, situation, 1, false);
+    const Costs unlimited(profile, situation, 1, 0);
     const Outcome lean = validate(unlimited.problem(), unlimited.leanest());
     situation.lower_room_bytes = lean.lower_bytes * (20 + random() % 70) / 100;
-    Costs costs(profile, situation, 1, false);
+    Costs costs(profile, situation, 1, 0);
     costs.set_budget(lean.peak_bytes * (150 + random() % 300) / 100);
     const auto choices = solve(costs.problem());
     CHECK(!choices || validate(costs.problem(), *choices).fits);
@@ -445,4 +447,50 @@ TEST(less_room_means_more_tiles_and_dropout_is_tiled_last) {
   CHECK(tiles(40 * kMiB, kGiB, false) == 0 && tiles(40 * kMiB, 100 * kMiB, false) > 1);
   mlp.saved_bytes = 100 * kGiB;
   CHECK(tiles(kMiB, 0, true) <= 1024);  // a neighbour that leaves nothing must not stall the step
+}
+
+TEST(a_step_takes_at_least_its_busiest_resource_and_at_most_all_in_turn) {
+  std::mt19937 random(9);  // NOLINT(bugprone-random-generator-seed): tests must repeat
+  const auto amount = [&] { return 1.0 * (random() % 3 == 0 ? 0 : random() % 100); };
+  for (int round = 0; round < 2000; ++round) {
+    std::vector<CallWork> calls(1 + random() % 12);
+    CallWork all;
+    for (CallWork& call : calls) {
+      call = {{amount(), amount(), amount()}, {amount(), amount(), amount()}, amount(), amount()};
+      all += call;
+    }
+    const double up = all.forward.up_bytes + all.backward.up_bytes;
+    const double down = all.forward.down_bytes + all.backward.down_bytes;
+    const double step = all.step_read_bytes + all.step_written_bytes;
+    const double in_turn = all.device_seconds() + up + down + step;
+    CHECK(Timing(1, 0, 0).step(calls).seconds == in_turn);
+    const Timing::Step overlapped = Timing(1, 2, 50).step(calls);
+    CHECK(overlapped.seconds <= in_turn && overlapped.seconds >= all.device_seconds());
+    CHECK(overlapped.seconds >= std::max(up, down));
+    CHECK(!overlapped.is_on_host || overlapped.seconds >= step / 2);
+  }
+}
+
+TEST(the_optimizer_steps_wherever_that_is_faster) {
+  const std::vector calls(8, CallWork{{1}, {2}, 4, 3});
+  const Timing::Step hidden = Timing(1, 7, 1).step(calls);
+  CHECK(hidden.is_on_host && hidden.seconds == 8 * 3 + 1);
+  const Timing::Step slow_host = Timing(1, 1, 1).step(calls);
+  CHECK(!slow_host.is_on_host && slow_host.seconds == 8 * (3 + 4));
+}
+
+TEST(streamed_blocks_alternate_with_those_that_stay_and_costs_add_up) {
+  Profile profile{.calls = {}, .groups = {}, .link_bytes_per_second = 1e9};
+  for (int index = 0; index < 40; ++index) {
+    profile.calls.emplace_back().seconds = 0.06;
+    profile.groups.push_back({100 * kMiB, 0, 0, true, index, 0, 50 * kMiB});
+  }
+  const Plan plan = Planner(profile).plan({.room_bytes = 2900 * kMiB, .on_gpu = true}, Aim::kFit);
+  const auto both_away = [](Home one, Home next) { return std::min(one, next) != Home::kDevice; };
+  CHECK(plan.fits && std::ranges::count(plan.homes, Home::kDevice) >= 20);
+  CHECK(std::ranges::adjacent_find(plan.homes, both_away) == plan.homes.end());
+  CHECK(plan.added_seconds < 0.01 * plan.plain_seconds);
+  double seconds = 0;
+  for (const Cost& cost : plan.home_costs) seconds += cost.seconds;
+  CHECK(std::abs(seconds - plan.added_seconds) < 1e-9);
 }

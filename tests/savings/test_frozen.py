@@ -18,6 +18,7 @@ from support.training import DEVICE, assert_match
 from vramgov import dryrun
 from vramgov._core import Home, Keeping
 from vramgov._savings.executor import executor_of
+from vramgov._torch import type_of
 
 bnb = pytest.importorskip("bitsandbytes")
 
@@ -232,7 +233,7 @@ def test_a_streamed_model_is_saved_and_copied(name):
     expected = frozen(build(LAYERS[name]))
     with streaming(build(LAYERS[name])) as model:
         for saved, original in zip(frozen(model), expected, strict=True):
-            assert (type(saved), saved.shape) == (type(original), original.shape)
+            assert (type_of(saved), saved.shape) == (type(original), original.shape)
             assert DEVICE != "cpu" or torch.equal(saved.dequantize(), original.dequantize())
         twin, batch = copy.deepcopy(model.eval()), rows().requires_grad_()
         assert all(

@@ -16,6 +16,7 @@ from support.processes import (
 from support.savings_models import held_bytes, memory, momentum
 from support.training import DEVICE, assert_match, plain_step
 from vramgov._savings.executor import executor_of
+from vramgov._torch import true_device
 from vramgov.chaos import Neighbour
 
 pytestmark = also_on_card
@@ -94,7 +95,7 @@ def test_the_run_leaves_the_card_to_a_neighbour_and_comes_back():
 
         def leave_once_it_waits(record):
             if "Waiting" in record.getMessage():
-                seen.append(model[1][0].weight.device.type)
+                seen.append(true_device(model[1][0].weight).type)
                 neighbour.hold(0)
             return True
 
@@ -109,7 +110,11 @@ def test_the_run_leaves_the_card_to_a_neighbour_and_comes_back():
                 neighbour.hold(0)
         finally:
             logging.getLogger("vramgov").removeFilter(leave_once_it_waits)
-        assert seen == ["cpu"] and governor.plan is None and model[1][0].weight.is_cuda
+        assert (
+            seen == ["cpu"]
+            and governor.plan is None
+            and true_device(model[1][0].weight).type == "cuda"
+        )
     assert_match(model.state_dict().values(), map(torch.from_numpy, expected), 1e-5)
 
 

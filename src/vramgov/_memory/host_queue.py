@@ -11,15 +11,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, dryrun
+from .._dryrun import clock
 
 
 @dataclass
 class _Job:
-    future: Future[float]
-    work: Callable[[], None]  # holds its tensors, so that they are freed by whoever waits
+    future: Future[float | None]
+    work: Callable[[], object]  # holds its tensors, so that they are freed by whoever waits
     storages: list[int]
-    spent_bytes: int
+    spent_bytes: Callable[[], int]
 
 
 _thread = ThreadPoolExecutor(1, "vramgov-host")
@@ -28,18 +29,25 @@ _last_job_on: dict[int, _Job] = {}
 _waiting = threading.RLock()
 
 
-def submit(work: Callable[[], None], tensors: Iterable[Tensor], spent_bytes: int = 0) -> None:
-    """`spent_bytes` are those of tensors that only the work keeps alive."""
+def submit(
+    work: Callable[[], object], tensors: Iterable[Tensor], spent_bytes: Callable[[], int] = int
+) -> None:
+    """`spent_bytes` gives those of tensors that only the work keeps alive."""
     job = _Job(Future(), work, [*map(_torch.storage_address, tensors)], spent_bytes)
     with _waiting:
-        job.future = _thread.submit(_run, job)
+        job.future = _thread.submit(_run, job, clock.now() if dryrun.active() else None)
         _jobs.append(job)
         _last_job_on.update(dict.fromkeys(job.storages, job))
 
 
-def _run(job: _Job) -> float:
-    job.work()
-    return 0.0
+def _run(job: _Job, simulated_start: float | None) -> float | None:
+    """Returns when it ends on the dry-run GPU's clock."""
+    if simulated_start is None:
+        job.work()
+        return None
+    with clock.beside(simulated_start):
+        job.work()
+        return clock.now()
 
 
 def wait_for(tensor: Tensor) -> None:
@@ -57,7 +65,7 @@ def finish() -> bool:
 
 def spent_bytes() -> int:
     """That `finish` may free."""
-    return sum(job.spent_bytes for job in [*_jobs])
+    return sum(job.spent_bytes() for job in [*_jobs])
 
 
 def _finish_up_to(last: _Job) -> None:
@@ -69,9 +77,6 @@ def _finish_up_to(last: _Job) -> None:
             while job.storages:
                 if _last_job_on.get(storage := job.storages.pop()) is job:
                     del _last_job_on[storage]
-            job.work = _nothing
-            job.future.result()
-
-
-def _nothing() -> None:
-    pass
+            job.work = job.spent_bytes = int
+            if (simulated_end := job.future.result()) is not None:
+                clock.wait_until(simulated_end)

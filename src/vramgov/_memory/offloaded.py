@@ -44,6 +44,16 @@ class _Behaviour(_torch.Offloaded):
         made = cls.plain_type.__new__(cls.plain_type, in_host_memory(args[0]), *args[1:], **kwargs)
         return _like(made, args[0])
 
+    # Methods, since a wrapper's class calls them with `__torch_function__` turned off.
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        if self.plain_type is not Tensor:
+            return self.plain_type.__deepcopy__(self, memo)
+        return _kept_on_host(copy.deepcopy(_plain_twin(self), memo), self)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        kind = self.plain_type
+        return kind.__reduce_ex__(_plain_twin(self) if kind is Tensor else self, protocol)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         route = _routes.get(func) or _routes.setdefault(func, _route_for(func))
@@ -85,6 +95,8 @@ _functions_patch = _torch.around_autograd_functions(call_on_device)
 
 def _route_for(func: Function) -> Route:
     name = getattr(func, "__name__", "")
+    if getattr(func, "namespace", None) == "aten":
+        return _operator
     if not str(getattr(func, "__module__", None) or "torch").startswith("torch"):
         return call_on_device
     if name in _SPECIAL:
@@ -221,8 +233,9 @@ def _plain_twin(tensor: Tensor) -> Tensor:
     return twin
 
 
-def _deep_copy(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    return _kept_on_host(copy.deepcopy(_plain_twin(args[0]), args[1]), args[0])
+def _operator(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Autograd's own reach a dispatch mode with the tensors as they really are."""
+    return (_directly if _torch.in_backward() else call_on_device)(func, args, kwargs)
 
 
 def _describe(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -280,8 +293,6 @@ _SPECIAL: dict[str, Route] = {
     "record_stream": lambda *_: None,
     "share_memory_": lambda _, args, __: args[0],
     "pin_memory": call_on_device,
-    "__deepcopy__": _deep_copy,
-    "__reduce_ex__": lambda func, args, _: func(_plain_twin(args[0]), *args[1:]),
     "__repr__": _describe,
     "backward": _differentiate,
     "grad": _differentiate,

@@ -17,6 +17,7 @@ from .._memory.transfers import to_device
 from .._torch.layout import layout_of
 from .delivery import GradientRoute
 from .mover import Mover
+from .narrow import NarrowCopies
 from .profiling_store import ProfilingStore
 from .storage import ManagedStorage, OffloadQueue
 from .weights import Weights
@@ -37,17 +38,20 @@ class WeightCopies:
         self.routes: dict[Tensor, GradientRoute] = {}  # in this iteration
         self._ahead: dict[Tensor, weakref.ref[ManagedStorage]] = {}
         self._expected: list[ManagedStorage | None] = []
-        self._order: list[Tensor] = []  # in which this forward pass has used the weights
+        self.narrow = NarrowCopies(mover)
+        # The weights as this forward pass has used them, each with the type that would do.
+        self._order: dict[Tensor, torch.dtype | None] = {}
 
     @property
     def is_serving(self) -> bool:
         """A model that checkpoints itself runs parts of its blocks again in the backward pass."""
         return (self.users > 0 or _torch.in_backward()) and not _torch.is_abstract_run()
 
-    def substitute(self, parameter: Any) -> Any:
-        return self.on_device(parameter) if self.is_serving else parameter
+    def substitute(self, parameter: Any, cast: torch.dtype | None) -> Any:
+        return self.on_device(parameter, cast) if self.is_serving else parameter
 
-    def on_device(self, parameter: Any) -> Any:
+    def on_device(self, parameter: Any, cast: torch.dtype | None = None) -> Any:
+        """If the caller will only `cast` it, the copy may be of that type."""
         group = self._weights.group_of.get(parameter)
         if group is None or not group.is_copied:
             is_kept = parameter is not None and group is None
@@ -56,21 +60,30 @@ class WeightCopies:
             host_queue.wait_for(parameter)
             with _torch.without_subclasses() if _torch.is_offloaded(parameter) else nullcontext():
                 return parameter.to(self.mover.device)
+        cast = cast if parameter.dtype is torch.float32 and not self.is_watched else None
         copy, held = self._current.get(parameter, (None, None))
         if held is not None and held.is_stale:  # written to through `parameters()`
             self._note_write(held)
+        if held is not None and (held.is_stale or held.dtype not in (parameter.dtype, cast)):
             self._forget(parameter)
             copy = held = None
         wants_gradient = parameter.requires_grad and torch.is_grad_enabled()
         if copy is None or (wants_gradient and not copy.requires_grad):
-            held = held or self._fetched_ahead(parameter) or self._held_for(parameter)
+            held = held or self._fetched_ahead(parameter)
+            if held and held.dtype not in (parameter.dtype, cast):
+                self.used(held)
+                held = None
+            held = held or self._held_for(parameter, cast)
             with _torch.outside_transforms():
                 copy = self._device_copy(parameter, held)
             self.used(held)
-            self._order.append(parameter)
+            if cast and self.profiler and parameter not in self._order:
+                self.profiler.can_narrow(group.index, parameter.nbytes // 2)
+            self._order.setdefault(parameter, cast)
             self._current[parameter] = copy, held
             held.whole = weakref.ref(copy)
-            self.writes.track(parameter, copy)
+            if held.dtype is parameter.dtype:
+                self.writes.track(parameter, copy)
             if not self.users:
                 self.drop()
         return copy
@@ -135,11 +148,9 @@ class WeightCopies:
 
     def begin_forward(self) -> None:
         """It will likely use the weights in the order that the last one did."""
-        order, self._order = self._order, []
-        away = (
-            filter(self._weights.is_away, dict.fromkeys(order)) if self.mover.window_bytes else ()
-        )
-        self.expect([self._held_for(parameter) for parameter in away])
+        order, self._order = self._order, {}
+        away = filter(self._weights.is_away, order) if self.mover.window_bytes else ()
+        self.expect([self._held_for(parameter, order[parameter]) for parameter in away])
 
     def for_recomputation(self) -> tuple[list[ManagedStorage], list[Callable[[], ManagedStorage]]]:
         """The weights of the block that has just run: those that stay until it runs again, and
@@ -150,7 +161,7 @@ class WeightCopies:
             if self._weights.group_of[parameter].home is Home.lower:
                 kept.append(held)
             elif self.mover.window_bytes:
-                streamed.append(partial(self._held_for, parameter))
+                streamed.append(partial(self._held_for, parameter, held.dtype))
         return kept, streamed
 
     def expect(self, needed: list[ManagedStorage]) -> None:
@@ -174,7 +185,9 @@ class WeightCopies:
 
         def fetch() -> Tensor:
             if not self.is_watched:
-                return held.tensor(layout_of(parameter))
+                return held.tensor(
+                    layout_of(parameter)._replace(dtype=held.dtype or parameter.dtype)
+                )
             copy = to_device(in_host_memory(parameter).detach(), self.mover.device, copy=True)
             held.keep(copy.untyped_storage())
             return copy
@@ -214,9 +227,10 @@ class WeightCopies:
             if held := self._expected[due]:
                 held.start_fetching()
 
-    def _held_for(self, parameter: Tensor) -> ManagedStorage:
-        held = ManagedStorage(self.mover, parameter.nbytes)
-        held.copy_of(parameter)
+    def _held_for(self, parameter: Tensor, cast: torch.dtype | None) -> ManagedStorage:
+        narrow = self.narrow.of(parameter, cast) if cast and cast is not parameter.dtype else None
+        held = ManagedStorage(self.mover, (parameter if narrow is None else narrow).nbytes)
+        held.copy_of(parameter, narrow)
         if store := self.store():
             store.note_weight(held)
         if profiler := self.profiler:

@@ -1,12 +1,14 @@
 """Takes the gradients of a weight's copies to the weight, wherever that is."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, dryrun
+from .._dryrun import clock
 from .._memory import host_queue
 from .mover import Mover, Ready
 
@@ -55,7 +57,8 @@ class _Delivery:
         parameter, device = self.parameter, _torch.true_device(self.parameter)
         total, ready = self._sent.pop(_torch.backward_pass_id(), (None, None))
         if ready is not None:
-            ready.synchronize()
+            with clock.beside(0) if dryrun.active() else nullcontext():  # the GPU's thread goes on
+                ready.synchronize()
             self._mover.backlog.add(-self._backlog_bytes)
         if parameter.grad is not None:  # to which autograd is about to add
             host_queue.wait_for(parameter.grad)
@@ -127,7 +130,7 @@ class _Fetch(torch.autograd.Function):
         delivery, on_gradient = context.parts
         if gradient.requires_grad or gradient.layout is not torch.strided:
             return gradient.to(context.device), None, None, None
-        carried = delivery.send(gradient)
+        carried = delivery.send(gradient.to(delivery.parameter.dtype))
         if on_gradient:
             on_gradient()
         return carried, None, None, None

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _core, _torch, dryrun
+from .. import _core, _torch
 from .._core import Home, Keeping
-from .._memory import Memory, kept_on_host, offloaded
+from .._memory import Memory, host_queue, kept_on_host, offloaded
 from .._state import StateTracker
 from . import backward
 from .blocks import count_later_alike, find_blocks
@@ -21,9 +21,11 @@ from .copies import WeightCopies
 from .forward import ForwardInterceptor
 from .heads.products import Products
 from .host_budget import HostBudget
+from .host_step import HostStep
 from .iteration import SENDING, BlockCall, BlockChoices, BlockFacts, Iteration
 from .lending import Lender, LendingForward
 from .mover import Mover
+from .narrow import casting_code
 from .passes import Owner, Passes
 from .profiling_store import ProfileRequest, ProfilingStore
 from .remade import RemadeActivations
@@ -77,6 +79,8 @@ class PlanExecutor:
             tracker.reachable_tensors([model]),
         )
         self.sizes = Sizes(self.weights, self.slicer, self.mover, optimizer, memory)
+        self._host_step = HostStep(optimizer, self.weights, self.mover)
+        self._rates: tuple[float, float] | None = None  # of the link, and of the host's step
         self._copies = WeightCopies(self.weights, self.mover)
         self._copies.writes.always_compares = tracker.users_code_takes_pointers
         known_blocks = set(blocks)
@@ -131,9 +135,10 @@ class PlanExecutor:
                 self._installed.callback(casts_patch.hold(self))
             if has_float8 or any(group is not None and group.is_movable for group in groups):
                 table = _torch.tensor_tables(module)[0]
+                # A chunked loss casts the output layer's weight by itself.
+                code = None if module in self.passes.products.layers else casting_code(module)
                 _torch.set_parameter_table(
-                    module,
-                    ParameterTable(table, lender, self.device, layers.get(module)),
+                    module, ParameterTable(table, lender, self.device, layers.get(module), code)
                 )
         if self._optimizer is not None and self.slicer.can_slice:
             self._step_hooks = StepHooks(self._optimizer, self.confirms_slices, self._step)
@@ -163,6 +168,8 @@ class PlanExecutor:
             return
         self.passes.abandon_iteration()
         self.mover.synchronize()
+        host_queue.finish()
+        self._copies.narrow.set_on(False)
         for module in self._patched:
             vars(module).pop(_MARK).retire()
         for module in self.model.modules():
@@ -200,6 +207,8 @@ class PlanExecutor:
 
     def _drop_plan(self) -> None:
         self.plan, self.choices, self._request = None, BlockChoices(), None
+        host_queue.finish()
+        self._copies.narrow.set_on(False)
         self.mover.set_window(0)
         self.expect_micro_batches(False)
 
@@ -253,6 +262,7 @@ class PlanExecutor:
                 home if group.is_movable else Home.device
                 for group, home in zip(groups, plan.homes, strict=True)
             ]
+            self._copies.narrow.set_on(plan.narrows)
             self.weights.settle(homes)
             self.mover.set_window(plan.window_bytes)
             self.mover.tier.release_idle()
@@ -273,7 +283,22 @@ class PlanExecutor:
     def situation(self, room_bytes: int) -> _core.Situation:
         self.room_bytes, trained = room_bytes, self.weights.trained
         stamp = len(trained), sum(parameter.grad is None for parameter in trained)
-        return self.sizes.situation(room_bytes, stamp)
+        situation = self.sizes.situation(room_bytes, stamp)
+        situation.link_bytes_per_second, situation.host_step_bytes_per_second = self._rates or (
+            0,
+            0,
+        )
+        return situation
+
+    def measure_rates(self) -> bool:
+        """Once, for a plan that offloads. Says whether it has now."""
+        if self._rates is not None or not self.mover.has_own_memory:
+            return False
+        was_short = self.mover.was_short
+        self._rates = self.mover.measure_link(), self._host_step.measure_rate()
+        self.mover.was_short = was_short
+        self.mover.tier.release_idle()
+        return True
 
     def expect_micro_batches(self, is_split: bool) -> None:
         self._copies.is_watched = self.tiler.is_split = is_split
@@ -328,7 +353,9 @@ class PlanExecutor:
         )
 
     def _step(self) -> None:
-        self.slicer.step(self.weights, self._prepare_step())
+        on_host = self._host_step.due() if self.plan and self.plan.steps_on_host else {}
+        self.slicer.step(self.weights, self._prepare_step(), skipped=on_host)
+        self._host_step.start(on_host, self._copies.narrow.refresh)
 
     def _prepare_step(self) -> int:
         """Returns the device memory that is free for it."""
@@ -383,7 +410,7 @@ class PlanExecutor:
                 if not (group.is_movable and request.streams_weights):
                     ended.profiler.must_stay(group.index)
             self.profile = Profile(
-                _core.Planner(ended.profiler.finish(dryrun.active())),
+                _core.Planner(ended.profiler.finish()),
                 ended.calls,
                 self._staying_now(),
                 self.room_bytes,

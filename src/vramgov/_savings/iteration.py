@@ -183,6 +183,8 @@ class Iteration:
             self._keeping = Keeping.keep
         if self.profiler:
             self.profiler.begin_call()
+            if is_checkpointed or is_reentrant:
+                self.profiler.is_checkpointed()
 
         self._heads.release()
         earlier, self._earlier = self._earlier, None

@@ -31,11 +31,11 @@ class Lender:
     def is_in_pass(self) -> bool:
         return self._copies.is_serving or _torch.is_abstract_run()
 
-    def substitute(self, weight: Any) -> Any:
+    def substitute(self, weight: Any, cast: torch.dtype | None) -> Any:
         """For a module's table of parameters."""
         copies = self._copies
         if weight not in self._weights.composite:
-            return copies.substitute(weight)
+            return copies.substitute(weight, cast)
         if not copies.is_serving:
             return weight
         if weight in self._lent:

@@ -253,6 +253,11 @@ class SavingsManager:
             piece_samples = self._best_plan(state, demand, aim).piece_samples
             if samples := state.profile_scaler.second_profile(demand, piece_samples):
                 measure(samples)
+            if (split := self._best_plan(state, demand, aim)).might_gain_from_tiles():
+                before = state.profile, state.profile_scaler.copy()
+                is_measured = measure(demand.samples)
+                if not (is_measured and self._best_plan(state, demand, aim).is_faster_than(split)):
+                    state.profile, state.profile_scaler = before
 
     def _measure(
         self,
@@ -318,7 +323,10 @@ class SavingsManager:
 
     def _best_plan(self, state: SavingsState, demand: Demand, aim: Aim) -> _core.SavingsPlan:
         assert state.planner is not None
-        return state.planner.follow(self.situation(state, demand), aim)
+        plan = state.planner.follow(self.situation(state, demand), aim)
+        if plan.lower_bytes and self.prepare().measure_rates():
+            return state.planner.follow(self.situation(state, demand), aim)
+        return plan
 
     def _keeps_weights(self, room_bytes: int, aim: Aim) -> bool:
         sizes = self.prepare().sizes

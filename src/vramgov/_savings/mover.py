@@ -4,17 +4,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
 from .. import _core, _torch, dryrun
-from .._dryrun import host_work
+from .._dryrun import clock, host_work
 from .._memory import host_queue, offloaded
+from .._memory.fetching import before_write
 from . import eviction
 
 Ready = torch.cuda.Event | None  # when a copy has arrived
+_PROBES, _PROBE_BYTES = 4, 2 << 20
 
 
 class Backlog:
@@ -53,6 +55,7 @@ class Mover:
         self.tier = _core.LowerTier.beneath(self.on_gpu)
         self.was_short = False  # of room in it
         self.gradient_room_bytes = 0  # which activations leave for the gradients to come
+        self.narrow_bytes = 0  # of 16-bit copies of weights
         self.backlog = Backlog()
         self._gpu = self._streams[0].device_index if self.on_gpu else -1
         self.set_window(0)
@@ -132,7 +135,7 @@ class Mover:
             return tensor.clone()
 
     def send(self, tensor: Tensor, to: Tensor) -> Ready:
-        host_queue.wait_for(to)
+        before_write(to)
         ready = self._copy(to, tensor, 0, None)
         if ready is not None:
             self._sending.append((tensor, ready))
@@ -176,7 +179,20 @@ class Mover:
         if not self.on_gpu:
             return time.thread_time()  # which other processes do not lengthen
         torch.cuda.synchronize(self.device)
-        return time.perf_counter()
+        return clock.now() if dryrun.active() else time.perf_counter()
+
+    def measure_link(self) -> float:
+        """In bytes a second, or 0 if either side has no room for a probe."""
+        like = torch.empty(_PROBE_BYTES, dtype=torch.uint8, device="meta")
+        if not self.on_gpu or (lower := self.try_lower_like(like)) is None:
+            return 0
+        with _torch.unobserved(), suppress(torch.OutOfMemoryError):
+            probe = lower.to(self.device)
+            began = self.clock()
+            for _ in range(_PROBES):
+                probe.copy_(lower, non_blocking=True)
+            return _PROBES * _PROBE_BYTES / (self.clock() - began)
+        return 0
 
     def _copy(self, to: Tensor, source: Tensor, direction: int, after: Ready) -> Ready:
         with _torch.unobserved(), self._timed(source.nbytes, is_fetch=direction == 1):

@@ -62,7 +62,7 @@ class SavedTensor:
         if self._replacement is not None:
             return self._replacement
         if held and self._source is not None and held.is_stale:
-            return in_host_memory(self._source).detach().to(alias.device)
+            return in_host_memory(self._source).detach().to(alias.device, alias.dtype)
         if self._recompute:
             return self._recompute()
         return alias if held is None else held.tensor(self._layout)

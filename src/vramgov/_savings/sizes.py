@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _compact, _core, _torch
-from .._memory import Memory
+from .._memory import Memory, host_queue
 from .mover import Mover
 from .optimizer_state import parts_in
 from .parts import parts_of
@@ -76,6 +76,7 @@ class Sizes:
 
     def _lower_room_bytes(self, totals: _Totals) -> int:
         room_bytes = self._mover.tier.room_bytes(totals.own_host_bytes) + totals.away_bytes
+        room_bytes += self._mover.narrow_bytes + host_queue.spent_bytes()
         return _core.plannable_bytes(
             room_bytes, totals.gradient_bytes, totals.largest_gradient_bytes
         )

@@ -30,6 +30,7 @@ class ManagedStorage:
         self.position = -1  # in the order of fetching
         self.number = -1  # in a profile
         self.source: Tensor | None = None  # the parameter, if this is a copy of its weights
+        self.dtype: torch.dtype | None = None  # of that copy
         self.whole: Callable[[], Tensor | None] = lambda: None  # the tensor that stands for it
         self.on_fetch: Callable[[], None] | None = None
         self.on_arrival: Callable[[torch.UntypedStorage], object] | None = None
@@ -41,6 +42,7 @@ class ManagedStorage:
         self._device: torch.UntypedStorage | None = None
         self._original: Callable[[], torch.UntypedStorage | None] = lambda: None
         self._lower: Tensor | None = None
+        self._narrow: Tensor | None = None  # is fetched in the source's place
         self._stays = False
         self._sent: Ready = None
         self._fetched: Ready = None
@@ -87,8 +89,10 @@ class ManagedStorage:
         if self._snapshot_of is not None:
             self._stays, self._device = True, storage
 
-    def copy_of(self, parameter: Tensor) -> None:
+    def copy_of(self, parameter: Tensor, narrow: Tensor | None) -> None:
         self.source, self.version = parameter, _torch.version(parameter)
+        self.dtype = parameter.dtype if narrow is None else narrow.dtype
+        self._narrow = None if narrow is None else _torch.bytes_of(_torch.storage_of(narrow))
         self.follow_source()
 
     @property
@@ -195,7 +199,8 @@ class ManagedStorage:
     def _fetch(self) -> tuple[Tensor, Ready]:
         parked, self._parked = self._parked, None  # or making room might send it meanwhile
         try:
-            source = parked.tensor if parked else self._lower
+            source = self._lower if self._narrow is None else self._narrow
+            source = parked.tensor if parked else source
             assert source is not None
             return self._mover.fetch(source, self._sent)
         finally:

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from torch import nn
 
+from .. import dryrun
 from .._core import Home, Keeping, SavingsPlan, format_size
 from .._text import Block, Displayed, Table
 from .executor import PlanExecutor, Profile
@@ -41,6 +42,7 @@ class Plan(Displayed):
     added_seconds: float
     plain_seconds: float
     piece_samples: int | None  # under a governor that splits the batch too
+    is_simulated: bool = False  # its times are the dry-run GPU's
 
     def _blocks(self) -> list[Block]:
         rows = [["saving", "where", "saves", "costs"]]
@@ -59,6 +61,8 @@ class Plan(Displayed):
             f"{format_size(self.peak_bytes)}{pieces}, against {format_size(self.plain_peak_bytes)}"
         )
         total = f"Peak {peaks}, for {self._share(self.added_seconds)} time{lower}."
+        step_seconds = self.plain_seconds + self.added_seconds
+        total += f" The passes take {step_seconds:.3g} s{' (simulated)' * self.is_simulated}."
         if not self.savings:
             return [f"No savings. {total}"]
         return [Table(rows, "<<>>", has_heading=True), total]
@@ -106,6 +110,10 @@ def summarise(executor: PlanExecutor) -> Plan | None:
         )
         for what, found in by_kind.items()
     ]
+    if plan.narrows:
+        savings.append(Saving("send 16-bit copies", ("streamed weights",), 0, 0.0))
+    if plan.steps_on_host:
+        savings.append(Saving("step on the host", ("optimizer",), 0, 0.0))
     if plan.is_sliced:
         savings.append(Saving("step in slices", ("optimizer",), plan.slicing_saved_bytes, 0.0))
     return Plan(
@@ -116,6 +124,7 @@ def summarise(executor: PlanExecutor) -> Plan | None:
         plan.added_seconds,
         plan.plain_seconds,
         plan.piece_samples or None,
+        executor.mover.on_gpu and dryrun.active(),
     )
 
 

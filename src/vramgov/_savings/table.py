@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from types import CodeType
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._memory.fetching import in_host_memory
+from .narrow import autocast_type
 from .parts import CompositeLayer, is_composite, parts_of
 
 Conversion = Callable[[Tensor], Tensor]
@@ -19,7 +21,7 @@ _FLOAT8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.f
 class Substitutes(Protocol):
     @property
     def is_in_pass(self) -> bool: ...
-    def substitute(self, weight: Any) -> Any: ...
+    def substitute(self, weight: Any, cast: torch.dtype | None) -> Any: ...
 
 
 class ParameterTable(dict[str, Any]):
@@ -31,16 +33,19 @@ class ParameterTable(dict[str, Any]):
         substitutes: Substitutes,
         device: torch.device,
         layer: CompositeLayer | None,
+        casting_code: CodeType | None,
     ) -> None:
         super().__init__(table)
         self._substitutes, self._device, self._layer = substitutes, device, layer
+        self._casting_code = casting_code
         self._casts: dict[Tensor, torch.dtype] = {}
         self._narrowed: set[Tensor] = set()
 
     @_torch.not_compiled(recursive=True)
     def __getitem__(self, name: str) -> Any:
         weight = super().__getitem__(name)
-        copy = self._substitutes.substitute(weight)
+        code = self._casting_code if name == "weight" else None
+        copy = self._substitutes.substitute(weight, code and autocast_type(code, self._device))
         if weight in self._casts and self._substitutes.is_in_pass:
             return copy.to(self._casts[weight])
         return copy

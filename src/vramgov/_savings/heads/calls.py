@@ -21,7 +21,6 @@ class _Call(NamedTuple):
     logits_bytes: int
     cast_bytes: int
     tied_bytes: int
-    flops: int
 
 
 class HeadCalls:
@@ -47,6 +46,8 @@ class HeadCalls:
             return None
         head = Head(product, self._copies.on_device)
         head.is_eager, head.on_result = is_eager, on_result
+        if self._profiler:
+            head.clock = self._copies.mover.clock
         logits, weight = Logits.of(head, product), product.weights[0].source
         call = _Call(
             index,
@@ -56,7 +57,6 @@ class HeadCalls:
             logits_bytes=head.elements * head.dtype.itemsize,
             cast_bytes=weight.numel() * head.dtype.itemsize * (weight.dtype != head.dtype),
             tied_bytes=self._copies.tied_bytes(block, weight),
-            flops=2 * head.elements * head.width,
         )
         self._calls.append(call)
         return logits
@@ -99,5 +99,5 @@ def _whole(call: _Call) -> _core.Head:
         call.tied_bytes,
         tally.eager_weight_bytes,
         tally.eager_row_bytes,
-        call.flops,
+        tally.seconds,
     )

@@ -193,7 +193,11 @@ def reduce(
         program = Program(formula, _trained(formula), has_entrances=True)
         tiling = Tiling(_tile_sizes(formula), program.axes, [0] * outputs)
         with program.again():
-            results = run_in_tiles(program, program.take_inputs(), tiling, is_eager)
+            inputs, began = program.take_inputs(), {head: head.clock() for head in heads}
+            results = run_in_tiles(program, inputs, tiling, is_eager)
+            del inputs
+        for head in heads:
+            head.tally.seconds = max(head.tally.seconds, head.clock() - began[head])
     _announce(formula, results)
     _tally(formula, heads, results[0].dtype, may_be_eager, is_cross_entropy)
     shaped = [*map(formula.unflatten, results)]

@@ -70,6 +70,7 @@ class Tally:
     """What the reductions of the logits would have taken without tiles."""
 
     reductions: int = 0
+    seconds: float = 0  # of the longest
     saved_bytes: int = 0  # until the backward pass
     temporary_bytes: int = 0  # the most beside that
     is_widened: bool = False
@@ -91,6 +92,7 @@ class Head:
         self.is_detached = not product.needs_gradient
         self.is_spent = False  # a backward pass has freed its graph
         self._twin: Callable[[], Head | None] = lambda: None
+        self.clock: Callable[[], float] = float  # runs in a profiled step
         self.on_result: Callable[[Tensor], None] = lambda result: None
         #: They stand for the weights in the graph, and take their gradients in float32.
         self.entrances: list[Tensor] = [_Entrance.apply(weight.given) for weight in self.weights]

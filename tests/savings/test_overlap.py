@@ -1,0 +1,261 @@
+"""The optimizer's step on the host, 16-bit copies, and what crosses the bus and when."""
+
+import contextlib
+import copy
+import gc
+import threading
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+
+import vramgov
+from support.offloading import as_on_a_gpu, offloaded_and_plain, train  # noqa: F401
+from support.processes import also_on_card, on_card
+from support.training import DEVICE, assert_match, relative_error
+from vramgov import _memory, dryrun
+from vramgov._memory import host_queue
+from vramgov._savings.host_step import HostStep
+from vramgov._savings.mover import Mover
+
+MIB = 1 << 20
+OPTIMIZERS = {
+    "AdamW": partial(optim.AdamW, lr=1e-2),
+    "Adam": partial(optim.Adam, weight_decay=0.1, amsgrad=True, maximize=True),
+    "fused Adam": lambda weights: optim.Adam(weights, lr=torch.tensor(1e-2), fused=True),
+    "SGD": partial(optim.SGD, lr=0.1, weight_decay=0.1),
+    "Nesterov": partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True),
+    "dampened": partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
+    "Adagrad": partial(optim.Adagrad, lr_decay=0.1, weight_decay=0.1),
+}
+
+
+@pytest.fixture
+def fast_host(as_on_a_gpu, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(HostStep, "measure_rate", lambda _: 1e15)
+
+
+@pytest.fixture
+def slow_queue(monkeypatch):
+    """No queued work starts before something waits for it."""
+    asked, run, finish = threading.Event(), host_queue._run, host_queue._finish_up_to
+
+    def run_when_asked(job, start):
+        job.is_asked = asked
+        while not getattr(job, "is_due", False):
+            asked.wait(0.01)
+        return run(job, start)
+
+    def ask(last):
+        for job in host_queue._jobs:
+            job.is_due = True
+            if job is last:
+                break
+        finish(last)
+
+    monkeypatch.setattr(host_queue, "_run", run_when_asked)
+    monkeypatch.setattr(host_queue, "_finish_up_to", ask)
+    yield
+    host_queue.finish()
+
+
+def savings_of(model):
+    return {saving.what for saving in vramgov.plan_of(model).savings}
+
+
+def train_with_everything(model, optimizer, loss):
+    schedule, seen = optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
+    last = [*model.parameters()][-2]
+    optimizer.register_step_post_hook(lambda *_: seen.append(last.detach().sum()))
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=8.0)
+    for step in range(4):
+        for _ in range(2):
+            scaler.scale(loss(model)).backward()
+        if step == 1:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        if step == 2:
+            last.grad[0, 0] = float("nan")
+        scaler.step(optimizer)
+        scaler.update()
+        schedule.step()
+        optimizer.zero_grad(set_to_none=step != 1)
+    state = [
+        value for entry in optimizer.state_dict()["state"].values() for value in entry.values()
+    ]
+    return [tensor.detach().cpu().clone() for tensor in (*seen, *model.parameters(), *state)]
+
+
+@also_on_card
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_step_on_the_host_matches(name, fast_host, slow_queue):
+    results = []
+    for model, optimizer, loss in offloaded_and_plain(OPTIMIZERS[name]):
+        assert results or ("step on the host" in savings_of(model) and host_queue._jobs)
+        results.append(train_with_everything(model, optimizer, loss))
+    assert_match(
+        *(sorted(tensors, key=lambda it: (it.shape, float(it.sum()))) for tensors in results)
+    )
+    assert not dryrun.active() or dryrun.counters().races == 0
+
+
+@pytest.mark.cpu_only
+def test_without_the_wait_a_pass_reads_old_weights(fast_host, slow_queue, monkeypatch):
+    losses = []
+    for model, _, loss in offloaded_and_plain(OPTIMIZERS["AdamW"]):
+        with monkeypatch.context() as patch, torch.no_grad():
+            patch.setattr(host_queue, "wait_for", lambda _: None)
+            losses.append(loss(model))
+    assert relative_error(losses[:1], losses[1:]) > 1e-3
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name", ["AdamW", "Nesterov", "Adagrad"])
+def test_in_bfloat16_it_is_as_near_to_float64_as_plain_training(name, fast_host):
+    def moves(dtype):
+        torch.manual_seed(0)
+        for model, optimizer, loss in offloaded_and_plain(OPTIMIZERS[name], 256, dtype):
+            for _ in range(3):
+                train(model, optimizer, loss)
+            yield [weight.detach().double() for weight in model.parameters()]
+
+    (ours, plain), (_, exact) = moves(torch.bfloat16), moves(torch.float64)
+    assert relative_error(ours, exact) < 2 * relative_error(plain, exact)
+
+
+class Mixed(nn.Module):
+    """Its parent uses one weight itself, in float32."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv1d(128, 128, 3, padding=1)
+        self.frozen = nn.Linear(128, 256).requires_grad_(False)
+        self.shared = nn.Linear(256, 128)
+
+    def forward(self, x):
+        x = self.convolution(x.mT).mT
+        return self.shared(self.frozen(x).tanh()) + self.shared.weight.sum(1) * 1e-2
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("make_optimizer", [OPTIMIZERS["SGD"], optim.RMSprop])
+def test_16_bit_copies_change_nothing_whatever_writes_to_the_weights(
+    make_optimizer, fast_host, slow_queue
+):
+    first, x = nn.Sequential(*(Mixed() for _ in range(6))), torch.randn(2, 8, 128)
+    results = []
+    for model in first, copy.deepcopy(first):
+        optimizer = make_optimizer([it for it in model.parameters() if it.requires_grad], lr=0)
+        if model is first:
+            vramgov.wrap(model, optimizer, "min")
+        results.append([])
+        for step in range(6):
+            with torch.autocast("cpu", enabled=step != 4):
+                loss = model(x).float().square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            results[-1] += [loss.detach(), model[0].convolution.weight.grad.clone()]
+            optimizer.step()
+            if step == 2:
+                model[0].frozen.weight.data.mul_(2)
+                model[1].convolution.weight.data.neg_()
+        assert model is not first or "send 16-bit copies" in savings_of(model)
+        vramgov.unwrap(model)
+    assert all(map(torch.equal, *results))
+
+
+def layers(count=12, width=2048, dtype=torch.bfloat16):
+    def block():
+        return nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+
+    with torch.device("cuda"):
+        return nn.Sequential(*(block() for _ in range(count))).to(dtype)
+
+
+def budget_of(size_bytes):
+    memory = _memory.attach(torch.device("cuda"))
+    return memory.supply().overhead_bytes + size_bytes
+
+
+def steady_step(step):
+    """What the fourth and fifth add to the counters, on average."""
+    for _ in range(3):
+        step()
+    before = dryrun.counters()
+    step()
+    step()
+    after = dryrun.counters()
+    assert after.races == before.races
+    names = "to_device_bytes", "to_host_bytes", "simulated_seconds"
+    return [(getattr(after, name) - getattr(before, name)) / 2 for name in names]
+
+
+def wrapped_step(model, rows, size_bytes, context=contextlib.nullcontext):
+    gc.collect()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = optim.AdamW(trained)
+    x = torch.ones(rows, 2048, device="cuda", dtype=trained[0].dtype)
+    vramgov.wrap(model, optimizer, size_bytes and budget_of(size_bytes))
+
+    def loss(model):
+        with context():
+            return model(x).mean()
+
+    try:
+        return *steady_step(lambda: train(model, optimizer, loss)), vramgov.plan_of(model)
+    finally:
+        vramgov.unwrap(model)
+
+
+def freeze(model):
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("bias" in name)
+    return model
+
+
+card = on_card(memory="8GiB", link="25GB/s")
+
+
+@card
+def test_trained_weights_cross_the_bus_three_times_and_the_plan_knows_the_time():
+    up_bytes, down_bytes, seconds, plan = wrapped_step(
+        layers(24, dtype=torch.float32), 64, 500 * MIB
+    )
+    assert 0 < down_bytes <= 768 * MIB and up_bytes <= 2 * down_bytes + MIB
+    assert "step on the host" in {saving.what for saving in plan.savings}
+    assert "simulated" in str(plan)
+    assert plan.plain_seconds + plan.added_seconds == pytest.approx(seconds, rel=0.25)
+
+
+@card
+def test_frozen_weights_never_come_down_and_autocast_halves_their_bytes():
+    whole = wrapped_step(freeze(layers(24, dtype=torch.float32)), 64, 400 * MIB)
+    narrow = wrapped_step(
+        freeze(layers(24, dtype=torch.float32)), 64, 400 * MIB, partial(torch.autocast, "cuda")
+    )
+    assert 0 < whole[0] <= 2 * 768 * MIB and 0 < narrow[0] <= 768 * MIB
+    assert max(whole[1], narrow[1]) < 24 * MIB
+
+
+@card
+def test_without_the_overlap_a_step_takes_longer(monkeypatch):
+    def seconds():
+        return wrapped_step(layers(32, dtype=torch.float32), 1024, 1200 * MIB)[2]
+
+    overlapped, submit, send = seconds(), host_queue.submit, Mover._copy
+    with monkeypatch.context() as patch:
+        patch.setattr(host_queue, "submit", lambda *args: (submit(*args), host_queue.finish()))
+        assert seconds() > 1.1 * overlapped
+    monkeypatch.setattr(Mover, "_copy", lambda *args: (send(*args), torch.cuda.synchronize())[0])
+    assert seconds() > 1.1 * overlapped
+
+
+@card
+def test_under_a_governor_a_large_batch_fetches_each_weight_once_a_pass():
+    model, batch = freeze(layers(24, dtype=torch.float32)), torch.ones(64, 64, 2048)
+    optimizer = optim.AdamW([it for it in model.parameters() if it.requires_grad])
+    with vramgov.Governor(model, optimizer, budget=budget_of(330 * MIB)) as governor:
+        pieces = []
+        steady_step(lambda: pieces.append(governor.step(batch, lambda x: model(x).mean()).pieces))
+        assert pieces[-1] == [64]
