@@ -124,6 +124,25 @@ def test_slices_and_strides_leave_the_state_unchanged(monkeypatch, layout):
     assert equal(moments(layout), whole)
 
 
+def test_parameters_that_share_a_slice_get_their_own_updates():
+    sizes = 5000, 4096, 9001, 9001
+    model = nn.ParameterList([torch.zeros(size, device=DEVICE) for size in sizes])
+    optimizer = Adam(model.parameters(), lr=1.0, eps=1.0)
+    make_compact(model, optimizer)
+
+    def means_after_a_step(gradients):
+        for parameter, gradient in zip(model, gradients, strict=True):
+            parameter.data.zero_()
+            parameter.grad = None if gradient is None else torch.full_like(parameter, gradient)
+        optimizer.step()
+        return [float(parameter.detach().float().mean()) for parameter in model]
+
+    assert means_after_a_step([1, None, -3, -3]) == pytest.approx([-0.5, 0, 0.75, 0.75], abs=0.01)
+    assert means_after_a_step([1, 4, -3, -3]) == pytest.approx([-0.5, -0.8, 0.75, 0.75], abs=0.01)
+    model[3].data = model[2].data
+    assert means_after_a_step([1, 4, -3, -3]) == pytest.approx([-0.5, -0.8, 1.5, 1.5], abs=0.01)
+
+
 def test_rounding_keeps_what_is_not_a_number():
     values = torch.tensor([0x7FFF_FFFF, 0x7F80_0000, -0x80_0000], dtype=torch.int32).repeat(50)
     values = values.view(torch.float32)
@@ -366,7 +385,12 @@ def test_a_large_embedding_steps_in_six_bytes_a_parameter_without_waiting():
     after = torch.cuda.memory_allocated()
     assert after < 6.1 * model.weight.numel()
     assert 0 <= after - before - sum(map(state_bytes, model.parameters())) < 2**21
-    assert 0.5 < (torch.cuda.max_memory_allocated() - after) / step_bytes(torch.device("cuda")) <= 1
+    assert (
+        0.5
+        < (torch.cuda.max_memory_allocated() - after)
+        / step_bytes(torch.device("cuda"), model.parameters())
+        <= 1
+    )
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
     undo_compact(model, optimizer)
     optimizer.step()

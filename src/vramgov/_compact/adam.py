@@ -28,10 +28,13 @@ class CompactAdam(Adam):
         scale = getattr(self, "grad_scale", None)
         factor = (-1 if group["maximize"] else 1) / (1 if scale is None else float(scale))
 
-        for parameter in updated:
-            if not is_compact(self.state[parameter]):
-                self.state[parameter] = pack(parameter, self.state[parameter], seed=len(self.state))
-        update({parameter: self.state[parameter] for parameter in updated}, group, factor)
+        states = {parameter: self.state[parameter] for parameter in updated}
+        for seed, (parameter, state) in enumerate(
+            states.items(), len(self.state) - len(states) + 1
+        ):
+            if not is_compact(state):
+                states[parameter] = self.state[parameter] = pack(parameter, state, seed)
+        update(states, group, factor, [it for each in self.param_groups for it in each["params"]])
         return False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

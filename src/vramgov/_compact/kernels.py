@@ -17,7 +17,6 @@ _REMEDY = "Install it with: pip install 'vramgov[compact]'"
 
 @dataclass(frozen=True)
 class Settings:
-    step: int
     lr: float
     beta1: float
     beta2: float
@@ -32,8 +31,8 @@ def check(device: torch.device) -> None:
     try:
         zeros = torch.zeros(BLOCK_ELEMENTS, dtype=torch.float32, device=device)
         codes, scales = zip(encode(zeros, 0), encode(zeros, 1), strict=True)
-        settings = Settings(step=1, lr=0.0, beta1=0.9, beta2=0.9, eps=1.0, decoupled_decay=0.0)
-        step_8_bit(zeros, zeros.clone(), torch.stack(codes), torch.stack(scales), settings)
+        settings = Settings(lr=0.0, beta1=0.9, beta2=0.9, eps=1.0, decoupled_decay=0.0)
+        step_8_bit(zeros, zeros.clone(), torch.stack(codes), torch.stack(scales), 1, settings)
     except Exception as error:
         if is_out_of_memory(error, refused=False):
             raise
@@ -58,41 +57,26 @@ def decode(codes: Tensor, scales: Tensor, moment: int) -> Tensor:
 
 
 def step_8_bit(
-    weights: Tensor, gradient: Tensor, codes: Tensor, scales: Tensor, settings: Settings
+    weights: Tensor, gradient: Tensor, codes: Tensor, scales: Tensor, step: int, settings: Settings
 ) -> None:
-    """`codes` and `scales` have a row for each moment."""
-    tables = _tables(weights.device)
-    _library().optimizer_update_8bit_blockwise(
-        **_arguments(weights, gradient, codes, settings),
-        qmap1=tables[0],
-        qmap2=tables[1],
-        absmax1=scales[0],
-        absmax2=scales[1],
+    """`codes` and `scales` have a row for each moment. It calls the operator, since the checks in
+    the library's function take as long again."""
+    torch.ops.bitsandbytes.optimizer_update_8bit_blockwise.default(
+        *("adam", gradient, weights, *codes.unbind(), settings.beta1, settings.beta2, 0.0, 0.0),
+        *(settings.eps, step, settings.lr, *_tables(weights.device), *scales.unbind()),
+        *(settings.decoupled_decay, 1.0),
     )
 
 
-def step_32_bit(weights: Tensor, gradient: Tensor, moments: Tensor, settings: Settings) -> None:
-    _library().optimizer_update_32bit(**_arguments(weights, gradient, moments, settings))
-
-
-def _arguments(
-    weights: Tensor, gradient: Tensor, moments: Tensor, settings: Settings
-) -> dict[str, Any]:
-    return {
-        "optimizer_name": "adam",
-        "p": weights,
-        "g": gradient,
-        "state1": moments[0],
-        "state2": moments[1],
-        "step": settings.step,
-        "lr": settings.lr,
-        "beta1": settings.beta1,
-        "beta2": settings.beta2,
-        "beta3": 0.0,
-        "alpha": 0.0,
-        "eps": settings.eps,
-        "weight_decay": settings.decoupled_decay,
-    }
+def step_32_bit(
+    weights: Tensor, gradient: Tensor, moments: Tensor, step: int, settings: Settings
+) -> None:
+    _library().optimizer_update_32bit(
+        *("adam", gradient, weights, moments[0], settings.beta1, settings.eps, step, settings.lr),
+        state2=moments[1],
+        beta2=settings.beta2,
+        weight_decay=settings.decoupled_decay,
+    )
 
 
 def _library() -> Any:

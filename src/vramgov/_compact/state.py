@@ -6,29 +6,49 @@ small one has float32 `moments`, and a `remainder` that holds what rounding took
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._core import InvalidInput
 from .._torch import foreach
 from . import kernels
 from .kernels import BLOCK_ELEMENTS
 
 State = dict[str, Any]
+Member = TypeVar("Member", bound=tuple[Any, ...])
 
 # Norms' gains fall below this. They lie near 1, where rounding at random would be noisiest.
 _LARGE_ELEMENTS = 4096
 # A card wants few launches; the CPU wants a slice that stays in its cache.
 _SLICE_ELEMENTS = {"cuda": 1 << 22, "cpu": 1 << 18}
+# So on a card a large model has about this many, whose scratch adds 3% to its memory.
+_SLICES = 48
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def step_bytes(device: torch.device) -> int:
+class _Piece(NamedTuple):
+    """Whole blocks of a large parameter, with a row of codes and of scales for each moment."""
+
+    weights: Tensor
+    gradient: Tensor
+    codes: Tensor
+    scales: Tensor
+    step: int
+
+
+def slice_elements(device: torch.device, parameters: Iterable[Tensor]) -> int:
+    """It does not depend on the free memory, since the random bits depend on it."""
+    trained = (it.numel() for it in parameters if it.requires_grad) if device.type == "cuda" else ()
+    return max(_SLICE_ELEMENTS[device.type], sum(trained) // _SLICES)
+
+
+def step_bytes(device: torch.device, parameters: Iterable[Tensor]) -> int:
     """A step's temporary memory: float32 slices of weights and gradients, and their scratch."""
-    return 2 * (4 * _SLICE_ELEMENTS[device.type] + (1 << 20))
+    return 2 * (4 * slice_elements(device, parameters) + (1 << 20))
 
 
 def state_bytes(parameter: Tensor) -> int:
@@ -92,31 +112,47 @@ def unpack(parameter: Tensor, state: State) -> State:
     return {"step": state["step"], **dict(zip(_MOMENTS, moments, strict=True))}
 
 
-def update(states: dict[Tensor, State], group: dict[str, Any], factor: float) -> None:
+def update(
+    states: dict[Tensor, State], group: dict[str, Any], factor: float, all_parameters: list[Tensor]
+) -> None:
     """One step of Adam for these parameters, on their gradients times `factor`."""
-    small: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-    foreach.add_one([state["step"] for state in states.values()])
-    for parameter, state in states.items():
+    if not states:
+        return
+    counts = [state["step"] for state in states.values()]
+    foreach.add_one(counts)
+    # Calls cost more than their work, so parameters that are alike share them.
+    small: dict[tuple[Any, ...], list[tuple[Tensor, State]]] = defaultdict(list)
+    large: dict[tuple[Any, ...], list[tuple[Tensor, State, int]]] = defaultdict(list)
+    for (parameter, state), step in zip(states.items(), torch.stack(counts).tolist(), strict=True):
         if "moments" in state:
-            small[int(state["step"]), parameter.device, parameter.dtype].append(parameter)
+            small[parameter.device, parameter.dtype, int(step)].append((parameter, state))
         else:
-            _update_large(parameter, state, group, factor)
-    for (_, device, _), alike in small.items():
+            large[parameter.device, parameter.dtype].append((parameter, state, int(step)))
+    for (device, _), members in large.items():
+        _update_large(members, group, factor, slice_elements(device, all_parameters))
+    for (device, _, step), alike in small.items():
         # Updating small parameters together takes up to ten floats an element; a slice takes two.
-        most_elements, elements, batch = _SLICE_ELEMENTS[device.type] // 5, 0, list[Tensor]()
-        for member in alike:
-            batch.append(member)
-            elements += member.numel()
-            if elements + _LARGE_ELEMENTS > most_elements or member is alike[-1]:
-                _update_small(batch, [states[parameter] for parameter in batch], group, factor)
-                elements, batch = 0, []
+        for batch in _batches(alike, _SLICE_ELEMENTS[device.type] // 5):
+            _update_small(batch, group, factor, step)
 
 
-def _settings(state: State, group: dict[str, Any]) -> kernels.Settings:
+def _batches(members: Iterable[Member], most_elements: int) -> Iterator[list[Member]]:
+    """By the size of each one's first item."""
+    batch: list[Member] = []
+    elements = 0
+    for member in members:
+        elements += (size := member[0].numel())
+        if batch and elements > most_elements:
+            yield batch
+            batch, elements = [], size
+        batch.append(member)
+    yield batch
+
+
+def _settings(group: dict[str, Any]) -> kernels.Settings:
     decay = float(group["weight_decay"]) * group["decoupled_weight_decay"]
     beta1, beta2 = map(float, group["betas"])
-    step = int(state["step"])
-    return kernels.Settings(step, float(group["lr"]), beta1, beta2, group["eps"], decay)
+    return kernels.Settings(float(group["lr"]), beta1, beta2, group["eps"], decay)
 
 
 def _adjusted(gradient: Tensor, weights: Tensor, group: dict[str, Any], factor: float) -> Tensor:
@@ -128,43 +164,54 @@ def _adjusted(gradient: Tensor, weights: Tensor, group: dict[str, Any], factor: 
 
 
 def _update_small(
-    parameters: list[Any], states: list[State], group: dict[str, Any], factor: float
+    members: list[tuple[Any, State]], group: dict[str, Any], factor: float, step: int
 ) -> None:
-    """Updates them all in one call, since call overhead dominates for small tensors."""
+    parameters = [parameter for parameter, _ in members]
     sizes = [parameter.numel() for parameter in parameters]
-    remainders, parts = ([state[key] for state in states] for key in ("remainder", "moments"))
-    weights = (
-        torch.cat([parameter.flatten() for parameter in parameters])
-        .float()
-        .add_(torch.cat(remainders))
-    )
-    gradient = torch.cat([parameter.grad.flatten() for parameter in parameters]).float()
+    remainders, parts = ([state[key] for _, state in members] for key in ("remainder", "moments"))
+    weights = _torch.joined(parameters).float().add_(torch.cat(remainders))
+    gradient = _torch.joined([parameter.grad for parameter in parameters]).float()
     moments = torch.cat(parts, 1)
     gradient = _adjusted(gradient, weights, group, factor)
-    kernels.step_32_bit(weights, gradient, moments, _settings(states[0], group))
+    kernels.step_32_bit(weights, gradient, moments, step, _settings(group))
     rounded = weights.to(parameters[0].dtype, copy=True)
-    pairs = zip(parameters, rounded.split(sizes), strict=True)
-    foreach.copy(
-        parameters,
-        [new if parameter.ndim == 1 else new.view_as(parameter) for parameter, new in pairs],
-    )
-    foreach.copy(remainders, weights.sub_(rounded).split(sizes))
-    foreach.copy(parts, moments.split(sizes, 1))
+    foreach.copy(parameters, foreach.views_like(rounded, parameters))
+    torch.split_with_sizes_copy(weights.sub_(rounded), sizes, out=remainders)
+    torch.split_with_sizes_copy(moments, sizes, 1, out=parts)
 
 
-def _update_large(parameter: Any, state: State, group: dict[str, Any], factor: float) -> None:
-    settings = _settings(state, group)
+def _update_large(
+    members: list[tuple[Any, State, int]], group: dict[str, Any], factor: float, most_elements: int
+) -> None:
+    first, first_state, first_step = members[0]
+    pieces = []
+    for parameter, state, step in members:
+        if parameter.numel() <= most_elements:
+            pieces.append(_Piece(parameter, parameter.grad, state["codes"], state["scales"], step))
+        else:
+            cuts = _slices(state, parameter, parameter.grad, most_elements=most_elements)
+            pieces += [
+                _Piece(parts[0], parts[1], codes, scales, step) for parts, codes, scales in cuts
+            ]
+    is_tied = len({piece.weights.data_ptr() for piece in pieces}) < len(pieces)  # through `.data`
+    batches = [*_batches(pieces, 0 if is_tied else most_elements)]
+    sizes = [sum(piece.weights.numel() for piece in batch) for batch in batches]
+    scratch = first.new_empty(2 * max(sizes), dtype=torch.float32)
     # Seeded from the state alone, so that a resumed run, or a replica, rounds the same way.
-    generator = torch.Generator(parameter.device)
-    generator.manual_seed(hash((state["seed"], settings.step)))
-    for (part, part_gradient), codes, scales in _slices(state, parameter, parameter.grad):
-        weights = _flat_copy(part)
-        wide_gradient = _adjusted(_flat_copy(part_gradient), weights, group, factor)
-        kernels.step_8_bit(weights, wide_gradient, codes, scales, settings)
-        if part.dtype == torch.bfloat16:
-            round_at_random(weights, wide_gradient, generator)
-        part.copy_(weights.view_as(part))
-        del weights, wide_gradient  # or they would live beside the next slice's
+    generator = torch.Generator(first.device)
+    generator.manual_seed(hash((first_state["seed"], first_step)))
+    settings = _settings(group)
+    for batch, elements in zip(batches, sizes, strict=True):
+        narrow = [piece.weights for piece in batch] + [piece.gradient for piece in batch]
+        wide, count = foreach.views_like(scratch, narrow), len(batch)
+        foreach.copy(wide, narrow)
+        weights, gradients = scratch[:elements], scratch[elements : 2 * elements]
+        _adjusted(gradients, weights, group, factor)
+        for piece, values, gradient in zip(batch, wide, wide[count:], strict=False):
+            kernels.step_8_bit(values, gradient, piece.codes, piece.scales, piece.step, settings)
+        if first.dtype == torch.bfloat16:
+            round_at_random(weights, gradients, generator)
+        foreach.copy(narrow[:count], wide[:count])
 
 
 def round_at_random(values: Tensor, scratch: Tensor, generator: torch.Generator) -> None:
@@ -175,13 +222,15 @@ def round_at_random(values: Tensor, scratch: Tensor, generator: torch.Generator)
     bits.add_(noise).bitwise_and_(-1 << 16)
 
 
-def _slices(state: State, *tensors: Tensor) -> Iterator[tuple[list[Tensor], Tensor, Tensor]]:
+def _slices(
+    state: State, *tensors: Tensor, most_elements: int = 0
+) -> Iterator[tuple[list[Tensor], Tensor, Tensor]]:
     """Views of whole blocks, in index order, so that the state does not depend on strides."""
     if all(tensor.is_contiguous() for tensor in tensors):
         tensors = tuple(tensor.view(-1) for tensor in tensors)
     row_elements = math.prod(tensors[0].shape[1:])
     least_rows = BLOCK_ELEMENTS // math.gcd(row_elements, BLOCK_ELEMENTS)
-    most_elements = _SLICE_ELEMENTS[state["codes"].device.type]
+    most_elements = most_elements or _SLICE_ELEMENTS[state["codes"].device.type]
     rows = max(most_elements // (row_elements * least_rows), 1) * least_rows
     for row in range(0, len(tensors[0]), rows):
         begin, end = row * row_elements, (row + rows) * row_elements

@@ -94,7 +94,9 @@ def _cast(model: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype]) -> None:
 
 def _cast_inputs(
     dtype: torch.dtype, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if not kwargs and len(args) == 1 and getattr(args[0], "dtype", None) is dtype:
+        return None
     return _cast_input(dtype, args), {
         key: _cast_input(dtype, argument) for key, argument in kwargs.items()
     }

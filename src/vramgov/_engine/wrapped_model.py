@@ -236,7 +236,9 @@ class WrappedModel:
             raise self._refusal(budget, floor_bytes, cause)
 
     def _check_compact_floor(self, budget: Budget) -> None:
-        floor_bytes = self._memory.usage().allocated_bytes + _compact.step_bytes(self.device)
+        floor_bytes = self._memory.usage().allocated_bytes + _compact.step_bytes(
+            self.device, self.model.parameters()
+        )
         for weight in self.model.parameters():
             narrow_bytes = 2 * weight.numel()
             floor_bytes += narrow_bytes - weight.nbytes * (

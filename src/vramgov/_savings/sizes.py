@@ -107,7 +107,9 @@ class Sizes:
         unknown = filter(slicer.is_unknown, trained)
         gradients = [weight.nbytes for weight in movable]
         step_bytes = (
-            _compact.step_bytes(self._device) if self._is_compact else slicer.plain_bytes(trained)
+            _compact.step_bytes(self._device, trained)
+            if self._is_compact
+            else slicer.plain_bytes(trained)
         )
         return _Totals(
             away_bytes,

@@ -21,3 +21,9 @@ def scale_each(tensors: list[Tensor], factor: Tensor | float) -> None:
 
 def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_add_(targets, sources)
+
+
+def views_like(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """One after another from its start, with their shapes."""
+    views: list[Tensor] = torch._C._nn.unflatten_dense_tensors(flat, tensors)
+    return views
