@@ -207,7 +207,9 @@ def _update_large(
         foreach.copy(wide, narrow)
         weights, gradients = scratch[:elements], scratch[elements : 2 * elements]
         _adjusted(gradients, weights, group, factor)
-        for piece, values, gradient in zip(batch, wide, wide[count:], strict=False):
+        # Only the CPU's kernel minds the shape.
+        flat = wide if first.is_cuda else [part.view(-1) for part in wide]
+        for piece, values, gradient in zip(batch, flat, flat[count:], strict=False):
             kernels.step_8_bit(values, gradient, piece.codes, piece.scales, piece.step, settings)
         if first.dtype == torch.bfloat16:
             round_at_random(weights, gradients, generator)
