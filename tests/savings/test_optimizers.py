@@ -1,6 +1,7 @@
 """Optimizers that are not torch's own: weights leave the device unless the step couples them."""
 
 import copy
+import io
 import logging
 
 import pytest
@@ -202,6 +203,25 @@ class Frugal(own.Own):
         print("stepping")
         for parameter in due:
             parameter.sub_(parameter.grad, alpha=0.1)
+
+
+@also_on_card
+@pytest.mark.parametrize("name", ["bitsandbytes 8-bit", "bitsandbytes paged", "torchao 8-bit"])
+def test_saved_state_is_loaded_past_the_device(name):
+    if DEVICE != "cuda":
+        pytest.skip("the CPU is its own host")
+    with wrap(APART[name], count=8, width=1024) as (model, optimizer, *_):
+        train(model, optimizer, 2)
+        torch.save(optimizer.state_dict(), file := io.BytesIO())
+        saved = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)
+        before_bytes = held_bytes()
+        memory().restart_peak()
+        optimizer.load_state_dict(saved)
+        assert memory().usage().peak_bytes < before_bytes + MIB
+        train(model, optimizer, 1)
+        assert is_away(model)
+        assert len(executor_of(model).weights.state.moving_with(model[0][0].weight)) == 4
+    assert "load_state_dict" not in vars(optimizer)
 
 
 def test_an_unknown_need_is_tried():

@@ -6,6 +6,7 @@ from torch.cuda._sanitizer import CUDASanitizerErrors
 from torch.nn.functional import cross_entropy
 
 import vramgov
+from support.optimizers import Own
 from support.processes import (
     on_card,
 )
@@ -16,12 +17,12 @@ from vramgov._savings.mover import Mover
 pytestmark = on_card(env={"TORCH_CUDA_SANITIZER": "1"}, scope="function")
 
 
-def train_with_offloading():
+def train_with_offloading(make_optimizer=adamw):
     # The sanitizer numbers kernels with one counter, which two threads would mix up.
     torch.autograd.set_multithreading_enabled(False)
     model = torch.nn.Sequential(Block(), Block(), torch.nn.Linear(128, 1024)).cuda()
     batch = {"x": torch.rand(256, 128), "y": torch.zeros(256, dtype=torch.long)}
-    optimizer = adamw(model)
+    optimizer = make_optimizer(model)
     for keeping, home in (
         (Keeping.offload, Home.streamed),
         (Keeping.recompute_from_lower, Home.lower),
@@ -34,6 +35,7 @@ def train_with_offloading():
 
 def test_the_sanitizer_sees_no_race(capfd):
     train_with_offloading()
+    train_with_offloading(lambda model: Own(model.parameters()))
     assert "CSAN detected" not in capfd.readouterr().err
 
 

@@ -148,8 +148,7 @@ class PlanExecutor:
         self._installed.callback(_torch.transforms_patch.hold(self))
         if self.mover.has_own_memory:
             self._installed.callback(offloaded.hold_patches(self))
-            for handle in self.weights.follow_loading():
-                self._installed.enter_context(handle)
+            self._installed.enter_context(self.weights.following_loads())
 
     def _intercept(self, module: nn.Module) -> None:
         self._patched.append(module)
@@ -319,7 +318,6 @@ class PlanExecutor:
         return self.slicer.can_slice and is_due
 
     def confirms_slices(self, has_closure: bool, is_early: bool = False) -> bool:
-        self.weights.state.sort_out_loaded(self.weights.group_of, self.device)
         return self.steps_in_slices() and self.slicer.confirm(self.weights, has_closure, is_early)
 
     def least_step_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The tensors that an optimizer keeps for a parameter, and which of them move with it."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from .._batch.tree import tensors_in
+from .._memory.fetching import in_host_memory
 
 # Such as a table of 8-bit codes, which parameters may share.
 _MOST_STAYING_ELEMENTS = 256
@@ -17,7 +19,6 @@ _MOST_STAYING_ELEMENTS = 256
 class OptimizerState:
     def __init__(self, optimizer: Optimizer | None) -> None:
         self._optimizer = optimizer
-        self._groups = optimizer.param_groups if optimizer else None
 
     def of(self, parameter: Tensor) -> dict[str, Any]:
         state = self._optimizer.state.get(parameter) if self._optimizer else None
@@ -33,12 +34,37 @@ class OptimizerState:
     def moving_with(self, parameter: Tensor) -> list[Tensor]:
         return [tensor for tensor in self.tensors_of(parameter) if _moves(tensor, parameter)]
 
-    def sort_out_loaded(self, parameters: Container[Tensor], device: torch.device) -> None:
-        """`load_state_dict` puts all of an offloaded parameter's state in host memory. Not every
-        one runs its hooks, but each makes a new list of groups."""
-        if self._optimizer and self._optimizer.param_groups is not self._groups:
-            self.bring_the_rest(parameters, device)
-            self._groups = self._optimizer.param_groups
+    @contextmanager
+    def around_loading(
+        self, before: Callable[[], None], after: Callable[[], None]
+    ) -> Iterator[None]:
+        """Of each `load_state_dict`. That of another class than torch's may run no hooks."""
+        if (optimizer := self._optimizer) is None:
+            yield
+            return
+        if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+            with (
+                optimizer.register_load_state_dict_pre_hook(lambda *_: before()),
+                optimizer.register_load_state_dict_post_hook(lambda _: after(), prepend=True),
+            ):
+                yield
+            return
+
+        def replace(load: Callable[..., Any]) -> Callable[..., Any]:
+            def load_state_dict(*args: Any, **kwargs: Any) -> Any:
+                before()
+                try:
+                    result = load(*args, **kwargs)
+                    for tensor in parts_in([*optimizer.state.values()]):
+                        vars(tensor).pop("is_paged", None)  # a copy of paged state is not paged
+                    return result
+                finally:
+                    after()
+
+            return load_state_dict
+
+        with _torch.Patch(optimizer, "load_state_dict", replace).applied():
+            yield
 
     def bring_the_rest(self, parameters: Container[Tensor], device: torch.device) -> None:
         """What does not move with its parameter belongs on the device, or with the counts."""
@@ -49,9 +75,11 @@ class OptimizerState:
                 count = None if counts_on_device else state.get("step")
                 for tensor in self.tensors_of(parameter):
                     if not (
-                        tensor is count or tensor.device == device or _moves(tensor, parameter)
+                        tensor is count
+                        or _torch.true_device(tensor) == device
+                        or _moves(tensor, parameter)
                     ):
-                        _torch.set_data(tensor, tensor.to(device))
+                        _torch.set_data(tensor, in_host_memory(tensor).to(device))
                 for wrapper in filter(_torch.is_wrapper, tensors_in(state)):
                     _torch.set_wrapper_device(wrapper, device)
 

@@ -7,13 +7,13 @@ During a forward pass, a module's attribute gives a copy on the device instead.
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from .. import _signals, _torch
 from .._core import Home, InvalidInput, trim_malloc
@@ -61,7 +61,7 @@ class Weights:
     ) -> None:
         """`reachable` are the tensors that the model's code can find."""
         self._mover = mover
-        self._optimizer, self.state = optimizer, OptimizerState(optimizer)
+        self.state = OptimizerState(optimizer)
         self.moves = self._reunited_at = 0
         self.groups = [WeightGroup(0, None)]
         self.group_of: dict[Tensor, WeightGroup] = {}
@@ -271,19 +271,18 @@ class Weights:
         mover = self._mover
         return _torch.is_offloaded(tensor) if mover.has_own_memory else mover.is_lower(tensor)
 
-    def follow_loading(self) -> list[RemovableHandle]:
+    def following_loads(self) -> AbstractContextManager[None]:
         """An optimizer loads its state to the device that each parameter reports."""
 
-        def before(*_: object) -> None:
+        def before() -> None:
             for weight in filter(self.is_away, self.group_of):
                 offloaded.report_truly(weight)
 
-        if (optimizer := self._optimizer) is None:
-            return []
-        return [
-            optimizer.register_load_state_dict_pre_hook(before),
-            optimizer.register_load_state_dict_post_hook(lambda _: self.repair(), prepend=True),
-        ]
+        def after() -> None:
+            self.repair()
+            self.state.bring_the_rest(self.group_of, self._mover.device)
+
+        return self.state.around_loading(before, after)
 
     def _moving(self, parameter: Tensor) -> list[Tensor]:
         """It, its gradient, and the optimizer's state for it."""
