@@ -29,6 +29,7 @@ void bind_profiler(nb::module_& module) {
       .def("can_remake_input", &Profiler::can_remake_input)
       .def("tiled", &Profiler::tiled)
       .def("is_checkpointed", &Profiler::is_checkpointed)
+      .def("looks_up", &Profiler::looks_up)
       .def("can_narrow", &Profiler::can_narrow)
       .def("chunked", &Profiler::chunked)
       .def("retains_graph", &Profiler::retains_graph)

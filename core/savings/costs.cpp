@@ -253,6 +253,11 @@ void Costs::add_home(int index) {
     const double up_bytes = 1.0 * pieces_ * (home == Home::kLower ? 0 : again);
     CallWork work{copies(1.0 * pieces_ * weights, 0, group.largest_bytes),
                   copies(up_bytes, 1.0 * pieces_ * gradients, group.largest_bytes)};
+    if (group.lookup_call == group.call && pieces_ == 1) {
+      const double rows_bytes = std::min<double>(group.rows_bytes * scale_, weights);
+      work = {copies(rows_bytes, 0, kUnlimited),
+              copies(0, gradients > 0 ? rows_bytes : 0, kUnlimited)};
+    }
     work.step_read_bytes = gradients + stepped;
     work.step_written_bytes = stepped;
     add_option(static_cast<int>(home),

@@ -12,7 +12,6 @@ constexpr double kTilesShare = 1.0 / 3;  // of a step: one more forward pass
 constexpr int kMostCorrections = 3;
 constexpr Bytes kRoundingBytes = 40 * kMiB;
 constexpr Bytes kMostPinnedBytes = 400 * kMiB;
-constexpr Bytes kUsualWindow = 256 * kMiB;
 constexpr Bytes kLargestWindow = kGiB;
 constexpr Bytes kLeastSlice = 256 * kKiB;
 constexpr Bytes kMostSlice = 32 * kMiB;
@@ -20,6 +19,13 @@ constexpr Bytes kMostSlice = 32 * kMiB;
 int most_pieces(const Situation& situation) {
   return situation.fewest_samples > 0 ? std::max(situation.samples / situation.fewest_samples, 1)
                                       : 1;
+}
+
+// Micro-batches must repeat their operators, so nothing is fetched ahead for them.
+std::vector<Bytes> windows_for(const Situation& situation, int pieces) {
+  if (!situation.on_gpu || pieces > 1) return {0};
+  const Bytes most_bytes = std::min(situation.room_bytes / 12, kLargestWindow);
+  return {0, most_bytes / 4, most_bytes / 2, most_bytes};
 }
 
 // Margins are shares of this, so that a plan does not depend on unrelated tensors.
@@ -49,18 +55,17 @@ std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_by
   for (int pieces = 1;; pieces = std::min(2 * pieces, most)) {
     // A window is of no use to a plan that moves nothing, and may not fit.
     Bytes tried_bytes = -1;
-    for (const Bytes window_bytes : {Bytes{0}, kUsualWindow, kLargestWindow}) {
-      Costs costs(profile_, situation, pieces, std::min(window_bytes, situation.room_bytes / 16));
-      if (std::exchange(tried_bytes, costs.window_bytes()) == costs.window_bytes()) break;
+    for (const Bytes most_bytes : windows_for(situation, pieces)) {
+      Costs costs(profile_, situation, pieces, most_bytes);
+      if (std::exchange(tried_bytes, costs.window_bytes()) == costs.window_bytes()) continue;
       if (best && costs.piece_seconds() >= best->added_seconds) return best;
       costs.set_budget(budget_bytes);
       const std::optional<Choices> choices = solve(costs.problem());
       if (!choices) break;
-      Plan plan = costs.plan_for(window_bytes > 0 ? costs.spread(*choices) : *choices);
+      Plan plan = costs.plan_for(most_bytes > 0 ? costs.spread(*choices) : *choices);
       const bool saves_nothing = plan.saves_nothing;
       if (!best || plan.added_seconds < best->added_seconds) best = std::move(plan);
       if (saves_nothing) return best;
-      if (!situation.on_gpu || pieces > 1) break;  // micro-batches must repeat their operators
     }
     if (pieces == most) return best;
   }

@@ -65,6 +65,9 @@ struct Group {
   int call = 0;             // the last one that uses it
   Bytes unsaved_bytes = 0;  // of weights that the backward pass does not need, as an embedding's
   Bytes largest_bytes = 0;
+  // If an embedding's call is the last to use it, only so many bytes of rows cross the link.
+  int lookup_call = -1;
+  Bytes rows_bytes = 0;
   Bytes narrow_bytes = 0;  // of 16-bit copies that would serve in place of twice as many
 
   Bytes bytes() const { return weight_bytes + gradient_bytes + state_bytes; }

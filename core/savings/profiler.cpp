@@ -248,6 +248,11 @@ void Profiler::tiled(Bytes saved_bytes) { profile_.calls.back().tiled_bytes = sa
 
 void Profiler::is_checkpointed() { profile_.calls.back().is_checkpointed = true; }
 
+void Profiler::looks_up(int group, Bytes rows_bytes) {
+  profile_.groups.at(group).lookup_call = std::ssize(profile_.calls) - 1;
+  profile_.groups[group].rows_bytes += rows_bytes;
+}
+
 void Profiler::can_narrow(int group, Bytes narrow_bytes) {
   profile_.groups.at(group).narrow_bytes += narrow_bytes;
 }

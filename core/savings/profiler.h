@@ -31,6 +31,7 @@ class Profiler {
   // Selective recomputation allows only one backward pass.
   void retains_graph();
   void must_stay(int group);
+  void looks_up(int group, Bytes rows_bytes);
   void can_narrow(int group, Bytes narrow_bytes);
   void end_forward();
   void begin_backward(int call);

@@ -16,6 +16,7 @@ from support.processes import also_on_card, on_card
 from support.training import DEVICE, assert_match, relative_error
 from vramgov import _memory, dryrun
 from vramgov._memory import host_queue
+from vramgov._savings.delivery import _Delivery
 from vramgov._savings.host_step import HostStep
 from vramgov._savings.mover import Mover
 
@@ -259,3 +260,52 @@ def test_under_a_governor_a_large_batch_fetches_each_weight_once_a_pass():
         pieces = []
         steady_step(lambda: pieces.append(governor.step(batch, lambda x: model(x).mean()).pieces))
         assert pieces[-1] == [64]
+
+
+class Words(nn.Module):
+    def __init__(self, is_tied, vocabulary=600, width=32, **options):
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, width, **options)
+        self.layers = nn.Sequential(
+            *(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in "12")
+        )
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        if is_tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        hidden = self.layers(self.embedding(tokens) + self.embedding(tokens.flip(0).int()))
+        return nn.functional.cross_entropy(self.head(hidden), tokens)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 7, "scale_grad_by_freq": True}])
+def test_an_embedding_that_sends_rows_learns_the_same(is_tied, options, fast_host, monkeypatch):
+    first, results, sent, send = Words(is_tied, **options).double(), [], [], _Delivery.send_rows
+    monkeypatch.setattr(_Delivery, "send_rows", lambda *args: sent.append(send(*args)))
+    batches = [torch.randint(5 + 9 * step, (40,)) for step in range(4)]
+    for model in first, copy.deepcopy(first):
+        optimizer = optim.SGD(model.parameters(), lr=0.5)
+        if model is first:
+            vramgov.wrap(model, optimizer, "min")
+        for tokens in batches:
+            model(tokens).backward()
+            train(model, optimizer, lambda model, tokens=tokens: model(tokens + 300))
+        (gradient,) = torch.autograd.grad(model(tokens), model.embedding.weight, create_graph=True)
+        gradient.square().sum().backward()
+        results.append([*model.parameters(), gradient, model.embedding.weight.grad])
+        vramgov.unwrap(model)
+    assert len(sent) >= 12
+    assert_match(*results)
+
+
+@card
+def test_a_tied_embedding_crosses_the_bus_three_times_too():
+    gc.collect()
+    model, tokens = Words(True, 1 << 16, 512).cuda(), torch.arange(512, device="cuda")
+    optimizer = optim.AdamW(model.parameters())
+    vramgov.wrap(model, optimizer, "min")
+    up_bytes, down_bytes, _ = steady_step(lambda: train(model, optimizer, lambda it: it(tokens)))
+    vramgov.unwrap(model)
+    assert down_bytes >= 128 * MIB and up_bytes + down_bytes < 3.2 * 128 * MIB

@@ -88,6 +88,16 @@ class WeightCopies:
                 self.drop()
         return copy
 
+    def may_fetch_rows(self, parameter: Tensor) -> bool:
+        return self.is_serving and not self.is_watched and parameter not in self._current
+
+    def rows_on_device(
+        self, parameter: Tensor, rows: Tensor, fetch: Callable[[], Tensor]
+    ) -> Tensor:
+        if parameter.requires_grad and torch.is_grad_enabled():
+            return self._route(parameter).attach(fetch, None, rows)
+        return fetch()
+
     def is_away(self, parameter: Tensor) -> bool:
         return self._weights.is_away(parameter)
 
@@ -193,13 +203,16 @@ class WeightCopies:
             return copy
 
         if parameter.requires_grad and torch.is_grad_enabled():
-            if parameter not in self.routes:
-                self.routes[parameter] = GradientRoute(parameter, self.mover)
-            return self.routes[parameter].attach(fetch, held.on_gradient)
+            return self._route(parameter).attach(fetch, held.on_gradient)
         if not torch.is_inference_mode_enabled():
             return fetch()
         with torch.inference_mode(False), torch.no_grad():  # or no version would show a write
             return fetch()
+
+    def _route(self, parameter: Tensor) -> GradientRoute:
+        if parameter not in self.routes:
+            self.routes[parameter] = GradientRoute(parameter, self.mover)
+        return self.routes[parameter]
 
     def _forget(self, parameter: Tensor) -> None:
         """The next use fetches it anew."""

@@ -26,10 +26,15 @@ class GradientRoute:
         self._delivery = _Delivery(parameter, mover)
         self._entrance = _Deliver.apply(parameter, self._delivery)
 
-    def attach(self, fetch: Callable[[], Tensor], on_gradient: Callable[[], None] | None) -> Tensor:
-        """What `fetch` returns, with a gradient that takes this route."""
+    def attach(
+        self,
+        fetch: Callable[[], Tensor],
+        on_gradient: Callable[[], None] | None,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        """`fetch` gives the weight, or those `rows`. Their gradient takes this route."""
         self._delivery.copies += not _torch.in_backward()
-        copy: Tensor = _Fetch.apply(self._entrance, fetch, self._delivery, on_gradient)
+        copy: Tensor = _Fetch.apply(self._entrance, fetch, self._delivery, on_gradient, [rows])
         return copy
 
 
@@ -53,12 +58,22 @@ class _Delivery:
             self._sent[backward_pass] = lower, self._mover.send(gradient, lower)
         return None
 
+    def send_rows(self, rows: Tensor, gradient: Tensor) -> None:
+        values = gradient.cpu()  # which waits for the last users of a new buffer
+        lower, sent = self._sent.get(backward_pass := _torch.backward_pass_id(), (None, None))
+        if sent is not None:
+            sent.synchronize()
+        with _torch.unobserved():
+            lower = self._new_buffer().zero_() if lower is None else lower
+            self._sent[backward_pass] = lower.index_add_(0, rows, values), sent
+
     def receive(self, carried: Tensor | None, accumulator: Any) -> Tensor | None:
         parameter, device = self.parameter, _torch.true_device(self.parameter)
         total, ready = self._sent.pop(_torch.backward_pass_id(), (None, None))
         if ready is not None:
             with clock.beside(0) if dryrun.active() else nullcontext():  # the GPU's thread goes on
                 ready.synchronize()
+        if total is not None:
             self._mover.backlog.add(-self._backlog_bytes)
         if parameter.grad is not None:  # to which autograd is about to add
             host_queue.wait_for(parameter.grad)
@@ -127,10 +142,18 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        delivery, on_gradient = context.parts
+        delivery, on_gradient, (rows,) = context.parts
+        parameter, carried = delivery.parameter, None
         if gradient.requires_grad or gradient.layout is not torch.strided:
-            return gradient.to(context.device), None, None, None
-        carried = delivery.send(gradient.to(delivery.parameter.dtype))
-        if on_gradient:
-            on_gradient()
-        return carried, None, None, None
+            carried = gradient.to(context.device)
+        elif rows is None:
+            carried = delivery.send(gradient.to(parameter.dtype))
+            if on_gradient:
+                on_gradient()
+        elif _torch.is_offloaded(parameter):
+            delivery.send_rows(rows, gradient)
+        else:
+            carried = gradient.to(context.device)
+        if rows is not None and carried is not None:
+            carried = carried.new_zeros(parameter.shape).index_add(0, rows, carried)
+        return carried, None, None, None, None

@@ -24,6 +24,7 @@ from .host_budget import HostBudget
 from .host_step import HostStep
 from .iteration import SENDING, BlockCall, BlockChoices, BlockFacts, Iteration
 from .lending import Lender, LendingForward
+from .lookups import LookupForward, is_embedding
 from .mover import Mover
 from .narrow import casting_code
 from .passes import Owner, Passes
@@ -125,6 +126,9 @@ class PlanExecutor:
             layer.module.forward = lending = LendingForward(lender, layer)
             self._installed.callback(lending.retire)
         blocks = self.passes.blocks
+        for block in filter(is_embedding, blocks if self.mover.has_own_memory else ()):
+            block.forward = lookup = LookupForward(block, self.weights, self._copies)
+            self._installed.callback(lookup.retire)
         inner = {module for block in blocks for module in block.modules() if module is not block}
         for module in self.model.modules():
             if module in blocks or module not in inner or module in self.tiler.parts:

@@ -84,7 +84,8 @@ class ProfiledCalls:
         with call.before.guard(lambda _: None) if has_parts else nullcontext():
             outputs = call.run(*call.inputs)
         self._queue.flush()
-        self._profiler.end_call(self._mover.clock() - began - call.before.guard_seconds)
+        guard_seconds = 0 if self._mover.on_gpu else call.before.guard_seconds  # a GPU goes on
+        self._profiler.end_call(self._mover.clock() - began - guard_seconds)
         self._profiler.tiled(self._tiler.saved_bytes)
         packed, self.packed = self.packed, []
         self._copies.collect_writes()
