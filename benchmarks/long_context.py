@@ -12,10 +12,9 @@ import torch
 import transformers
 from host_memory import qlora_llama
 from torch import Tensor, nn
-from torch.utils.flop_counter import flop_registry
 
 import vramgov
-from vramgov import _core, _memory, _torch, dryrun
+from vramgov import _core, _memory, dryrun
 from vramgov._core import format_size
 
 Job = tuple[nn.Module, Callable[[], Tensor]]  # a model, and what computes its loss
@@ -112,24 +111,8 @@ CASES = {
 }
 
 
-class Arithmetic:
-    """Of the products, convolutions and attention that run while its mode is active."""
-
-    def __init__(self) -> None:
-        self.flops = 0
-        self.mode = _torch.BottomMode(self._dispatch)
-
-    def _dispatch(self, schema: _torch.Schema, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = schema.op(*args, **kwargs)
-        if formula := flop_registry.get(schema.op.overloadpacket):  # type: ignore[attr-defined]
-            self.flops += formula(*args, **kwargs, out_val=result)
-        elif schema.name.startswith("bitsandbytes::gem"):
-            self.flops += 2 * result.numel() * args[0].shape[-1]
-        return result
-
-
 def measure(job: Case, is_plain: bool) -> dict[str, Any]:
-    """The peaks are of all steps, the profiled one included. The arithmetic is the last one's."""
+    """The peaks are of all steps, the profiled one included. The times are the last one's."""
     model, loss_of = job.build()
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
     model.train()
@@ -137,7 +120,7 @@ def measure(job: Case, is_plain: bool) -> dict[str, Any]:
         model.cuda()
     else:
         vramgov.wrap(model, optimizer, job.card, host_budget=job.host_budget, device="cuda")
-    memory, arithmetic = _memory.attach(torch.device("cuda", 0)), Arithmetic()
+    memory = _memory.attach(torch.device("cuda", 0))
     held_bytes = spilled_bytes = 0
 
     def note_memory(*_: object) -> None:
@@ -145,21 +128,21 @@ def measure(job: Case, is_plain: bool) -> dict[str, Any]:
         held_bytes = max(held_bytes, torch.cuda.max_memory_reserved())
         spilled_bytes = max(spilled_bytes, memory.usage().peak_spilled_bytes)
 
-    for is_last in [True] if is_plain else [False, False, True]:
+    for _ in range(1 if is_plain else 3):
         optimizer.zero_grad()
-        arithmetic.mode.set_active(is_last)
+        before = dryrun.counters()
         with torch.autocast("cuda", torch.bfloat16):
             loss = loss_of()
         loss.register_hook(note_memory)
         loss.backward()
-        arithmetic.mode.set_active(False)
         optimizer.step()
         note_memory()
     return {
         "held": held_bytes + memory.supply().overhead_bytes,
         "spilled": spilled_bytes,
         "host": _core.lower_tier_usage().peak_host_bytes,
-        "flops": arithmetic.flops,
+        "kernels": dryrun.counters().kernel_seconds - before.kernel_seconds,
+        "seconds": dryrun.counters().simulated_seconds - before.simulated_seconds,
         "plan": str(None if is_plain else vramgov.plan_of(model)),
     }
 
@@ -171,13 +154,13 @@ def on_card(name: str, memory: str, *flags: str) -> Any:
 
 
 def main(device: str) -> None:
-    print("| Job | Card | Host budget | Plain peak | Peak | Spilled | Host | Arithmetic |")
-    print("|---|---|---|---|---|---|---|---|", flush=True)
+    print("| Job | Card | Host budget | Plain peak | Peak | Spilled | Host | Kernels | Step |")
+    print("|---|---|---|---|---|---|---|---|---|", flush=True)
     for name, job in CASES.items():
         plain, ours = on_card(name, "4TiB", "plain"), on_card(name, job.card)
         sizes = map(format_size, (plain["held"], ours["held"], ours["spilled"], ours["host"]))
-        work = f"{ours['flops'] / plain['flops']:.2f}x"
-        print(f"| {' | '.join((name, job.card, job.host_budget, *sizes, work))} |", flush=True)
+        work = (f"{ours[key] / plain[key]:.2f}x" for key in ("kernels", "seconds"))
+        print(f"| {' | '.join((name, job.card, job.host_budget, *sizes, *work))} |", flush=True)
 
 
 if __name__ == "__main__":
