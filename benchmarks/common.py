@@ -13,26 +13,6 @@ from torch import Tensor, nn
 
 Batch = dict[str, Tensor]
 
-QWEN = {  # 2.5
-    name: {
-        "model_type": "qwen2",
-        "architectures": ["Qwen2ForCausalLM"],
-        "hidden_size": width,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": groups,
-        "vocab_size": vocabulary,
-        "tie_word_embeddings": name != "7B",
-    }
-    for name, width, inner, layers, heads, groups, vocabulary in [
-        ("0.5B", 896, 4864, 24, 14, 2, 151936),
-        ("1.5B", 1536, 8960, 28, 12, 2, 151936),
-        ("3B", 2048, 11008, 36, 16, 2, 151936),
-        ("7B", 3584, 18944, 28, 28, 4, 152064),
-    ]
-}
-
 
 def hollow_model(config: dict[str, Any], dtype: torch.dtype, **changes: Any) -> Any:
     """For the dry-run GPU: on the host, with weights that nothing writes, so they take no RAM."""

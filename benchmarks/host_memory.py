@@ -41,14 +41,21 @@ def qlora() -> ModelAndBatch:
 def qlora_llama(device: str, **sizes: int) -> Any:
     """Llama 3's 8B unless `sizes` say otherwise, in NF4 with rank 32 on all linear layers."""
     import peft
-    from bitsandbytes.functional import quantize_4bit
-    from bitsandbytes.nn import Linear4bit, Params4bit
 
     config = transformers.LlamaConfig(
         vocab_size=128256, num_key_value_heads=8, **{"intermediate_size": 14336} | sizes
     )
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config).bfloat16()
+    adapters = peft.LoraConfig(r=32, target_modules="all-linear")
+    return peft.get_peft_model(in_nf4(model, device), adapters)
+
+
+def in_nf4(model: Any, device: str) -> Any:
+    """Gives a model on the meta device its memory, with the blocks' linear layers in 4 bits."""
+    from bitsandbytes.functional import quantize_4bit
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
     for parent in [*model.model.modules()]:
         for name, layer in parent.named_children():
             if type(layer) is nn.Linear:
@@ -62,8 +69,7 @@ def qlora_llama(device: str, **sizes: int) -> Any:
         if not isinstance(module, Linear4bit):
             module.to_empty(device=device, recurse=False)
     model.is_loaded_in_4bit = True
-    adapters = peft.LoraConfig(r=32, target_modules="all-linear")
-    return peft.get_peft_model(model, adapters)
+    return model
 
 
 CASES = {

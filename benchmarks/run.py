@@ -18,6 +18,7 @@ NAMES = (
     "savings",
     "host_memory",
     "long_context",
+    "step_times",
     "offloading",
     "coupled_loss",
     "compact",

@@ -75,6 +75,7 @@ def test_a_budget_shows_the_plan_and_bench_measures_it(cli):
     job = "estimate.models:mlp(1024, 8)", "-b", 16384
     _, out, _ = cli("estimate", *job, "--budget", "1GiB", "--no-search")
     assert "With vramgov.wrap it peaks at" in out and "saves" in out
+    assert "(simulated, at the peak rates of an RTX 4090)" in out and " s (simulated):" in out
     status, out, _ = cli("bench", *job, "-g", "t4", "--json")
     (found,) = json.loads(out)
     plain, ours = (found[side]["peak_allocated_bytes"] for side in ("plain", "wrapped"))
@@ -84,6 +85,9 @@ def test_a_budget_shows_the_plan_and_bench_measures_it(cli):
         None,
     )
     assert ours < 0.6 * plain
+    products_seconds = 6 * 8 * 1024**2 * 16384 / 8.1e12  # at a T4's rate in float32
+    plain, ours = (found[side]["simulated_step_seconds"] for side in ("plain", "wrapped"))
+    assert 0.9 * products_seconds < plain < 1.3 * products_seconds < ours
 
 
 def test_a_live_module_is_left_as_it_is():

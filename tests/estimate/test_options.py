@@ -105,6 +105,7 @@ def test_accumulation_holds_the_gradients_through_a_forward_pass(estimate):
         many["at_peak"]["gradients_bytes"] == 4 * WEIGHTS > 2 * single["at_peak"]["gradients_bytes"]
     )
     assert many["peak_allocated_bytes"] > single["peak_allocated_bytes"] + 2 * WEIGHTS
+    assert 50 < many["simulated_step_seconds"] / single["simulated_step_seconds"] < 66
 
 
 def test_padding_takes_a_mask(estimate):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._core import InvalidInput
+from ..dryrun import parse_link
 from ..policy import read_budget, read_size
 from .request import EstimateRequest, read_shape, settings_of, whole_number
 from .result import Estimate, allowance_fields, gpu_fields
@@ -40,6 +41,7 @@ def estimate(
     command: Sequence[str | os.PathLike[str]] | None = None,
     params: int | float | str | None = None,
     gpu: str | int | None = None,
+    link: str | float | None = None,
     batch_size: int | str | None = None,
     seq_len: int | str | None = None,
     input_shape: Sequence[int] | str | None = None,
@@ -98,6 +100,8 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
     request = EstimateRequest("script", "", settings_of(_job(asked)), search=bool(asked.search))
     if asked.gpu is not None:
         request.gpu = f"{asked.gpu} B" if _is_bytes(asked.gpu) else str(asked.gpu)
+    if asked.link is not None:
+        request.link_bytes_per_second = parse_link(asked.link)
     card = request.card()
 
     if asked.params is not None:
@@ -119,7 +123,8 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
     if asked.inputs is not None:
         _refuse(given & {"seq_len", "input_shape", "padded"}, "a model with its own inputs")
     request.is_bench = is_bench
-    request.on_real_gpu = is_bench and card is None and bool(_core.choose_devices(None).cards)
+    is_simulated = not is_bench or card is not None or asked.link is not None
+    request.on_real_gpu = not is_simulated and bool(_core.choose_devices(None).cards)
     _describe_model(request, asked)
     return estimate_model(request, *limits), request
 

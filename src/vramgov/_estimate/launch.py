@@ -73,14 +73,17 @@ def launch(
     network: bool = False,
 ) -> ChildResult:
     gpu = request.card()
-    capability = (8, 6) if gpu is None else (gpu.major, gpu.minor)
     # A budget covers the context too.
     context_bytes = _core.context_bytes(gpu) if (gpu and room_bytes) or request.budget else 0
     with (
         _unwinding_on_signals(),
         # The child follows values in its own way.
         Card(
-            room_bytes or _ROOMY_BYTES, capability=capability, context=context_bytes, values=False
+            room_bytes or _ROOMY_BYTES,
+            like=request.gpu,
+            link=request.link_bytes_per_second,
+            context=context_bytes,
+            values=False,
         ) as card,
         tempfile.TemporaryFile() as output,
     ):

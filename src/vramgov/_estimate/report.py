@@ -105,6 +105,10 @@ def _figures(result: Fields) -> Iterator[Block]:
     if result["outputs_kept"]:
         rows.insert(0, ["outputs", "dropped", "kept", "(alive into the next step)"])
     yield Table(rows, "<" + ">" * len(loops) + "<")
+    if seconds := result["simulated_step_seconds"]:
+        gpu = result["gpu"]
+        card = f"the {gpu['name']}" if gpu and gpu["generation"] else "an RTX 4090"
+        yield f"A step takes {seconds:.3g} s (simulated, at the peak rates of {card})."
 
 
 def _layers(result: Fields) -> Iterator[Block]:
@@ -134,7 +138,8 @@ def _notes(result: Fields) -> Iterator[Block]:
 def _wrapped(result: Fields) -> Iterator[Block]:
     if (wrapped := result["wrapped"]) and wrapped["fits"]:
         peak = format_size(wrapped["peak_allocated_bytes"])
-        yield f"With vramgov.wrap it peaks at {peak} allocated:"
+        step = f"{wrapped['simulated_step_seconds']:.3g} s (simulated)"
+        yield f"With vramgov.wrap it peaks at {peak} allocated, and a step takes {step}:"
         yield wrapped["plan"]["table"]
     elif wrapped:
         yield f"With vramgov.wrap: {wrapped['cause']}"

@@ -32,6 +32,7 @@ class EstimateRequest:
     name: str
     settings: dict[str, Any]  # the fields of a JobOptions
     gpu: str | None = None
+    link_bytes_per_second: float | None = None
     seq_len: int | None = None
     input_shape: tuple[int, ...] | None = None
     new_tokens: int = 0

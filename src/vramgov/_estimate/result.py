@@ -23,6 +23,7 @@ class Estimate(Displayed):
     total_bytes: int
     smallest_bytes: int | None = None
     outputs_kept: dict[str, Any] | None = None
+    simulated_step_seconds: float | None = None
     peak_phase: str | None = None
     at_peak: dict[str, int]
     at_most: dict[str, int] = field(default_factory=dict)

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host-budget", metavar="SIZE", help="the most host memory for offloading")
     add("--compact", action="store_true", help="with bf16 weights and 8-bit state")
     add("-g", "--gpu", help="use a dry-run GPU like this card, even if there is a real one")
+    add("--link", metavar="RATE", help="of the simulated bus, such as 12GB/s (default: the card's)")
     add("-b", "--batch-size", metavar="N", help="default: 1")
     add("--seq-len", metavar="N")
     add("--input-shape", metavar="SHAPE", help="of one sample, such as 3,224,224")
@@ -43,16 +44,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _render(results: list[dict[str, Any]]) -> str:
-    rows = [["model", "batch", "plain peak", "ours", "plain step", "ours"]]
+    is_simulated = results[0]["measured_on"] == "dry-run GPU"
+    key = "simulated_step_seconds" if is_simulated else "step_seconds"
+    label = " (simulated)" * is_simulated
+    rows = [["model", "batch", "plain peak", "ours", f"plain step{label}", f"ours{label}"]]
     for result in results:
         sides = result["plain"], result["wrapped"]
         peaks = [
             format_size(side["peak_allocated_bytes"]) if side["fits"] else "no fit"
             for side in sides
         ]
-        times = [
-            f"{side['step_seconds']:.3f} s" if side.get("step_seconds") else "N/A" for side in sides
-        ]
+        times = [f"{side[key]:.3f} s" if side["fits"] else "N/A" for side in sides]
         rows.append([result["name"], str(result["batch_size"]), *peaks, *times])
     lines = [f"Measured on: {results[0]['measured_on']}", *table(rows, "<>>>>>")]
     for result in results:
@@ -61,10 +63,5 @@ def _render(results: list[dict[str, Any]]) -> str:
             "",
             f"{result['name']}:",
             wrapped["plan"]["table"] if wrapped["fits"] else wrapped["cause"],
-        ]
-    if results[0]["measured_on"] == "dry-run GPU":
-        lines += [
-            "",
-            "The dry-run GPU takes no time: the costs are those of a typical card.",
         ]
     return "\n".join(lines)

@@ -124,10 +124,12 @@ class ModelEstimator:
             # A model's choices are even in the first step, lopsided in the second, and so on.
             reads = recorder.values.reads
             while recorder.steps < (3 if reads.has_met(Doubt.RANKED) else self._steps):
+                began = dryrun.counters().simulated_seconds
                 if job.inference:
                     loop.infer(request.new_tokens)
                 else:
                     loop.train(optimizer, loss)
+                seconds = dryrun.counters().simulated_seconds - began + loop.left_out_seconds
                 recorder.end_step()
         answer = answers.assess(
             recorder,
@@ -142,6 +144,10 @@ class ModelEstimator:
         if is_asked:
             self._fields = answers.fields(answer, recorder)
             self._fields["notes"] += dict.fromkeys(built.notes + batch.notes)
+            # The others' work is only imitated, by its allocations.
+            is_imitated = job.dtype == "int8" or job.optimizer == "8-bit"
+            if not (is_imitated or job.parallel or request.new_tokens):
+                self._fields["simulated_step_seconds"] = seconds
             if request.new_tokens:
                 self._fields["notes"].append(generation.NOTE)
             weights = max(model.parameters(), key=torch.numel, default=torch.empty(0))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ... import _torch
+from ... import _torch, dryrun
 from ..._core import JobOptions
 from .batches import ModelInputs
 from .generation import generate
@@ -26,12 +26,14 @@ class TrainingLoop:
         self._model = model
         self._job = job
         self._batch = batch
+        self._pass_seconds = 0.0  # the last one's
         self._scaler = torch.amp.GradScaler(
             enabled=job.autocast == "fp16" and job.dtype in ("", "fp32")
         )
 
     def train(self, optimizer: Optimizer | None, loss_of: Callable[[Any], Tensor]) -> None:
         for _ in range(min(self._job.accumulation, _ACCUMULATED)):
+            began = _simulated_seconds()
             self._recorder.begin_pass()
             with self._autocast():
                 outputs = self._model(*self._batch.args, **self._batch.kwargs)
@@ -40,6 +42,7 @@ class TrainingLoop:
             del outputs
             self._scaler.scale(loss).backward()
             del loss
+            self._pass_seconds = _simulated_seconds() - began
         self._recorder.before_update(self._model.parameters())
         if optimizer is not None:
             if self._scaler.is_enabled():
@@ -49,6 +52,11 @@ class TrainingLoop:
             self._scaler.update()
             self._recorder.after_update(optimizer)
         self._model.zero_grad()
+
+    @property
+    def left_out_seconds(self) -> float:
+        """The simulated time of the accumulated batches that `train` does not run."""
+        return max(self._job.accumulation - _ACCUMULATED, 0) * self._pass_seconds
 
     def infer(self, new_tokens: int) -> None:
         self._recorder.begin_pass()
@@ -62,3 +70,7 @@ class TrainingLoop:
     def _autocast(self) -> torch.autocast:
         dtype = DTYPES.get(self._job.autocast)
         return torch.autocast("cuda", dtype, enabled=dtype is not None)
+
+
+def _simulated_seconds() -> float:
+    return dryrun.counters().simulated_seconds if dryrun.active() else 0.0

@@ -12,6 +12,7 @@ import torch
 
 from ... import dryrun, wrapping
 from ..._core import DoesNotFit, InvalidInput
+from ..._dryrun import clock
 from ..request import EstimateRequest
 from . import batches, setup, sources
 from .estimator import batch_for
@@ -73,17 +74,20 @@ class StepBenchmark:
         loop = TrainingLoop(_Unrecorded(), model, self._job, batch)  # type: ignore[arg-type]
         torch.cuda.reset_peak_memory_stats()
         seconds = []
-        for _ in range(_WARM_UP_STEPS + (0 if dryrun.active() else _TIMED_STEPS)):
-            began = time.perf_counter()
+        is_simulated = dryrun.active()
+        now = clock.now if is_simulated else time.perf_counter
+        for _ in range(_WARM_UP_STEPS + (1 if is_simulated else _TIMED_STEPS)):
+            began = now()
             loop.train(optimizer, built.loss or batches.loss_for(batch))
             torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - began)
+            seconds.append(now() - began + loop.left_out_seconds)
             if len(seconds) == 1 and is_wrapped and request.budget == "auto":
                 torch.cuda.reset_peak_memory_stats()  # a measured step uses what room there is
-        timed, plan = seconds[_WARM_UP_STEPS:], wrapping.plan_of(model)
+        median, plan = statistics.median(seconds[_WARM_UP_STEPS:]), wrapping.plan_of(model)
         return {
             "fits": True,
             "peak_allocated_bytes": torch.cuda.max_memory_allocated(),
-            "step_seconds": statistics.median(timed) if timed else None,
+            "step_seconds": None if is_simulated else median,
+            "simulated_step_seconds": median if is_simulated else None,
             "plan": plan and {**dataclasses.asdict(plan), "table": str(plan)},
         }
