@@ -12,7 +12,7 @@ from ... import _torch
 from ..._memory.oom import is_device_fault, is_out_of_memory, release_frames
 from ..._state import Snapshot, StateTracker
 from ..._trace.calls import Refusal
-from .recorder import StepRecorder, describe
+from .recorder import StepRecorder
 from .twin import Cast, State, Twin, copy_of, shrunken_state, stamp_of
 
 _LOSS = object()  # a step that computes with it fails
@@ -32,7 +32,6 @@ class Run:
     def __init__(self, twin: Twin, recorder: StepRecorder, snapshot: Snapshot) -> None:
         self.twin, self.recorder, self._snapshot = twin, recorder, snapshot
         self.everyone = [*range(len(twin.parameters))]
-        self._others = describe(twin.other_states())
 
     def call(self, due: list[int], with_closure: bool = False) -> None:
         """Only the stand-ins that are `due` have gradients."""
@@ -46,10 +45,7 @@ class Run:
         arguments = [closure] * with_closure
         for index in due:
             twin.parameters[index].grad = twin.gradients[index]
-        with (
-            self._snapshot.guard(lambda effect: recorder.refuse(f"it has an effect: {effect}")),
-            recorder.recording(due),
-        ):
+        with recorder.recording(due):
             returned = type(twin.optimizer).step(twin.optimizer, *arguments)
         if recorder.refusal:
             raise recorder.refusal
@@ -74,7 +70,7 @@ class Run:
         """So far, of all that is no parameter's own state."""
         if source := self._snapshot.generators_moved():
             raise Refusal(f"no two calls are alike ({source})")
-        if describe(self.twin.other_states()) != self._others:
+        if self.twin.has_changed_other_state():
             raise Refusal("it changes state that belongs to no parameter with a gradient")
         changes = self._snapshot.changes()
         for change in changes:
@@ -120,7 +116,8 @@ class Rehearsal:
             recorder = StepRecorder(twin, cast.blanks, by_index)
             snapshot = self._tracker.snapshot([twin.optimizer, type(optimizer).step])
             try:
-                yield Run(twin, recorder, snapshot)
+                with snapshot.guard(lambda effect: recorder.refuse(f"it has an effect: {effect}")):
+                    yield Run(twin, recorder, snapshot)
             finally:
                 snapshot.restore()
                 recorder.refusal = None

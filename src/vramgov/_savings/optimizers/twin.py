@@ -17,6 +17,7 @@ State = dict[str, Any]
 
 # Quantising optimizers keep plain state for fewer.
 LARGE_ELEMENTS = 4096
+_PLAIN = {str, int, float, bool}
 
 
 # A snapshot does not look into these three, as they are ours.
@@ -115,7 +116,10 @@ class Twin:
         for key, state in optimizer.state.items():
             if id(key) not in wanted:
                 is_parameters = id(key) in stand_ins
-                self.states[stand_ins.get(id(key), key)] = _plain(state) if is_parameters else state
+                self.states[stand_ins.get(id(key), key)] = (
+                    _plain(state) if is_parameters else _unshared(state)
+                )
+        self._others = self._other_entries()
         groups = [
             {**group, "params": _Parameters(stand_ins[id(it)] for it in group["params"])}
             for group in optimizer.param_groups
@@ -123,11 +127,18 @@ class Twin:
         attributes = {name: _keyed_by(stand_ins, value) for name, value in vars(optimizer).items()}
         vars(self.optimizer).update(attributes, param_groups=groups, state=self.states)
 
-    def other_states(self) -> list[Any]:
-        """What is not the stand-ins'."""
+    def has_changed_other_state(self) -> bool:
+        """Than the stand-ins'."""
+        return self._other_entries() != self._others
+
+    def _other_entries(self) -> list[Any]:
         own = {*map(id, self.parameters)}
-        others = (state for key, state in self.states.data.items() if id(key) not in own)
-        return [state for state in others if not (isinstance(state, dict) and not state)]
+        return [
+            (id(key), name, value if type(value) in _PLAIN else id(value))
+            for key, state in self.states.data.items()
+            if id(key) not in own
+            for name, value in (state.items() if isinstance(state, dict) else [("", state)])
+        ]
 
 
 def shrunken_state(state: State, original: Tensor, stand_in: Tensor) -> State | None:
@@ -170,7 +181,7 @@ def _cloned(tensor: Tensor) -> Tensor:
 
 
 def _plain(state: State) -> State:
-    return {key: value for key, value in state.items() if isinstance(value, str | int | float)}
+    return {key: value for key, value in state.items() if type(value) in _PLAIN}
 
 
 def _keyed_by(stand_ins: dict[int, Tensor], value: Any) -> Any:
