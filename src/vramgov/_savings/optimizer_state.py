@@ -81,7 +81,8 @@ class OptimizerState:
                     ):
                         _torch.set_data(tensor, in_host_memory(tensor).to(device))
                 for wrapper in filter(_torch.is_wrapper, tensors_in(state)):
-                    _torch.set_wrapper_device(wrapper, device)
+                    if wrapper.device != device:
+                        _torch.set_wrapper_device(wrapper, device)
 
 
 def parts_in(value: Any) -> list[Tensor]:

@@ -88,14 +88,14 @@ class TensorSlices:
     def _run(self, part: _Slice) -> None:
         self._wait(part)
         try:
-            for tensor, _, copy in part.fetched.values():
-                _torch.set_data(tensor, copy)
+            _use_copies(part)
             for parameter in part.parameters:
                 parameter.grad = self._gradients[parameter]
             type(self._optimizer).step(self._optimizer)
         finally:
             for parameter in part.parameters:
                 self._gradients[parameter], parameter.grad = parameter.grad, None
+            self._release_replaced(part)
             self._put_back(part)
 
     def _put_back(self, part: _Slice) -> None:
@@ -113,13 +113,21 @@ class TensorSlices:
                 if is_stale:
                     mover.send(data, home)
                 _torch.set_data(tensor, home)
-        while fetched:  # the step has replaced these, and the user may still hold them
-            tensor, home, _ = fetched.popitem()[1]
-            _torch.set_data(tensor, home)
+
+    def _release_replaced(self, part: _Slice) -> None:
+        """Their successors may need their host memory, though the user may still hold them."""
+        kept = {id(it) for parameter in part.parameters for it in self._tensors_of(parameter)}
+        for key in part.fetched.keys() - kept:
+            _torch.set_data(*part.fetched.pop(key)[:2])
 
     def _restore_gradients(self) -> None:
         for parameter, gradient in self._gradients.items():
             parameter.grad = gradient
+
+
+def _use_copies(part: _Slice) -> None:
+    for tensor, _, copy in part.fetched.values():
+        _torch.set_data(tensor, copy)
 
 
 def _layout(tensor: Tensor) -> object:
