@@ -5,7 +5,9 @@ Run as a script, it also draws the curves: `python benchmarks/compact.py docs/co
 
 import contextlib
 import random
+import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -13,10 +15,12 @@ from pydoc_data.topics import topics
 import bitsandbytes
 import torch
 import transformers
-from common import seconds
+import wide
+from common import own_loss, seconds
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vramgov import dryrun
 from vramgov._compact import make_compact
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -155,6 +159,40 @@ def print_step_times(device: str) -> None:
         print(f"| {name} | {first:.1f} | {1000 * min(later):.0f} |", flush=True)
 
 
+def print_host_times() -> None:
+    """On the dry-run GPU. The sides take turns, and CPU time leaves other programs out."""
+    print("| Host ms, plain and compact | Passes | Optimizer | Added in all |\n|---|---|---|---|")
+    for name, (make, _) in wide.WORK.items():
+        if name.startswith(("the same", "5,000")):
+            continue
+        sides = [host_timer(make, is_compact) for is_compact in (False, True)]
+        turns = [[side() for side in sides] for _ in range(31)]
+        plain, compact = (
+            [1e3 * statistics.median(turn[side][part] for turn in turns) for part in (0, 1)]
+            for side in (0, 1)
+        )
+        cells = (f"{a:.1f}, {b:.1f} |" for a, b in zip(plain, compact, strict=True))
+        print(f"| {name} |", *cells, f"{sum(compact) / sum(plain) - 1:+.0%} |", flush=True)
+
+
+def host_timer(make: Callable, is_compact: bool) -> Callable[[], tuple[float, float]]:
+    model, batch = make("cuda")
+    batch = {key: value.cuda() for key, value in batch.items()}
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
+    if is_compact:
+        make_compact(model, optimizer)
+
+    def step() -> tuple[float, float]:
+        optimizer.zero_grad()
+        began = time.process_time()
+        own_loss(model, batch).backward()
+        between = time.process_time()
+        optimizer.step()
+        return between - began, time.process_time() - between
+
+    return step
+
+
 def print_curves(device: str) -> Curves:
     batches = passages()
     steps = range(0, STEPS + 1, EVERY)
@@ -171,8 +209,14 @@ def main(device: str) -> None:
     print_step_times(device)
     print()
     print_curves(device)
+    if device == "cpu":
+        print()
+        with dryrun.Card("80GiB", values=False) as card:
+            card.run([sys.executable, __file__], check=True)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and dryrun.active():
+    print_host_times()
+elif __name__ == "__main__":
     (target,) = sys.argv[1:]
     Path(target).write_text(drawing(print_curves("cpu")))

@@ -1,6 +1,5 @@
 """vramgov with plenty of memory beside plain PyTorch, from tiny work to the largest."""
 
-import importlib.util
 import os
 import statistics
 import sys
@@ -63,7 +62,7 @@ WORK = {
 }
 CALLS = ("step", "step in two pieces", "map")
 # In processes of their own, since a budget changes how a card's allocator is set up.
-WRAPS = ("wrap", "compact") if importlib.util.find_spec("bitsandbytes") else ("wrap",)
+WRAPS = ("wrap",)
 
 
 def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
@@ -73,7 +72,7 @@ def _make(device: str, is_governed: bool, case: str) -> Callable[[], object]:
     size = len(batch["labels"]) // 2 if call == CALLS[1] else 0
     model.train(call != "map")
     if is_governed and call in WRAPS:
-        vramgov.wrap(model, optimizer, "64GiB", compact=call == "compact")
+        vramgov.wrap(model, optimizer, "64GiB")
     elif is_governed:
         policy = vramgov.Policy(max_micro_batch=size or None)
         # Plain pieces change what BatchNorm learns, so ours may too.
