@@ -37,8 +37,8 @@ class StepBenchmark:
         self._job = request.job()
         self._build = sources.builder(request, config)
         self._values = values or contextlib.nullcontext()
-        if self._job.inference or self._job.optimizer in ("none", "8-bit"):
-            raise InvalidInput("savings are tried on training with one of torch's own optimizers.")
+        if self._job.inference or self._job.optimizer == "none":
+            raise InvalidInput("savings are tried on training with an optimizer.")
 
     def answers(self) -> Iterator[dict[str, Any]]:
         where = "dry-run GPU" if dryrun.active() else torch.cuda.get_device_name()
