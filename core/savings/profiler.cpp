@@ -254,7 +254,8 @@ void Profiler::looks_up(int group, Bytes rows_bytes) {
 }
 
 void Profiler::can_narrow(int group, Bytes narrow_bytes) {
-  profile_.groups.at(group).narrow_bytes += narrow_bytes;
+  Group& narrowed = profile_.groups.at(group);  // a step may have several forward passes
+  narrowed.narrow_bytes = std::min(narrowed.narrow_bytes + narrow_bytes, narrowed.weight_bytes / 2);
 }
 
 void Profiler::must_stay(int group) { profile_.groups.at(group).is_movable = false; }

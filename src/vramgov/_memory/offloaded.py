@@ -149,8 +149,7 @@ def _view(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     source: Any = args[0] if args else kwargs.get("input")
     if not _torch.is_offloaded(source):
         return _directly(func, args, kwargs)
-    # Some copy a tensor that has gaps.
-    if func.__name__ not in ("detach", "view", "t") and not source.is_contiguous():
+    if func.__name__ not in ("detach", "view", "__getitem__"):  # others may copy
         host_queue.wait_for(source)
     return _like(_directly(func, args, kwargs), source)
 

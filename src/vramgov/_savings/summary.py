@@ -62,7 +62,7 @@ class Plan(Displayed):
         )
         total = f"Peak {peaks}, for {self._share(self.added_seconds)} time{lower}."
         step_seconds = self.plain_seconds + self.added_seconds
-        total += f" The passes take {step_seconds:.3g} s{' (simulated)' * self.is_simulated}."
+        total += f" A step takes {step_seconds:.3g} s{' (simulated)' * self.is_simulated}."
         if not self.savings:
             return [f"No savings. {total}"]
         return [Table(rows, "<<>>", has_heading=True), total]
