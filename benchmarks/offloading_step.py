@@ -90,7 +90,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         vramgov.wrap(model, optimizer, budget, device="cuda")
     if way == "governor":
         governor = vramgov.Governor(model, optimizer, budget=budget, device="cuda")
-    tokens = torch.ones(job.shape, dtype=torch.long, device="cuda")
+    tokens = torch.randint(model.config.vocab_size, job.shape).cuda()
     activations, marks, plans = {"activations_up": 0, "activations_down": 0}, [], []
     warm_up_steps = options.warm_up or (2 if way in ("wrap", "governor") else 1)
     count_activations(activations)

@@ -53,6 +53,7 @@ class Forecast {
     bool is_gone = false;  // in the profiled step
     bool is_held = false;
     bool is_retained = false;
+    bool is_to_be_sent = false;
     bool is_sending = false;
     bool was_sent = false;
     bool came_back = false;
@@ -93,7 +94,15 @@ class Forecast {
     const bool is_there =
         is_weight(item) ? home(item) != Home::kDevice && (state.is_held || !state.is_gone)
                         : state.is_gone && (state.is_held || state.is_retained || state.is_sending);
-    return is_there ? items_[item].bytes : 0;
+    return is_there ? moved_bytes(item) : 0;
+  }
+
+  // The profiled step has sent no 16-bit copies.
+  Bytes moved_bytes(int item) const {
+    const Timeline::Item& moved = items_[item];
+    const bool is_narrow =
+        savings_.narrows && is_weight(item) && profile_.groups[moved.group].narrow_bytes > 0;
+    return is_narrow ? moved.bytes / 2 : moved.bytes;
   }
 
   void set(int item, bool State::* flag, bool value) {
@@ -139,6 +148,7 @@ class Forecast {
       case What::kDied:
         set(which, &State::is_gone, true);
         retain(which);
+        if (!is_backward_) send_if_due(which);
         break;
       case What::kFetching:
         fetch(which);
@@ -150,7 +160,7 @@ class Forecast {
         // torch's checkpoint lets go of it before autograd sums a broadcast gradient.
         if (is_weight(which) ? is_recomputed() && home(which) != Home::kDevice
                              : states_[which].is_remade) {
-          spent_bytes_ += items_[which].bytes;
+          spent_bytes_ += moved_bytes(which);
         }
         break;
       case What::kMark:
@@ -164,10 +174,15 @@ class Forecast {
     if (is_cast && is_weight(item)) return;
     needed_.push_back(item);
     set(item, &State::is_held, is_weight(item) ? home(item) == Home::kLower : !sends);
-    if (sends && !is_weight(item) && !std::exchange(states_[item].was_sent, true)) {
-      set(item, &State::is_sending, true);
-      send({item, items_[item].bytes});
-    }
+    states_[item].is_to_be_sent = sends && !is_weight(item);
+    if (states_[item].is_gone) send_if_due(item);
+  }
+
+  // An activation is sent only when no other tensor shares its memory any more.
+  void send_if_due(int item) {
+    if (!states_[item].is_to_be_sent || std::exchange(states_[item].was_sent, true)) return;
+    set(item, &State::is_sending, true);
+    send({item, items_[item].bytes});
   }
 
   void retain(int item) {
@@ -243,7 +258,7 @@ class Forecast {
       if (is_there || state.position >= 0) continue;
       state.position = std::ssize(expected_);
       expected_.push_back(item);
-      sizes_bytes.push_back(items_[item].bytes);
+      sizes_bytes.push_back(moved_bytes(item));
     }
     schedule_.expect(std::move(sizes_bytes));
     fetch_ahead(-1);

@@ -4,7 +4,6 @@ Whatever reads or writes such a tensor must `wait_for` it first.
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from .. import _torch, dryrun
 from .._dryrun import clock
 
 
-@dataclass
+@dataclass(eq=False)
 class _Job:
     future: Future[float | None]
     work: Callable[[], object]  # holds its tensors, so that they are freed by whoever waits
@@ -23,8 +22,9 @@ class _Job:
     spent_bytes: Callable[[], int]
 
 
-_thread = ThreadPoolExecutor(1, "vramgov-host")
-_jobs: deque[_Job] = deque()
+_THREAD_NAME = "vramgov-host"
+_thread = ThreadPoolExecutor(1, _THREAD_NAME)
+_jobs: dict[_Job, None] = {}
 _last_job_on: dict[int, _Job] = {}
 _waiting = threading.RLock()
 
@@ -36,7 +36,7 @@ def submit(
     job = _Job(Future(), work, [*map(_torch.storage_address, tensors)], spent_bytes)
     with _waiting:
         job.future = _thread.submit(_run, job, clock.now() if dryrun.active() else None)
-        _jobs.append(job)
+        _jobs[job] = None
         _last_job_on.update(dict.fromkeys(job.storages, job))
 
 
@@ -69,14 +69,24 @@ def spent_bytes() -> int:
 
 
 def _finish_up_to(last: _Job) -> None:
+    """A finalizer may call it again at any point, or from the queue's own thread."""
+    if threading.current_thread().name.startswith(_THREAD_NAME):
+        return
     with _waiting:
-        while last.storages:
-            job = _jobs[0]
-            job.future.exception()  # waits, and an interrupt leaves the job in the queue
-            _jobs.popleft()
-            while job.storages:
-                if _last_job_on.get(storage := job.storages.pop()) is job:
-                    del _last_job_on[storage]
-            job.work = job.spent_bytes = int
-            if (simulated_end := job.future.result()) is not None:
+        for job in [*_jobs] if last in _jobs else ():
+            if job.future.exception():  # this waits, and an interrupt leaves the job queued
+                _forget(job)
+            simulated_end = job.future.result()
+            if simulated_end is not None:
                 clock.wait_until(simulated_end)
+            _forget(job)
+            if job is last:
+                return
+
+
+def _forget(job: _Job) -> None:
+    for storage in job.storages:
+        if _last_job_on.get(storage) is job:
+            _last_job_on.pop(storage, None)
+    job.storages, job.work, job.spent_bytes = [], int, int
+    _jobs.pop(job, None)

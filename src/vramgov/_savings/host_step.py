@@ -1,6 +1,7 @@
 """Steps offloaded parameters where they are, with torch's fused kernels. The work is queued in the
 order of the next forward pass, which waits for each weight only when it needs it."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -30,6 +31,9 @@ class HostStep:
     def __init__(self, optimizer: Optimizer | None, weights: Weights, mover: Mover) -> None:
         self._optimizer, self._weights, self._mover = optimizer, weights, mover
         self._fused = FUSED_STEPS.get(type(optimizer)) if mover.has_own_memory else None
+        weakref.finalize(
+            self, host_queue.finish
+        ).atexit = False  # it holds a dropped model's memory
 
     def due(self) -> dict[Tensor, Update]:
         """The parameters that it can step now. Their first step makes their state, elsewhere."""

@@ -241,28 +241,36 @@ def _watchers_here() -> list[DataWatcher]:
     return [watcher for watcher, thread in [*_data_watchers.items()] if thread == here]
 
 
-class _WatchedData:
-    def __get__(self, tensor: Tensor | None, kind: Any = None) -> Any:
-        if tensor is None:
-            return DATA_DESCRIPTOR  # which is what subclasses compare their `func` with
-        aliases = (watcher.get_data(tensor) for watcher in _watchers_here())
-        alias = next((alias for alias in aliases if alias is not None), None)
-        alias = data_of(tensor) if alias is None else alias
-        for listener in data_listeners or ():
-            listener.after_access(tensor, alias)
-        return alias
+def _get_data(tensor: Tensor) -> Tensor:
+    aliases = (watcher.get_data(tensor) for watcher in _watchers_here())
+    alias = next((alias for alias in aliases if alias is not None), None)
+    alias = data_of(tensor) if alias is None else alias
+    for listener in data_listeners or ():
+        listener.after_access(tensor, alias)
+    return alias
 
-    def __set__(self, tensor: Tensor, value: Tensor) -> None:
-        if is_same_memory(tensor, value):  # which changes nothing
-            return
-        for listener in data_listeners or ():
-            listener.before_assignment(tensor)
-        watchers = _watchers_here() if _data_watchers and torch.is_tensor(value) else ()
-        if not any(watcher.set_data(tensor, value) for watcher in watchers):
-            assign_data(tensor, value)
-        gradient = tensor.grad if is_offloaded(tensor) and tensor.is_leaf else None
-        if gradient is not None and not is_offloaded(gradient) and gradient.shape == tensor.shape:
-            tensor.grad = gradient.to(tensor.dtype)  # which takes it to host memory too
+
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    if is_same_memory(tensor, value):  # which changes nothing
+        return
+    for listener in data_listeners or ():
+        listener.before_assignment(tensor)
+    watchers = _watchers_here() if _data_watchers and torch.is_tensor(value) else ()
+    if not any(watcher.set_data(tensor, value) for watcher in watchers):
+        assign_data(tensor, value)
+    gradient = tensor.grad if is_offloaded(tensor) and tensor.is_leaf else None
+    if gradient is not None and not is_offloaded(gradient) and gradient.shape == tensor.shape:
+        tensor.grad = gradient.to(tensor.dtype)  # which takes it to host memory too
+
+
+class _WatchedData(property):
+    """torch looks it up on the class for `__torch_function__`, and crashes if that raises. So the
+    lookup runs no Python, in which a Ctrl-C could land."""
+
+    def __init__(self) -> None:
+        super().__init__(_get_data, _set_data)
+        # They are what subclasses compare their `func` with.
+        vars(self).update(__get__=DATA_DESCRIPTOR.__get__, __set__=DATA_DESCRIPTOR.__set__)
 
 
 #: `.data` runs no operator, so only a descriptor on the class sees it without slowing all else.
