@@ -3,6 +3,7 @@
 import copy
 import gc
 import sys
+import traceback
 
 import pytest
 import torch
@@ -77,7 +78,12 @@ def test_an_interrupt_anywhere_leaves_no_hooks(keeping):
                 with Interrupter(nth) as interrupter:
                     loss_of(ours, placed).backward()
             except KeyboardInterrupt as error:
-                kept = error  # as a notebook does
+                # As a notebook does. Outside our calls, torch may be putting the card's mode back.
+                frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+                names = {frame.f_globals["__name__"] for frame in frames}
+                if names & {"vramgov._savings.passes", "vramgov._torch.patches"} or DEVICE == "cpu":
+                    kept = error
+                del frames
             assert thread_state() == before, (interrupter.place, kept)
             optimizer.zero_grad()
             loss_of(ours, placed).backward()
