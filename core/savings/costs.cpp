@@ -29,16 +29,17 @@ Bytes rise_in_backward(const BlockCall& call, const BlockCall& forward) {
                          0);
 }
 
-// Enough for one block's weights or activations.
+// Enough for one block's weights and activations.
 Bytes window_for(const Profile& profile, double scale, Bytes most_bytes) {
-  Bytes bytes = 0;
+  Bytes activation_bytes = 0;
+  Bytes weight_bytes = 0;
   for (const BlockCall& call : profile.calls) {
-    bytes = std::max(bytes, static_cast<Bytes>(call.sent_bytes * scale));
+    activation_bytes = std::max(activation_bytes, static_cast<Bytes>(call.sent_bytes * scale));
   }
   for (const Group& group : profile.groups) {
-    if (group.is_movable) bytes = std::max(bytes, group.weight_bytes);
+    if (group.is_movable) weight_bytes = std::max(weight_bytes, group.weight_bytes);
   }
-  return std::min(bytes, most_bytes);
+  return std::min(activation_bytes + weight_bytes, most_bytes);
 }
 
 // Once a file's pages are being written back, copies take longer than in the profiled step.
@@ -54,12 +55,13 @@ CallWork operator+(CallWork first, const CallWork& second) { return first += sec
 }  // namespace
 
 Costs::Costs(const Profile& profile, const Situation& situation, int pieces,
-             Bytes most_window_bytes)
+             Bytes most_window_bytes, bool is_link_busy)
     : profile_(profile),
       situation_(situation),
       pieces_(pieces),
       scale_(situation.scale * std::ceil(1.0 * situation.samples / pieces) / situation.samples),
       window_bytes_(window_for(profile, scale_, most_window_bytes)),
+      is_link_busy_(is_link_busy),
       timing_(link_of(profile, situation), situation.host_step_bytes_per_second, window_bytes_) {
   const int calls = std::ssize(profile.calls);
   // A gradient on its way to its parameter is as large whatever the batch.
@@ -111,7 +113,7 @@ void Costs::add_knob(Kind kind, int index, int place) {
 
 void Costs::add_option(int value, Option option, const CallWork& work) {
   Knob& knob = problem_.knobs.back();
-  option.seconds = timing_.price(work, plain_.at(knob.place));
+  option.seconds = timing_.price(work, is_link_busy_ ? CallWork{} : plain_.at(knob.place));
   knob.options.push_back(option);
   meanings_.back().values.push_back(value);
   meanings_.back().work.push_back(work);
@@ -253,6 +255,16 @@ void Costs::add_home(int index) {
     const double up_bytes = 1.0 * pieces_ * (home == Home::kLower ? 0 : again);
     CallWork work{copies(1.0 * pieces_ * weights, 0, group.largest_bytes),
                   copies(up_bytes, 1.0 * pieces_ * gradients, group.largest_bytes)};
+    // Tiles need all their weights at once, with their input, and give all gradients at once.
+    const BlockCall& call = profile_.calls[group.call];
+    if (call.tiled_bytes > 0 && window_bytes_ > 0) {
+      const double share = std::min(1.0 * window_bytes_ / (weights + scaled(call.sent_bytes)), 1.0);
+      for (Pass* pass : {&work.forward, &work.backward}) {
+        pass->stalling_bytes += (1 - share) * (pass->up_bytes + pass->down_bytes);
+        pass->up_bytes *= share;
+        pass->down_bytes *= share;
+      }
+    }
     if (group.lookup_call == group.call && pieces_ == 1) {
       const double rows_bytes = std::min<double>(group.rows_bytes * scale_, weights);
       work = {copies(rows_bytes, 0, kUnlimited),
@@ -414,6 +426,7 @@ void Costs::add_times(Plan& plan, const Choices& choices) const {
   // Each saving has its own arithmetic, and its share of the device's waiting.
   double waiting_seconds = step.seconds;
   for (const CallWork& call : calls) waiting_seconds -= call.device_seconds();
+  plan.waiting_seconds = waiting_seconds;
   const double share = priced_seconds > 1e-12 ? std::max(waiting_seconds, 0.0) / priced_seconds : 0;
   for (std::size_t at = 0; at < choices.size(); ++at) {
     const auto& [kind, index, values, work] = meanings_[at];

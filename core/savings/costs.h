@@ -36,7 +36,9 @@ struct Situation {
 // One way to cut the batch and to overlap transfers, as a problem for the solver.
 class Costs {
  public:
-  Costs(const Profile& profile, const Situation& situation, int pieces, Bytes most_window_bytes);
+  // If `is_link_busy`, no copy is expected to hide behind the arithmetic.
+  Costs(const Profile& profile, const Situation& situation, int pieces, Bytes most_window_bytes,
+        bool is_link_busy = false);
 
   const Problem& problem() const { return problem_; }
   void set_budget(Bytes bytes) { problem_.budget_bytes = bytes; }
@@ -76,6 +78,7 @@ class Costs {
   int pieces_;
   double scale_;
   Bytes window_bytes_;
+  bool is_link_busy_;
   Timing timing_;
   std::vector<CallWork> plain_;
   Problem problem_;

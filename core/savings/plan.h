@@ -57,6 +57,7 @@ struct Plan : Savings {
   bool peaks_in_backward = false;
   double plain_seconds = 0;
   double added_seconds = 0;
+  double waiting_seconds = 0;     // of those: the device waits for copies or for the host
   double refetching_seconds = 0;  // of those: weights cross the link for each micro-batch
   std::vector<Cost> keeping_costs;
   std::vector<Cost> chunking_costs;

@@ -9,6 +9,7 @@ namespace {
 
 constexpr double kThriftyShare = 1.0 / 3;
 constexpr double kTilesShare = 1.0 / 3;  // of a step: one more forward pass
+constexpr double kBusyLinkShare = 0.05;
 constexpr int kMostCorrections = 3;
 constexpr Bytes kRoundingBytes = 40 * kMiB;
 constexpr Bytes kMostPinnedBytes = 400 * kMiB;
@@ -51,6 +52,9 @@ Bytes Planner::budget_for(const Situation& situation) const {
 
 std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_bytes) const {
   std::optional<Plan> best;
+  const auto consider = [&](Plan plan) {
+    if (!best || plan.added_seconds < best->added_seconds) best = std::move(plan);
+  };
   const int most = most_pieces(situation);
   for (int pieces = 1;; pieces = std::min(2 * pieces, most)) {
     // A window is of no use to a plan that moves nothing, and may not fit.
@@ -64,8 +68,14 @@ std::optional<Plan> Planner::fastest(const Situation& situation, Bytes budget_by
       if (!choices) break;
       Plan plan = costs.plan_for(most_bytes > 0 ? costs.spread(*choices) : *choices);
       const bool saves_nothing = plan.saves_nothing;
-      if (!best || plan.added_seconds < best->added_seconds) best = std::move(plan);
+      const bool is_link_busy = plan.waiting_seconds > kBusyLinkShare * plan.plain_seconds;
+      consider(std::move(plan));
       if (saves_nothing) return best;
+      if (most_bytes == 0 || !is_link_busy) continue;
+      // Each saving was priced as if it had the link to itself.
+      Costs busy(profile_, situation, pieces, most_bytes, true);
+      busy.set_budget(budget_bytes);
+      if (const auto others = solve(busy.problem())) consider(busy.plan_for(busy.spread(*others)));
     }
     if (pieces == most) return best;
   }

@@ -34,7 +34,8 @@ class Timing {
   Timing(double link_bytes_per_second, double host_bytes_per_second, Bytes window_bytes)
       : link_(link_bytes_per_second), host_(host_bytes_per_second), window_bytes_(window_bytes) {}
 
-  // Roughly what `added` costs a call, whatever else is chosen. The solver adds these up.
+  // Roughly what `added` costs a call, if its copies may hide behind `plain`. The solver adds these
+  // up.
   double price(const CallWork& added, const CallWork& plain) const;
 
   struct Step {
