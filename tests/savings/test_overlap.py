@@ -125,6 +125,36 @@ def test_in_bfloat16_it_is_as_near_to_float64_as_plain_training(name, fast_host)
     assert relative_error(ours, exact) < 2 * relative_error(plain, exact)
 
 
+@also_on_card
+def test_a_governed_run_with_a_penalty_is_saved_and_resumed_in_the_middle_of_a_step(
+    fast_host, slow_queue, tmp_path
+):
+    blocks = (nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(6))
+    plain = nn.Sequential(*blocks).to(DEVICE, torch.float64)
+    x, first = torch.randn(8, 128, dtype=torch.float64, device=DEVICE), copy.deepcopy(plain)
+
+    def loss(model, rows):
+        return model(rows).square().mean() + sum(it.square().sum() for it in model.parameters())
+
+    for resumes in False, True:
+        model = copy.deepcopy(first)
+        options = {"budget": "min", "max_grad_norm": 0.1, "run_dir": tmp_path}
+        with vramgov.Governor(model, optim.AdamW(model.parameters()), **options) as governor:
+            if resumes:
+                governor.resume()
+            for _ in range(3):
+                governor.step(x, partial(loss, model))
+            assert host_queue._jobs
+            governor.save(wait=True)
+    optimizer = optim.AdamW(plain.parameters())
+    for _ in range(6):
+        optimizer.zero_grad()
+        loss(plain, x).backward()
+        nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        optimizer.step()
+    assert_match(model.parameters(), plain.parameters())
+
+
 class Mixed(nn.Module):
     """Its parent uses one weight itself, in float32."""
 
@@ -166,12 +196,12 @@ def test_16_bit_copies_change_nothing_whatever_writes_to_the_weights(
     assert all(map(torch.equal, *results))
 
 
-def layers(count=12, width=2048, dtype=torch.bfloat16):
+def layers(count, width=2048, hidden=2048):
     def block():
-        return nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+        return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
 
     with torch.device("cuda"):
-        return nn.Sequential(*(block() for _ in range(count))).to(dtype)
+        return nn.Sequential(*(block() for _ in range(count)))
 
 
 def budget_of(size_bytes):
@@ -220,9 +250,7 @@ card = on_card(memory="8GiB", link="25GB/s")
 
 @card
 def test_trained_weights_cross_the_bus_three_times_and_the_plan_knows_the_time():
-    up_bytes, down_bytes, seconds, plan = wrapped_step(
-        layers(24, dtype=torch.float32), 64, 500 * MIB
-    )
+    up_bytes, down_bytes, seconds, plan = wrapped_step(layers(24), 64, 500 * MIB)
     assert 0 < down_bytes <= 768 * MIB and up_bytes <= 2 * down_bytes + MIB
     assert "step on the host" in {saving.what for saving in plan.savings}
     assert "simulated" in str(plan)
@@ -231,10 +259,8 @@ def test_trained_weights_cross_the_bus_three_times_and_the_plan_knows_the_time()
 
 @card
 def test_frozen_weights_never_come_down_and_autocast_halves_their_bytes():
-    whole = wrapped_step(freeze(layers(24, dtype=torch.float32)), 64, 400 * MIB)
-    narrow = wrapped_step(
-        freeze(layers(24, dtype=torch.float32)), 64, 400 * MIB, partial(torch.autocast, "cuda")
-    )
+    whole = wrapped_step(freeze(layers(24)), 64, 400 * MIB)
+    narrow = wrapped_step(freeze(layers(24)), 64, 400 * MIB, partial(torch.autocast, "cuda"))
     assert 0 < whole[0] <= 2 * 768 * MIB and 0 < narrow[0] <= 768 * MIB
     assert max(whole[1], narrow[1]) < 24 * MIB
 
@@ -242,7 +268,7 @@ def test_frozen_weights_never_come_down_and_autocast_halves_their_bytes():
 @card
 def test_without_the_overlap_a_step_takes_longer(monkeypatch):
     def seconds():
-        return wrapped_step(layers(32, dtype=torch.float32), 1024, 1200 * MIB)[2]
+        return wrapped_step(layers(32), 1024, 1200 * MIB)[2]
 
     overlapped, submit, send = seconds(), host_queue.submit, Mover._copy
     with monkeypatch.context() as patch:
@@ -254,12 +280,13 @@ def test_without_the_overlap_a_step_takes_longer(monkeypatch):
 
 @card
 def test_under_a_governor_a_large_batch_fetches_each_weight_once_a_pass():
-    model, batch = freeze(layers(24, dtype=torch.float32)), torch.ones(64, 64, 2048)
+    model, batch = freeze(layers(12, 1024, 8192)), torch.ones(64, 128, 1024)
     optimizer = optim.AdamW([it for it in model.parameters() if it.requires_grad])
-    with vramgov.Governor(model, optimizer, budget=budget_of(330 * MIB)) as governor:
-        pieces = []
-        steady_step(lambda: pieces.append(governor.step(batch, lambda x: model(x).mean()).pieces))
-        assert pieces[-1] == [64]
+    with vramgov.Governor(model, optimizer, budget=budget_of(500 * MIB)) as governor:
+        up_bytes, *_ = steady_step(lambda: governor.step(batch, lambda x: model(x).mean()))
+        tiled = next(it for it in governor.plan.savings if it.what == "run in tiles")
+    activation_bytes = 14 * batch.nbytes
+    assert len(tiled.where) == 12 and up_bytes <= 2 * 768 * MIB + activation_bytes
 
 
 class Words(nn.Module):

@@ -75,7 +75,9 @@ class Mover:
         return offloaded.report_on(lower, self.device) if self.has_own_memory else lower
 
     def is_lower(self, tensor: Tensor) -> bool:
-        return _torch.is_in_host_memory(tensor) and (self.on_gpu or self.is_in_tier(tensor))
+        if _torch.is_offloaded(tensor):
+            return True
+        return tensor.is_cpu and (self.on_gpu or self.is_in_tier(tensor))
 
     def is_in_tier(self, tensor: Tensor) -> bool:
         """As opposed to host memory that someone else has allocated."""
