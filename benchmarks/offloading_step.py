@@ -31,13 +31,21 @@ def build(job: Job, layers: int | None) -> Any:
 def count_activations(totals: dict[str, int]) -> None:
     """What vramgov moves of the tensors that autograd saves, other than copies of weights."""
 
+    def add(key: str, size_bytes: int) -> None:
+        """What a block changes while it is recomputed is put back, so this waits until later."""
+
+        def now() -> None:
+            totals[key] += size_bytes
+
+        _torch.after_backward(now) if _torch.in_backward() else now()
+
     def counting(method: Callable[[ManagedStorage], Any], key: str, counter: str) -> Any:
         def counted(storage: ManagedStorage) -> Any:
             before = getattr(dryrun.counters(), counter)
             result = method(storage)
             if storage.source is None:
                 moved_bytes = getattr(dryrun.counters(), counter) - before
-                totals[key] += min(moved_bytes, storage.size_bytes)
+                add(key, min(moved_bytes, storage.size_bytes))
             return result
 
         return counted
