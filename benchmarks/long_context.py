@@ -117,6 +117,8 @@ def measure(job: Case, is_plain: bool) -> dict[str, Any]:
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
     model.train()
     if is_plain:
+        if getattr(model, "is_gradient_checkpointing", False):
+            model.gradient_checkpointing_disable()  # type: ignore[operator]
         model.cuda()
     else:
         vramgov.wrap(model, optimizer, job.card, host_budget=job.host_budget, device="cuda")
