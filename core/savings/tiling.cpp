@@ -22,7 +22,9 @@ constexpr int kRowMultiple = 64;
 Bytes spare_bytes_of(const std::vector<Group>& groups, const Situation& situation) {
   const std::vector<Home> homes =
       homes_away(groups, std::vector(groups.size(), Home::kDevice), situation.lower_room_bytes);
-  Bytes bytes = situation.room_bytes - situation.room_bytes / 8 - situation.other_bytes;
+  // Unrelated tensors do not widen the margin.
+  Bytes bytes = situation.room_bytes - situation.other_bytes;
+  bytes -= bytes / 8;
   for (std::size_t index = 0; index < groups.size(); ++index) {
     if (homes[index] == Home::kDevice) bytes -= groups[index].bytes();
   }

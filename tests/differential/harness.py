@@ -96,7 +96,7 @@ def _value_faults(program, interface, condition, ours, plain):
         if len(ours.steps) != len(plain.steps):
             return [f"it took {len(ours.steps)} steps, and plain PyTorch {len(plain.steps)}"]
     for name, actual, expected in pairs:
-        if program.draws and not is_whole:
+        if (program.draws and not is_whole) or (ours.has_tiled_dropout and condition.share):
             found = _drawn_differences(actual, expected, program.tolerance, name)
         else:
             found = differences(actual, expected, program.tolerance, name)

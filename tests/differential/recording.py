@@ -16,6 +16,7 @@ import torch
 
 from differential.values import freeze
 from vramgov import _memory
+from vramgov._savings.executor import executor_of
 
 _DATA = int, float, str, list, tuple, dict, set, torch.Tensor, np.ndarray, type(None)
 
@@ -37,6 +38,7 @@ class Run:
     steps: list[dict] = field(default_factory=list)
     afterwards: dict = field(default_factory=dict)
     splits: list[Split] = field(default_factory=list)
+    has_tiled_dropout: bool = False  # whose tiles draw other masks, as micro-batches do
     error: type | None = None
     message: str = ""
     traceback: str = ""
@@ -76,6 +78,11 @@ class Recorder:
 
     def end(self, **values):
         self.measure()
+        executor = executor_of(self.job.model)
+        choices = executor and executor.tiler.choices
+        for module, choice in choices.chosen.items() if choices else ():
+            parts = module.modules() if choice and isinstance(module, torch.nn.Module) else ()
+            self.run.has_tiled_dropout |= any(isinstance(it, torch.nn.Dropout) for it in parts)
         self.job.after(self.step)
         batch = self.job.batches[self.step]
         self.run.steps.append(self._step | freeze({**values, "batch": batch}) | self.read_state())

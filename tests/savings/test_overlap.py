@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import gc
-import threading
+import time
 from functools import partial
 
 import pytest
@@ -40,12 +40,11 @@ def fast_host(as_on_a_gpu, monkeypatch):  # noqa: F811
 @pytest.fixture
 def slow_queue(monkeypatch):
     """No queued work starts before something waits for it."""
-    asked, run, finish = threading.Event(), host_queue._run, host_queue._finish_up_to
+    run, finish = host_queue._run, host_queue._finish_up_to
 
     def run_when_asked(job, start):
-        job.is_asked = asked
-        while not getattr(job, "is_due", False):
-            asked.wait(0.01)
+        while not (getattr(job, "is_due", False) or dryrun.active()):
+            time.sleep(0.002)
         return run(job, start)
 
     def ask(last):

@@ -38,6 +38,8 @@ def submit(
         job.future = _thread.submit(_run, job, clock.now() if dryrun.active() else None)
         _jobs[job] = None
         _last_job_on.update(dict.fromkeys(job.storages, job))
+    if dryrun.active():  # only its simulated time runs beside ours, so that the clock repeats
+        job.future.exception()
 
 
 def _run(job: _Job, simulated_start: float | None) -> float | None:

@@ -56,6 +56,13 @@ def _read(reader: Callable[[], Any]) -> Any:
         return None
 
 
+def caches_weights_of(module: torch.nn.Module) -> bool:
+    """Under `parametrize.cached()`."""
+    return bool(parametrize._cache_enabled) and any(
+        map(parametrize.is_parametrized, module.modules())
+    )
+
+
 class Autocast:
     """As it is when this is made. Its cache, which would keep every cast alive, is off."""
 

@@ -23,6 +23,7 @@ class Proof(NamedTuple):
     used_weights: list[int]  # places among the call's
     changes: list[str]  # places in the Python state
     answers: Answers
+    saved: set[int]  # the tensors that plain autograd would not let the program overwrite
 
 
 class Prover:
@@ -37,6 +38,8 @@ class Prover:
             return f"it runs under a {type(call.settings.modes[0]).__name__}"
         if _torch.home_of_saving_hook().partition(".")[0] not in ("", "torch", "vramgov"):
             return "a hook sees what autograd saves"
+        if _torch.caches_weights_of(call.module):
+            return "torch caches its parametrized weights"
         known = self._known[call.module]
         if (verdict := known.get((call.circumstances(), tile_elements))) is not None:
             return verdict
@@ -123,7 +126,8 @@ def _prove_along(call: ModuleCall, whole: CallTrace, tiling: Tiling) -> Proof:
         ((id(read.call.schema.op), read.call.caller.place), read.value) for read in trace.reads
     ]
     tiling = tiling._replace(output_axes=output_axes)
-    return Proof(tiling, whole.used_weights(), [*trace.changes], answers if forced else [])
+    answers = answers if forced else []
+    return Proof(tiling, whole.used_weights(), [*trace.changes], answers, whole.saved_tensors())
 
 
 def _require_same_values(whole: Trace, tile: Trace) -> None:

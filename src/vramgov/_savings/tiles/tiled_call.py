@@ -60,7 +60,8 @@ class TiledCall(TileFunction):
             store = None if _torch.in_backward() else self._copies.store()
             for index, tensor in enumerate(tensors) if store else ():
                 note = partial(_keep_earlier, weakref.ref(self), overwritten, index)
-                store.watch_writes(tensor, note)  # type: ignore[union-attr]
+                if index not in self._proof.saved:
+                    store.watch_writes(tensor, note)  # type: ignore[union-attr]
         assert self._result is not None
         tree, result_places = self._result
         leaves = zip(tree.leaves, result_places, strict=True)

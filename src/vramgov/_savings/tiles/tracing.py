@@ -24,8 +24,18 @@ class CallTrace:
     trace: Trace = field(default_factory=lambda: Trace(0))
     weights: dict[int, int] = field(default_factory=dict)  # places in the call's, by storage
     saved: list[int] = field(default_factory=list)  # storages
+    input_count: int = 0
     obstacle: str = ""  # to running it in tiles, along any dimension
     is_complete: bool = False
+
+    def saved_tensors(self) -> set[int]:
+        """Those that it saves for its backward pass, among its inputs and then its used weights."""
+        saved, inputs = set(self.saved), self.trace.leaves
+        weights = {place for storage, place in self.weights.items() if storage in saved}
+        used = enumerate(self.used_weights(), start=self.input_count)
+        return {index for view, index in inputs.items() if view.storage in saved} | {
+            index for index, place in used if place in weights
+        }
 
     def used_weights(self) -> list[int]:
         used = {as_view(item).storage for call in self.trace.calls for _, item in call.inputs()}
@@ -55,7 +65,7 @@ def trace_call(
     answers: Sequence[Any] | None = None,
 ) -> CallTrace:
     """With `answers`, the values that Python reads from the inputs are those."""
-    traced, snapshot = CallTrace(), call.before
+    traced, snapshot = CallTrace(input_count=len(inputs)), call.before
 
     def note_saved(tensor: Tensor) -> None:
         traced.saved.append(view_of(tensor).storage)
@@ -115,6 +125,7 @@ def results_of(returned: Any) -> tuple[Tree, list[Tensor], list[int | None]]:
 def _isolated(call: ModuleCall) -> Iterator[None]:
     is_grad_enabled = torch.is_grad_enabled()
     with (
+        call.settings.applied(),  # which puts torch's cache of parametrized weights back
         torch.inference_mode(False),  # in which composite operators are not taken apart
         torch.set_grad_enabled(is_grad_enabled),
         _torch.without_dispatch_modes(),
