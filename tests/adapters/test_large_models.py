@@ -57,6 +57,7 @@ def run_example(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.delitem(sys.modules, "text", raising=False)  # it reads the arguments once
     if dryrun.active():  # which runs no Triton, and TRL's kernels allocate nothing
         monkeypatch.setattr("triton.runtime.JITFunction.run", lambda *_, **__: None)
     yield run

@@ -33,6 +33,7 @@ def run(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.delitem(sys.modules, "text", raising=False)  # it reads the arguments once
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(True)
     return one_step

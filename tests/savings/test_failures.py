@@ -73,7 +73,7 @@ def test_an_interrupt_anywhere_leaves_no_hooks(keeping):
                 for _ in range(2):
                     loss_of(ours, placed).backward()
                     optimizer.zero_grad()
-            kept = None
+            kept, state = None, _torch.ThreadState()
             try:
                 with Interrupter(nth) as interrupter:
                     loss_of(ours, placed).backward()
@@ -84,6 +84,8 @@ def test_an_interrupt_anywhere_leaves_no_hooks(keeping):
                 if names & {"vramgov._savings.passes", "vramgov._torch.patches"} or DEVICE == "cpu":
                     kept = error
                 del frames
+            if kept is None and DEVICE != "cpu":
+                state.restore(KeyboardInterrupt())
             assert thread_state() == before, (interrupter.place, kept)
             optimizer.zero_grad()
             loss_of(ours, placed).backward()

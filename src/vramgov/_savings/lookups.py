@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
+from .. import _torch, dryrun
 from .._memory.fetching import in_host_memory
 from .copies import WeightCopies
 from .forward import ForwardWrapper
@@ -41,7 +41,10 @@ class LookupForward(ForwardWrapper):
         return self._forward(indices)
 
     def _look_up(self, layer: Any, weight: Tensor, indices: Tensor) -> Tensor:
-        rows, places = indices.cpu().long().unique(return_inverse=True)
+        tokens = indices.cpu().long()
+        if dryrun.active():  # where those that it does not follow hold anything
+            tokens = tokens.clamp(0, len(weight) - 1)
+        rows, places = tokens.unique(return_inverse=True)
         device, padding = indices.device, layer.padding_idx
         is_padded = padding is not None and padding in rows
         table = self._copies.rows_on_device(
