@@ -22,8 +22,8 @@ void bind_optimizer(nb::module_& module) {
       .def("finish", &ParameterFlow::finish)
       .def("owner_of", &ParameterFlow::owner_of)
       .def("was_written", &ParameterFlow::was_written)
-      .def_prop_ro("has_read_data", &ParameterFlow::has_read_data)
-      .def_prop_ro("outline", &ParameterFlow::outline)
+      .def("source_of", &ParameterFlow::source_of)
+      .def_prop_ro("turns", &ParameterFlow::turns)
       .def_prop_ro("obstacle", &ParameterFlow::obstacle)
       .def("difference_from", &ParameterFlow::difference_from);
   nb::class_<plan::TensorSlice>(module, "TensorSlice")

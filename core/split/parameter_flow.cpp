@@ -35,7 +35,6 @@ bool ParameterFlow::writes_outside(const StepOperator& op) const {
 
 void ParameterFlow::apply(const StepOperator& op, const std::vector<std::uint64_t>& results) {
   const std::uint64_t name = std::hash<std::string>{}(op.name);
-  outline_ = mix(outline_, name);
   Contents made{.expression = mix(name, op.constants), .was_written = true};
   if (op.random) made.expression = draws_ = mix(draws_, made.expression);
   std::vector<std::uint64_t> written = results;
@@ -47,7 +46,7 @@ void ParameterFlow::apply(const StepOperator& op, const std::vector<std::uint64_
   require_due(made.owner);
   if (made.has_data) begun_.insert(made.owner);
   if (overtaken_.contains(made.owner)) {
-    note("Python reads a number from one parameter in the middle of another's update");
+    note("Python branches on one parameter in the middle of another's update");
   }
   for (const std::uint64_t storage : written) {
     made.expression = mix(made.expression, 1);
@@ -58,10 +57,8 @@ void ParameterFlow::apply(const StepOperator& op, const std::vector<std::uint64_
 int ParameterFlow::read(const std::vector<std::uint64_t>& storages) {
   Contents joined;
   for (const std::uint64_t storage : storages) join(joined, contents_of(storage), "a comparison");
-  outline_ = mix(outline_, 1);
-  if (!joined.has_data) return kShared;
+  if (joined.owner == kShared) return kShared;
   require_due(joined.owner);
-  has_read_data_ = true;
   begun_.insert(joined.owner);
   for (const int parameter : begun_) {
     if (parameter != joined.owner) overtaken_.insert(parameter);
@@ -80,6 +77,11 @@ void ParameterFlow::finish(int parameter, const std::vector<std::uint64_t>& stor
 }
 
 int ParameterFlow::owner_of(std::uint64_t storage) const { return contents_of(storage).owner; }
+
+std::uint64_t ParameterFlow::source_of(std::uint64_t storage) const {
+  const Contents contents = contents_of(storage);
+  return contents.has_data ? contents.owner : contents.expression;
+}
 
 bool ParameterFlow::was_written(std::uint64_t storage) const {
   return contents_of(storage).was_written;

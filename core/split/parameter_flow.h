@@ -40,7 +40,7 @@ class ParameterFlow {
   // Asked before the operator runs, since that tensor is no stand-in.
   bool writes_outside(const StepOperator& op) const;
   void apply(const StepOperator& op, const std::vector<std::uint64_t>& results);
-  // Python takes a number from them. Returns the parameter whose data it shows, or kShared.
+  // Python branches on them. Returns the parameter that they come from, or kShared.
   int read(const std::vector<std::uint64_t>& storages);
 
   // After the step: the parameter's tensors, and a hash of the plain values in its state.
@@ -48,9 +48,10 @@ class ParameterFlow {
 
   int owner_of(std::uint64_t storage) const;
   bool was_written(std::uint64_t storage) const;
-  bool has_read_data() const { return has_read_data_; }
-  // Of the operators' names. It changes when the step takes another branch.
-  std::uint64_t outline() const { return outline_; }
+  // For a parameter's data it says only whose it is, since any use for another is an obstacle.
+  std::uint64_t source_of(std::uint64_t storage) const;
+  // The number of parameters whose data this call has used.
+  std::size_t turns() const { return begun_.size(); }
 
   // In words, and empty if there is none.
   const std::string& obstacle() const { return obstacle_; }
@@ -75,8 +76,6 @@ class ParameterFlow {
   std::set<int> begun_;      // parameters whose data this call has used
   std::set<int> overtaken_;  // those of them since which Python has read another's
   std::uint64_t draws_ = 0;
-  std::uint64_t outline_ = 0;
-  bool has_read_data_ = false;
   std::string obstacle_;
 };
 

@@ -63,6 +63,17 @@ TEST(python_may_read_from_one_parameter_after_another_but_not_between) {
   CHECK(!flow.obstacle().empty());
 }
 
+TEST(data_is_known_by_its_parameter_and_any_other_tensor_by_its_expression) {
+  ParameterFlow flow = two_parameters();
+  flow.apply({"norm", 0, false, {{20, "self", false}}}, {30});
+  flow.apply({"full", 1, false, {}}, {31});
+  flow.apply({"full", 2, false, {}}, {32});
+  CHECK(flow.turns() == 1);
+  CHECK(flow.source_of(30) == flow.source_of(10));
+  CHECK(flow.source_of(30) != flow.source_of(11));
+  CHECK(flow.source_of(31) != flow.source_of(32));
+}
+
 TEST(a_slice_uses_only_its_own_parameters_and_writes_to_nothing_else) {
   ParameterFlow flow = two_parameters();
   CHECK(flow.writes_outside(addition(99, 20)));

@@ -27,14 +27,23 @@ APART = {
     "timm Lion": from_package("timm.optim.Lion", foreach=True),
     "transformers Adafactor": from_package("transformers.optimization.Adafactor"),
     **{it.__name__: it for it in (own.ClipsEach, own.KnowsEach, own.AddsNoise, own.Extends)},
+    "DecaysEachLess": own.DecaysEachLess,
 }
 COUPLED = [
     (own.ClipsAll, "`add` combines several parameters"),
-    (own.ClipsAllInPython, "reads a number from one parameter"),
-    (own.CarriesAMaximum, "depends on the other parameters"),
-    (own.StopsAtNan, "depends on the other parameters"),
-    (own.RemembersNorms, "depends on the other parameters"),
-    (own.CountsInTheFirst, "depends on the other parameters"),
+    (own.NormalisesTheLarge, "`add` combines several parameters"),
+    (own.NormalisesOneShape, "`add` combines several parameters"),
+    (own.ClipsAllInPython, "`__float__` at .*optimizers.py:[0-9]+ takes values outside"),
+    (own.CarriesAFloat, "`__float__`"),
+    (own.CarriesAMaximum, "combines several parameters"),
+    (own.CarriesAMaximumInABand, "combines several parameters|in the middle of another's"),
+    (own.CarriesARate, "`sub` combines several parameters"),
+    (own.CountsSpikes, "`spikes` in `update_all` carries"),
+    (own.FlagsASpike, "FlagsASpike.spikes carries"),
+    (own.StopsAtNan, "decide whether others are updated"),
+    (own.RestsInABand, "decide whether others are updated"),
+    (own.Converges, "too many branches"),
+    (own.SometimesHalves, "on a draw"),
     (own.Averages, "depends on the other parameters"),
     (own.Counts, "each call changes Counts.calls"),
     (own.CountsElsewhere, "each call changes the list `CALLS`"),
@@ -137,17 +146,59 @@ def test_an_optimizer_that_couples_parameters_steps_whole(make, reason, capsys):
 
 
 @also_on_card
-def test_a_coupling_that_begins_later_brings_the_weights_back(caplog):
+@pytest.mark.parametrize(
+    ("make", "sliced_steps", "reason"),
+    [
+        (own.ClipsAllLater, 1, "combines several parameters"),
+        (own.CountsInTheFirst, 1, "depends on the other parameters"),
+        (own.NormalisesTheMiddle, 0, "combines several parameters"),
+        (own.NormalisesLaterTheMiddle, 1, "combines several parameters"),
+        (own.NormalisesTheMiddleLater, 1, "combines several parameters"),
+    ],
+)
+def test_a_coupling_that_shows_later_brings_the_weights_back(make, sliced_steps, reason, caplog):
     def loop(model, optimizer):
         train(model, optimizer, 5)
 
-    expected = plain_outcome(own.ClipsAllLater, loop)
-    with wrap(own.ClipsAllLater) as (model, optimizer, *_), caplog.at_level(logging.INFO):
-        train(model, optimizer, 1)
-        assert is_away(model)
-        train(model, optimizer, 4)
+    expected = plain_outcome(make, loop)
+    with wrap(make) as (model, optimizer, *_), caplog.at_level(logging.INFO):
+        train(model, optimizer, sliced_steps)
+        assert not sliced_steps or is_away(model)
+        train(model, optimizer, 5 - sliced_steps)
         assert not executor_of(model).has_weights_away
-    assert "combines several parameters" in caplog.text
+    assert reason in caplog.text
+    assert_same(model, expected)
+
+
+def test_numbers_kept_in_the_state_are_followed_at_their_real_values(caplog):
+    expected = plain_outcome(own.RemembersNorms)
+    with wrap(own.RemembersNorms) as (model, optimizer, *_), caplog.at_level(logging.INFO):
+        train(model, optimizer)
+    assert "depends on the other parameters" in caplog.text
+    assert_same(model, expected)
+
+
+def test_a_coupling_that_no_sample_shows_is_reported():
+    with wrap(own.NormalisesOnASchedule) as (model, optimizer, *_):
+        with pytest.warns(RuntimeWarning, match="has begun to couple its parameters"):
+            train(model, optimizer, 16)
+        assert not executor_of(model).has_weights_away
+
+
+def test_hooks_that_a_base_class_runs_again_see_the_parameters():
+    def make(parameters):
+        optimizer = own.Extends(parameters)
+        optimizer.register_step_pre_hook(halve)
+        return optimizer
+
+    def halve(optimizer, *_):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.data.mul_(0.5)
+
+    torch.optim.AdamW([torch.ones(1)])
+    expected = plain_outcome(make)
+    with wrap(make) as (model, optimizer, *_):
+        train(model, optimizer)
     assert_same(model, expected)
 
 

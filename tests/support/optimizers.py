@@ -46,6 +46,17 @@ class ClipsEach(Own):
         super().update(parameter)
 
 
+class DecaysEachLess(Own):
+    """`decay` is still there when the next parameter's turn begins, and is never read again."""
+
+    def update_all(self, due):
+        for parameter in due:
+            norm = parameter.grad.norm()
+            decay = 0.1 if norm > 0.01 else 1
+            parameter.add_(parameter, alpha=-decay * norm.clamp(max=0.1))
+            self.update(parameter)
+
+
 class KnowsEach(Own):
     """By its place, by its identity and by an attribute."""
 
@@ -100,6 +111,128 @@ class CarriesAMaximum(Own):
             self.update(parameter, 1e6 / largest)
 
 
+class CarriesAMaximumInABand(Own):
+    """No extreme number shows it."""
+
+    def update_all(self, due):
+        largest = 0
+        for parameter in due:
+            largest = max(largest, parameter.grad.norm().item())
+            self.update(parameter, 0.5 if 0.01 < largest < 0.5 else 1)
+
+
+class CarriesAFloat(Own):
+    def update_all(self, due):
+        last = 1.0
+        for parameter in due:
+            self.update(parameter, 0.5 if 0.01 < last < 0.5 else 1)
+            last = float(parameter.grad.norm())
+
+
+class CarriesARate(Own):
+    def update_all(self, due):
+        rate = torch.tensor(0.1)
+        for parameter in due:
+            parameter.sub_(parameter.grad, alpha=rate)
+            rate = parameter.grad.norm()
+
+
+class CountsSpikes(Own):
+    """It carries no number that it has read, and acts only on a count that no two reach."""
+
+    def update_all(self, due):
+        spikes = 0
+        for parameter in due:
+            spikes += self.is_spike(parameter)
+            self.update(parameter, 0.5 if spikes == 50 else 1)
+
+    def is_spike(self, parameter):
+        return bool(parameter.grad.norm() > 0.01)
+
+
+class FlagsASpike(CountsSpikes):
+    """Each call leaves the flag as it has found it."""
+
+    spikes = 0
+
+    def update_all(self, due):
+        for parameter in due:
+            self.update(parameter, 0.5 if self.spikes == 50 else 1)
+            self.spikes += self.is_spike(parameter)
+        self.spikes = 0
+
+
+class RestsInABand(Own):
+    """Only after three answers, of which one is no."""
+
+    def update_all(self, due):
+        for parameter in due:
+            self.update(parameter)
+            norm = parameter.grad.norm().item()
+            if norm > 0.01 and not norm > 0.5 and parameter.grad.mean() != 0:
+                break
+
+
+class Converges(Own):
+    def update(self, parameter):
+        while parameter.grad.norm() > 0.01:
+            parameter.grad.mul_(0.5)
+        super().update(parameter)
+
+
+class SometimesHalves(Own):
+    def update(self, parameter):
+        super().update(parameter, 0.5 if torch.rand(()) < 0.5 else 1)
+
+
+class NormalisesSome(Own):
+    """The chosen gradients share a norm."""
+
+    def update_all(self, due):
+        chosen = [it for it in due if self.is_chosen(it)]
+        norm = sum(parameter.grad.square().sum() for parameter in chosen) ** 0.5
+        for parameter in due:
+            self.update(parameter, 1 / norm if self.is_chosen(parameter) else 1)
+
+    def place_of(self, parameter):
+        return [id(it) for it in self.param_groups[0]["params"]].index(id(parameter))
+
+    def steps_of(self, parameter):
+        return self.state[parameter].get("step", 0)
+
+
+class NormalisesTheLarge(NormalisesSome):
+    def is_chosen(self, parameter):
+        return parameter.numel() > 10_000
+
+
+class NormalisesOneShape(NormalisesSome):
+    def is_chosen(self, parameter):
+        return parameter.shape == (128, 128)
+
+
+class NormalisesTheMiddle(NormalisesSome):
+    def is_chosen(self, parameter):
+        return self.place_of(parameter) in (2, 4)
+
+
+class NormalisesLaterTheMiddle(NormalisesSome):
+    def is_chosen(self, parameter):
+        return self.steps_of(parameter) >= 3 and self.place_of(parameter) in (2, 4)
+
+
+class NormalisesTheMiddleLater(NormalisesSome):
+    def is_chosen(self, parameter):
+        return self.place_of(parameter) in (2, 4) and self.steps_of(parameter) >= 3
+
+
+class NormalisesOnASchedule(NormalisesSome):
+    """One comparison says both which and when, so no instruction tells the parameters apart."""
+
+    def is_chosen(self, parameter):
+        return self.steps_of(parameter) >= {2: 10, 4: 10}.get(self.place_of(parameter), 1000)
+
+
 class StopsAtNan(Own):
     def update_all(self, due):
         for parameter in due:
@@ -113,7 +246,7 @@ class RemembersNorms(Own):
         total = sum(self.state[parameter].get("norm", 0) for parameter in due)
         for parameter in due:
             self.state[parameter]["norm"] = parameter.grad.norm().item()
-            self.update(parameter, 1 if total < 1e9 else 0)
+            self.update(parameter, 1 / (1 + total) if 1e-6 < total < 1e3 else 1)
 
 
 class Counts(Own):

@@ -65,7 +65,7 @@ class Slicer:
             if not self.can_slice:
                 self._independence = Independence(rehearsal)
                 with suppress(torch.OutOfMemoryError):  # it is asked again before each step
-                    self._examine(has_closure=False)
+                    self._examine(has_closure=False, is_preview=True)
                 self.can_slice = not self.obstacle
 
     @property
@@ -84,10 +84,10 @@ class Slicer:
         self._is_confirmed = is_early
         return self.can_slice
 
-    def _examine(self, has_closure: bool) -> None:
+    def _examine(self, has_closure: bool, is_preview: bool = False) -> None:
         if self.obstacle or self._independence is None:
             return
-        if found := self._independence.obstacle(has_closure):
+        if found := self._independence.obstacle(has_closure, is_preview):
             self.obstacle = f"{type(self._optimizer).__name__} cannot step in slices: {found}"
             log.info("Trained weights stay on the device, since %s.", self.obstacle)
 

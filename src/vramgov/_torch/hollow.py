@@ -86,6 +86,10 @@ def result_shapes(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any])
     return _results[key]
 
 
+def returns_nothing(schema: Schema) -> bool:
+    return not schema.op._schema.returns  # type: ignore[attr-defined]
+
+
 def _frozen(values: Any) -> Hashable:
     """1, 1.0 and True are equal, and give results of different types."""
     frozen: list[Any] = []

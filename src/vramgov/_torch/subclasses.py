@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .modes import unobserved
+from .modes import Schema, unobserved
 from .tensors import set_data
 
 
@@ -25,6 +25,11 @@ def unwrap_tensor(wrapper: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any
         return made
 
     return {name: getattr(wrapper, name) for name in names}, rewrap
+
+
+def dispatch_to(wrapper: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Whatever the classes of the other operands."""
+    return type(wrapper).__torch_dispatch__(schema.op, (type(wrapper),), args, kwargs)
 
 
 def set_wrapper_device(wrapper: Tensor, device: torch.device) -> None:

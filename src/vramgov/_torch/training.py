@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from operator import attrgetter
@@ -152,8 +153,7 @@ def after_backward(function: Callable[[], None]) -> None:
 @contextmanager
 def without_step_hooks(kind: type[torch.optim.Optimizer]) -> Iterator[None]:
     """Also in the step of a base class, which has hooks once that has had an instance."""
-    steps = {base: vars(base).get("step") for base in kind.__mro__}
-    hooked: dict[Any, Any] = {base: it for base, it in steps.items() if hasattr(it, "hooked")}
+    hooked = _hooked_steps(kind)
     try:
         for base, step in hooked.items():
             base.step = step.__wrapped__
@@ -161,6 +161,23 @@ def without_step_hooks(kind: type[torch.optim.Optimizer]) -> Iterator[None]:
     finally:
         for base, step in hooked.items():
             base.step = step
+
+
+def repeated_step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Those that `super().step()` would run again."""
+    if len(_hooked_steps(type(optimizer))) < 2:
+        return []
+    module = sys.modules["torch.optim.optimizer"]
+    tables = (
+        *(optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks),
+        *(module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks),
+    )
+    return [hook for table in tables for hook in table.values()]
+
+
+def _hooked_steps(kind: type[torch.optim.Optimizer]) -> dict[Any, Any]:
+    steps = {base: vars(base).get("step") for base in kind.__mro__}
+    return {base: step for base, step in steps.items() if hasattr(step, "hooked")}
 
 
 def compiles() -> bool:

@@ -79,7 +79,7 @@ class Footprint:
 
     def _rehearse(self, pair: list[Tensor], elements: int) -> _Rates:
         memory, peaks, compiles = self._memory, [], _torch.compiles()
-        with self._rehearsal.run(pair, elements, is_first=True) as run:
+        with self._rehearsal.run(pair, elements) as run:
             run.call(run.everyone)  # which makes the state, and libraries' workspaces
             sizes = [max(parameter.numel(), 1) for parameter in run.twin.parameters]
             largest = sizes.index(max(sizes))

@@ -1,8 +1,10 @@
 """Steps a twin of an optimizer, and leaves nothing behind."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +14,13 @@ from ... import _torch
 from ..._memory.oom import is_device_fault, is_out_of_memory, release_frames
 from ..._state import Snapshot, StateTracker
 from ..._trace.calls import Refusal
+from ..optimizer_state import parts_in
+from .branches import Branches
+from .frames import digest_of, live_variables
 from .recorder import StepRecorder
-from .twin import Cast, State, Twin, copy_of, shrunken_state, stamp_of
+from .twin import Cast, Twin, stamp_of
 
 _LOSS = object()  # a step that computes with it fails
-
-
-class Failure(Refusal):
-    """The step has raised an error."""
 
 
 class Shortage(Refusal):
@@ -43,14 +44,10 @@ class Run:
             return _LOSS
 
         arguments = [closure] * with_closure
-        for index in due:
-            twin.parameters[index].grad = twin.gradients[index]
-        with recorder.recording(due):
+        with twin.with_gradients(due), recorder.recording(due):
             returned = type(twin.optimizer).step(twin.optimizer, *arguments)
         if recorder.refusal:
             raise recorder.refusal
-        for index in due:
-            twin.gradients[index], twin.parameters[index].grad = twin.parameters[index].grad, None
         if closure_calls != [began] * len(arguments):
             raise Refusal("it does not call its closure once, before all else")
         if returned is not None and returned is not _LOSS:
@@ -70,13 +67,41 @@ class Run:
         """So far, of all that is no parameter's own state."""
         if source := self._snapshot.generators_moved():
             raise Refusal(f"no two calls are alike ({source})")
-        if self.twin.has_changed_other_state():
-            raise Refusal("it changes state that belongs to no parameter with a gradient")
         changes = self._snapshot.changes()
         for change in changes:
             if self.recorder.is_from_parameters(change.tensors):
                 raise Refusal(f"it keeps a tensor in {change.place}")
         return {change.place: change.digest for change in changes}
+
+    def finish(self) -> None:
+        if self.twin.has_changed_other_state():
+            raise Refusal("it changes state that belongs to no parameter with a gradient")
+        self.recorder.finish()
+
+    def note_what_is_held(self, branches: Branches) -> list[dict[str, int]]:
+        """The list gets digests of all that Python holds, whenever it comes to another parameter
+        after a question about one."""
+        held: list[dict[str, int]] = []
+
+        def note(entry: FrameType) -> None:
+            if branches.has_answered:
+                values = [*live_variables(entry), ("its state", self.twin.plain_states())]
+                digests = self.changes()
+                for place, value in values:
+                    digest = digest_of(place, value, self._summarise)
+                    digests[place] = hash((digests.get(place, 0), digest))
+                held.append(digests)
+
+        self.recorder.on_turn = note
+        return held
+
+    def _summarise(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return [
+                self.recorder.flow.source_of(self.recorder.storage(it)) for it in parts_in(value)
+            ]
+        is_watched = self.twin.is_part(value) or self._snapshot.place_of(value)
+        return type(value).__name__ if is_watched else None
 
 
 class Rehearsal:
@@ -84,24 +109,18 @@ class Rehearsal:
         self.optimizer, self.device = optimizer, device
         self._tracker = StateTracker(device, caller_watches_data=True)
         self._cast: Cast | None = None
-        self._first_states: dict[Hashable, State] = {}
 
     def cast(self) -> Cast:
         with _torch.unobserved():
             if self._cast is None or self._cast.stamp != stamp_of(self.optimizer):
-                self._cast, self._first_states = Cast(self.optimizer), {}
+                self._cast = Cast(self.optimizer)
         return self._cast
 
     @contextmanager
     def run(
-        self,
-        originals: list[Tensor],
-        elements: int,
-        answers: Mapping[Tensor, float] | None = None,
-        is_first: bool = False,
+        self, originals: list[Tensor], elements: int = 0, branches: Branches | None = None
     ) -> Iterator[Run]:
-        """On stand-ins of about so many elements, whose state is as far on as the real one.
-        `answers` are for `StepRecorder`."""
+        """On stand-ins of about so many elements, or else on hollow ones."""
         assert self._cast is not None
         optimizer, cast = self.optimizer, self._cast
         with _refusing_errors(), _isolated(optimizer):
@@ -109,33 +128,14 @@ class Rehearsal:
                 raise Refusal("it is a wrapper around another optimizer")
             with _torch.unobserved():
                 twin = Twin(optimizer, cast, originals, elements, self.device)
-            for original, stand_in in zip(twin.originals, twin.parameters, strict=True):
-                twin.states[stand_in] = self._state_for(original, stand_in, elements, is_first)
-            told = {id(original): answer for original, answer in (answers or {}).items()}
-            by_index = {at: told[id(it)] for at, it in enumerate(twin.originals) if id(it) in told}
-            recorder = StepRecorder(twin, cast.blanks, by_index)
+            recorder = StepRecorder(twin, cast.blanks, branches or Branches())
             snapshot = self._tracker.snapshot([twin.optimizer, type(optimizer).step])
             try:
                 with snapshot.guard(lambda effect: recorder.refuse(f"it has an effect: {effect}")):
                     yield Run(twin, recorder, snapshot)
             finally:
                 snapshot.restore()
-                recorder.refusal = None
-
-    def _state_for(
-        self, original: Tensor, stand_in: Tensor, elements: int, is_first: bool
-    ) -> State:
-        real = self.optimizer.state.get(original, {})
-        with _torch.unobserved():
-            state = shrunken_state(real, original, stand_in)
-        if state is not None or is_first:
-            return state or {}
-        if (key := (id(original), elements)) not in self._first_states:
-            with self.run([original], elements, is_first=True) as run:
-                run.call(run.everyone)
-                self._first_states[key] = run.twin.states[run.twin.parameters[0]]
-        with _torch.unobserved():
-            return copy_of(self._first_states[key], real)
+                recorder.refusal, recorder.on_turn = None, None
 
 
 @contextmanager
@@ -162,4 +162,4 @@ def _refusing_errors() -> Iterator[None]:
         is_short, first_line = is_out_of_memory(error, refused=False), str(error).partition("\n")[0]
         reason = f"it fails on stand-ins for its parameters ({type(error).__name__}: {first_line})"
         release_frames(error)
-        raise (Shortage if is_short else Failure)(reason) from None
+        raise (Shortage if is_short else Refusal)(reason) from None
