@@ -64,6 +64,7 @@ if(VRAMGOV_PYTHON)
   # nanobind optimizes for size, and this runs before every step.
   set_source_files_properties(bindings/state/walk.cpp PROPERTIES COMPILE_OPTIONS -O2)
   nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi DEPENDS _core
+    PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/bindings/stub_patterns.txt
                     PYTHON_PATH $<TARGET_FILE_DIR:_core>)
   install(TARGETS _core LIBRARY DESTINATION vramgov)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION vramgov)

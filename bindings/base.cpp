@@ -17,6 +17,7 @@ void vramgov::bindings::bind_base(nb::module_& module) {
                                             nb::make_tuple(error, nb::handle(PyExc_ValueError)));
   const nb::exception<DoesNotFit> does_not_fit(module, "DoesNotFit", error);
   does_not_fit.attr("report") = nb::none();
+  does_not_fit.attr("needed_bytes") = nb::none();
 
   module.attr("UNLIMITED") = kUnlimited;
   module.def("parse_size", parse_size);

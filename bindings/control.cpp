@@ -55,6 +55,7 @@ void bind_step_policy(nb::module_& module) {
       .value("PARK_GRADIENTS", Action::kParkGradients)
       .value("AWAIT_SAVE", Action::kAwaitSave)
       .value("TAKE_BACK_BUDGET", Action::kTakeBackBudget)
+      .value("MEASURE_FLOOR", Action::kMeasureFloor)
       .value("REFUSE", Action::kRefuse);
   nb::enum_<Planned>(module, "Planned")
       .value("NOTHING", Planned::kNothing)
@@ -64,16 +65,17 @@ void bind_step_policy(nb::module_& module) {
       .value("NEEDS_REAL_CALL", Planned::kNeedsRealCall);
   nb::class_<StepReadings>(module, "StepReadings")
       .def(nb::init<Work, Room, Usage, double, std::string, bool, bool, bool, Bytes, bool, bool,
-                    bool>(),
+                    bool, bool>(),
            "work"_a, "room"_a, "usage"_a, "now_seconds"_a, "obstacle"_a, "smallest"_a,
            "has_savings"_a, "has_cuda_graphs"_a, "accumulated_bytes"_a, "may_expand_segments"_a,
-           "may_have_effect"_a, "lacks_host_memory"_a);
+           "may_have_effect"_a, "lacks_host_memory"_a, "may_spill"_a);
   nb::class_<Order>(module, "Order")
       .def_ro("action", &Order::action)
       .def_ro("plan", &Order::plan)
       .def_ro("room_bytes", &Order::room_bytes)
       .def_ro("wait_seconds", &Order::wait_seconds)
       .def_ro("reason", &Order::reason)
+      .def_ro("needed_bytes", &Order::needed_bytes)
       .def_ro("prefers_device", &Order::prefers_device)
       .def_ro("starts_wait", &Order::starts_wait)
       .def_ro("ends_wait", &Order::ends_wait);
@@ -101,6 +103,7 @@ void bind_step_policy(nb::module_& module) {
       .def("follows_plan", &StepPolicy::follows_plan)
       .def("tightened", &StepPolicy::tightened)
       .def("freed", &StepPolicy::freed)
+      .def("measured", &StepPolicy::measured, "floor"_a.none(), "room"_a)
       .def("would_have_effect", &StepPolicy::would_have_effect)
       .def("does_not_fit", &StepPolicy::does_not_fit)
       .def("should_move_back", &StepPolicy::should_move_back);
@@ -116,12 +119,24 @@ void bind_control(nb::module_& module) {
       .def_ro("min_micro_batch", &Policy::min_micro_batch)
       .def_ro("max_micro_batch", &Policy::max_micro_batch)
       .def_ro("keep_free_bytes", &Policy::keep_free_bytes)
+      .def_ro("max_wait_seconds", &Policy::max_wait_seconds)
       .def("validate", validate);
   nb::class_<Room>(module, "Room")
       .def_ro("ceiling_bytes", &Room::ceiling_bytes)
+      .def_ro("low_bytes", &Room::low_bytes)
+      .def_ro("cap_bytes", &Room::cap_bytes)
+      .def_ro("overhead_bytes", &Room::overhead_bytes)
+      .def_ro("budget_bytes", &Room::budget_bytes)
       .def_rw("calm_bytes", &Room::calm_bytes)
       .def_rw("now_bytes", &Room::now_bytes)
       .def_prop_ro("on_device_bytes", &Room::on_device_bytes);
+  nb::class_<StepFloor>(module, "StepFloor")
+      .def(nb::init<Bytes, Bytes, bool, bool>(), "peak_bytes"_a, "other_bytes"_a, "on_gpu"_a,
+           "depends_on_room"_a)
+      .def_ro("peak_bytes", &StepFloor::peak_bytes)
+      .def("budget_bytes", &StepFloor::budget_bytes)
+      .def("is_refused", &StepFloor::is_refused);
+  module.def("measuring_spill_bytes", measuring_spill_bytes);
   module.def("fits_with_margin", fits_with_margin);
   module.def("outputs_must_leave", outputs_must_leave);
   nb::class_<RoomGauge>(module, "RoomGauge")

@@ -60,6 +60,7 @@ void bind_limits(nb::module_& module) {
       .def("rest", &LimitStack::rest)
       .def("replace_limit", &LimitStack::replace_limit)
       .def("allow_spill", &LimitStack::allow_spill)
+      .def("withhold_spill", &LimitStack::withhold_spill)
       .def("in_step", &LimitStack::in_step)
       .def("outer_bytes", &LimitStack::outer_bytes)
       .def_prop_ro("limit_bytes", &LimitStack::limit_bytes);

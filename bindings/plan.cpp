@@ -8,6 +8,7 @@
 #include "savings/profile_scaler.h"
 #include "savings/profiler.h"
 #include "savings/profiling_policy.h"
+#include "savings/residency.h"
 
 namespace vramgov::bindings {
 namespace {
@@ -18,7 +19,12 @@ void bind_profiler(nb::module_& module) {
   nb::class_<RecomputeCost>(module, "RecomputeCost").def(nb::init<double, double, Bytes, int>());
   nb::class_<Head>(module, "Head")
       .def(nb::init<Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, Bytes, double>());
-  nb::class_<Group>(module, "Group").def(nb::init<Bytes, Bytes, Bytes, bool>());
+  nb::class_<Group>(module, "Group")
+      .def(nb::init<Bytes, Bytes, Bytes, bool>())
+      .def_ro("weight_bytes", &Group::weight_bytes)
+      .def_ro("gradient_bytes", &Group::gradient_bytes)
+      .def_ro("state_bytes", &Group::state_bytes)
+      .def_prop_ro("bytes", &Group::bytes);
   const nb::class_<Profile> profile(module, "Profile");
   nb::class_<Profiler>(module, "Profiler")
       .def(nb::init<std::vector<Group>, std::function<Usage()>>())
@@ -100,7 +106,7 @@ void bind_planner(nb::module_& module) {
       .def_ro("saves_nothing", &plan::Plan::saves_nothing)
       .def_ro("fits", &plan::Plan::fits)
       .def_ro("peak_bytes", &plan::Plan::peak_bytes)
-      .def("least_room_bytes", least_room_bytes)
+      .def_ro("bound_bytes", &plan::Plan::bound_bytes)
       .def_ro("plain_peak_bytes", &plan::Plan::plain_peak_bytes)
       .def_ro("lower_bytes", &plan::Plan::lower_bytes)
       .def_ro("peak_call", &plan::Plan::peak_call)
@@ -119,6 +125,7 @@ void bind_planner(nb::module_& module) {
       .def_rw("other_bytes", &Situation::other_bytes)
       .def_rw("step_bytes", &Situation::step_bytes)
       .def_rw("slice_bytes", &Situation::slice_bytes)
+      .def_rw("between_bytes", &Situation::between_bytes)
       .def_rw("scale", &Situation::scale)
       .def_rw("samples", &Situation::samples)
       .def_rw("fewest_samples", &Situation::fewest_samples)
@@ -168,12 +175,26 @@ void bind_sizing(nb::module_& module) {
   module.def("are_weights_small", are_weights_small);
 }
 
+void bind_residency(nb::module_& module) {
+  nb::class_<CallNeed>(module, "CallNeed")
+      .def(nb::init<>())
+      .def("traced", &CallNeed::traced)
+      .def("is_worth_tracing", &CallNeed::is_worth_tracing)
+      .def("likely_bytes", &CallNeed::likely_bytes);
+  module.def("inference_room_bytes", inference_room_bytes);
+  module.def("inference_window_bytes", inference_window_bytes);
+  module.def("homes_after_evicting", homes_after_evicting);
+  module.def("homes_after_returning", homes_after_returning);
+  module.def("shared_room_bytes", shared_room_bytes);
+}
+
 }  // namespace
 
 void bind_plan(nb::module_& module) {
   bind_profiler(module);
   bind_planner(module);
   bind_sizing(module);
+  bind_residency(module);
 }
 
 }  // namespace vramgov::bindings

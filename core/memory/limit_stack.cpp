@@ -56,6 +56,11 @@ bool LimitStack::allow_spill(Owner owner, Bytes more_bytes, const std::string& f
   return true;
 }
 
+bool LimitStack::withhold_spill(bool is_withheld) {
+  is_withheld_ = is_withheld;
+  return apply_overflow();
+}
+
 bool LimitStack::in_step(Owner owner) const {
   return std::ranges::any_of(
       scopes_, [&](const Scope& scope) { return scope.owner == owner && scope.is_step; });
@@ -116,12 +121,18 @@ void LimitStack::apply() {
   const Bytes least = limit_bytes();
   heap_.set_limit(least);
   heap_.limit_notice().set_model_limit(source_of(least), least);
+  apply_overflow();
+}
+
+bool LimitStack::apply_overflow() {
   const Overflow* overflow = nullptr;
   for (const Scope& scope : scopes_) {
     if (scope.overflow) overflow = &*scope.overflow;
   }
-  if (overflow != nullptr || overflows_) heap_.set_overflow(overflow ? *overflow : Overflow{});
-  overflows_ = overflow != nullptr;
+  const bool applies = overflow != nullptr && !is_withheld_;
+  if (applies || overflows_) heap_.set_overflow(applies ? *overflow : Overflow{});
+  overflows_ = applies;
+  return overflow != nullptr;
 }
 
 }  // namespace vramgov

@@ -35,6 +35,9 @@ class LimitStack {
   bool replace_limit(Owner owner, Bytes limit_bytes);
   bool allow_spill(Owner owner, Bytes more_bytes, const std::string& folder);
 
+  // While it is withheld, no scope's spill applies. Says whether there is any.
+  bool withhold_spill(bool is_withheld);
+
   bool in_step(Owner owner) const;
   Bytes limit_bytes() const { return least_bytes(0, true); }
   // What the others leave to this owner, whatever its own limit is.
@@ -60,12 +63,14 @@ class LimitStack {
   Bytes least_bytes(Owner left_out, bool with_resting_governor) const;
   LimitSource source_of(Bytes least_bytes) const;
   void apply();
+  bool apply_overflow();
 
   Heap& heap_;
   std::vector<Member> members_;  // the latest comes last
   std::vector<Scope> scopes_;    // the innermost comes last
   std::uint64_t last_id_ = 0;
   bool overflows_ = false;
+  bool is_withheld_ = false;
 };
 
 }  // namespace vramgov

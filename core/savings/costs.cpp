@@ -82,9 +82,10 @@ Costs::Costs(const Profile& profile, const Situation& situation, int pieces,
   }
   for (int index = 0; index < std::ssize(profile.groups); ++index) add_home(index);
   add_knob(Kind::kSlicing, 0, 0);
-  add_option(0, {.update = std::max(situation.step_bytes, situation.slice_bytes)});
-  if (situation.slice_bytes < situation.step_bytes) {
-    add_option(1, {.update = situation.slice_bytes}, in_backward(kCallSeconds));
+  const Bytes least_bytes = std::max(situation.slice_bytes, situation.between_bytes);
+  add_option(0, {.update = std::max(situation.step_bytes, least_bytes)});
+  if (least_bytes < situation.step_bytes) {
+    add_option(1, {.update = least_bytes}, in_backward(kCallSeconds));
   }
 }
 

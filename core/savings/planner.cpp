@@ -179,10 +179,6 @@ bool is_faster(const Plan& plan, const Plan& other) {
   return plan.fits && (!other.fits || plan.added_seconds < other.added_seconds);
 }
 
-Bytes least_room_bytes(const Plan& plan, bool on_gpu) {
-  return plan.bound_bytes + (on_gpu ? plan.bound_bytes / 16 + kRoundingBytes : 0);
-}
-
 Plan Planner::follow(const Situation& situation, Aim aim) {
   if (last_ && last_->aim == aim && !last_->has_failed) {
     const Situation& before = last_->situation;
@@ -193,6 +189,7 @@ Plan Planner::follow(const Situation& situation, Aim aim) {
         situation.scale <= before.scale && situation.scale > 0.8 * before.scale &&
         situation.samples <= before.samples && situation.accumulates == before.accumulates &&
         situation.fewest_samples == before.fewest_samples &&
+        situation.between_bytes <= before.between_bytes + before.between_bytes / 8 &&
         situation.link_bytes_per_second == before.link_bytes_per_second &&
         situation.host_step_bytes_per_second == before.host_step_bytes_per_second;
     const bool still_fits = (gained_bytes >= 0 || peak_bytes <= budget_for(situation)) &&

@@ -51,9 +51,6 @@ class Planner {
 bool might_gain_from_tiles(const Plan& plan);
 bool is_faster(const Plan& plan, const Plan& other);
 
-// For a step that cannot be tried again, and so must leave something for fragments.
-Bytes least_room_bytes(const Plan& plan, bool on_gpu);
-
 // The optimizer's temporaries, in tensors of its parameters' size, and those that it is stepped on.
 inline constexpr int kTemporaryTensors = 5;
 // How many bytes of parameters to step at once, with so much free and so many tensors of state.

@@ -7,9 +7,6 @@
 namespace vramgov::plan {
 namespace {
 
-// In multiples of a block's input: what attention's scores may come to, and a usual block.
-constexpr Bytes kMostGrowth = 512;
-constexpr Bytes kUsualGrowth = 32;
 // For the least peak, blocks are not cut below this or their weights.
 constexpr Bytes kLeastBlockBytes = 64 * kMiB;
 // More than this in each step takes longer to offload than to recompute.

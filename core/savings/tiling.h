@@ -11,6 +11,10 @@
 
 namespace vramgov::plan {
 
+// In multiples of a block's input: what attention's scores may come to, and a usual block.
+inline constexpr Bytes kMostGrowth = 512;
+inline constexpr Bytes kUsualGrowth = 32;
+
 // What one call makes from its inputs. Weights and their casts are left out: tiles need them too.
 struct Footprint {
   Bytes input_bytes = 0;

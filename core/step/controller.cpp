@@ -192,7 +192,10 @@ Decision Controller::wait_or_give_up(const Shortfall& shortfall, const Room& roo
     return DoesNotFit("This does not fit" + when + ": " + facts + ". " +
                       advise(shortfall, room, policy_, obstacle));
   };
-  if (shortfall.unexplained || shortfall.needed_bytes > room.ceiling_bytes) throw give_up("");
+  if (shortfall.unexplained) throw give_up("");
+  if (shortfall.needed_bytes > room.ceiling_bytes) {
+    throw Shortage(shortfall, room, policy_, obstacle);
+  }
 
   if (!step_.waiting_since) step_.waiting_since = now_seconds;
   const double waited = now_seconds - *step_.waiting_since;

@@ -1,7 +1,12 @@
 #include "step/shortfall.h"
 
+#include <utility>
+
 namespace vramgov {
 namespace {
+
+// torch's CUDA allocator has two pools, and rounds each up to a segment.
+constexpr Bytes kPoolRoundingBytes = 40 * kMiB;
 
 std::string count_samples(int count) {
   return std::to_string(count) + (count == 1 ? " sample" : " samples");
@@ -38,15 +43,15 @@ std::string describe(const Shortfall& shortfall, const Room& room) {
 }
 
 std::string advise(const Shortfall& shortfall, const Room& room, const Policy& policy,
-                   const std::string& obstacle) {
+                   const std::string& obstacle, Bytes budget_bytes) {
   std::string text;
   if (shortfall.unexplained) {
     text = "Something besides torch's tensors lacks memory: raise the policy's keep_free.";
   } else {
-    const std::string size =
-        format_size(shortfall.needed_bytes + room.overhead_bytes - room.spill_bytes);
+    const Bytes least_bytes = shortfall.needed_bytes + room.overhead_bytes - room.spill_bytes;
     text = (budget_binds(room) ? "Raise the budget to " : "Make room for ") +
-           std::string(shortfall.lower_bound ? "more than " : "") + size +
+           (budget_bytes > 0 ? format_size(budget_bytes)
+                             : "more than " + format_size(least_bytes)) +
            ", or use a smaller model, shorter samples or an optimizer with less state.";
   }
   if (shortfall.samples_that_fit > 0) {
@@ -58,6 +63,31 @@ std::string advise(const Shortfall& shortfall, const Room& room, const Policy& p
     text += " The policy's min_micro_batch is " + std::to_string(policy.min_micro_batch) + ".";
   }
   return text;
+}
+
+Shortage::Shortage(Shortfall shortfall, const Room& room, const Policy& policy,
+                   std::string obstacle, Bytes budget_bytes)
+    : DoesNotFit("This does not fit: " + describe(shortfall, room) + ". " +
+                 advise(shortfall, room, policy, obstacle, budget_bytes)),
+      shortfall(std::move(shortfall)),
+      obstacle(std::move(obstacle)) {}
+
+// A sixteenth is for fragments.
+Bytes StepFloor::budget_bytes(const Room& room) const {
+  const Bytes margin_bytes = (peak_bytes - other_bytes) / 16 + (on_gpu ? kPoolRoundingBytes : 0);
+  const Bytes bytes =
+      std::max<Bytes>(peak_bytes + margin_bytes - room.spill_bytes, 1) + room.overhead_bytes;
+  // A size is printed to two decimals.
+  const auto printed = [](Bytes size_bytes) { return parse_size(format_size(size_bytes), "size"); };
+  return printed(bytes) >= bytes ? printed(bytes) : printed(bytes + bytes / 190 + 1);
+}
+
+// A tile takes about an eighth of the room, so the budget that one refusal names is not refused for
+// its own larger tiles.
+bool StepFloor::is_refused(const Room& room, bool is_under_way) const {
+  const Bytes own_bytes = std::max<Bytes>(room.ceiling_bytes - other_bytes, 0);
+  const Bytes leeway_bytes = is_under_way ? own_bytes : depends_on_room ? own_bytes / 8 : 0;
+  return peak_bytes - leeway_bytes > room.ceiling_bytes;
 }
 
 }  // namespace vramgov

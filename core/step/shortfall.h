@@ -1,8 +1,10 @@
 // Words for memory that is missing.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
+#include "base/error.h"
 #include "step/room.h"
 
 namespace vramgov {
@@ -20,8 +22,37 @@ struct Shortfall {
 // "the backward pass of 1 sample needs ..., but the budget is ...".
 std::string describe(const Shortfall& shortfall, const Room& room);
 
-// What to try next.
+// What to try next. `budget_bytes` is one that works, or 0 if none is known.
 std::string advise(const Shortfall& shortfall, const Room& room, const Policy& policy,
-                   const std::string& obstacle);
+                   const std::string& obstacle, Bytes budget_bytes = 0);
+
+// A shortfall that waiting cannot end.
+struct Shortage : DoesNotFit {
+  Shortage(Shortfall shortfall, const Room& room, const Policy& policy, std::string obstacle,
+           Bytes budget_bytes = 0);
+
+  Shortfall shortfall;
+  std::string obstacle;
+};
+
+// The peak of a step under its leanest savings. A step that does not fit is measured all the same,
+// by letting it spill.
+struct StepFloor {
+  Bytes peak_bytes = 0;
+  Bytes other_bytes = 0;  // of those, the tensors that are no part of the step
+  bool on_gpu = false;
+  bool depends_on_room = false;  // through its tiles, which more room makes larger
+
+  // One that works, and that reads the same in a message.
+  Bytes budget_bytes(const Room& room) const;
+  // If not, the step goes on, and spills what its savings cannot remove. A run that `is_under_way`
+  // may spill as much as it has on the device.
+  bool is_refused(const Room& room, bool is_under_way) const;
+};
+
+// The most that a step may spill to be measured. No budget could hold one that needs more.
+inline Bytes measuring_spill_bytes(Bytes device_bytes, const Room& room) {
+  return std::max(device_bytes, room.ceiling_bytes);
+}
 
 }  // namespace vramgov

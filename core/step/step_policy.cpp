@@ -52,6 +52,8 @@ int StepPolicy::fewest_samples() const {
 Order StepPolicy::next(StepReadings readings) {
   const bool was_waiting = step_.is_waiting;
   step_.has_savings = readings.has_savings;
+  step_.work = {readings.work.samples * readings.work.elements_per_sample,
+                readings.room.ceiling_bytes + readings.room.overhead_bytes};
   // Freeing the graphs drops the gradients, which a call with an effect cannot make again.
   step_.has_cuda_graphs =
       readings.has_cuda_graphs && !step_.has_freed_cuda_graphs && step_.effect.empty();
@@ -155,6 +157,7 @@ Order StepPolicy::size_attempt(StepReadings& readings) {
     decision = controller().decide(work, room, step_.held_bytes, readings.now_seconds,
                                    obstacle.empty() ? lone_refusal_ : obstacle);
   } catch (const DoesNotFit& refusal) {
+    if (const auto* shortage = dynamic_cast<const Shortage*>(&refusal)) step_.shortage = *shortage;
     if (!std::exchange(escalation.has_collected, true)) return order_to(Action::kCollectGarbage);
     if (escalation.may_turn_to_savings) return fall_short(refusal.what());
     step_.final_reason = refusal.what();
@@ -209,11 +212,49 @@ Order StepPolicy::last_resort(const StepReadings& readings) {
         return profile_on_device(readings);
       }
     }
+    if (readings.may_spill && step_.shortage && step_.final_reason == step_.shortage->what() &&
+        !std::exchange(step_.has_measured, true)) {
+      return order_to(Action::kMeasureFloor);
+    }
   }
   is_at_floor_ = false;
   Order order = order_to(Action::kRefuse);
   order.reason = step_.final_reason;
+  order.needed_bytes = step_.needed_bytes;
+  if (step_.shortage && order.reason == step_.shortage->what() && order.needed_bytes > 0) {
+    const Shortage& last = *step_.shortage;
+    order.reason =
+        Shortage(last.shortfall, readings.room, policy_, last.obstacle, order.needed_bytes).what();
+  }
   return order;
+}
+
+// A batch that has passed in this room passes again, although the optimizer has state by now. A
+// function that was stopped before an effect gets through in its one real call.
+void StepPolicy::measured(std::optional<StepFloor> floor, const Room& room) {
+  const bool has_passed =
+      step_.work.elements <= passed_.elements &&
+      step_.work.device_bytes >= passed_.device_bytes - passed_.device_bytes / 64;
+  if (floor && !may_save_ && step_.shortage) {
+    floor->peak_bytes = std::max(floor->peak_bytes, step_.shortage->shortfall.needed_bytes);
+  }
+  const bool is_near = may_save_ && floor && !floor->is_refused(room, false);
+  const bool goes_on = is_near || (floor ? has_passed : !is_repeatable_);
+  if (floor && (!goes_on || (trains_ && floor->peak_bytes > room.ceiling_bytes))) {
+    step_.needed_bytes = floor->budget_bytes(room);
+  }
+  if (goes_on) go_on_at_floor();
+}
+
+void StepPolicy::go_on_at_floor() {
+  is_at_floor_ = true;
+  freed(true);
+  step_.escalation.has_begun = true;
+  if (trains_ && may_save_) {
+    step_.queued = Action::kPlanSavings;
+  } else {
+    attempt_next(false);
+  }
 }
 
 void StepPolicy::attempt_next(bool may_turn_to_savings) {
@@ -256,7 +297,8 @@ void StepPolicy::restart_saving_controller(int most_samples) {
 
 void StepPolicy::succeeded(const Plan& plan, Bytes peak_bytes, Bytes peak_spilled_bytes) {
   is_repeatable_ = step_.effect.empty();
-  is_at_floor_ &= step_.has_savings;
+  is_at_floor_ &= step_.has_savings || peak_spilled_bytes > 0;
+  passed_ = step_.work;
   batch_bytes_ = peak_bytes - step_.accumulated_bytes;
   if (peak_spilled_bytes > step_.spilled_bytes) {
     controller().spilled(peak_bytes);

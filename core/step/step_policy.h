@@ -28,6 +28,7 @@ enum class Action : std::uint8_t {
   kParkGradients,   // move those that a framework has accumulated to host memory
   kAwaitSave,       // which holds state that the savings want off the device
   kTakeBackBudget,  // undo a change from `vramgov set`
+  kMeasureFloor,    // by an attempt that may spill, and is undone
   kRefuse,
 };
 
@@ -45,6 +46,7 @@ struct StepReadings {
   bool may_expand_segments = false;
   bool may_have_effect = false;    // the function can reach something irreversible
   bool lacks_host_memory = false;  // which has held the savings back in this step
+  bool may_spill = false;          // to measure the floor, or to finish at it
 };
 
 struct Order {
@@ -53,6 +55,7 @@ struct Order {
   Bytes room_bytes = 0;  // to plan the savings for
   double wait_seconds = 0;
   std::string reason;           // for waiting or refusing
+  Bytes needed_bytes = 0;       // with a refusal: a budget that works, if one is known
   bool prefers_device = false;  // of a profile: as under `wrap`, only what must leave does
   bool starts_wait = false;
   bool ends_wait = false;
@@ -89,8 +92,8 @@ class StepPolicy {
   int fewest_samples() const;
   // Whether the last call of the function had no irreversible effect.
   bool is_repeatable() const { return is_repeatable_; }
-  // Nothing else has fitted, for want of host memory. As under `wrap`, steps then follow the
-  // leanest plan even if it does not fit, and spill what they need beyond it.
+  // Nothing else has fitted. As under `wrap`, steps then follow the leanest plan even if it does
+  // not fit, and spill what they need beyond it.
   bool is_at_floor() const { return is_at_floor_; }
 
   // Reports of an attempt.
@@ -120,6 +123,8 @@ class StepPolicy {
   void tightened(bool has_leaner);
   // Of kAwaitSave and kTakeBackBudget: whether there is more memory now.
   void freed(bool is_more);
+  // Of kMeasureFloor. There is none if the attempt has failed or was stopped.
+  void measured(std::optional<StepFloor> floor, const Room& room);
   // Any action has found that the step cannot fit.
   void does_not_fit(const std::string& reason);
 
@@ -142,6 +147,11 @@ class StepPolicy {
     std::string refusal;  // the controller's, if waiting would not help
   };
 
+  struct Passed {
+    std::int64_t elements = -1;
+    Bytes device_bytes = 0;  // the ceiling, with the context
+  };
+
   struct Step {
     Escalation escalation;
     std::optional<Action> queued;
@@ -158,6 +168,7 @@ class StepPolicy {
     bool has_profiled_on_device = false;  // as a last resort
     bool has_awaited_save = false;
     bool has_taken_back = false;
+    bool has_measured = false;
     bool has_failed = false;  // since the last decision
     bool is_waiting = false;
     bool is_refused = false;   // splitting, in this step
@@ -169,12 +180,16 @@ class StepPolicy {
     std::string obstacle;
     std::string effect;
     std::string final_reason;
+    std::optional<Shortage> shortage;  // the controller's last
+    Bytes needed_bytes = 0;
+    Passed work;
   };
 
   Order choose(StepReadings& readings);
   Order size_attempt(StepReadings& readings);
   Order fall_short(const std::string& refusal);
   Order last_resort(const StepReadings& readings);
+  void go_on_at_floor();
   void attempt_next(bool may_turn_to_savings);
   void restart_saving_controller(int most_samples);
   bool may_wait_for_a_better_plan() const;
@@ -200,6 +215,7 @@ class StepPolicy {
   bool needs_no_savings_ = false;  // even for the least memory
   bool savings_run_whole_ = false;
   Bytes batch_bytes_ = 0;  // the last step's peak, less accumulated gradients
+  Passed passed_;          // the last step that has finished
   Backoff move_backoff_{0, 256};
   Bytes moved_at_bytes_ = 0;
   Step step_;

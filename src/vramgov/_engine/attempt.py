@@ -123,9 +123,11 @@ class Attempt:
         self._snapshot.restore()
         self.progress.restart_peak()
 
-    def fits_with_savings(self, part: Batch, limit_bytes: int) -> bool | None:
-        """Runs a part of the batch, for the savings to measure it, and undoes that. None if the
-        call had to be stopped before something that could not be undone."""
+    def try_part(
+        self, part: Batch, limit_bytes: int, spill_bytes: int = 0, passes: int = 1
+    ) -> bool | None:
+        """Runs a part of the batch, to measure it, and undoes that. Says whether it fits, or None
+        if the call had to be stopped before something that could not be undone."""
         function, snapshot = self._request.function, self._snapshot
         try:
             with (
@@ -134,14 +136,17 @@ class Attempt:
                 _torch.suspended_hooks(self._gradients.parameters),
                 _torch.without_cuda_graphs(),
             ):
-                self.progress.enter_batch(part)
-                placed = self._place(part)
-                guard = snapshot.guard(_stop, watch_tensors=self._workload.is_new)
-                if (loss := function.call_on(part.tree.build(placed), guard).loss) is None:
-                    return False
-                self._check_older_graphs(loss, _stop)
-                with snapshot.guard(_stop):
-                    self._backward(loss, 1.0)
+                if spill_bytes:
+                    self._allow_spill(spill_bytes)
+                for _ in range(passes):
+                    self.progress.enter_batch(part)
+                    placed = self._place(part)
+                    guard = snapshot.guard(_stop, watch_tensors=self._workload.is_new)
+                    if (loss := function.call_on(part.tree.build(placed), guard).loss) is None:
+                        return not self._trains
+                    self._check_older_graphs(loss, _stop)
+                    with snapshot.guard(_stop):
+                        self._backward(loss, 1.0)
         except _WouldHaveEffect as error:
             release_frames(error)
             return None
@@ -377,9 +382,9 @@ class Attempt:
         with suppress(Error):  # outside the attempt's scope there is nothing left to get through
             self._allow_spill()
 
-    def _allow_spill(self) -> None:
+    def _allow_spill(self, most_bytes: int = _core.UNLIMITED) -> None:
         limit, folder = self._runtime.limit, self._runtime.spill_dir
-        limit.allow_spill(limit.spill_room_bytes(folder), folder)
+        limit.allow_spill(min(limit.spill_room_bytes(folder), most_bytes), folder)
 
     def _backward(self, loss: Tensor, weight: float | Tensor) -> None:
         runtime, workload = self._runtime, self._workload

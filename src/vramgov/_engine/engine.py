@@ -20,6 +20,7 @@ from .._memory.limit import Limit
 from .._memory.transfers import finish_uploads
 from .._savings.executor import take_over
 from .._savings.host_budget import HostBudget
+from .._savings.inference import InferenceRoom
 from .._savings.manager import SavingsManager, SavingsState
 from .._savings.summary import Plan, summarise
 from .._signals import rescue_interrupts, uninterruptible
@@ -189,6 +190,8 @@ class GradientEngine:
                 raise
             finally:
                 self.placement.hold_budget(fits)
+                aim = _core.Aim.least if self.budget.is_smallest else _core.Aim.fit
+                self.savings.serve_inference(InferenceRoom(self.budget.room.calm_bytes, aim))
                 with suppress(RuntimeError):  # after a device fault, whose own error says more
                     finish_uploads()
 
@@ -230,6 +233,8 @@ class GradientEngine:
             self._take_snapshot,
             self.await_save,
             never,
+            self._may_save,
+            self._has_optimizer,
         )
         loop = RetryLoop(self._runtime, context, request)
         if update is None:

@@ -16,6 +16,7 @@ from .._batch.padding import Axis, find_axes
 from .._core import Action, Aim, DoesNotFit, Planned
 from .._distributed.channel import RankFailed
 from .._memory.oom import is_out_of_memory, release_frames
+from .._savings.inference import InferenceRoom
 from .._signals import interruptible
 from .._split.tracer import Tracer
 from .._state import Snapshot
@@ -24,6 +25,7 @@ from .._trace.calls import Refusal
 from .accumulated import Accumulated
 from .attempt import Attempt
 from .budget import Budget
+from .floor import FloorMeter
 from .results import OptimizerLacks, RanOut, Refused, Succeeded
 from .runtime import Runtime
 from .workload import Request
@@ -55,6 +57,8 @@ class LoopContext(NamedTuple):
     take_snapshot: Callable[[Request], Snapshot]
     await_save: Callable[[], bool]
     obstacle: str  # to splitting, from the options
+    may_save: bool
+    may_train: bool  # the engine has an optimizer
 
 
 class RetryLoop:
@@ -111,12 +115,13 @@ class RetryLoop:
             self._snapshot = None
             if self._attempt:
                 self._attempt.undo()
-        raise self._refusal(order.reason)
+        raise self._refusal(order)
 
-    def _refusal(self, reason: str) -> DoesNotFit:
+    def _refusal(self, order: _core.Order) -> DoesNotFit:
         """In a local of the frame that raises it, it would keep the model until a collection."""
-        error, savings = DoesNotFit(reason), self._runtime.savings
-        savings.explain(error, has_spilled=self._spilled_bytes > 0)
+        error, savings = DoesNotFit(order.reason), self._runtime.savings
+        error.needed_bytes = order.needed_bytes or None
+        savings.explain(error, has_spilled=self._spilled_bytes > 0 and not order.needed_bytes)
         savings.disengage()
         return error
 
@@ -129,6 +134,8 @@ class RetryLoop:
         self._room = context.budget.read_room(self._is_first_reading)
         self._is_first_reading = False
         self._work = self._describe_work()
+        evaluation = InferenceRoom(self._room.on_device_bytes, self._aim)
+        runtime.savings.serve_inference(None if self._request.function.trains else evaluation)
         is_alone, executor = not runtime.parallel.is_distributed, runtime.savings.executor
         return _core.StepReadings(
             self._work,
@@ -143,6 +150,7 @@ class RetryLoop:
             runtime.savings.segments.may_turn_on(needs_spill=not self._policy.is_repeatable),
             is_alone and self._may_have_effect(),
             is_alone and bool(self._retries and executor and executor.lacks_host_memory()),
+            runtime.memory.exact and not (runtime.parallel.is_sharded or runtime.gradients.lazy),
         )
 
     def _may_have_effect(self) -> bool:
@@ -255,8 +263,6 @@ class RetryLoop:
                 policy.tightened(runtime.savings.tighten(self._workload.savings))
             case Action.OFFLOAD:
                 runtime.savings.leave_device(self._workload.savings)
-                if not self._request.function.trains:
-                    runtime.savings.tile_until_profiled(self._demand(order.room_bytes), self._aim)
             case Action.WAIT:
                 self._wait(order)
             case Action.PARK_GRADIENTS:
@@ -265,6 +271,8 @@ class RetryLoop:
                 policy.freed(context.await_save())
             case Action.TAKE_BACK_BUDGET:
                 policy.freed(context.telemetry.take_back())
+            case Action.MEASURE_FLOOR:
+                policy.measured(self._measure_floor(), self._room)
 
     def _free_cuda_graphs(self) -> None:
         """Their pool keeps all that it has ever taken, and only they can use it."""
@@ -341,16 +349,36 @@ class RetryLoop:
         return Planned.SAME if is_same and was_engaged == bool(savings.executor) else Planned.OTHER
 
     def _fits_with_savings(self, samples: int) -> bool:
+        return self._peak_of(samples, self._context.budget.read_room().now_bytes) is not None
+
+    def _measure_floor(self) -> _core.StepFloor | None:
+        runtime, context, room = self._runtime, self._context, self._room
+        if not (self._obstacle or self._policy.obstacle):
+            self._analyse()
+        spill_bytes = _core.measuring_spill_bytes(runtime.memory.native.total_bytes, room)
+
+        def peak_of(samples: int, passes: int) -> int | None:
+            return self._peak_of(samples, room.on_device_bytes, spill_bytes, passes)
+
+        meter = FloorMeter(runtime, self._request, self._demand(room.calm_bytes), peak_of)
+        if self._request.function.trains:
+            return meter.with_savings(self._aim) if context.may_save else meter.without_savings()
+        return meter.of_evaluation(context.may_save, context.may_train)
+
+    def _peak_of(
+        self, samples: int, limit_bytes: int, spill_bytes: int = 0, passes: int = 1
+    ) -> int | None:
+        """Of a trial on the first samples, if that fits."""
         batch = self._request.batch
         if not self._policy.is_repeatable or (samples < batch.samples and batch.obstacle):
-            return False
+            return None
         part = batch if samples == batch.samples else batch.part(Cut(range(samples), {}))
         try:
             attempt = Attempt(self._runtime, self._request, self._taken())
         except Exception as error:
             self._note_lack(error)
-            return False
-        fits = attempt.fits_with_savings(part, self._context.budget.read_room().now_bytes)
+            return None
+        fits = attempt.try_part(part, limit_bytes, spill_bytes, passes)
         if fits is None:
             self._policy.would_have_effect()
-        return bool(fits)
+        return attempt.progress.peak_bytes if fits else None

@@ -1,14 +1,16 @@
-"""Moves what a step has left in the lower tier back to the device."""
+"""Lets a step spill, and moves what it has left in the lower tier back to the device."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _torch
+from .. import _core, _torch
 from .._memory import Memory, storages_of
+from .._memory.limit import Limit
 from .._memory.oom import is_out_of_memory
 from .gradients import Gradients
 
@@ -22,6 +24,48 @@ def lasting_tensors(
     everything = chain(gradients.parameters, model.buffers(), state)
     tensors = (value for value in everything if isinstance(value, Tensor))
     return (_torch.local(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor))
+
+
+class SpillScope:
+    """While it is open, what does not fit the device spills. It follows the user's own loop, so it
+    is opened and closed in different calls."""
+
+    def __init__(self, limit: Limit, memory: Memory, device: torch.device) -> None:
+        self._limit, self._memory, self._on_gpu = limit, memory, device.type == "cuda"
+        self._scope = ExitStack()
+        self._earlier_peak_bytes: int | None = None  # while it is open
+        self._peak_bytes = 0
+
+    def open(self, cap_bytes: int, most_bytes: int) -> None:
+        """Without a limit, only a GPU can be full."""
+        self.close()
+        limit, budget_bytes = self._limit, self._memory.native.budget_bytes
+        if self._on_gpu or min(cap_bytes, limit.outer_bytes, budget_bytes) < _core.UNLIMITED:
+            self._earlier_peak_bytes = self._memory.usage().peak_spilled_bytes
+            self._scope.enter_context(limit.scope(cap_bytes))
+            limit.allow_spill(min(limit.spill_room_bytes(), most_bytes))
+
+    def close(self) -> None:
+        self._note_peak()
+        self._earlier_peak_bytes = None
+        self._scope.close()
+
+    def take_peak_bytes(self) -> int:
+        """The most that has spilled within it since the last call."""
+        self._note_peak()
+        peak_bytes, self._peak_bytes = self._peak_bytes, 0
+        if peak_bytes:
+            self._memory.release_cache()
+            self._memory.restart_peak()
+            if self._earlier_peak_bytes is not None:
+                self._earlier_peak_bytes = self._memory.usage().peak_spilled_bytes
+        return peak_bytes
+
+    def _note_peak(self) -> None:
+        if self._earlier_peak_bytes is not None:
+            peak_bytes = self._memory.usage().peak_spilled_bytes
+            if peak_bytes > self._earlier_peak_bytes:
+                self._peak_bytes = max(self._peak_bytes, peak_bytes)
 
 
 class SpillMover:

@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 from .._signals import uninterruptible
 
 
-def protect_step(optimizer: Optimizer | None) -> Callable[[], None]:
+def protect_step(
+    optimizer: Optimizer | None, after: Callable[[], object] = bool
+) -> Callable[[], None]:
     """Until the result is called. Step hooks cannot do it, since none runs after an error."""
     if optimizer is None:
         return lambda: None
@@ -22,7 +24,9 @@ def protect_step(optimizer: Optimizer | None) -> Callable[[], None]:
         if torch.compiler.is_compiling():
             return inner(*args, **kwargs)
         with uninterruptible():
-            return inner(*args, **kwargs)
+            result = inner(*args, **kwargs)
+            after()
+            return result
 
     # A bound method would be a cycle, which keeps the optimizer's state until a collection.
     @functools.wraps(own or type(optimizer).step)

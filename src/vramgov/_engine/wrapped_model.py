@@ -2,8 +2,9 @@
 
 import gc
 import logging
+import time
 import weakref
-from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,14 @@ from .._core import Aim, Demand, DoesNotFit, format_size
 from .._memory.limit import Limit
 from .._memory.oom import is_out_of_memory, release_frames
 from .._savings.host_budget import HostBudget
+from .._savings.inference import InferenceRoom
 from .._savings.manager import SavingsManager, SavingsState
-from .._savings.summary import describe_pass, describe_peak, list_savings, summarise
-from .._signals import rescue_interrupts
+from .._savings.summary import describe_pass, describe_peak, list_savings, phase_of_peak, summarise
+from .._signals import interruptible, rescue_interrupts
 from .._telemetry.oom_report.reporter import OomReporter
+from .refusals import below_floor, below_weights
+from .shared_budget import SharedBudget
+from .spill import SpillMover, SpillScope
 from .whole_step import protect_step
 
 log = logging.getLogger("vramgov")
@@ -25,6 +30,8 @@ log = logging.getLogger("vramgov")
 Budget = int | str | None
 
 _PAGE_BYTES = 2 << 20
+_SMALLER_BATCH = 1 / 8
+_POLL_SECONDS = 0.2
 #: Models in compact mode. Weak both ways, since an optimizer's hooks may lead to its model.
 compacted: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Optimizer]]" = (
     weakref.WeakKeyDictionary()
@@ -51,23 +58,34 @@ class WrappedModel:
         self._savings = SavingsManager(model, optimizer, device, self._memory, own_loop=True)
         self._state = SavingsState()
         self._oom_reporter = OomReporter(model, optimizer, device, self._memory)
-        self._gauge = _core.RoomGauge(_arguments.read_policy(None))
+        self._policy = _arguments.read_policy(None)
+        self._gauge = _core.RoomGauge(self._policy)
         self._inputs: list[Tensor] = []  # of the last iteration, without their values
         self._without_gradient: list[Tensor] = []  # when it began
         self._awaits_backward = False
-        self._spilling = ExitStack()  # open during a planned step
+        self._measured: Demand | None = None  # of the profiled step, until it has been judged
+        self._other_bytes = 0  # when that began
+        self._was_measured = False
+        self._passed_elements = -1  # the most in a step that has finished in this budget
+        self.last_iteration, self.base_bytes = -1, _core.UNLIMITED
+        self._shared = SharedBudget.of(self._memory)
         self._limit = Limit(self._memory, None, stands=True)
+        self._spill = SpillScope(self._limit, self._memory, device)
         self._close_limit = weakref.finalize(self, self._limit.close)
         self._close_limit.atexit = False
         try:
             if self._limit.outer_bytes < _core.UNLIMITED:
                 gc.collect()  # a model that was dropped while wrapped has its budget until then
-            room = self._read_room(budget)
+            self._room = room = self._read_room(budget)
+            self._spill.open(_core.UNLIMITED, room.ceiling_bytes)  # another's budget may be full
             if compact and optimizer is not None:
-                self._check_compact_floor(budget)  # rounding cannot be undone
+                self._check_compact_floor(room)  # rounding cannot be undone
                 _compact.make_compact(model, optimizer)
                 compacted[model] = weakref.ref(optimizer)
             self.executor = self._savings.prepare()
+            self.executor.sizes.reclaimable_bytes = partial(self._shared.reclaimable_bytes, self)
+            self._savings.evict_others = partial(self._shared.evict, self)
+            self._savings.reclaim = self._reclaim
             self._memory.adopt(self.executor.weights.all_tensors())
             self._check_floor(budget, room)
         except BaseException:
@@ -75,17 +93,21 @@ class WrappedModel:
             self._host_budget.close()
             raise
         self._savings.engage().set_owner(self)
-        self._unprotect_step = protect_step(optimizer)
+        self._shared.members.add(self)
+        self._unprotect_step = protect_step(optimizer, self._after_step)
 
     def start(self) -> None:
         """Brings the model to its device, and puts the budget into force."""
         room = self._read_room(self._budget)
-        if any(_torch.true_device(weight) != self.device for weight in self.model.parameters()):
+        away = [it for it in self.model.parameters() if _torch.true_device(it) != self.device]
+        if away:
+            self._shared.evict(self, self._lack_bytes(room) + sum(it.nbytes for it in away))
             self._savings.arrive(self._profiling_room_bytes(room), self._aim)
+        self._spill.close()
         self._enforce(self._budget, room)
 
     def set_budget(self, budget: Budget, host: _core.HostBudget) -> None:
-        self._spilling.close()
+        self._spill.close()
         if self._state.profile and self._state.profile.is_partial and budget != self._budget:
             self._state.profile = None
         room = self._read_room(budget)
@@ -97,17 +119,20 @@ class WrappedModel:
             self._host_budget.close()
             self._host_budget = HostBudget(self.device, self.host)
             raise
-        self.host = host
+        self.host, self._passed_elements = host, -1
+        self._shared.forget_refusal()
         self._enforce(budget, room)
 
     def close(self) -> None:
-        self._spilling.close()
+        self._spill.close()
         with self._limit.lifted():
             try:
                 self.executor.remove()
             except BaseException:
                 self._savings.leave_device(self._state)
                 raise
+        self._shared.members.discard(self)
+        self._shared.forget_refusal()
         self._unprotect_step()
         self._close_limit()
         self._host_budget.close()
@@ -118,40 +143,92 @@ class WrappedModel:
         """It is there for compact mode alone, which stays until `unwrap`."""
         return self.model in compacted and self._budget is None
 
+    @property
+    def awaits_backward(self) -> bool:
+        return self._awaits_backward
+
+    @property
+    def is_busy(self) -> bool:
+        return self._awaits_backward or self.executor.passes.is_in_pass
+
+    @property
+    def awaits_first_plan(self) -> bool:
+        will_train = self.optimizer is not None or self._awaits_backward
+        return will_train and not self._was_measured
+
     def before_iteration(self, inputs: list[Tensor]) -> None:
         rescue_interrupts()
-        state, trained = self._state, self.executor.weights.trained
+        state, weights = self._state, self.executor.weights
+        self._room = room = self._after_spill(self._read_room(self._budget))
+        self._shared.note_iteration(self)
+        if not weights.trains:
+            self._allow_spill(room, is_measuring=True)
+            weights.begin_training()
         self._inputs = [torch.empty_like(t, device="meta") for t in inputs if _is_plain(t)]
+        trained = weights.trained
         self._without_gradient = [parameter for parameter in trained if parameter.grad is None]
-        self._awaits_backward = True
+        self._awaits_backward, self._measured = True, None
         state.accumulates |= len(self._without_gradient) < len(trained)
         elements = sum(tensor.numel() for tensor in inputs)
-        room = self._read_room(self._budget)
+        self._savings.between_bytes = self._shared.between_bytes(self, room.calm_bytes)
         demand = Demand(1, elements, 0, self._profiling_room_bytes(room))
-        self._spilling.close()
         if not self._savings.needs_profile(state, demand):
+            self._spill.close()  # weights that do not fit stay away
             self._follow(room)
-        if self._savings.needs_profile(state, demand):  # the plan may have shown it
-            state.profile = None
+            room = self._wait_for_room(room)
+        self._allow_spill(room, is_measuring := self._savings.needs_profile(state, demand))
+        if is_measuring:  # the plan may have shown it
+            state.profile, self._measured = None, demand
             self._savings.begin_profile(state, demand, self._aim, samples=1)
-        else:
-            self._allow_spilling(room)
+            self._other_bytes = self.executor.situation(demand.room_bytes).other_bytes
+
+    def forget_iteration(self) -> None:
+        """Its forward pass has made no graph."""
+        self._awaits_backward, self._measured = False, None
+        self.executor.end_profile()
+        if self._state.profile is None:
+            self.last_iteration, self.executor.weights.trains = -1, self.optimizer is not None
+        self.after_inference()
 
     def after_backward(self) -> None:
         """The pass may have been another model's, so this looks at the gradients."""
         missing = self._without_gradient
         self._awaits_backward &= bool(missing) and all(weight.grad is None for weight in missing)
-        if not self._awaits_backward:
-            self._spilling.close()
+        if self._measured is not None and self._state.profile is not None:
+            self._judge(self._measured)
+        if not self._awaits_backward and self.optimizer is None:
+            self._after_step()
+        if refusal := self._shared.due_refusal():
+            self._spill.close()
+            for parameter in self._without_gradient:
+                parameter.grad = None
+            raise refusal
 
-    @property
-    def awaits_backward(self) -> bool:
-        return self._awaits_backward
+    def before_inference(self) -> None:
+        room = self._read_room(self._budget)
+        if not self._awaits_backward:
+            self._room = room = self._after_spill(room)
+            self._allow_spill(room, is_measuring=True)
+        claimed_bytes = self._shared.claimed_bytes(self)
+        limits = self._profiling_room_bytes(room), self._aim, not self._awaits_backward
+        self._savings.serve_inference(
+            InferenceRoom(*limits, claimed_bytes, self._savings.evict_others)
+        )
+
+    def after_inference(self) -> None:
+        """Where memory is tight, the code between a generation's passes may spill too."""
+        is_tight = not _core.fits_with_margin(
+            self._memory.usage().allocated_bytes + self.executor.inference.need_bytes,
+            self._room.calm_bytes,
+        )
+        if not (is_tight or self._awaits_backward or self._is_before_step):
+            self._spill.close()
 
     def on_failure(self, error: BaseException, block: nn.Module | None, in_backward: bool) -> None:
         """Makes the next plan leaner, or raises `DoesNotFit` if none is and the budget is why."""
-        refused_bytes = self.executor.refused_bytes()
-        self._spilling.close()
+        refused_bytes, room = self.executor.refused_bytes(), self._room
+        self._spill.close()
+        self._awaits_backward &= in_backward
         if not is_out_of_memory(error, refused=refused_bytes > 0):
             return
         if self._state.profile is None:
@@ -166,14 +243,26 @@ class WrappedModel:
                 parameter.grad = None
             cause = f"{describe_pass(self.model, block, in_backward)} on this batch"
             # A request within the cap is refused when the GPU's cache is fragmented.
-            floor_bytes = refused_bytes if refused_bytes > cap_bytes else cap_bytes + _PAGE_BYTES
-            raise self._refusal(self._budget, floor_bytes, cause) from None
+            least_bytes = max(refused_bytes, cap_bytes + _PAGE_BYTES) + room.overhead_bytes
+            refusal = below_floor(room, least_bytes, cause, [], is_measured=False)
+            self._savings.explain(refusal, has_spilled=True)
+            raise self._reported(refusal) from None
 
     @property
     def _aim(self) -> Aim:
         if isinstance(self._budget, int):
             return Aim.fit
         return Aim.thrifty if self._budget is None else Aim.least
+
+    @property
+    def _is_before_step(self) -> bool:
+        return self.optimizer is not None and any(
+            parameter.grad is not None for parameter in self._without_gradient[:1]
+        )
+
+    def _after_step(self) -> None:
+        self._without_gradient = []
+        self._spill.close()
 
     def _enforce(self, budget: Budget, room: _core.Room) -> None:
         self._budget, cap_bytes = budget, self._cap_bytes(budget)
@@ -184,28 +273,99 @@ class WrappedModel:
                 self._follow(room)
             elif self._memory.usage().allocated_bytes > cap_bytes:
                 self._savings.leave_device(self._state)
-        if self._state.profile is None:
-            self._savings.tile_until_profiled(_demand(room), self._aim)
+                self._shared.evict(self, self._lack_bytes(room))
         self._limit.rest(cap_bytes)
 
     def _follow(self, room: _core.Room) -> None:
-        if self._savings.follow(self._state, _demand(room), self._aim, even_if_short=True):
+        self._room = room
+        demand = Demand(1, 1, 0, self._shared.room_for(self, room.calm_bytes))
+        if self._savings.follow(self._state, demand, self._aim, even_if_short=True):
             log.info("New plan: %s.", list_savings(summarise(self.executor)) or "no savings")
 
-    def _allow_spilling(self, room: _core.Room) -> None:
-        """A planned step cannot be run again, so what it needs beyond its plan spills."""
-        cap_bytes = self._cap_bytes(self._budget)
-        if self.device.type == "cuda" or cap_bytes < _core.UNLIMITED:
-            self._spilling.callback(self._note_spill, self._memory.usage().peak_spilled_bytes)
-            self._spilling.enter_context(self._limit.scope(cap_bytes))
-            self._limit.allow_spill(min(self._limit.spill_room_bytes(), room.ceiling_bytes))
+    def _reclaim(self, peak_bytes: int) -> None:
+        self._shared.reclaim(self, peak_bytes, self._room.calm_bytes)
 
-    def _note_spill(self, earlier_peak_bytes: int) -> None:
-        if (peak_bytes := self._memory.usage().peak_spilled_bytes) > earlier_peak_bytes:
-            log.info("A step outgrew its plan, and %s spilled.", format_size(peak_bytes))
+    def _wait_for_room(self, room: _core.Room) -> _core.Room:
+        """While a neighbour has so much that not even spilling would get the step through."""
+        plan, deadline = self._state.plan, time.monotonic() + self._policy.max_wait_seconds
+        if plan is None or plan.fits or plan.peak_bytes > room.ceiling_bytes:
+            return room
+        has_waited = False
+        while plan.peak_bytes > room.now_bytes + self._limit.spill_room_bytes():
+            if time.monotonic() > deadline:
+                break
+            if not has_waited:
+                needed, free = format_size(plan.peak_bytes), format_size(room.now_bytes)
+                log.warning("Waiting for memory: a step needs %s, and %s can be had.", needed, free)
+                self._memory.release_cache()
+            with interruptible():
+                time.sleep(_POLL_SECONDS)
+            room, has_waited = self._read_room(self._budget), True
+        if has_waited:
+            room.calm_bytes = room.on_device_bytes
+            self._follow(room)
+        return room
+
+    def _allow_spill(self, room: _core.Room, is_measuring: bool) -> None:
+        """No pass can be run again, so what it needs beyond its savings spills."""
+        total_bytes = self._memory.native.total_bytes
+        most_bytes = _core.measuring_spill_bytes(total_bytes * is_measuring, room)
+        self._spill.open(self._cap_bytes(self._budget), most_bytes)
+
+    def _after_spill(self, room: _core.Room) -> _core.Room:
+        """Learns from what has spilled since the last pass began, and moves it back."""
+        spilled_bytes, plan = self._spill.take_peak_bytes(), self._state.plan
+        was_squeezed = room.low_bytes < self._room.low_bytes - self._room.low_bytes // 20
+        was_planned = self.executor.inference.passes_in_a_row == 0 and plan is not None
+        if spilled_bytes and was_planned and plan and plan.fits and not was_squeezed:
+            log.info("A step outgrew its plan, and %s spilled.", format_size(spilled_bytes))
             self._savings.tighten(self._state)
-            self._memory.release_cache()
-            self._memory.restart_peak()
+        if self._memory.usage().spilled_bytes and not self.is_busy:
+            self._spill.close()
+            tensors = (*self.executor.weights.all_tensors(), *self.model.buffers())
+            SpillMover(self._memory, self.device).move_back(tensors)
+        return room
+
+    def _judge(self, demand: Demand) -> None:
+        """The profiled step has finished. If it had to spill, it shows the floor."""
+        self._measured, self._was_measured, meter = None, True, self.executor.passes.peak_meter
+        profile, elements = self._state.profile, demand.elements_per_sample
+        if profile and meter and meter.has_spilled and elements > self._passed_elements:
+            room = self._read_room(self._budget)  # the context has grown meanwhile
+            floor, least = self._floor(demand, self._other_bytes)
+            cause = f"{describe_peak(self.model, profile, least)} on this batch"
+            if floor.is_refused(room, self._passed_elements >= 0):
+                self._oom_reporter.examine(None, phase_of_peak(profile, least))
+                self._shared.refuse(self._below(room, floor, cause, demand))
+                self._state.profile = None  # its tiles are for this budget
+                return
+            if floor.peak_bytes > room.ceiling_bytes:
+                needed = format_size(floor.budget_bytes(room))
+                log.warning("This batch needs %s. With less, its steps may spill.", needed)
+        self._passed_elements = max(self._passed_elements, elements)
+
+    def _floor(
+        self, demand: Demand, other_bytes: int, share: float = 1
+    ) -> tuple[_core.StepFloor, _core.SavingsPlan]:
+        least = self._savings.leanest(self._state, demand, other_bytes, share)
+        may_tile = self._savings.could_tile_more(demand.room_bytes)
+        return _core.StepFloor(
+            least.peak_bytes, other_bytes, self.device.type == "cuda", may_tile
+        ), least
+
+    def _below(
+        self, room: _core.Room, floor: _core.StepFloor, cause: str, demand: Demand
+    ) -> DoesNotFit:
+        smaller = self._floor(demand, self._other_bytes, _SMALLER_BATCH)[0]
+        remedies = ["use a smaller batch"] * (smaller.budget_bytes(room) <= room.budget_bytes)
+        refusal = below_floor(room, floor.budget_bytes(room), cause, remedies, is_measured=True)
+        self._savings.explain(refusal, has_spilled=False)
+        return self._reported(refusal)
+
+    def _reported(self, refusal: DoesNotFit) -> DoesNotFit:
+        self._oom_reporter.explain(refusal, self._inputs, _size_bytes(self._budget))
+        self._oom_reporter.evidence = None
+        return refusal
 
     def _read_room(self, budget: Budget) -> _core.Room:
         return self._limit.read_room(self._gauge, _size_bytes(budget), new_step=True)
@@ -213,29 +373,30 @@ class WrappedModel:
     def _cap_bytes(self, budget: Budget) -> int:
         return self._gauge.cap(_size_bytes(budget))
 
+    def _lack_bytes(self, room: _core.Room) -> int:
+        usable_bytes = _core.inference_room_bytes(room.calm_bytes, self.device.type == "cuda")
+        return self._memory.usage().allocated_bytes - usable_bytes
+
     def _profiling_room_bytes(self, room: _core.Room) -> int:
-        """Without a size nothing refuses the CPU's tensors, so half of the RAM is left free."""
-        is_limited = self.device.type == "cuda" or isinstance(self._budget, int)
+        """Without a budget nothing refuses the CPU's tensors, so half of the RAM is left free."""
+        is_limited = self.device.type == "cuda" or room.cap_bytes < _core.UNLIMITED
         return room.calm_bytes if is_limited else room.calm_bytes // 2
 
     def _check_floor(self, budget: Budget, room: _core.Room) -> None:
         self._savings.require_room(room.ceiling_bytes)
+        profile, demand = self._state.profile, Demand(1, 1, 0, room.calm_bytes)
         if not isinstance(budget, int):
             return
-        situation, profile = (
-            self._savings.situation(self._state, _demand(room)),
-            self._state.profile,
-        )
-        if profile is None or self._savings.could_tile_more(room.calm_bytes):
-            floor_bytes, cause = self.executor.sizes.floor(self.model, situation)
-        else:
-            least = profile.planner.plan(situation, Aim.least)
-            floor_bytes = least.least_room_bytes(situation.on_gpu)
-            cause = describe_peak(self.model, profile, least)
-        if floor_bytes > self._cap_bytes(budget):
-            raise self._refusal(budget, floor_bytes, cause)
+        if profile and not self._savings.could_tile_more(room.calm_bytes):
+            self._other_bytes = self.executor.situation(room.calm_bytes).other_bytes
+            floor, least = self._floor(demand, self._other_bytes)
+            if floor.is_refused(room, False):
+                raise self._below(room, floor, describe_peak(self.model, profile, least), demand)
+        elif refusal := below_weights(self.executor, room):
+            self.executor.add_host_figures(refusal)
+            raise self._reported(refusal)
 
-    def _check_compact_floor(self, budget: Budget) -> None:
+    def _check_compact_floor(self, room: _core.Room) -> None:
         floor_bytes = self._memory.usage().allocated_bytes + _compact.step_bytes(
             self.device, self.model.parameters()
         )
@@ -245,31 +406,16 @@ class WrappedModel:
                 _torch.true_device(weight) == self.device
             )
             floor_bytes += (narrow_bytes + _compact.state_bytes(weight)) * weight.requires_grad
-        if isinstance(budget, int) and floor_bytes > self._cap_bytes(budget):
-            raise self._refusal(budget, floor_bytes, "compact weights, gradients and state")
-
-    def _refusal(self, budget: int, floor_bytes: int, cause: str) -> DoesNotFit:
-        overhead_bytes = self._memory.supply().overhead_bytes
-        context = f", with {format_size(overhead_bytes)} for the CUDA context"
-        refusal = DoesNotFit(
-            f"The budget of {format_size(budget)} is below the floor of at least "
-            f"{format_size(floor_bytes + overhead_bytes)}{context * bool(overhead_bytes)}, which "
-            f"is set by {cause}. Raise the budget, or use a smaller batch."
-        )
-        if hasattr(self, "executor"):
-            self.executor.add_host_figures(refusal)
-            self.executor.add_obstacle_to_tiles(refusal)
-        self._oom_reporter.explain(refusal, self._inputs, budget)
-        return refusal
+        if isinstance(self._budget, int) and floor_bytes > room.cap_bytes:
+            cause, least_bytes = (
+                "compact weights, gradients and state",
+                floor_bytes + room.overhead_bytes,
+            )
+            raise self._reported(below_floor(room, least_bytes, cause, [], is_measured=False))
 
 
 def _size_bytes(budget: Budget) -> int:
     return budget if isinstance(budget, int) else _core.UNLIMITED
-
-
-def _demand(room: _core.Room) -> Demand:
-    """The manager plans the user's loop for the largest batch that it has seen."""
-    return Demand(1, 1, 0, room.calm_bytes)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -20,6 +20,9 @@ class Evictable(Protocol):
     def evict(self, is_urgent: bool) -> bool:
         """Moves some tensors off the device, and says whether there were any."""
 
+    def withhold_spill(self, is_withheld: bool) -> bool:
+        """Says whether the step may spill."""
+
     def is_crowded(self, operand_bytes: int) -> bool: ...
 
     def note_parameters(self, parameters: Iterable[Tensor]) -> None:
@@ -58,16 +61,25 @@ def before_backward(inputs: list[Tensor]) -> None:
 
 
 def retrying(run: Callable[[], T]) -> T:
-    """`run` must change nothing if it runs out of memory."""
-    while True:
+    """`run` must change nothing if it runs out of memory. It spills once nothing can be evicted."""
+    evictables = [*_evictables] if _evictables else []
+    while evictables:
+        may_spill = [evictable.withhold_spill(True) for evictable in evictables]
         try:
             return run()
         except RuntimeError as error:
             if not is_out_of_memory(error, refused=True):
                 raise
-            if not any(evictable.evict(is_urgent=True) for evictable in [*_evictables]):
-                raise
+            if not any(evictable.evict(is_urgent=True) for evictable in evictables):
+                if not any(may_spill):
+                    raise
+                release_frames(error)
+                break
             release_frames(error)
+        finally:
+            for evictable in evictables:
+                evictable.withhold_spill(False)
+    return run()
 
 
 def _dispatch(schema: _torch.Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -22,6 +22,7 @@ from .forward import ForwardInterceptor
 from .heads.products import Products
 from .host_budget import HostBudget
 from .host_step import HostStep
+from .inference import Inference
 from .iteration import SENDING, BlockCall, BlockChoices, BlockFacts, Iteration
 from .lending import Lender, LendingForward
 from .lookups import LookupForward, is_embedding
@@ -38,6 +39,8 @@ from .tiles.tiler import TileChoices, Tiler
 from .weights import Weights
 
 _MARK = "_vramgov_forward"
+#: That are spent on calls which only some iterations make.
+_MOST_PROFILES_IN_VAIN = 4
 
 
 @dataclass
@@ -87,9 +90,11 @@ class PlanExecutor:
         known_blocks = set(blocks)
         products = Products(model, known_blocks, lambda: self.plan is not None, self._is_short_of)
         self.tiler = Tiler(known_blocks, products.layers, tracker, self._copies, self._intercept)
-        self.passes = Passes(
-            known_blocks, self.tiler, products, self.weights, self._copies, self._begin_iteration
+        self.inference = Inference(
+            self.weights, self.sizes, self.tiler, self.mover, memory, known_blocks, products.layers
         )
+        parts = self.tiler, products, self.inference, self.weights, self._copies
+        self.passes = Passes(known_blocks, *parts, self._begin_iteration)
         self.before_iteration: Callable[[list[Tensor]], None] | None = None
         self.room_bytes = _core.UNLIMITED
         self.profile: Profile | None = None
@@ -100,6 +105,12 @@ class PlanExecutor:
         self._on_profile: Callable[[Profile], None] | None = None
         self._profiled: set[Tensor] = set()  # parameters that were trained in a profiled step
         self._last_covered: list[Tensor] = []  # found among those; tensors hash slowly
+        self._unknown_calls: set[BlockCall] = set()  # that a planned iteration has made
+        self._profiles_in_vain = 0
+        self._settled_at = -1  # the weights' count of moves
+        #: What a step under the plan takes beside what it begins with.
+        self.rise_bytes = 0
+        self._other_bytes = 0  # when it was planned
         self._installed = ExitStack()
         self._patched: list[nn.Module] = []
 
@@ -257,7 +268,7 @@ class PlanExecutor:
     def follow(self, profile: Profile, plan: _core.SavingsPlan) -> None:
         self.tiler.choices = profile.tiles
         is_same = self.plan is not None and plan.does_the_same_as(self.plan)
-        if not is_same or profile is not self.profile:
+        if not is_same or profile is not self.profile or self.weights.moves != self._settled_at:
             self.profile = profile
             self.plan = None
             groups = self.weights.groups
@@ -281,17 +292,30 @@ class PlanExecutor:
                 },
                 needs_hooks=bool(sends) or Home.streamed in homes,
             )
+            self._settled_at = self.weights.moves
+            self.rise_bytes = max(plan.bound_bytes - self._other_bytes - self.resident_bytes(), 0)
         self.plan, self._request = plan, None
 
     def situation(self, room_bytes: int) -> _core.Situation:
         self.room_bytes, trained = room_bytes, self.weights.trained
         stamp = len(trained), sum(parameter.grad is None for parameter in trained)
         situation = self.sizes.situation(room_bytes, stamp)
+        self._other_bytes = situation.other_bytes
         situation.link_bytes_per_second, situation.host_step_bytes_per_second = self._rates or (
             0,
             0,
         )
         return situation
+
+    def resident_bytes(self) -> int:
+        """Of its weights, gradients and optimizer state."""
+        return self.weights.resident_bytes()
+
+    def plain_bytes(self) -> int:
+        """What its step would take without savings, or before a plan what its weights show."""
+        if self.plan is not None:
+            return max(self.plan.plain_peak_bytes - self._other_bytes, 1)
+        return sum(group.bytes for group in self.sizes.groups())
 
     def measure_rates(self) -> bool:
         """Once, for a plan that offloads. Says whether it has now."""
@@ -314,6 +338,8 @@ class PlanExecutor:
         """For a pass without gradients, which has no plan of its own."""
         memory = self._memory
         limit_bytes = min(memory.limits.limit_bytes, memory.native.total_bytes)
+        if room := self.inference.room:
+            limit_bytes = min(limit_bytes, room.room_bytes)
         is_short = memory.usage().allocated_bytes + size_bytes > limit_bytes
         return is_short or bool(self.choices.chunked) or self.has_weights_away
 
@@ -371,6 +397,7 @@ class PlanExecutor:
         return min(peak_bytes, self.room_bytes) - used_bytes
 
     def _begin_iteration(self, inputs: list[Tensor]) -> Iteration | None:
+        self.inference.passes_in_a_row = 0
         if self.before_iteration:
             self.before_iteration(inputs)
         if self._step_hooks:
@@ -406,11 +433,17 @@ class PlanExecutor:
     def _end_iteration(self, request: ProfileRequest | None, blocks: int, ended: Iteration) -> None:
         if ended.profiler is None:
             if self.profile and self.plan and not self.choices.keeping.keys() >= {*ended.calls}:
-                self.profile.is_outdated = True
+                self._unknown_calls = {*ended.calls} - self.choices.keeping.keys()
+                self.profile.is_outdated |= self._profiles_in_vain < _MOST_PROFILES_IN_VAIN
         elif request is not None and request is self._request and self._on_profile:
             for group in self.weights.groups:
                 if not (group.is_movable and request.streams_weights):
                     ended.profiler.must_stay(group.index)
+            # Iterations of several kinds may take turns, as those of a GAN's discriminator do.
+            is_in_vain = bool(self.owner) and not self._unknown_calls <= {*ended.calls}
+            self._profiles_in_vain = (self._profiles_in_vain + 1) * is_in_vain
+            tries_again = is_in_vain and self._profiles_in_vain < _MOST_PROFILES_IN_VAIN
+            self._unknown_calls = self._unknown_calls if tries_again else set()
             self.profile = Profile(
                 _core.Planner(ended.profiler.finish()),
                 ended.calls,
@@ -418,7 +451,7 @@ class PlanExecutor:
                 self.room_bytes,
                 self._close_tiles(),
                 is_partial=ended.has_skipped_savings or not request.streams_weights,
-                is_outdated=len(self.passes.blocks) > blocks,
+                is_outdated=tries_again or len(self.passes.blocks) > blocks,
             )
             self._profiled.update(self.weights.trained)
             self._request = None

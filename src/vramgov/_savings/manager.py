@@ -16,6 +16,7 @@ from .._memory import Memory, kept_on_host
 from .._memory.oom import is_out_of_memory, release_frames
 from .._memory.segments import ExpandableSegments
 from .executor import PlanExecutor, Profile, executor_of
+from .inference import InferenceRoom
 from .profiling_store import ProfileRequest
 from .summary import summarise
 from .tiles.tiler import TileChoices
@@ -60,6 +61,10 @@ class SavingsManager:
         self._has_failed_profile = False
         self._measures_all = False  # a partial profile has led to no plan that fits
         self._wants_lean_tiles = False  # the usual ones have not been enough
+        #: For other models on the device. The first makes room for a plan, from its peak.
+        self.reclaim: Callable[[int], object] = int
+        self.evict_others: Callable[[int], bool] = lambda _: False
+        self.between_bytes = 0  # that their passes take between this one's steps
         self.is_stranded = False  # weights are offloaded that must be on the device
 
     @property
@@ -173,15 +178,19 @@ class SavingsManager:
             and not executor.has_weights_away
             and _core.are_weights_small(sizes.groups(), sizes.situation(demand.room_bytes))
         )
+        if not keeps_weights:
+            self.evict_others(_core.UNLIMITED)
+        skips = may_skip and aim is Aim.fit
         request = ProfileRequest(
-            keeps_weights, not are_small, may_skip and aim is Aim.fit, self.note_failed_profile
+            keeps_weights, not are_small, skips, self.note_failed_profile, self.evict_others
         )
         executor.begin_profile(request, self._new_tiles(demand, aim), on_end)
         self.segments.drop_fixed()
 
-    def tile_until_profiled(self, demand: Demand, aim: Aim) -> None:
-        """For passes without gradients, which may come first."""
-        self.engage().tiler.choices = self._new_tiles(demand, aim)
+    def serve_inference(self, room: InferenceRoom | None) -> None:
+        """For the passes without gradients from now on."""
+        if self._executor:
+            self._executor.inference.room = room
 
     def _new_tiles(self, demand: Demand, aim: Aim) -> TileChoices:
         sizes, blocks = self.prepare().sizes, len(self.prepare().passes.blocks)
@@ -259,6 +268,13 @@ class SavingsManager:
                 if not (is_measured and self._best_plan(state, demand, aim).is_faster_than(split)):
                     state.profile, state.profile_scaler = before
 
+    def profile_leanest(
+        self, state: SavingsState, demand: Demand, aim: Aim, run: Callable[[int], bool]
+    ) -> bool:
+        """Likewise, on the smallest micro-batch and with the smallest tiles."""
+        self._wants_lean_tiles = True
+        return self._measure(state, demand, aim, run, state.profile_scaler.begin_profile(demand)[0])
+
     def _measure(
         self,
         state: SavingsState,
@@ -293,6 +309,7 @@ class SavingsManager:
         elif not plan.fits and self._turn_to_more_tiles(demand.room_bytes):
             state.profile.is_outdated = True
         is_plain = plan.fits and plan.saves_nothing and not self._own_loop and self.disengage()
+        self.reclaim(plan.bound_bytes)
         # A neighbour may take the memory before the weights have come back.
         move = partial(executor.follow, state.profile, plan)
         if not (is_plain or ((plan.fits or even_if_short) and _fits(move))):
@@ -319,7 +336,18 @@ class SavingsManager:
         executor, scaler = self.prepare(), state.profile_scaler
         situation = executor.situation(demand.room_bytes)
         situation.accumulates, situation.can_retry = state.accumulates, not self._own_loop
+        situation.between_bytes = self.between_bytes
         return scaler.sized(situation, scaler.largest_demand() if self._own_loop else demand)
+
+    def leanest(
+        self, state: SavingsState, demand: Demand, other_bytes: int, share: float = 1
+    ) -> _core.SavingsPlan:
+        """Of the profiled step beside so many other bytes, or of a `share` of its batch."""
+        assert state.planner is not None
+        situation = self.situation(state, demand)
+        situation.other_bytes, situation.between_bytes = other_bytes, 0
+        situation.scale *= share
+        return state.planner.plan(situation, Aim.least)
 
     def _best_plan(self, state: SavingsState, demand: Demand, aim: Aim) -> _core.SavingsPlan:
         assert state.planner is not None

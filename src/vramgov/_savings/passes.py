@@ -16,6 +16,7 @@ from .._memory.oom import is_out_of_memory
 from .copies import WeightCopies
 from .heads.head import Product
 from .heads.products import Products
+from .inference import Inference
 from .iteration import Iteration
 from .peak_meter import PeakMeter
 from .tiles.tiler import Tiler
@@ -31,6 +32,9 @@ class Owner(Protocol):
     def awaits_backward(self) -> bool: ...
     def before_iteration(self, inputs: list[Tensor]) -> None: ...
     def after_backward(self) -> None: ...
+    def forget_iteration(self) -> None: ...
+    def before_inference(self) -> None: ...
+    def after_inference(self) -> None: ...
     def on_failure(
         self, error: BaseException, block: nn.Module | None, in_backward: bool
     ) -> None: ...
@@ -45,6 +49,7 @@ class Passes:
         blocks: set[nn.Module],
         tiler: Tiler,
         products: Products,
+        inference: Inference,
         weights: Weights,
         copies: WeightCopies,
         begin_iteration: Callable[[list[Tensor]], Iteration | None],
@@ -52,7 +57,10 @@ class Passes:
         self.blocks, self.tiler, self.products = blocks, tiler, products
         self.owner: Owner | None = None
         self.peak_meter: PeakMeter | None = None  # of the last iteration, if it was profiled
-        self._weights = weights
+        self._weights, self._inference = weights, inference
+        self._is_inferring = self._has_earlier_pass = False
+        #: Whether its last pass with gradients enabled, and none asked for, made no graph.
+        self.is_frozen = False
         self._copies = copies
         self._mover = copies.mover
         self._begin_iteration = begin_iteration
@@ -62,6 +70,10 @@ class Passes:
         self._in_block = False
         self._last_block: nn.Module | None = None
         self.takes_host_inputs = False
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._copies.users > 0
 
     def after_backward(self, error: BaseException | None) -> None:
         iteration, owner = self._iteration(), self.owner
@@ -121,13 +133,14 @@ class Passes:
             return self._outermost(module, forward, args, kwargs)
         if self._in_block:
             return forward(*args, **kwargs)
+        chooser = self._inference if self._is_inferring else tiler
         with self.products.watching(module, module in self.blocks, self._on_product):
             if module not in self.blocks:
-                if (in_tiles := tiler.for_stack(module, forward, args, kwargs)) is None:
+                if (in_tiles := chooser.for_stack(module, forward, args, kwargs)) is None:
                     return forward(*args, **kwargs)
                 forward = in_tiles
-            elif module not in self.products.layers:
-                forward = tiler.for_block(module, forward, args, kwargs)
+            else:
+                forward = chooser.for_block(module, forward, args, kwargs)
             return self._call_block(module, forward, args, kwargs)
 
     def _on_product(self, product: Product, plainly: Callable[[], Tensor]) -> Any:
@@ -169,17 +182,23 @@ class Passes:
             with self._copies.in_use():
                 return self.call(module, forward, args, kwargs)
         thread_state = _torch.ThreadState()
-        trains = torch.is_grad_enabled() and not _torch.is_transformed()
+        may_train = torch.is_grad_enabled() and not _torch.is_transformed()
+        is_asked = may_train and self.asks_for_gradients(args, kwargs)
+        trains = is_asked or (may_train and not self.is_frozen)
         self._weights.repair()
         args, kwargs = self._on_device(args, kwargs)
         try:
             self._running = self._iteration_for(args, kwargs) if trains else None
+            if not (trains or _torch.is_transformed() or _torch.in_autograd_function()):
+                self._begin_inference(args, kwargs)
             self._copies.begin_forward()
             with self._copies.in_use(), self._running.forward() if self._running else nullcontext():
                 outputs = self.call(module, forward, args, kwargs)
             # It may use its parts' weights without calling them.
             if self._running and self._last_block is None:
                 self.blocks.add(module)
+            if may_train and not is_asked and self.owner:
+                self._note_graph(outputs, trains)
             self._end_forward()
         except BaseException as error:
             thread_state.restore(error)
@@ -192,8 +211,29 @@ class Passes:
             raise
         return outputs
 
+    def asks_for_gradients(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        return any(weight.requires_grad for weight in self._weights.parameters) or any(
+            tensor.requires_grad for tensor in tensors_in((args, kwargs), into_objects=True)
+        )
+
+    def _note_graph(self, outputs: Any, was_trained: bool) -> None:
+        """A frozen model may still reach trained tensors, as through hooks."""
+        self.is_frozen = not any(it.requires_grad for it in tensors_in(outputs, into_objects=True))
+        if self.is_frozen and was_trained and self.owner and not self._has_earlier_pass:
+            self.abandon_iteration()
+            self.owner.forget_iteration()
+
+    def _begin_inference(self, args: Any, kwargs: dict[str, Any]) -> None:
+        if self.owner:
+            self.owner.before_inference()
+        if self._inference.room:
+            self._inference.begin(tensors_in((args, kwargs)))
+            self._is_inferring = True
+
     def _end_forward(self) -> None:
-        self._running, self._in_block = None, False
+        if self._is_inferring and self.owner:
+            self.owner.after_inference()
+        self._running, self._in_block, self._is_inferring = None, False, False
         self._copies.expect([])
         self._mover.finish_fetching()
 
@@ -216,7 +256,8 @@ class Passes:
 
     def _iteration_for(self, args: Any, kwargs: dict[str, Any]) -> Iteration | None:
         running = self._iteration()
-        if running is None or not running.goes_on:
+        self._has_earlier_pass = running is not None and running.goes_on
+        if not self._has_earlier_pass:
             self.abandon_iteration()
             if running := self._begin_iteration(tensors_in((args, kwargs))):
                 self._iteration = weakref.ref(running)

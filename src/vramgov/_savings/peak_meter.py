@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from .. import _core
@@ -23,6 +23,7 @@ class PeakMeter:
         self._offset_bytes = 0  # what was collected, less what is hidden
         self._before_collection_bytes = 0
         self.refused_bytes = 0  # which the ledger forgets with its peak
+        self.has_spilled = False
         _all.add(self)
         if _on_collection not in gc.callbacks:
             gc.callbacks.append(_on_collection)
@@ -54,7 +55,7 @@ class PeakMeter:
             added_bytes = usage.allocated_bytes - _paused_bytes.pop(self._memory)
             for peak_meter in self._on_this_memory():
                 peak_meter._offset_bytes -= added_bytes
-                peak_meter.refused_bytes = max(peak_meter.refused_bytes, usage.refused_bytes)
+                peak_meter._note(usage)
 
     def close(self) -> None:
         _all.discard(self)
@@ -73,8 +74,17 @@ class PeakMeter:
             peak_meter._peak_bytes = max(
                 peak_meter._peak_bytes, usage.peak_bytes + peak_meter._offset_bytes
             )
-            peak_meter.refused_bytes = max(peak_meter.refused_bytes, usage.refused_bytes)
+            peak_meter._note(usage)
         return usage.allocated_bytes
+
+    def _note(self, usage: _core.Usage) -> None:
+        self.refused_bytes = max(self.refused_bytes, usage.refused_bytes)
+        self.has_spilled |= usage.peak_spilled_bytes > 0
+
+
+def unseen(memory: Memory) -> AbstractContextManager[None]:
+    """By whichever steps are being profiled."""
+    return next((meter.unseen() for meter in _all if meter._memory is memory), nullcontext())
 
 
 def _on_collection(phase: str, _: Any) -> None:

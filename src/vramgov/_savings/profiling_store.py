@@ -27,6 +27,7 @@ class ProfileRequest(NamedTuple):
     streams_weights: bool  # if not, the pass uses the parameters themselves and they all stay
     may_skip_savings: bool  # no block is run again and no loss chunked while memory is ample
     on_failure: Callable[[], None]  # it has run out of memory
+    evict_others: Callable[[int], bool]  # the weights of other models
 
 
 class _DeviceCopy:
@@ -54,7 +55,7 @@ class ProfilingStore:
     ) -> None:
         """With `later_twins`, it refuses a step as soon as those blocks are sure not to fit."""
         self._later_alike, self._on_failure = later_alike, request.on_failure
-        self._queue = queue
+        self._queue, self._evict_others = queue, request.evict_others
         self._may_skip = request.may_skip_savings
         self.has_skipped = False  # a saving was not measured, since memory seemed ample
         self.policy = policy
@@ -162,6 +163,9 @@ class ProfilingStore:
         if is_new and not self._weights.is_away(parameter):
             self.peak_meter.hide(parameter.nbytes)
 
+    def withhold_spill(self, is_withheld: bool) -> bool:
+        return self._memory.limits.withhold_spill(is_withheld)
+
     def is_crowded(self, operand_bytes: int) -> bool:
         return not self._is_stuck and self.policy.is_crowded(operand_bytes, self._allocated_bytes())
 
@@ -180,8 +184,8 @@ class ProfilingStore:
             )
 
     def evict(self, is_urgent: bool) -> bool:
-        """Half of the activations, the oldest first, or else half of the weights."""
-        if self._queue.flush():
+        """Other models' weights, half of the activations, or else half of the weights."""
+        if self._queue.flush() or self._evict_others(self.policy.room_bytes // 8):
             return True
         with self.peak_meter.unseen(), torch.inference_mode(False), torch.no_grad():
             parked = [held for held in self._activations if held.is_parked]

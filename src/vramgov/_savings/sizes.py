@@ -1,5 +1,6 @@
 """A model's and an optimizer's bytes, as the planner wants them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -41,6 +42,8 @@ class Sizes:
         self._is_compact = _compact.is_compact(optimizer)
         self._optimizer = optimizer
         self._memory = memory
+        #: Of other models' weights, which give way to this one's.
+        self.reclaimable_bytes: Callable[[], int] = int
         self._key: object = None
         self._totals: _Totals | None = None
 
@@ -91,7 +94,7 @@ class Sizes:
         totals = self._totals
         situation.room_bytes = room_bytes
         situation.lower_room_bytes = self._lower_room_bytes(totals)
-        situation.other_bytes = allocated_bytes - totals.resident_bytes
+        situation.other_bytes = allocated_bytes - totals.resident_bytes - self.reclaimable_bytes()
         situation.step_bytes, situation.slice_bytes = totals.step_bytes, totals.slice_bytes
         situation.wide_sum_share = totals.wide_sum_bytes / max(totals.gradient_bytes, 1)
         situation.on_gpu = self._on_gpu
@@ -122,7 +125,7 @@ class Sizes:
             self.least_slice_bytes() if slicer.can_slice else step_bytes,
         )
 
-    def floor(self, model: nn.Module, situation: _core.Situation) -> tuple[int, str]:
+    def floor(self, model: nn.Module, situation: _core.Situation) -> tuple[_core.WeightsFloor, str]:
         """Whatever the batch, and what sets it."""
         names, parameters = [], []
         name_of = {
@@ -130,13 +133,15 @@ class Sizes:
         }
         for weight, group in self._weights.group_of.items():
             name = name_of.get(weight, "some quantisation state")
-            names.append(name + " and its gradient" * weight.requires_grad)
+            names.append(
+                name + " and its gradient" * (weight.requires_grad and self._weights.trains)
+            )
             parameters.append(self._group([weight], group.is_movable))
         floor = _core.floor_of(parameters, situation)
         cause = names[floor.parameter] if floor.parameter >= 0 else "the optimizer's step"
         hint = f" ({obstacle})" if (obstacle := self._slicer.obstacle) else ""
         staying = _core.format_size(floor.staying_bytes)
-        return floor.bytes, f"{cause}, beside {staying} that stay on the device{hint}"
+        return floor, f"{cause}, beside {staying} that stay on the device{hint}"
 
     def least_slice_bytes(self) -> int:
         groups = self._weights.group_of
@@ -156,7 +161,7 @@ class Sizes:
         return sum(self._state_bytes(weight) for weight in new if weights.is_away(weight) == away)
 
     def _group(self, parameters: list[Tensor], is_movable: bool) -> _core.Group:
-        trained = [weight for weight in parameters if weight.requires_grad]
+        trained = [weight for weight in parameters if weight.requires_grad and self._weights.trains]
         return _core.Group(
             sum(weight.nbytes for weight in parameters),
             sum(weight.nbytes for weight in trained),

@@ -139,6 +139,12 @@ def list_savings(plan: Plan | None) -> str:
     return "; ".join(f"{saving.what} ({format_size(saving.saved_bytes)})" for saving in savings)
 
 
+def phase_of_peak(profile: Profile, plan: SavingsPlan) -> str:
+    if not 0 <= plan.peak_call < len(profile.calls):
+        return "optimizer step"
+    return "backward pass" if plan.peaks_in_backward else "forward pass"
+
+
 def describe_peak(model: nn.Module, profile: Profile, plan: SavingsPlan) -> str:
     if not 0 <= plan.peak_call < len(profile.calls):
         return "the optimizer's step"

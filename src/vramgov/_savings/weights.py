@@ -60,7 +60,9 @@ class Weights:
         reachable: list[Tensor],
     ) -> None:
         """`reachable` are the tensors that the model's code can find."""
-        self._mover = mover
+        self._mover, self._can_step = mover, can_step
+        #: Without an optimizer the model serves inference, until a pass makes gradients.
+        self.trains = optimizer is not None
         self.state = OptimizerState(optimizer)
         self.moves = self._reunited_at = 0
         self.groups = [WeightGroup(0, None)]
@@ -84,14 +86,27 @@ class Weights:
         for block in blocks:
             group = WeightGroup(len(self.groups), block, may_move=True)
             for weight in self.held_by(block):
-                is_free = weight not in self.group_of and weight not in stay
-                if is_free and (not weight.requires_grad or can_step(weight)):
+                if not (weight in self.group_of or weight in stay or self._is_held_back(weight)):
                     self._add(weight, group)
             if group.parameters:
                 self.groups.append(group)
         for weight in self.held_by(model):
             if weight not in self.group_of:
                 self._add(weight, self.groups[0])
+
+    def _is_held_back(self, weight: Tensor) -> bool:
+        return self.trains and weight.requires_grad and not self._can_step(weight)
+
+    def begin_training(self) -> None:
+        """The trained weights return for good, since their optimizer is not known."""
+        self.trains, aliases = True, self.aliases()
+        for group in self.groups[1:]:
+            for weight in [*filter(self._is_held_back, group.parameters)]:
+                self._move(weight, False, aliases)
+                group.parameters = [other for other in group.parameters if other is not weight]
+                self._add(weight, self.groups[0])
+            if not group.parameters:
+                group.home, group.may_move = Home.device, False
 
     def held_by(self, module: nn.Module) -> list[Tensor]:
         """Its parameters, with the large parts of a composite one in its place."""
@@ -137,7 +152,7 @@ class Weights:
 
     @property
     def trained(self) -> list[Tensor]:
-        return [weight for weight in self.group_of if weight.requires_grad]
+        return [weight for weight in self.group_of if weight.requires_grad] if self.trains else []
 
     def is_away(self, parameter: Any) -> bool:
         group = self.group_of.get(parameter)

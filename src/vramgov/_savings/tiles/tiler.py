@@ -108,7 +108,7 @@ class Tiler:
             choices.needs[key] = need = self._need_of(choices, call)
             if need is not TileNeed.none:
                 choices.needs[block] = need
-                choices.untiled_bytes[block] = self._footprint(choices, call).saved_bytes
+                choices.untiled_bytes[block] = self._footprint(choices.footprints, call).saved_bytes
                 self._intercept_parts(block)
         need = choices.needs.get(key, choices.needs.get(block, TileNeed.none))
         if need is TileNeed.none:
@@ -128,6 +128,17 @@ class Tiler:
             return None
         return partial(self._call_within, _Scope(choices, TileNeed.all), stack, forward)
 
+    def footprint(
+        self,
+        known: dict[Hashable, _core.Footprint],
+        module: nn.Module,
+        forward: Forward,
+        args: Any,
+        kwargs: Any,
+    ) -> _core.Footprint | None:
+        call = self._call(module, forward, args, kwargs)
+        return self._footprint(known, call) if call else None
+
     def call_part(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         scope = self._scope
         if scope is None and self.choices and _torch.in_backward():  # under the model's checkpoint
@@ -138,7 +149,9 @@ class Tiler:
         may_choose = self._scope is not None
 
         def count() -> int:
-            return may_choose and choices.policy.tiles_for(self._footprint(choices, call), need)
+            return may_choose and choices.policy.tiles_for(
+                self._footprint(choices.footprints, call), need
+            )
 
         if not (planned := self._plan(choices, call, count)):
             return forward(*args, **kwargs)
@@ -191,7 +204,7 @@ class Tiler:
         if is_new:
             tiles = count_tiles()
             choices.chosen[key] = (
-                _Choice(max(elements // tiles, 1), self._footprint(choices, call))
+                _Choice(max(elements // tiles, 1), self._footprint(choices.footprints, call))
                 if tiles
                 else None
             )
@@ -219,7 +232,7 @@ class Tiler:
         weight_bytes = _weight_bytes(call.module)
         if not choices.policy.may_be_too_large(call.input_bytes, weight_bytes):
             return TileNeed.none
-        return choices.policy.need_of_block(self._footprint(choices, call), weight_bytes)
+        return choices.policy.need_of_block(self._footprint(choices.footprints, call), weight_bytes)
 
     def _tiles_for_stack(self, choices: TileChoices, call: ModuleCall) -> int:
         modules, largest = [*call.module.modules()], largest_input(call)
@@ -234,16 +247,20 @@ class Tiler:
         weight_bytes = _weight_bytes(call.module)
         if not choices.policy.may_tile_stack(activation_bytes, blocks, weight_bytes):
             return 0
-        return choices.policy.tiles_for_stack(self._footprint(choices, call), weight_bytes)
+        return choices.policy.tiles_for_stack(
+            self._footprint(choices.footprints, call), weight_bytes
+        )
 
-    def _footprint(self, choices: TileChoices, call: ModuleCall) -> _core.Footprint:
+    def _footprint(
+        self, known: dict[Hashable, _core.Footprint], call: ModuleCall
+    ) -> _core.Footprint:
         modules = tuple((type(it), it.training) for it in call.module.modules())
         weights = tuple((it.shape, it.requires_grad) for it in call.module.parameters())
         needs = tuple(tensor.requires_grad for tensor in call.inputs)
         key: Any = modules, weights, call.shapes, needs
-        if key not in choices.footprints:
-            choices.footprints[key] = footprint_of(call, self._blocks)
-        return choices.footprints[key]
+        if key not in known:
+            known[key] = footprint_of(call, self._blocks)
+        return known[key]
 
     def _intercept_parts(self, module: nn.Module) -> None:
         for child in module.children():

@@ -45,4 +45,4 @@ class OomReporter:
             report = compile_report(self.evidence, self._memory, [("batch", batch)], budget_bytes)
             text, report["advice"] = format_report(report), str(error).partition(". ")[2]
             error.args = (f"{error}\n\n{text}",)
-            error.report = report  # type: ignore[assignment]
+            error.report = report

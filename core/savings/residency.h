@@ -1,0 +1,45 @@
+// Which weights are on the device during passes without gradients, and how several models share it.
+//
+// Such a pass has no plan. Before each block it looks at what is free, and weights leave only if
+// the block needs their memory. They return once passes have shown that there is room.
+#pragma once
+
+#include <vector>
+
+#include "savings/plan.h"
+#include "savings/profile.h"
+
+namespace vramgov::plan {
+
+// What a module's call takes beside its inputs and weights, judged by the last one that was traced.
+class CallNeed {
+ public:
+  void traced(Bytes input_bytes, Bytes need_bytes);
+  // Whether the call may take more than is free, and no trace of its size says if it does.
+  bool is_worth_tracing(Bytes input_bytes, Bytes free_bytes) const;
+  Bytes likely_bytes(Bytes input_bytes) const;
+
+ private:
+  Bytes input_bytes_ = 0;
+  Bytes need_bytes_ = 0;
+};
+
+// What such passes may fill. The rest is for fragments, and for the code between the blocks.
+Bytes inference_room_bytes(Bytes room_bytes, bool on_gpu);
+// For the copies that run ahead of their use.
+Bytes inference_window_bytes(const std::vector<Group>& groups, Bytes room_bytes, bool on_gpu);
+
+// In both, a group's sizes are those of the tensors that exist now. Offloaded groups alternate with
+// those that stay, so that the link works while the latter compute.
+std::vector<Home> homes_after_evicting(const std::vector<Group>& groups, std::vector<Home> homes,
+                                       Bytes lack_bytes, Bytes lower_room_bytes);
+// `streaming_bytes` must stay free unless all return.
+std::vector<Home> homes_after_returning(const std::vector<Group>& groups, std::vector<Home> homes,
+                                        Bytes spare_bytes, Bytes streaming_bytes);
+
+// The room to plan one of several trained models for. Their passes may nest, so each gets a part of
+// what no model holds (`base_bytes`), by what it would take without savings.
+Bytes shared_room_bytes(Bytes room_bytes, Bytes base_bytes, Bytes other_bytes, Bytes plain_bytes,
+                        Bytes all_plain_bytes);
+
+}  // namespace vramgov::plan
