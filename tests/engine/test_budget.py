@@ -152,7 +152,7 @@ def test_a_coupled_model_that_does_not_fit_says_what_couples_it():
     model = network(nn.Flatten(0, 1), nn.BatchNorm1d(128))
     each = bytes_per_sample(model)
     x = samples(16)
-    with vramgov.Governor(model, sgd(model), budget=room_for(8, each)) as governor:
+    with vramgov.Governor(model, sgd(model), budget=room_for(4, each)) as governor:
         with pytest.raises(vramgov.DoesNotFit, match=r'BatchNorm in training mode.*split="always"'):
             step(governor, model, x)
         model[2].eval()

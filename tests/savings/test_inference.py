@@ -125,6 +125,7 @@ def llama():
     config = transformers.LlamaConfig(
         vocab_size=16, num_hidden_layers=2, pad_token_id=3, eos_token_id=[4, 5, 6], **sizes
     )
+    config.initializer_range = 0.3  # or it repeats one token
     return transformers.LlamaForCausalLM(config).to(DEVICE).eval()
 
 

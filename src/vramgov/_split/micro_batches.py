@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,7 +113,8 @@ class MicroBatches:
         corrector = Corrector(spec, self._whole, self._totals, cut, share, hashes)
         try:
             try:
-                returned = self._function.call(part.tree, placed, corrector)
+                with nullcontext() if spec.is_of_batch else self._outputs.padding.watching():
+                    returned = self._function.call(part.tree, placed, corrector)
             except Exception as error:
                 raise_if_not_the_functions(error)
                 raise failure_on(len(cut.rows), error) from None

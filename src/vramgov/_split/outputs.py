@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .._batch.batch import Batch
 from .._batch.tree import Tree
@@ -13,6 +14,7 @@ from .._memory.transfers import to_device
 from .._trace.calls import Refusal
 from .._trace.trace import Listing
 from .function import Returned
+from .generation import PaddingToken
 from .spec import SplitSpec
 from .tracer import take_apart
 
@@ -21,6 +23,7 @@ class Outputs:
     def __init__(self, spec: SplitSpec, batch: Batch) -> None:
         self._spec, self._samples, self._batch_leaves = spec, batch.samples, batch.tree.leaves
         self._joined: list[Tensor] = []
+        self.padding = PaddingToken()
         # Python's own values are those of the whole batch's trace, if there is one.
         self._template: Tree | None = spec.template if spec.is_of_batch else None
 
@@ -38,9 +41,12 @@ class Outputs:
             pairs = zip(tensors, axes, strict=True)
             self._joined = [self._blank(tensor, axis, len(rows)) for tensor, axis in pairs]
 
-        for joined, tensor, axis in zip(self._joined, tensors, axes, strict=True):
+        for index, (joined, tensor, axis) in enumerate(
+            zip(self._joined, tensors, axes, strict=True)
+        ):
             if axis >= 0:
-                self._place(joined, tensor, axis, rows)
+                self._joined[index], tensor = self._equally_long(joined, tensor, axis)
+                self._place(self._joined[index], tensor, axis, rows)
             elif joined.shape != tensor.shape:
                 raise Refusal("the shape of an output depends on the samples")
             elif not (joined.is_floating_point() or joined.is_complex()):
@@ -90,6 +96,16 @@ class Outputs:
         shape = list(tensor.shape)
         shape[axis] = shape[axis] // rows * self._samples
         return tensor.new_empty(shape)
+
+    def _equally_long(self, joined: Tensor, tensor: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        """Generated tokens."""
+        token = self.padding.value
+        if token is None or axis or (tensor.ndim, joined.ndim, tensor.dtype) != (2, 2, torch.long):
+            return joined, tensor
+        more = tensor.shape[1] - joined.shape[1]
+        if more > 0:
+            return functional.pad(joined, (0, more), value=token), tensor
+        return joined, functional.pad(tensor, (0, -more), value=token) if more else tensor
 
     def _place(self, joined: Tensor, tensor: Tensor, axis: int, rows: Sequence[int]) -> None:
         target = joined.unflatten(axis, (self._samples, -1))
