@@ -59,7 +59,7 @@ class _Restoration(NamedTuple):
 
 def checksum_of(tensor: Tensor) -> int:
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    return zlib.crc32(_torch.host_bytes(copy.view(-1).view(torch.uint8))) if copy.numel() else 0
+    return _torch.checksum(copy.view(-1).view(torch.uint8)) if copy.numel() else 0
 
 
 class _DigestFile(TensorFile):

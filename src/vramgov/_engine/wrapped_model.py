@@ -164,7 +164,8 @@ class WrappedModel:
         if not weights.trains:
             self._allow_spill(room, is_measuring=True)
             weights.begin_training()
-        self._inputs = [torch.empty_like(t, device="meta") for t in inputs if _is_plain(t)]
+        shaped = (tensor for tensor in inputs if _torch.is_bare(tensor) and not tensor.is_nested)
+        self._inputs = [torch.empty_like(tensor, device="meta") for tensor in shaped]
         trained = weights.trained
         self._without_gradient = [parameter for parameter in trained if parameter.grad is None]
         self._awaits_backward, self._measured = True, None
@@ -416,7 +417,3 @@ class WrappedModel:
 
 def _size_bytes(budget: Budget) -> int:
     return budget if isinstance(budget, int) else _core.UNLIMITED
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested

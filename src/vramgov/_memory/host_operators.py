@@ -78,7 +78,7 @@ def _norm(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if tensor.requires_grad and torch.is_grad_enabled():
         return call_on_device(func, args, kwargs)
     values, norm = in_host_memory(tensor), torch.linalg.vector_norm
-    flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).flatten()
+    flat = values.permute(_torch.memory_order(values)).flatten()
     whole = len(flat) - len(flat) % _ROW_ELEMENTS
     parts = *flat[:whole].view(-1, _ROW_ELEMENTS).split(_ROWS_AT_ONCE), flat[None, whole:]
     wide = torch.promote_types(dtype or values.dtype, torch.float32)

@@ -110,7 +110,7 @@ class _Delivery:
             if not mover.on_gpu:
                 return lower.add_(gradient), None
             # In the order of the buffer, whose parts the host would otherwise gather too early.
-            order = sorted(range(lower.ndim), key=lower.stride, reverse=True)
+            order = _torch.memory_order(lower)
             dense, gradient = _torch.data_of(lower).permute(order), gradient.permute(order)
             rows = max(_ADDED_AT_ONCE_BYTES * len(dense) // dense.nbytes, 1)
             for start in range(0, len(dense), rows):

@@ -4,7 +4,7 @@ order of the next forward pass, which waits for each weight only when it needs i
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._memory import host_queue
 from .._memory.fetching import before_write
-from .._torch.fused_steps import FUSED_STEPS, advance
+from .._torch import foreach
+from .._torch.fused_steps import FUSED_STEPS
 from .mover import Mover
 from .weights import Weights
 
@@ -80,10 +81,13 @@ class HostStep:
             after(weight)
 
     def _count(self, updates: dict[Tensor, Update]) -> list[Tensor]:
-        counts = [self._weights.state.of(weight).get("step") for weight in updates]
+        """Advances their counts of steps, and gives copies in host memory."""
+        counts: list[Any] = [self._weights.state.of(weight).get("step") for weight in updates]
         if counts[0] is None:
             return [torch.ones((), device="cpu")] * len(counts)
-        return advance(cast(list[Tensor], counts))
+        foreach.add_one(counts)
+        together = torch.stack([count.to(counts[0].device) for count in counts])
+        return [*together.to("cpu", torch.float32)]
 
     def measure_rate(self) -> float:
         """The bytes that it reads and writes in a second, or 0 if it cannot step."""
@@ -100,7 +104,7 @@ class HostStep:
         ]
         if any(probe is None for probe in probes):
             return 0
-        self._mover.clock()  # which waits for the last users of that memory
+        self._mover.wait_for_device()
         with _torch.unobserved():
             for probe in probes:
                 probe.fill_(1)

@@ -177,10 +177,15 @@ class Mover:
         for stream in self._streams:
             stream.synchronize()
 
+    def wait_for_device(self) -> None:
+        """For all its work, and so for the last users of host memory that has been freed."""
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)
+
     def clock(self) -> float:
         if not self.on_gpu:
             return time.thread_time()  # which other processes do not lengthen
-        torch.cuda.synchronize(self.device)
+        self.wait_for_device()
         return clock.now() if dryrun.active() else time.perf_counter()
 
     def measure_link(self) -> float:

@@ -76,7 +76,7 @@ class NarrowCopies:
             like = torch.empty_like(weight, dtype=dtype, device="meta")
             if (values := mover.try_lower_like(like, True, mover.gradient_room_bytes)) is None:
                 return None
-            mover.clock()  # which waits for the last users of that memory
+            mover.wait_for_device()
             mover.narrow_bytes += values.nbytes
             known = self._copies[weight] = _Copy(values)
         if (known.values.dtype, known.values.shape) != (dtype, weight.shape):

@@ -1,7 +1,6 @@
 """Notices writes to the tensors that a recomputation will read and that have no copy."""
 
 import weakref
-import zlib
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -10,8 +9,6 @@ from torch import Tensor, nn
 
 from .. import _torch, dryrun
 from .mover import Mover
-
-_CHUNK_BYTES = 1 << 20
 
 
 class _Memory(NamedTuple):
@@ -164,11 +161,7 @@ class Backups:
 
 
 def _checksum(tensor: Tensor) -> int:
-    """Of every byte. It takes no device memory."""
+    """Of every byte between its first element and its last."""
     memory = _Memory.of(tensor)
     assert memory is not None
-    checksum = 0
-    data = _torch.bytes_of(tensor.untyped_storage())[memory.begin : memory.end]
-    for chunk in data.split(_CHUNK_BYTES):
-        checksum = zlib.crc32(_torch.host_bytes(chunk), checksum)
-    return checksum
+    return _torch.checksum(_torch.bytes_of(tensor.untyped_storage())[memory.begin : memory.end])

@@ -38,16 +38,9 @@ class OptimizerState:
     def around_loading(
         self, before: Callable[[], None], after: Callable[[], None]
     ) -> Iterator[None]:
-        """Of each `load_state_dict`. That of another class than torch's may run no hooks."""
+        """Of each `load_state_dict`. Hooks would not do, since another class's may run none."""
         if (optimizer := self._optimizer) is None:
             yield
-            return
-        if type(optimizer).load_state_dict is Optimizer.load_state_dict:
-            with (
-                optimizer.register_load_state_dict_pre_hook(lambda *_: before()),
-                optimizer.register_load_state_dict_post_hook(lambda _: after(), prepend=True),
-            ):
-                yield
             return
 
         def replace(load: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _core
+from .. import _core, _torch
 from .copies import WeightCopies
 from .dropped import DroppedActivations, Packed, drop_input, still_held, storing_replay
 from .operands import DataLog, Operands
 from .profiling_store import ProfilingStore
 from .recompute import KnownBehaviour, RecomputableCall, try_recomputing
 from .replay import EarlierCall, Replay
-from .storage import ManagedStorage, can_move, hold_storage, is_plain
+from .storage import ManagedStorage, can_move, hold_storage
 from .tiles.tiler import Tiler
 
 
@@ -52,7 +52,7 @@ class ProfiledCalls:
         elif has_parts and not store.can_skip_saving(saved_bytes) and may_repeat:
             found = try_recomputing(call, known, outputs, self._mover)
         for tensor in call.tensors_in_other_arguments() if found else ():
-            if is_plain(tensor) and tensor.device == self._mover.device:
+            if _torch.is_bare(tensor) and tensor.device == self._mover.device:
                 profiler.is_retained(self.number_of(tensor.untyped_storage()))
         profiler.set_recompute_cost(found or _core.RecomputeCost(0, 0, 0, 0))
         if not (found or (known is None and may_repeat)):

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _torch
 from .mover import Mover
 from .saved import SavedTensor
-from .storage import ManagedStorage, OffloadQueue, can_move, hold_storage, is_plain
+from .storage import ManagedStorage, OffloadQueue, can_move, hold_storage
 
 
 class RemadeActivations:
@@ -64,7 +64,9 @@ class RemadeActivations:
         finally:
             self._is_due = before
         saved = (
-            getattr(tensor.untyped_storage(), "vramgov_saved", None) if is_plain(tensor) else None
+            getattr(tensor.untyped_storage(), "vramgov_saved", None)
+            if _torch.is_bare(tensor)
+            else None
         )
         if not isinstance(saved, SavedTensor) or saved.held is None:
             return tensor

@@ -14,7 +14,7 @@ from .._core import Error
 from .._memory.fetching import in_host_memory, modified_in_place
 from .._torch.layout import layout_of
 from .parts import take_apart
-from .storage import ManagedStorage, is_plain, is_weight_copy
+from .storage import ManagedStorage, is_weight_copy
 
 
 class SavedTensor:
@@ -130,14 +130,14 @@ class SavedTensors:
         self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor], tensor: Tensor
     ) -> Any:
         packed = pack(tensor)
-        if not is_plain(tensor) or tensor.is_nested or tensor.is_quantized:
+        if not _torch.is_bare(tensor) or tensor.is_nested or tensor.is_quantized:
             return packed
         self._all.add(saved := SavedTensor(tensor, None, partial(unpack, packed)))
         self._recomputed.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(saved)
         return saved
 
     def get_data(self, tensor: Tensor) -> None:
-        if is_plain(tensor):
+        if _torch.is_bare(tensor):
             storage = tensor.untyped_storage()
             if held := ManagedStorage.of(storage):
                 held.note_data_access(storage)

@@ -281,10 +281,6 @@ def _root_of(tensor: Tensor) -> Tensor:
     return tensor if (base := _torch.base(tensor)) is None else base
 
 
-def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and _torch.has_storage(tensor)
-
-
 def is_weight_copy(tensor: Tensor) -> bool:
     """Or a view of one."""
     held = ManagedStorage.of(tensor.untyped_storage()) if _torch.is_plain(tensor) else None
@@ -293,7 +289,7 @@ def is_weight_copy(tensor: Tensor) -> bool:
 
 def can_move(tensor: Tensor, device: torch.device) -> bool:
     return (
-        is_plain(tensor)
+        _torch.is_bare(tensor)
         and tensor.device == device
         and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
         and (not isinstance(_torch.base(tensor), nn.Parameter) or is_weight_copy(tensor))

@@ -14,7 +14,7 @@ from .. import _torch, dryrun
 from .._memory.fetching import before_write
 from .._torch.layout import layout_of
 from .mover import Mover
-from .storage import ManagedStorage, is_plain
+from .storage import ManagedStorage
 from .weights import Weights
 
 _COMPARED_BYTES = 1 << 20
@@ -168,7 +168,7 @@ class WeightWrites:
                 return candidate
         if (held := _held(tensor)) and held.source in known:
             return held.source
-        if not is_plain(tensor):
+        if not _torch.is_bare(tensor):
             return None
         storage = _torch.storage_id(tensor)
         on_storage = (
@@ -183,7 +183,7 @@ def _is_exported(tracked: _Tracked) -> bool:
 
 
 def _held(tensor: Tensor) -> ManagedStorage | None:
-    return ManagedStorage.of(tensor.untyped_storage()) if is_plain(tensor) else None
+    return ManagedStorage.of(tensor.untyped_storage()) if _torch.is_bare(tensor) else None
 
 
 def _differs(copy: Tensor, parameter: Tensor) -> bool:

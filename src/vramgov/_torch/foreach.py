@@ -7,8 +7,10 @@ from torch import Tensor
 
 
 def add_one(counts: list[Tensor]) -> None:
-    if counts:
+    if counts and counts[0].is_cpu:  # where a number would be made a tensor for each
         torch._foreach_add_(counts, torch.ones((), device="cpu"), alpha=1)
+    elif counts:
+        torch._foreach_add_(counts, 1)
 
 
 def copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:

@@ -16,13 +16,6 @@ class FusedStep(NamedTuple):
     state_keys: Callable[[Options], tuple[str, ...]]
 
 
-def advance(counts: list[Tensor]) -> list[Tensor]:
-    """Adds one to counts of steps, and gives copies in host memory."""
-    torch._foreach_add_(counts, 1)
-    together = torch.stack([count.to(counts[0].device) for count in counts])
-    return [*together.to("cpu", torch.float32)]
-
-
 def _floats(options: Options, *names: str) -> Options:
     return {name: float(options[name]) for name in names} | {"maximize": options["maximize"]}
 

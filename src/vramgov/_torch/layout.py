@@ -21,6 +21,11 @@ def layout_of(tensor: Tensor) -> Layout:
     return Layout(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its dimensions, the outermost in memory first."""
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
 def byte_span(tensor: Tensor) -> tuple[int, int]:
     """Its first byte in its storage, and the one after its last."""
     first = int(tensor.storage_offset())

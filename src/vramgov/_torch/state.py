@@ -1,6 +1,7 @@
 """Where tensors and modules keep their state, for saving it and putting it back."""
 
 import ctypes
+import zlib
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -32,6 +33,7 @@ LAZY_HOOKS = ("_load_hook", "_initialize_hook")  # which a lazy module drops at 
 CACHE_PREFIXES = ("__", "_dynamo", "_is_torch_compile")
 _GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _GLOBAL_HOOK_TABLES = [getattr(nn.modules.module, f"_global_{name}") for name in _GLOBAL_HOOKS]
+_CHECKSUM_CHUNK_BYTES = 1 << 20
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -80,6 +82,11 @@ def is_plain(tensor: Tensor) -> bool:
         and has_storage(tensor)
         and not nn.parameter.is_lazy(tensor)
     )
+
+
+def is_bare(tensor: Tensor) -> bool:
+    """It has a storage, and is neither a parameter nor of any other subclass."""
+    return type(tensor) is Tensor and has_storage(tensor)
 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
@@ -146,10 +153,14 @@ def set_versions(tensors: list[Tensor], versions: list[int]) -> None:
     torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
 
 
-def host_bytes(chunk: Tensor) -> bytes:
-    """Of contiguous bytes. Unlike `numpy()`, it leaves the storage resizable."""
-    on_host = chunk.cpu()
-    return ctypes.string_at(on_host.data_ptr(), on_host.numel())
+def checksum(data: Tensor) -> int:
+    """Of contiguous bytes. It takes no device memory, and unlike `numpy()` it leaves the storage
+    resizable."""
+    total = 0
+    for chunk in data.split(_CHECKSUM_CHUNK_BYTES):
+        on_host = chunk.cpu()
+        total = zlib.crc32(ctypes.string_at(on_host.data_ptr(), on_host.numel()), total)
+    return total
 
 
 def has_other_owners(tensor: Tensor) -> bool:

@@ -91,7 +91,7 @@ class Products(TorchFunctionMode):
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         tensors = [given.pop(name, None) for name in ("input", "weight", "bias")]
         hidden, *weights = tensors[:2] if tensors[2] is None else tensors
-        if given or not all(map(_is_plain, (hidden, *weights))) or hidden.ndim < 2:
+        if given or not all(map(_is_dense_float, (hidden, *weights))) or hidden.ndim < 2:
             return None
         shape = weights[0].shape if func in _LINEAR else weights[0].shape[::-1]
         if shape not in self._shapes or shape[1] != hidden.shape[-1]:
@@ -106,9 +106,9 @@ class Products(TorchFunctionMode):
         return Product(hidden, [*map(Weight, weights)], shape[0], dtypes.pop())
 
 
-def _is_plain(tensor: Any) -> bool:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and _torch.has_storage(tensor)
-    return is_dense and tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_nested
+def _is_dense_float(tensor: Any) -> bool:
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and _torch.is_plain(tensor)
+    return is_dense and tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def _may_be_lazy() -> bool:
