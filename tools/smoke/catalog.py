@@ -53,6 +53,7 @@ _GROUPS = (
         Item("resume", ".resume:kill_and_resume", 50),
         Item("triton", ".triton_kernel:on_every_tier", 50, _NO_TRITON, libraries=("triton",)),
         Item("fp16_offloading", ".offloading:fp16_with_scaler", 50),
+        Item("host_step", ".offloading:step_on_the_host", 30),
         Item("pinned", ".offloading:pinned_bytes", 30, _NO_CUDA),
         Item("reserve_spill", ".limits:reserve_and_spill", 30, {}, _segments(False)),
         Item(

@@ -1,13 +1,17 @@
-"""Weights in host memory: a scaler's view of them, and what they pin."""
+"""Weights in host memory: a scaler's view of them, their step on the host, and what they pin."""
 
 import gc
+import time
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import vramgov
 from vramgov import _core
+from vramgov._savings.host_step import HostStep
+from vramgov._savings.mover import Mover
 
 from ..models import mlp, mlp_loss, plain_step, sgd
 from ..probe import MIB, Probe, Skip, relative_error
@@ -83,6 +87,57 @@ def fp16_with_scaler(probe: Probe) -> None:
             )
             probe.expect(scales == plain_scales, f"plain PyTorch's scales are {plain_scales}")
             probe.expect(ours <= 2 * theirs, "the weights do not match")
+    probe.expect_no_races()
+
+
+def _train_with_adamw(probe: Probe, host_rate: float | None) -> tuple[list[Tensor], float]:
+    """Returns how far the weights moved, and the time of the last step. With a `host_rate` the
+    model is wrapped, and the planner is told that the host steps so many bytes a second."""
+    model = mlp(probe.device, 512 if probe.on_card else 128, blocks=4)
+    first_weights = [weight.detach().cpu().clone() for weight in model.parameters()]
+    # With this epsilon, rounding in small gradients stays small.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3)
+    batch = torch.randn(64, first_weights[0].shape[1], device=probe.device)
+    rates, measure = [], HostStep.measure_rate
+
+    def told_rate(step: HostStep) -> float:
+        rates.append(measure(step))
+        return host_rate or 0
+
+    with (
+        mock.patch.object(HostStep, "measure_rate", told_rate),
+        mock.patch.object(Mover, "has_own_memory", True),  # so that the CPU runs this code too
+    ):
+        if host_rate is not None:
+            vramgov.wrap(model, optimizer, "min")
+        for _ in range(5):
+            probe.synchronize()
+            began = time.perf_counter()
+            optimizer.zero_grad()
+            mlp_loss(model, batch).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        probe.synchronize()
+        seconds = time.perf_counter() - began
+    if host_rate is not None:
+        plan = vramgov.plan_of(model)
+        on_host = plan is not None and any(it.what == "step on the host" for it in plan.savings)
+        probe.expect(_offloads(plan), "no weight was offloaded")
+        probe.expect(on_host == bool(host_rate), "the step was taken on the other side")
+        probe.record(host_bytes_per_second=max(rates, default=0))
+        vramgov.unwrap(model)
+    pairs = zip(model.parameters(), first_weights, strict=True)
+    return [weight.detach().cpu() - first for weight, first in pairs], seconds
+
+
+def step_on_the_host(probe: Probe) -> None:
+    plain, plain_seconds = _train_with_adamw(probe, None)
+    probe.record(plain={"step_seconds": plain_seconds})
+    for name, host_rate in ("in_slices", 0), ("on_the_host", 1e15):
+        with probe.part(name):
+            moves, seconds = _train_with_adamw(probe, host_rate)
+            error = probe.compare(moves, plain, 1e-3)
+            probe.record(**{name: {"step_seconds": seconds, "error_of_moves": error}})
     probe.expect_no_races()
 
 
