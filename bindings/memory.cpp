@@ -25,6 +25,8 @@ void vramgov::bindings::bind_memory(nb::module_& module) {
   nb::class_<Heap>(module, "Heap")
       .def("note_use", &Heap::note_use, WithoutGil())
       .def("describe_limit", [](Heap& heap) { return heap.limit_notice().text(); })
+      .def_prop_ro("most_on_device_bytes", &Heap::most_on_device_bytes)
+      .def_prop_ro("most_spilled_bytes", &Heap::most_spilled_bytes)
       .def("is_spilled", &Heap::is_spilled)
       .def_prop_ro("reservation_bytes", &Heap::reservation_bytes);
   nb::class_<Device>(module, "Device")

@@ -185,6 +185,9 @@ void bind_residency(nb::module_& module) {
   module.def("inference_window_bytes", inference_window_bytes);
   module.def("homes_after_evicting", homes_after_evicting);
   module.def("homes_after_returning", homes_after_returning);
+  module.def("is_ample", is_ample);
+  module.def("arrival_lack_bytes", arrival_lack_bytes);
+  module.def("has_room_for_replica", has_room_for_replica);
   module.def("shared_room_bytes", shared_room_bytes);
 }
 

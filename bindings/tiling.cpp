@@ -11,6 +11,8 @@ void bind_tiling(nb::module_& module) {
   using namespace plan;
   nb::class_<Footprint>(module, "Footprint")
       .def_ro("saved_bytes", &Footprint::saved_bytes)
+      .def_ro("output_bytes", &Footprint::output_bytes)
+      .def_ro("is_complete", &Footprint::is_complete)
       .def_ro("passing_bytes", &Footprint::passing_bytes)
       .def_prop_ro("training_bytes", &Footprint::training_bytes)
       .def("guessed", &Footprint::guessed);

@@ -75,6 +75,10 @@ class Heap {
     unused_ = true;
   }
 
+  // As a budget counts it. Under `vramgov run` these are the most of any of the job's processes.
+  Bytes most_on_device_bytes() { return tally().on_device.get(); }
+  Bytes most_spilled_bytes() { return tally().spilled.get(); }
+
   LimitNotice& limit_notice() { return limit_notice_; }
 
   // The heap must not be locked.

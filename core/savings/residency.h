@@ -42,4 +42,22 @@ std::vector<Home> homes_after_returning(const std::vector<Group>& groups, std::v
 Bytes shared_room_bytes(Bytes room_bytes, Bytes base_bytes, Bytes other_bytes, Bytes plain_bytes,
                         Bytes all_plain_bytes);
 
+// Whether a call that takes `need_bytes` can do without any savings. One that `has_done_so` before
+// gets the benefit of the doubt, since a change compiles the model again.
+inline bool is_ample(Bytes need_bytes, Bytes allocated_bytes, Bytes room_bytes, bool has_done_so) {
+  return allocated_bytes + need_bytes <= room_bytes - room_bytes / (has_done_so ? 8 : 5);
+}
+
+// While a model comes to the device: the bytes of its earlier weights that should leave, if any.
+inline Bytes arrival_lack_bytes(Bytes allocated_bytes, Bytes room_bytes) {
+  const bool is_crowded = allocated_bytes > room_bytes - room_bytes / 5;
+  return is_crowded ? allocated_bytes - (room_bytes - room_bytes / 3) : 0;
+}
+
+// Whether a DDP rank can keep its trained weights on the device, with their gradients, two tensors
+// of optimizer state and DDP's buckets.
+inline bool has_room_for_replica(Bytes trained_bytes, Bytes room_bytes) {
+  return 5 * trained_bytes <= room_bytes / 3;
+}
+
 }  // namespace vramgov::plan

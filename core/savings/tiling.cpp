@@ -43,6 +43,7 @@ Bytes Footprint::training_bytes() const {
 
 Footprint Footprint::guessed() const {
   Footprint whole = *this;
+  whole.is_complete = false;
   whole.output_bytes = input_bytes;
   whole.saved_bytes = std::max(saved_bytes, kUsualGrowth * input_bytes);
   whole.largest_bytes = std::max(largest_bytes, input_bytes);

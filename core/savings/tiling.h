@@ -24,6 +24,7 @@ struct Footprint {
   Bytes largest_bytes = 0;
   Bytes boundary_bytes = 0;  // the results of the blocks within it
   bool draws = false;
+  bool is_complete = true;
 
   // With its backward pass.
   Bytes training_bytes() const;

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._estimate.api import estimate
     from ._estimate.result import Estimate
     from ._savings.summary import Plan
+    from .fitting import Fit, fit
     from .governor import Governor, StepResult
     from .limits import Limit, limit
     from .reservations import Reservation, reserve
@@ -28,6 +29,7 @@ __all__ = [
     "DoesNotFit",
     "Error",
     "Estimate",
+    "Fit",
     "Governor",
     "HalfUpdated",
     "InvalidInput",
@@ -38,6 +40,7 @@ __all__ = [
     "StepResult",
     "chaos",
     "estimate",
+    "fit",
     "keep_on_host",
     "limit",
     "plan_of",
@@ -50,6 +53,7 @@ __all__ = [
 _LAZY = {
     "_estimate.api": ("Estimate", "estimate"),
     "_savings.summary": ("Plan",),
+    "fitting": ("Fit", "fit"),
     "governor": ("Governor", "StepResult"),
     "_engine.update": ("HalfUpdated",),
     "limits": ("Limit", "limit"),

@@ -46,7 +46,7 @@ def check_training(
         ):
             raise InvalidInput(
                 f"{type(module).__name__} is not supported here. What works on several devices is "
-                "a Governor on a whole model in DistributedDataParallel, or after fully_shard."
+                "a whole model in DistributedDataParallel, or a Governor after fully_shard."
             )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InvalidInput(

@@ -1,20 +1,25 @@
 """Savings for the user's own loop."""
 
 import weakref
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from . import _arguments, _compact, _memory, _torch
+from . import _arguments, _compact, _core, _memory, _torch
 from ._core import InvalidInput
+from ._distributed import replicas
+from ._engine.around_ddp import lacks_room_for_ddp
 from ._engine.wrapped_model import WrappedModel, compacted
 from ._memory import kept_on_host
-from ._savings.executor import executor_of, take_over
+from ._savings.executor import announce_take_over, executor_of, take_over
 from ._savings.host_budget import Folder, read_host_budget
+from ._savings.slicers import listed
 from ._savings.summary import Plan, summarise
 from .policy import Size, check_budget, read_budget
 
@@ -25,7 +30,7 @@ _waiting: "weakref.WeakKeyDictionary[nn.Module, RemovableHandle]" = weakref.Weak
 
 def wrap(
     model: M,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     budget: Size | None = None,
     *,
     host_budget: Size | None = None,
@@ -33,56 +38,67 @@ def wrap(
     device: torch.device | str | None = None,
     compact: bool = False,
 ) -> M:
-    """Makes `model` train within `budget` by the cheapest exact savings, in place.
+    """Makes `model` train, evaluate and generate within `budget` by exact savings, in place.
 
     With no budget it takes those that add at most about a third to the time, and "min" takes all
     that help. Wrapping again changes the budget. See docs/wrap.md.
     """
     check_budget(budget)
     host = read_host_budget(host_budget, spill_dir)
+    announce_take_over()
     if isinstance(model, nn.Module) and _is_lazy(model):
         options = {"host_budget": host_budget, "spill_dir": spill_dir, "compact": compact}
         _wrap_once_sized(model, optimizer, budget, device=device, **options)
         return model
-    _arguments.check_training(model, optimizer, None, None, None)
-    if compact and optimizer is None:
+    module, optimizers = _replica_in(model), listed(optimizer)
+    for each in optimizers or [None]:
+        _arguments.check_training(module, each, None, None, None)
+    if compact and len(optimizers) != 1:
         raise InvalidInput(
             "compact=True needs the optimizer: wrap(model, optimizer, compact=True)."
         )
-    wrapper = _wrapper_of(model)
+    wrapper = _wrapper_of(module)
     if wrapper is not None and host_budget is None and spill_dir is None:
         host = wrapper.host
     if (
         wrapper is not None
-        and optimizer in (None, wrapper.optimizer)
-        and compact <= (model in compacted)
+        and optimizers in ([], wrapper.optimizers)
+        and compact <= (module in compacted)
         and wrapper.executor.knows_every_parameter()
     ):
         wrapper.set_budget(_budget_on(wrapper.device, budget), host)
         return model
     if wrapper is not None:
-        device, optimizer = device or wrapper.device, optimizer or wrapper.optimizer
-        unwrap(model)
-    take_over(model)
-    device = _arguments.read_device(model, device)
-    wrapper = WrappedModel(model, optimizer, _budget_on(device, budget), host, device, compact)
+        device, optimizers = device or wrapper.device, optimizers or wrapper.optimizers
+        unwrap(module)
+    take_over(module)
+    device = _arguments.read_device(module, device)
+    size = _budget_on(device, budget)
+    if isinstance(ddp := _torch.beneath_compile(model), DistributedDataParallel) and not compact:
+        supply = _memory.attach(device).supply()
+        room_bytes = min(supply.now_bytes, size if isinstance(size, int) else _core.UNLIMITED)
+        is_short = size == "min" or lacks_room_for_ddp(module, room_bytes - supply.overhead_bytes)
+        replicas.take_over_large(ddp, is_short)
     try:
-        wrapper.start()
+        WrappedModel(module, optimizers, size, host, device, compact).start()
     except BaseException:
-        unwrap(model)
+        if _wrapper_of(module):
+            unwrap(module)
+        replicas.hand_back(module)
         raise
     return model
 
 
 def unwrap(model: M) -> M:
     """Takes the savings off, lifts the budget, and puts every tensor on the device."""
-    if wrapper := _wrapper_of(model):
+    module = _replica_in(model)
+    if wrapper := _wrapper_of(module):
         wrapper.close()
     _stop_waiting(model)
-    if model in compacted:
-        take_over(model)
-        _compact.undo_compact(model, compacted[model]())
-        del compacted[model]
+    if module in compacted:
+        take_over(module)
+        _compact.undo_compact(module, compacted[module]())
+        del compacted[module]
     return model
 
 
@@ -104,8 +120,13 @@ def keep_on_host(model: M) -> M:
 
 def plan_of(model: nn.Module) -> Plan | None:
     """The savings that a wrapped or governed model uses; nothing before they have been planned."""
-    executor = executor_of(model)
+    executor = executor_of(_replica_in(model))
     return summarise(executor) if executor else None
+
+
+def _replica_in(model: nn.Module) -> nn.Module:
+    inner = _torch.beneath_compile(model)
+    return inner.module if isinstance(inner, DistributedDataParallel) else model
 
 
 def _budget_on(device: torch.device, budget: Size | None) -> int | str | None:

@@ -1,6 +1,5 @@
 """`vramgov.wrap` holds its budget, foresees its peak and refuses what cannot fit."""
 
-
 import pytest
 import torch
 from torch import nn

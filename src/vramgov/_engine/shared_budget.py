@@ -6,7 +6,10 @@ other that is between its passes.
 """
 
 import weakref
+from contextlib import AbstractContextManager
 from typing import Protocol
+
+from torch import Tensor
 
 from .. import _core
 from .._core import DoesNotFit
@@ -30,6 +33,11 @@ class Member(Protocol):
 
     @property
     def awaits_first_plan(self) -> bool: ...
+    @property
+    def room_bytes(self) -> int: ...
+    def evict(self, lack_bytes: int) -> int: ...
+    def keep_on_device(self, weights: set[Tensor]) -> None: ...
+    def spilling(self) -> AbstractContextManager[None]: ...
 
 
 class SharedBudget:
@@ -44,6 +52,10 @@ class SharedBudget:
         if memory not in _all:
             _all[memory] = SharedBudget(isinstance(memory.native, _core.CudaMemory))
         return _all[memory]
+
+    @staticmethod
+    def all_members() -> list[Member]:
+        return [member for shared in _all.values() for member in shared.members]
 
     def note_iteration(self, member: Member) -> None:
         self._iterations += 1
@@ -62,12 +74,12 @@ class SharedBudget:
                 member, min(peak_bytes + reclaimable_bytes - usable_bytes, reclaimable_bytes)
             )
 
-    def evict(self, member: Member, lack_bytes: int) -> bool:
+    def evict(self, member: Member | None, lack_bytes: int) -> bool:
         """Says whether any weights have left."""
         left_bytes = 0
         for other in sorted(self._others(member), key=self._trains) if lack_bytes > 0 else ():
             if not other.is_busy:
-                left_bytes += other.executor.inference.evict(lack_bytes - left_bytes)
+                left_bytes += other.evict(lack_bytes - left_bytes)
         return left_bytes > 0
 
     def between_bytes(self, member: Member, room_bytes: int) -> int:
@@ -75,10 +87,10 @@ class SharedBudget:
         needs = (other.executor.inference.need_bytes for other in self._others(member))
         return min(max(needs, default=0), room_bytes // 2)
 
-    def claimed_bytes(self, member: Member) -> int:
-        """What the other models' steps will take."""
+    def claimed_bytes(self, member: Member, waits: bool = True) -> int:
+        """What the other models' steps will take. If it `waits`, all until each has a plan."""
         others = self._others(member)
-        if any(other.awaits_first_plan and other.last_iteration >= 0 for other in others):
+        if waits and any(it.awaits_first_plan and it.last_iteration >= 0 for it in others):
             return _core.UNLIMITED // 2
         return sum(other.executor.rise_bytes for other in others if self._trains(other))
 
@@ -111,7 +123,7 @@ class SharedBudget:
     def forget_refusal(self) -> None:
         self._refusal = None
 
-    def _others(self, member: Member) -> list[Member]:
+    def _others(self, member: Member | None) -> list[Member]:
         return [other for other in self.members if other is not member]
 
     def _trains(self, member: Member) -> bool:

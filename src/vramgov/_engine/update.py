@@ -89,7 +89,7 @@ class Update:
     def secure(self, limit_bytes: int) -> None:
         self._lacks_by_estimate = False
         executor = self._savings.executor
-        if executor and executor.confirms_slices(has_closure=False, is_early=True):
+        if executor and executor.confirms_slices():
             self._measured = self._claimed_at = None
             executor.sizes.require_room_for_state()
             executor.room_bytes = min(executor.room_bytes, limit_bytes)

@@ -4,6 +4,8 @@ import gc
 import logging
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -12,6 +14,7 @@ from torch.optim import Optimizer
 
 from .. import _arguments, _compact, _core, _memory, _torch
 from .._core import Aim, Demand, DoesNotFit, format_size
+from .._distributed import replicas
 from .._memory.limit import Limit
 from .._memory.oom import is_out_of_memory, release_frames
 from .._savings.host_budget import HostBudget
@@ -20,6 +23,7 @@ from .._savings.manager import SavingsManager, SavingsState
 from .._savings.summary import describe_pass, describe_peak, list_savings, phase_of_peak, summarise
 from .._signals import interruptible, rescue_interrupts
 from .._telemetry.oom_report.reporter import OomReporter
+from .around_ddp import ddp_patch
 from .refusals import below_floor, below_weights
 from .shared_budget import SharedBudget
 from .spill import SpillMover, SpillScope
@@ -44,20 +48,20 @@ class WrappedModel:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | None,
+        optimizers: list[Optimizer],
         budget: Budget,
         host: _core.HostBudget,
         device: torch.device,
         compact: bool,
     ) -> None:
         """Raises `DoesNotFit`, and leaves the model as it was, if its weights show the need."""
-        self.model, self.optimizer, self.device = model, optimizer, device
+        self.model, self.optimizers, self.device = model, optimizers, device
         self.host, self._host_budget = host, HostBudget(device, host)
         self._budget = budget
         self._memory = _memory.attach(device, may_fall_back=False)
-        self._savings = SavingsManager(model, optimizer, device, self._memory, own_loop=True)
+        self._savings = SavingsManager(model, optimizers, device, self._memory, own_loop=True)
         self._state = SavingsState()
-        self._oom_reporter = OomReporter(model, optimizer, device, self._memory)
+        self._oom_reporter = OomReporter(model, optimizers, device, self._memory)
         self._policy = _arguments.read_policy(None)
         self._gauge = _core.RoomGauge(self._policy)
         self._inputs: list[Tensor] = []  # of the last iteration, without their values
@@ -78,7 +82,7 @@ class WrappedModel:
                 gc.collect()  # a model that was dropped while wrapped has its budget until then
             self._room = room = self._read_room(budget)
             self._spill.open(_core.UNLIMITED, room.ceiling_bytes)  # another's budget may be full
-            if compact and optimizer is not None:
+            for optimizer in optimizers if compact else ():
                 self._check_compact_floor(room)  # rounding cannot be undone
                 _compact.make_compact(model, optimizer)
                 compacted[model] = weakref.ref(optimizer)
@@ -87,6 +91,7 @@ class WrappedModel:
             self._savings.evict_others = partial(self._shared.evict, self)
             self._savings.reclaim = self._reclaim
             self._memory.adopt(self.executor.weights.all_tensors())
+            self.keep_on_device(replicas.reduced_natively(model))
             self._check_floor(budget, room)
         except BaseException:
             self._close_limit()
@@ -94,7 +99,11 @@ class WrappedModel:
             raise
         self._savings.engage().set_owner(self)
         self._shared.members.add(self)
-        self._unprotect_step = protect_step(optimizer, self._after_step)
+        self._attached = ExitStack()
+        for optimizer in optimizers:
+            self._attached.callback(protect_step(optimizer, self._after_step))
+        if torch.distributed.is_available():
+            self._attached.callback(ddp_patch.hold(self))
 
     def start(self) -> None:
         """Brings the model to its device, and puts the budget into force."""
@@ -131,12 +140,35 @@ class WrappedModel:
             except BaseException:
                 self._savings.leave_device(self._state)
                 raise
+        self._detach()
+        replicas.hand_back(self.model)
+
+    def _detach(self) -> None:
         self._shared.members.discard(self)
         self._shared.forget_refusal()
-        self._unprotect_step()
+        self._attached.close()
         self._close_limit()
         self._host_budget.close()
         self._savings.segments.close()
+
+    def keep_on_device(self, weights: set[Tensor]) -> None:
+        groups = self.executor.weights.group_of
+        if any(groups[weight].index for weight in weights if weight in groups):
+            self.executor.weights.keep_on_device(weights)
+            self._state.profile = None
+
+    @property
+    def room_bytes(self) -> int:
+        return self._room.calm_bytes
+
+    @contextmanager
+    def spilling(self) -> Iterator[None]:
+        with self._limit.scope(self._cap_bytes(self._budget)):
+            self._limit.allow_spill(self._limit.spill_room_bytes())
+            yield
+
+    def evict(self, lack_bytes: int) -> int:
+        return self.executor.inference.evict(lack_bytes)
 
     @property
     def yields_to_governor(self) -> bool:
@@ -153,7 +185,7 @@ class WrappedModel:
 
     @property
     def awaits_first_plan(self) -> bool:
-        will_train = self.optimizer is not None or self._awaits_backward
+        will_train = bool(self.optimizers) or self._awaits_backward
         return will_train and not self._was_measured
 
     def before_iteration(self, inputs: list[Tensor]) -> None:
@@ -188,7 +220,7 @@ class WrappedModel:
         self._awaits_backward, self._measured = False, None
         self.executor.end_profile()
         if self._state.profile is None:
-            self.last_iteration, self.executor.weights.trains = -1, self.optimizer is not None
+            self.last_iteration, self.executor.weights.trains = -1, bool(self.optimizers)
         self.after_inference()
 
     def after_backward(self) -> None:
@@ -197,7 +229,7 @@ class WrappedModel:
         self._awaits_backward &= bool(missing) and all(weight.grad is None for weight in missing)
         if self._measured is not None and self._state.profile is not None:
             self._judge(self._measured)
-        if not self._awaits_backward and self.optimizer is None:
+        if not self._awaits_backward and not self.optimizers:
             self._after_step()
         if refusal := self._shared.due_refusal():
             self._spill.close()
@@ -205,7 +237,7 @@ class WrappedModel:
                 parameter.grad = None
             raise refusal
 
-    def before_inference(self) -> None:
+    def before_inference(self, inputs: list[Tensor]) -> None:
         room = self._read_room(self._budget)
         if not self._awaits_backward:
             self._room = room = self._after_spill(room)
@@ -257,7 +289,7 @@ class WrappedModel:
 
     @property
     def _is_before_step(self) -> bool:
-        return self.optimizer is not None and any(
+        return bool(self.optimizers) and any(
             parameter.grad is not None for parameter in self._without_gradient[:1]
         )
 
@@ -272,7 +304,7 @@ class WrappedModel:
         with self._limit.lifted():
             if self._state.profile is not None:
                 self._follow(room)
-            elif self._memory.usage().allocated_bytes > cap_bytes:
+            elif self._memory.usage().allocated_bytes > min(cap_bytes, room.on_device_bytes):
                 self._savings.leave_device(self._state)
                 self._shared.evict(self, self._lack_bytes(room))
         self._limit.rest(cap_bytes)

@@ -33,6 +33,10 @@ def join() -> None:
     else:
         # Starting CUDA now would break programs that fork, or that choose their cards later.
         _torch.when_cuda_starts(apply_limits)
+    if arguments := os.environ.get("VRAMGOV_FIT"):
+        from ..fitting import fit
+
+        fit(**json.loads(arguments), device="cpu" if process.is_on_cpu else "cuda")
 
 
 def _report_at_death(process: _core.JobProcess, memories: list[_memory.Memory]) -> None:

@@ -14,16 +14,17 @@ class Listener(Protocol):
         """The pass may have been another model's."""
 
 
-_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
+_listeners: "weakref.WeakKeyDictionary[Listener, bool]" = weakref.WeakKeyDictionary()
 
 
-def listen(listener: Listener) -> Callable[[], None]:
-    """Until the result is called, or the listener is collected."""
-    _listeners.add(listener)
+def listen(listener: Listener, is_first: bool = False) -> Callable[[], None]:
+    """Until the result is called, or the listener is collected. One that `is_first` hears of a
+    pass even if another raises. They hear in the same order on every rank."""
+    _listeners[listener] = is_first
     release = _patch.hold(listener)
 
     def stop() -> None:
-        _listeners.discard(listener)
+        _listeners.pop(listener, None)
         release()
 
     return stop
@@ -33,7 +34,7 @@ def _report(error: BaseException | None) -> None:
     if _torch.in_backward():
         return
     try:
-        for listener in [*_listeners]:
+        for listener, _ in sorted(_listeners.items(), key=lambda entry: not entry[1]):
             listener.after_backward(error)
     finally:
         eviction.stop_if_idle()

@@ -9,7 +9,6 @@ from itertools import compress
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from .. import _core, _torch
 from .._core import Home, Keeping
@@ -32,6 +31,7 @@ from .passes import Owner, Passes
 from .profiling_store import ProfileRequest, ProfilingStore
 from .remade import RemadeActivations
 from .sizes import Sizes
+from .slicers import Optimizers, Slicers, listed
 from .slices import Slicer
 from .step_hooks import StepHooks
 from .table import ParameterTable, casts_patch, is_frozen_float8
@@ -63,27 +63,21 @@ class PlanExecutor:
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer | None, device: torch.device, memory: Memory
+        self, model: nn.Module, optimizer: Optimizers, device: torch.device, memory: Memory
     ) -> None:
         self.model = model
         self.device = device
-        self._memory, self._optimizer = memory, optimizer
-        self._step_hooks: StepHooks | None = None
+        self._memory = memory
+        self._optimizers = optimizers = listed(optimizer)
+        self._step_hooks: list[StepHooks] = []
         blocks = find_blocks(model)
         self.mover = Mover(device)
-        self.slicer = Slicer(optimizer, self.mover, memory)
-        stepped = {weight for group in self.slicer.groups for weight in group["params"]}
+        self.slicers = slicers = Slicers(optimizers, self.mover, memory)
         tracker = StateTracker(device, caller_watches_data=True)
-        self.weights = Weights(
-            model,
-            blocks,
-            self.mover,
-            optimizer,
-            lambda weight: self.slicer.can_slice and weight in stepped,
-            tracker.reachable_tensors([model]),
-        )
-        self.sizes = Sizes(self.weights, self.slicer, self.mover, optimizer, memory)
-        self._host_step = HostStep(optimizer, self.weights, self.mover)
+        reachable = tracker.reachable_tensors([model])
+        self.weights = Weights(model, blocks, self.mover, optimizers, slicers.can_step, reachable)
+        self.sizes = Sizes(self.weights, slicers, self.mover, optimizers, memory)
+        self._host_steps = [HostStep(each, self.weights, self.mover) for each in optimizers]
         self._rates: tuple[float, float] | None = None  # of the link, and of the host's step
         self._copies = WeightCopies(self.weights, self.mover)
         self._copies.writes.always_compares = tracker.users_code_takes_pointers
@@ -110,7 +104,7 @@ class PlanExecutor:
         self._settled_at = -1  # the weights' count of moves
         #: What a step under the plan takes beside what it begins with.
         self.rise_bytes = 0
-        self._other_bytes = 0  # when it was planned
+        self._other_bytes = self._plain_bytes = 0  # when it was planned
         self._installed = ExitStack()
         self._patched: list[nn.Module] = []
 
@@ -155,15 +149,22 @@ class PlanExecutor:
                 _torch.set_parameter_table(
                     module, ParameterTable(table, lender, self.device, layers.get(module), code)
                 )
-        if self._optimizer is not None and self.slicer.can_slice:
-            self._step_hooks = StepHooks(self._optimizer, self.confirms_slices, self._step)
+        steps = zip(self._optimizers, self.slicers.each, self._host_steps, strict=False)
+        for optimizer, slicer, host_step in steps:
+            if slicer.can_slice:
+                is_due, step = (
+                    partial(self._confirms, slicer),
+                    partial(self._step, slicer, host_step),
+                )
+                self._step_hooks.append(StepHooks(optimizer, is_due, step))
         self._installed.enter_context(closing(HostBudget(self.device)))
         self._installed.callback(backward.listen(self.passes))
         self._installed.callback(_torch.data_patch.hold(self))
         self._installed.callback(_torch.transforms_patch.hold(self))
         if self.mover.has_own_memory:
             self._installed.callback(offloaded.hold_patches(self))
-            self._installed.enter_context(self.weights.following_loads())
+            for optimizer in self._optimizers:
+                self._installed.enter_context(self.weights.following_loads(optimizer))
 
     def _intercept(self, module: nn.Module) -> None:
         self._patched.append(module)
@@ -193,9 +194,8 @@ class PlanExecutor:
         self._patched.clear()
         self.set_owner(None)
         self.plan = self._request = None
-        if self._step_hooks:
-            self._step_hooks.remove()
-            self._step_hooks = None
+        while self._step_hooks:
+            self._step_hooks.pop().remove()
         self._installed.close()
 
     def knows_every_parameter(self) -> bool:
@@ -293,6 +293,7 @@ class PlanExecutor:
                 needs_hooks=bool(sends) or Home.streamed in homes,
             )
             self._settled_at = self.weights.moves
+            self._plain_bytes = max(plan.plain_peak_bytes - self._other_bytes, 1)
             self.rise_bytes = max(plan.bound_bytes - self._other_bytes - self.resident_bytes(), 0)
         self.plan, self._request = plan, None
 
@@ -313,16 +314,15 @@ class PlanExecutor:
 
     def plain_bytes(self) -> int:
         """What its step would take without savings, or before a plan what its weights show."""
-        if self.plan is not None:
-            return max(self.plan.plain_peak_bytes - self._other_bytes, 1)
-        return sum(group.bytes for group in self.sizes.groups())
+        return self._plain_bytes or sum(group.bytes for group in self.sizes.groups())
 
     def measure_rates(self) -> bool:
         """Once, for a plan that offloads. Says whether it has now."""
         if self._rates is not None or not self.mover.has_own_memory:
             return False
         was_short = self.mover.was_short
-        self._rates = self.mover.measure_link(), self._host_step.measure_rate()
+        step_rate = max((step.measure_rate() for step in self._host_steps), default=0)
+        self._rates = self.mover.measure_link(), step_rate
         self.mover.was_short = was_short
         self.mover.tier.release_idle()
         return True
@@ -345,10 +345,15 @@ class PlanExecutor:
 
     def steps_in_slices(self) -> bool:
         is_due = self.has_weights_away or self.plan is None or self.plan.is_sliced
-        return self.slicer.can_slice and is_due
+        return self.slicers.can_slice and is_due
 
-    def confirms_slices(self, has_closure: bool, is_early: bool = False) -> bool:
-        return self.steps_in_slices() and self.slicer.confirm(self.weights, has_closure, is_early)
+    def confirms_slices(self) -> bool:
+        """Ahead of the step of a governor's one optimizer."""
+        return self._confirms(self.slicers.each[0], has_closure=False, is_early=True)
+
+    def _confirms(self, slicer: Slicer, has_closure: bool, is_early: bool = False) -> bool:
+        is_due = slicer.can_slice and self.steps_in_slices()
+        return is_due and slicer.confirm(self.weights, has_closure, is_early)
 
     def least_step_bytes(self) -> int:
         return self.sizes.coming_state_bytes() + self.sizes.least_slice_bytes()
@@ -380,10 +385,10 @@ class PlanExecutor:
             self._memory.usage().refused_bytes, peak_meter.refused_bytes if peak_meter else 0
         )
 
-    def _step(self) -> None:
-        on_host = self._host_step.due() if self.plan and self.plan.steps_on_host else {}
-        self.slicer.step(self.weights, self._prepare_step(), skipped=on_host)
-        self._host_step.start(on_host, self._copies.narrow.refresh)
+    def _step(self, slicer: Slicer, host_step: HostStep) -> None:
+        on_host = host_step.due() if self.plan and self.plan.steps_on_host else {}
+        slicer.step(self.weights, self._prepare_step(), skipped=on_host)
+        host_step.start(on_host, self._copies.narrow.refresh)
 
     def _prepare_step(self) -> int:
         """Returns the device memory that is free for it."""
@@ -400,8 +405,8 @@ class PlanExecutor:
         self.inference.passes_in_a_row = 0
         if self.before_iteration:
             self.before_iteration(inputs)
-        if self._step_hooks:
-            self._step_hooks.stay_innermost()
+        for hooks in self._step_hooks:
+            hooks.stay_innermost()
         self.passes.peak_meter = None
         if self._request is None and self.tiler.choices:
             self._close_tiles()
@@ -465,8 +470,18 @@ def executor_of(module: nn.Module) -> PlanExecutor | None:
     return forward.executor if isinstance(forward, ForwardInterceptor) else None
 
 
+#: Called before `wrap` or a governor takes a model.
+before_take_over: list[Callable[[], None]] = []
+
+
+def announce_take_over() -> None:
+    for listener in [*before_take_over]:
+        listener()
+
+
 def take_over(model: nn.Module) -> None:
     """Removes what a governor has left on a model, or the savings of compact mode."""
+    announce_take_over()
     for executor in dict.fromkeys(filter(None, map(executor_of, model.modules()))):
         if executor.owner is None and kept_on_host.target_of(executor.model):
             executor.abandon()

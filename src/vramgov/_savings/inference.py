@@ -45,6 +45,7 @@ class Inference:
         self.room: InferenceRoom | None = None
         #: The most that the last pass took beside the weights, as far as its blocks showed it.
         self.need_bytes = 0
+        self.has_tiled = False  # in that pass
         self.passes_in_a_row = 0
         self._weights, self._sizes, self._tiler, self._mover = weights, sizes, tiler, mover
         self._memory, self._blocks, self._output_layers = memory, blocks, output_layers
@@ -81,7 +82,7 @@ class Inference:
         if is_away and not self._weights.trains:
             self._open_window(self._groups())
         self.passes_in_a_row += 1
-        self._elements, self.need_bytes = elements, 0
+        self._elements, self.need_bytes, self.has_tiled = elements, 0, False
         self._start_bytes = self._memory.usage().allocated_bytes
 
     def for_block(self, block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Forward:
@@ -197,6 +198,7 @@ class Inference:
             policy = _core.TilePolicy(self._groups(), situation, self.room.aim, blocks, False)
             choices = TileChoices(policy, may_tile_stacks=True, footprints=self._footprints)
             self._choices, self._choices_free_bytes = choices, free_bytes
+        self.has_tiled = True
         trained, self._tiler.choices = self._tiler.choices, choices
         try:
             yield

@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from .. import _core
 from .._core import Aim, Demand
@@ -18,6 +17,7 @@ from .._memory.segments import ExpandableSegments
 from .executor import PlanExecutor, Profile, executor_of
 from .inference import InferenceRoom
 from .profiling_store import ProfileRequest
+from .slicers import Optimizers
 from .summary import summarise
 from .tiles.tiler import TileChoices
 
@@ -49,7 +49,7 @@ class SavingsManager:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | None,
+        optimizer: Optimizers,
         device: torch.device,
         memory: Memory,
         own_loop: bool = False,

@@ -17,12 +17,14 @@ _MOST_STAYING_ELEMENTS = 256
 
 
 class OptimizerState:
-    def __init__(self, optimizer: Optimizer | None) -> None:
-        self._optimizer = optimizer
+    def __init__(self, *optimizers: Optimizer) -> None:
+        self._optimizers = optimizers
 
     def of(self, parameter: Tensor) -> dict[str, Any]:
-        state = self._optimizer.state.get(parameter) if self._optimizer else None
-        return state if isinstance(state, dict) else {}
+        for optimizer in self._optimizers:
+            if isinstance(state := optimizer.state.get(parameter), dict):
+                return state
+        return {}
 
     def tensors_of(self, parameter: Tensor) -> list[Tensor]:
         """Without bitsandbytes' paged ones, which are in managed memory that the driver moves."""
@@ -36,12 +38,9 @@ class OptimizerState:
 
     @contextmanager
     def around_loading(
-        self, before: Callable[[], None], after: Callable[[], None]
+        self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
     ) -> Iterator[None]:
         """Of each `load_state_dict`. Hooks would not do, since another class's may run none."""
-        if (optimizer := self._optimizer) is None:
-            yield
-            return
 
         def replace(load: Callable[..., Any]) -> Callable[..., Any]:
             def load_state_dict(*args: Any, **kwargs: Any) -> Any:
@@ -61,7 +60,7 @@ class OptimizerState:
 
     def bring_the_rest(self, parameters: Container[Tensor], device: torch.device) -> None:
         """What does not move with its parameter belongs on the device, or with the counts."""
-        for options in self._optimizer.param_groups if self._optimizer else ():
+        for options in (group for each in self._optimizers for group in each.param_groups):
             counts_on_device = options.get("fused") or options.get("capturable")
             for parameter in filter(parameters.__contains__, options["params"]):
                 state = self.of(parameter)

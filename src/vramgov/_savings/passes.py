@@ -33,7 +33,7 @@ class Owner(Protocol):
     def before_iteration(self, inputs: list[Tensor]) -> None: ...
     def after_backward(self) -> None: ...
     def forget_iteration(self) -> None: ...
-    def before_inference(self) -> None: ...
+    def before_inference(self, inputs: list[Tensor]) -> None: ...
     def after_inference(self) -> None: ...
     def on_failure(
         self, error: BaseException, block: nn.Module | None, in_backward: bool
@@ -61,6 +61,7 @@ class Passes:
         self._is_inferring = self._has_earlier_pass = False
         #: Whether its last pass with gradients enabled, and none asked for, made no graph.
         self.is_frozen = False
+        self.entries: set[nn.Module] = set()  # the modules that the program itself has called
         self._copies = copies
         self._mover = copies.mover
         self._begin_iteration = begin_iteration
@@ -185,6 +186,7 @@ class Passes:
         may_train = torch.is_grad_enabled() and not _torch.is_transformed()
         is_asked = may_train and self.asks_for_gradients(args, kwargs)
         trains = is_asked or (may_train and not self.is_frozen)
+        self.entries.add(module)
         self._weights.repair()
         args, kwargs = self._on_device(args, kwargs)
         try:
@@ -224,18 +226,20 @@ class Passes:
             self.owner.forget_iteration()
 
     def _begin_inference(self, args: Any, kwargs: dict[str, Any]) -> None:
+        inputs = tensors_in((args, kwargs))
         if self.owner:
-            self.owner.before_inference()
+            self.owner.before_inference(inputs)
         if self._inference.room:
-            self._inference.begin(tensors_in((args, kwargs)))
+            self._inference.begin(inputs)
             self._is_inferring = True
 
     def _end_forward(self) -> None:
-        if self._is_inferring and self.owner:
-            self.owner.after_inference()
-        self._running, self._in_block, self._is_inferring = None, False, False
+        was_inferring, self._is_inferring = self._is_inferring, False
+        self._running, self._in_block = None, False
         self._copies.expect([])
         self._mover.finish_fetching()
+        if was_inferring and self.owner:
+            self.owner.after_inference()
 
     def _on_device(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """A model whose first weights go to the host says that it is there, so inputs may be."""

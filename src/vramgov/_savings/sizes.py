@@ -11,7 +11,7 @@ from .._memory import Memory, host_queue
 from .mover import Mover
 from .optimizer_state import parts_in
 from .parts import parts_of
-from .slices import Slicer
+from .slicers import Slicers
 from .weights import Weights
 
 
@@ -30,17 +30,17 @@ class Sizes:
     def __init__(
         self,
         weights: Weights,
-        slicer: Slicer,
+        slicers: Slicers,
         mover: Mover,
-        optimizer: Optimizer | None,
+        optimizers: list[Optimizer],
         memory: Memory,
     ) -> None:
         self._weights = weights
-        self._slicer = slicer
+        self._slicers = slicers
         self._mover = mover
         self._device, self._on_gpu = mover.device, mover.on_gpu
-        self._is_compact = _compact.is_compact(optimizer)
-        self._optimizer = optimizer
+        self._is_compact = any(map(_compact.is_compact, optimizers))
+        self._optimizers = optimizers
         self._memory = memory
         #: Of other models' weights, which give way to this one's.
         self.reclaimable_bytes: Callable[[], int] = int
@@ -87,7 +87,7 @@ class Sizes:
     def situation(self, room_bytes: int, stamp: object = None) -> _core.Situation:
         """Going through all tensors is spared while `stamp` and what is allocated stay the same."""
         situation, allocated_bytes = _core.Situation(), self._memory.usage().allocated_bytes
-        states = len(self._optimizer.state) if self._optimizer else 0
+        states = sum(len(optimizer.state) for optimizer in self._optimizers)
         key = stamp, states, self._weights.moves, allocated_bytes >> 20
         if stamp is None or self._totals is None or key != self._key:
             self._key, self._totals = key, self._add_up()
@@ -102,17 +102,17 @@ class Sizes:
         return situation
 
     def _add_up(self) -> _Totals:
-        weights, slicer, trained = self._weights, self._slicer, self._weights.trained
+        weights, slicers, trained = self._weights, self._slicers, self._weights.trained
         tensors = (tensor for weight in weights.group_of for tensor in weights.tensors_of(weight))
         on_host = [tensor for tensor in tensors if self._mover.is_lower(tensor)]
         away_bytes = sum(tensor.nbytes for tensor in filter(self._mover.is_in_tier, on_host))
         movable = [weight for weight in trained if weights.group_of[weight].is_movable]
-        unknown = filter(slicer.is_unknown, trained)
+        unknown = (weight for weight in trained if slicers.of(weight).is_unknown(weight))
         gradients = [weight.nbytes for weight in movable]
         step_bytes = (
             _compact.step_bytes(self._device, trained)
             if self._is_compact
-            else slicer.plain_bytes(trained)
+            else slicers.plain_bytes(trained)
         )
         return _Totals(
             away_bytes,
@@ -122,7 +122,7 @@ class Sizes:
             sum(2 * weight.nbytes for weight in movable if weight.itemsize == 2),
             weights.resident_bytes() - sum(map(weights.state.bytes_of, unknown)),
             step_bytes,
-            self.least_slice_bytes() if slicer.can_slice else step_bytes,
+            self.least_slice_bytes() if slicers.can_slice else step_bytes,
         )
 
     def floor(self, model: nn.Module, situation: _core.Situation) -> tuple[_core.WeightsFloor, str]:
@@ -139,13 +139,13 @@ class Sizes:
             parameters.append(self._group([weight], group.is_movable))
         floor = _core.floor_of(parameters, situation)
         cause = names[floor.parameter] if floor.parameter >= 0 else "the optimizer's step"
-        hint = f" ({obstacle})" if (obstacle := self._slicer.obstacle) else ""
+        hint = f" ({obstacle})" if (obstacle := self._slicers.obstacle) else ""
         staying = _core.format_size(floor.staying_bytes)
         return floor, f"{cause}, beside {staying} that stay on the device{hint}"
 
     def least_slice_bytes(self) -> int:
         groups = self._weights.group_of
-        return self._slicer.least_bytes(self._weights.trained, lambda it: groups[it].is_movable)
+        return self._slicers.least_bytes(self._weights.trained, lambda it: groups[it].is_movable)
 
     def coming_state_bytes(self) -> int:
         """That the next step of the optimizer will make on the device."""
@@ -172,4 +172,4 @@ class Sizes:
     def _state_bytes(self, parameter: Tensor) -> int:
         if self._is_compact:
             return _compact.state_bytes(parameter)
-        return self._slicer.state_bytes(parameter)
+        return self._slicers.of(parameter).state_bytes(parameter)

@@ -206,7 +206,7 @@ class Slicer:
                     yield parts
                     parts, size_bytes = [], 0
                 size_bytes += part_bytes
-                if is_cut or weights.is_away(weight):
+                if is_cut or weights.lives_on_host(weight):
                     cut = slice(start, start + rows)
                     parts.append(self._take(weight, before, cut, start + rows >= length, group))
                 else:
@@ -254,7 +254,7 @@ class Slicer:
         parameter, mover = part.parameter, self._mover
         if part.proxy is parameter:
             return
-        state, is_away = self._state_of(parameter), weights.is_away(parameter)
+        state, is_away = self._state_of(parameter), weights.lives_on_host(parameter)
         results = [(parameter.detach(), part.proxy)]
         for key, value in part.state.items():
             if getattr(value, "shape", None) == part.proxy.shape:

@@ -55,15 +55,15 @@ class Weights:
         model: nn.Module,
         blocks: list[nn.Module],
         mover: Mover,
-        optimizer: Optimizer | None,
+        optimizers: list[Optimizer],
         can_step: Callable[[Tensor], bool],
         reachable: list[Tensor],
     ) -> None:
         """`reachable` are the tensors that the model's code can find."""
         self._mover, self._can_step = mover, can_step
         #: Without an optimizer the model serves inference, until a pass makes gradients.
-        self.trains = optimizer is not None
-        self.state = OptimizerState(optimizer)
+        self.trains = bool(optimizers)
+        self.state = OptimizerState(*optimizers)
         self.moves = self._reunited_at = 0
         self.groups = [WeightGroup(0, None)]
         self.group_of: dict[Tensor, WeightGroup] = {}
@@ -99,9 +99,14 @@ class Weights:
 
     def begin_training(self) -> None:
         """The trained weights return for good, since their optimizer is not known."""
-        self.trains, aliases = True, self.aliases()
+        self.trains = True
+        self.keep_on_device({*filter(self._is_held_back, self.group_of)})
+
+    def keep_on_device(self, weights: set[Tensor]) -> None:
+        """For good. No profile from before holds any more."""
+        aliases = self.aliases()
         for group in self.groups[1:]:
-            for weight in [*filter(self._is_held_back, group.parameters)]:
+            for weight in [*filter(weights.__contains__, group.parameters)]:
                 self._move(weight, False, aliases)
                 group.parameters = [other for other in group.parameters if other is not weight]
                 self._add(weight, self.groups[0])
@@ -157,6 +162,11 @@ class Weights:
     def is_away(self, parameter: Any) -> bool:
         group = self.group_of.get(parameter)
         return group is not None and group.home is not Home.device
+
+    def lives_on_host(self, parameter: Tensor) -> bool:
+        """Also for another model's, which the same optimizer may step."""
+        is_ours = parameter in self.group_of
+        return self.is_away(parameter) if is_ours else self._mover.is_in_tier(parameter)
 
     def is_copied(self, parameter: Any) -> bool:
         group = self.group_of.get(parameter)
@@ -234,7 +244,7 @@ class Weights:
         """Notes the groups that another executor has left offloaded."""
         aliases = self.aliases()
         for group in self.groups:
-            if group.is_movable and all(map(self._mover.is_in_tier, group.parameters)):
+            if group.is_movable and any(map(self._mover.is_in_tier, group.parameters)):
                 self.move_group(group, Home.streamed, aliases)
 
     def bring_the_rest(self) -> None:
@@ -286,7 +296,7 @@ class Weights:
         mover = self._mover
         return _torch.is_offloaded(tensor) if mover.has_own_memory else mover.is_lower(tensor)
 
-    def following_loads(self) -> AbstractContextManager[None]:
+    def following_loads(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """An optimizer loads its state to the device that each parameter reports."""
 
         def before() -> None:
@@ -297,7 +307,7 @@ class Weights:
             self.repair()
             self.state.bring_the_rest(self.group_of, self._mover.device)
 
-        return self.state.around_loading(before, after)
+        return self.state.around_loading(optimizer, before, after)
 
     def _moving(self, parameter: Tensor) -> list[Tensor]:
         """It, its gradient, and the optimizer's state for it."""

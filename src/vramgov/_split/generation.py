@@ -1,5 +1,5 @@
-"""Finds the token that transformers' `generate` fills finished rows with. Each micro-batch ends with
-its own longest row, and the whole batch would have gone on filling them."""
+"""Finds the token that transformers' `generate` fills finished rows with. Each micro-batch ends
+with its own longest row, and the whole batch would have gone on filling them."""
 
 import sys
 from collections.abc import Callable

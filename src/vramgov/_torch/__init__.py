@@ -9,6 +9,7 @@ from .hollow import *  # noqa: F403
 from .layout import *  # noqa: F403
 from .loading import *  # noqa: F403
 from .lone_rank import *  # noqa: F403
+from .making import *  # noqa: F403
 from .modes import *  # noqa: F403
 from .offloaded import *  # noqa: F403
 from .patches import *  # noqa: F403

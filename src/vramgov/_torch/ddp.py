@@ -1,7 +1,7 @@
 """DistributedDataParallel."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .._core import Error
 from .modes import not_compiled
 from .patches import Patch
+
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 def reduced_by_ddp(model: DistributedDataParallel) -> list[Tensor]:
@@ -53,6 +55,55 @@ def needs_native_ddp(model: DistributedDataParallel) -> str:
     if hasattr(model._module_parameters[0], "_in_backward_optimizers"):
         return "its optimizer in the backward pass"
     return ""
+
+
+def needs_ddps_reducer(model: DistributedDataParallel) -> str:
+    """Names a feature in use that must see every gradient in DDP's buckets, if there is one."""
+    has_hook = getattr(model, "_comm_hooks", None) or model._get_ddp_logging_data().get("comm_hook")
+    return needs_native_ddp(model) or ("its communication hook" if has_hook else "")
+
+
+def ignored_by_ddp(module: nn.Module) -> set[Tensor]:
+    names = set(getattr(module, _IGNORED, ()))
+    return {it for name, it in module.named_parameters(remove_duplicate=False) if name in names}
+
+
+@contextmanager
+def ignoring(module: nn.Module, parameters: list[Tensor]) -> Iterator[None]:
+    """A DDP model that is made within it leaves these alone."""
+    own = vars(module).get(_IGNORED)
+    vars(module)[_IGNORED] = [*getattr(module, _IGNORED, ()), *_names_of(module, parameters)]
+    try:
+        yield
+    finally:
+        del vars(module)[_IGNORED]
+        vars(module).update({} if own is None else {_IGNORED: own})
+
+
+def rebuild_reducer(
+    model: DistributedDataParallel, parameters: list[Tensor], is_ignored: bool
+) -> None:
+    """As unpickling does, without or again with these parameters. It makes no collective."""
+    names, module = _names_of(model.module, parameters), model.module
+    ignored = model.parameters_to_ignore = (
+        model.parameters_to_ignore | names if is_ignored else model.parameters_to_ignore - names
+    )
+    model._module_parameters = [it for name, it in module.named_parameters() if name not in ignored]
+    model._remove_autograd_hooks()
+    del model.reducer, model.logger  # with the buckets
+    reduced, are_sparse = model._build_params_for_reducer()
+    names_by_index = model._build_debug_param_to_name_mapping(reduced)
+    model._ddp_init_helper(reduced, are_sparse, names_by_index, model.static_graph)
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
+
+
+def _names_of(module: nn.Module, parameters: list[Tensor]) -> set[str]:
+    """The reducer writes the name of the module's own parameter with a dot before it."""
+    wanted = {*parameters}
+    names = {name for name, it in module.named_parameters(remove_duplicate=False) if it in wanted}
+    return names | {f".{name}" for name in names if "." not in name}
 
 
 @not_compiled(recursive=False)

@@ -1,13 +1,19 @@
 """`vramgov run`"""
 
 import argparse
+import json
 import os
 import shutil
 
 from ... import _attach, _core
 from ..._core import InvalidInput
-from ...policy import read_allowance, read_folder, read_request
+from ...policy import read_allowance, read_folder, read_request, read_size
 from . import _holding
+
+_SPILL_DIR = (
+    "for the CPU's spill (default: $TMPDIR or /var/tmp); with --fit, also for what exceeds the "
+    "host budget"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Caps apply per process and device. The job takes over what `vramgov hold` holds for you."
     )
     add = parser.add_argument
+    add("--fit", action="store_true", help="make the job's models fit, by exact savings")
+    add("--host-budget", metavar="SIZE", help="with --fit, the most host memory for offloading")
     add("--budget", metavar="SIZE", help='the most to take of the device, like "8GiB" or "80%%"')
     add("--spill", metavar="SIZE", help="the most to put in host memory, or for the CPU on disk")
-    add("--spill-dir", metavar="FOLDER", help="for the CPU's spill (default: $TMPDIR or /var/tmp)")
+    add("--spill-dir", metavar="FOLDER", help=_SPILL_DIR)
     add("--reserve", metavar="SIZE", help='take this much, or "all", before the command starts')
     _holding.add_arguments(parser)
     add(
@@ -38,11 +46,14 @@ def run(options: argparse.Namespace) -> int:
     allowance = read_allowance(
         options.budget,
         options.spill,
-        options.spill_dir,
+        None if options.fit and options.spill is None else options.spill_dir,
         lambda: _core.least_total_bytes(_core.choose_devices(options.device)),
     )
     if options.wait is not None and options.reserve is None:
         raise InvalidInput("--wait is the time to wait for --reserve, which is missing.")
+    if options.host_budget is not None and not options.fit:
+        raise InvalidInput("--host-budget is for what --fit offloads, and --fit is missing.")
+    fitting = _read_fit(options) if options.fit else {}
     request = None if options.reserve is None else read_request(options.reserve, options.wait)
     command = _read_command(options.words, options.command)
     if not 0 <= options.restart < 2**31:
@@ -53,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
     launcher = _core.Launcher(
         list(map(os.fsencode, command)), _core.choose_devices(options.device), allowance
     )
-    base = {**os.environ, "VRAMGOV_RUN": launcher.limits}
+    base = {**os.environ, "VRAMGOV_RUN": launcher.limits, **fitting}
     if options.run_dir is not None:
         base["VRAMGOV_RUN_DIR"] = read_folder(options.run_dir, "--run-dir")
         launcher.record_in(os.fsencode(base["VRAMGOV_RUN_DIR"]))
@@ -67,6 +78,16 @@ def run(options: argparse.Namespace) -> int:
     if ending.signal:
         _core.end_by_signal(ending.signal)
     return ending.status
+
+
+def _read_fit(options: argparse.Namespace) -> dict[str, str]:
+    """The budget reaches each process with the other limits."""
+    size, folder = options.host_budget, options.spill_dir
+    arguments = {
+        "host_budget": size and read_size(size, "--host-budget", zero_allowed=True),
+        "spill_dir": folder and os.path.abspath(read_folder(folder, "--spill-dir")),
+    }
+    return {"VRAMGOV_FIT": json.dumps(arguments)}
 
 
 def _read_command(before: list[str], after: list[str] | None) -> list[str]:

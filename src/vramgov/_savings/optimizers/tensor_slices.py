@@ -47,7 +47,7 @@ class TensorSlices:
         listed = (parameter for group in groups for parameter in group["params"])
         self._gradients = {it: it.grad for it in listed if it.grad is not None}
         due = [parameter for parameter in self._gradients if parameter not in skipped]
-        needs = [need_bytes(it, footprint, self._weights.is_away(it)) for it in due]
+        needs = [need_bytes(it, footprint, self._weights.lives_on_host(it)) for it in due]
         plans, left = _core.tensor_slices(needs, free_bytes, mover.window_bytes), iter(due)
         with ExitStack() as stack:
             stack.callback(self._restore_gradients)
@@ -101,7 +101,7 @@ class TensorSlices:
     def _put_back(self, part: _Slice) -> None:
         mover, fetched = self._mover, part.fetched
         for parameter in part.parameters:
-            is_away, gradient = self._weights.is_away(parameter), self._gradients[parameter]
+            is_away, gradient = self._weights.lives_on_host(parameter), self._gradients[parameter]
             for tensor in self._tensors_of(parameter):
                 _, home, _ = fetched.pop(id(tensor), (None, None, None))
                 if mover.is_lower(tensor) or (home is None and not is_away):

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from ... import _core
 from ..._memory import Memory
+from ..._savings.slicers import Optimizers, listed
 from .evidence import Evidence, examine, names_in
 from .report import compile_report
 from .wording import format_report
@@ -20,10 +20,10 @@ class OomReporter:
     """A fault in examining a model is only logged, since it must not hide the failure itself."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer | None, device: torch.device, memory: Memory
+        self, model: nn.Module, optimizer: Optimizers, device: torch.device, memory: Memory
     ) -> None:
         self._model, self._device, self._memory = model, device, memory
-        self._optimizers = [optimizer] if optimizer else []
+        self._optimizers = listed(optimizer)
         self.evidence: Evidence | None = None
 
     def examine(self, error: BaseException | None, phase: str, samples: int = 0) -> None:

@@ -1,0 +1,1 @@
+"""`vramgov.fit` and `vramgov run --fit`. See docs/fit.md."""
