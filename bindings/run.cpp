@@ -59,6 +59,7 @@ void vramgov::bindings::bind_run(nb::module_& module) {
       .def("record_in", [](Launcher& launcher,
                            const nb::bytes& run_dir) { launcher.record_in(run_dir.c_str()); })
       .def("reserve", &Launcher::reserve, WithoutGil())
+      .def("leave_report_to_job", &Launcher::leave_report_to_job)
       .def("allow_restarts", &Launcher::allow_restarts, WithoutGil())
       .def("execute", [](Launcher& launcher, const std::vector<nb::bytes>& environment) {
         return launcher.execute(as_texts(environment));

@@ -182,7 +182,7 @@ void Launcher::report_use() const {
     const std::string name = slot < device_names_.size() ? device_names_[slot] : "other cards";
     for (const std::string& line :
          describe_use(job_status().tallies[slot], limits_.allowance, name)) {
-      say(line);
+      if (reports_use_) say(line);
       used = true;
     }
   }

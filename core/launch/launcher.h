@@ -29,6 +29,8 @@ class Launcher {
   // The job is brought back so many times at most, and what is held for it is only lent. That
   // includes what the user's holders have now. Call it after `reserve`.
   void allow_restarts(int count);
+  // Under --fit a refused request is met by making room, and the job reports its own use.
+  void leave_report_to_job() { reports_use_ = false; }
   // Runs the command to its end, and reports. A job that escaped its limits does not end with 0.
   Ending execute(const std::vector<std::string>& environment);
 
@@ -50,6 +52,7 @@ class Launcher {
   std::string oom_report_;  // of the last run
   bool reserves_ = false;
   int most_restarts_ = 0;
+  bool reports_use_ = true;
 };
 
 }  // namespace vramgov

@@ -51,7 +51,7 @@ def wrap(
         _wrap_once_sized(model, optimizer, budget, device=device, **options)
         return model
     module, optimizers = _replica_in(model), listed(optimizer)
-    for each in optimizers or [None]:
+    for each in optimizers or (None,):
         _arguments.check_training(module, each, None, None, None)
     if compact and len(optimizers) != 1:
         raise InvalidInput(

@@ -9,6 +9,7 @@ import copy
 import logging
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -52,7 +53,41 @@ def shared(monkeypatch):
             monkeypatch.setattr(memory, "supply", neighbour.supply)
         memory.release_cache()
         keep_free = int(memory.supply().now_bytes - limited_bytes() - 10 * each)
-        yield model, x, keep_free, lambda left: neighbour.hold(int((10 - left) * each))
+
+        def leave_room_for(left, free_bytes=10 * each):
+            neighbour.hold(int(free_bytes - left * each))
+
+        yield model, x, keep_free, leave_room_for
+
+
+def test_wrap_follows_a_neighbour_and_survives_one_that_comes_within_a_step(shared):
+    model, x, _, _ = shared
+    memory, twin = _memory.attach(torch.device(DEVICE)), copy.deepcopy(model)
+    optimizer, x, each = sgd(model), x.to(DEVICE), bytes_per_sample(model)
+    memory.release_cache()
+    supply = memory.supply()
+    free_bytes = supply.now_bytes - supply.keep_free_bytes - limited_bytes()
+    leave_room_for = partial(shared[3], free_bytes=free_bytes)
+    leave_room_for(40)
+    vramgov.wrap(model, optimizer, limited_bytes() + supply.overhead_bytes + 20 * each)
+    try:
+        peaks = []
+        for before, within in (40, 40), (40, 40), (40, 5), (5, 5), (5, 40), (40, 40), (40, 40):
+            leave_room_for(before)
+            optimizer.zero_grad()
+            with model[0].register_forward_hook(lambda *_, left=within: leave_room_for(left)):
+                loss_of(model, x).backward()
+            optimizer.step()
+            peaks.append(vramgov.plan_of(model) and vramgov.plan_of(model).peak_bytes)
+            memory.release_cache()
+        assert peaks[3] < 0.8 * peaks[1] and peaks[-1] > 0.95 * peaks[1], peaks
+        assert not memory.usage().spilled_bytes
+    finally:
+        vramgov.unwrap(model)
+    twin_optimizer = sgd(twin)
+    for _ in peaks:
+        plain_step(twin, twin_optimizer, x, loss_of)
+    assert_match(model.parameters(), twin.parameters(), 1e-5)
 
 
 def test_it_follows_a_neighbour_down_and_up(shared):

@@ -123,7 +123,7 @@ def construct(
     """Runs DDP's `__init__` for a module whose weights may be offloaded."""
     given = inspect.signature(initialise).bind(*args, **kwargs).arguments
     model, module, mesh = args[0], given["module"], given.get("device_mesh")
-    group = given.get("process_group") or (mesh.get_group(0) if mesh else dist.group.WORLD)
+    group: Any = given.get("process_group") or (mesh.get_group(0) if mesh else dist.group.WORLD)
     users_ignored = _torch.ignored_by_ddp(module)
     weights = [weight for weight in module.parameters() if weight not in users_ignored]
     is_native = given.get("mixed_precision") or given.get("delay_all_reduce_named_params")

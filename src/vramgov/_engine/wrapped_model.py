@@ -159,7 +159,8 @@ class WrappedModel:
 
     @property
     def room_bytes(self) -> int:
-        return self._room.calm_bytes
+        """That it would like to take."""
+        return 0 if self._aim is Aim.least else self._room.calm_bytes
 
     @contextmanager
     def spilling(self) -> Iterator[None]:

@@ -25,10 +25,10 @@ class Arrivals:
         self.device, self.memory = device, _memory.attach(device, may_fall_back=False)
         native = self.memory.native
         size = read_budget(budget, lambda: native.total_bytes) or _core.UNLIMITED
+        size = min(size, native.budget_bytes) if isinstance(size, int) else size
         #: Bytes, "min", or None to follow what is free.
-        self.budget = min(size, native.budget_bytes) if isinstance(size, int) else size
-        self._size_bytes = self.budget if isinstance(self.budget, int) else _core.UNLIMITED
-        self.budget = None if self.budget == _core.UNLIMITED else self.budget
+        self.budget = None if size == _core.UNLIMITED else size
+        self._size_bytes = size if isinstance(size, int) else _core.UNLIMITED
         self._host_budget, self._mover = HostBudget(device, host), Mover(device)
         self._gauge = _core.RoomGauge(_arguments.read_policy(None))
         self._limit = Limit(self.memory, None, stands=True)

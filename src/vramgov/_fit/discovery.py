@@ -118,7 +118,7 @@ def _roots_in(module: nn.Module, device_type: str) -> Iterator[nn.Module]:
 
 
 def _merged(found: list[Found], root: nn.Module) -> list[Found]:
-    parameters = {*root.parameters()}
+    parameters: set[Tensor] = {*root.parameters()}
     apart = [model for model in found if parameters.isdisjoint(model.parameters)]
     roots = [root]
     for model in (model for model in found if not parameters.isdisjoint(model.parameters)):

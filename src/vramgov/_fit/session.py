@@ -75,7 +75,7 @@ class Session:
             self._arrivals.popitem()[1].close(restores=False)
 
     def finish(self) -> None:
-        if self._has_found and os.getpid() == self._process:
+        if os.getpid() == self._process:
             for arrivals in self._arrivals.values():
                 self._report.finish(arrivals.memory)
 

@@ -104,10 +104,11 @@ class _CpuMemory(Memory):
         self._native.close()
 
     def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+        is_offloaded = _core.LowerTier.beneath(gpu=False).contains
         for tensor in tensors:
             for storage, address in storages_of(tensor, "cpu"):
                 size_bytes = storage.nbytes()
-                if ticket := self._heap.adopt(address, size_bytes):
+                if not is_offloaded(address) and (ticket := self._heap.adopt(address, size_bytes)):
                     # numpy's and mapped memory is freed where the hooks cannot see it.
                     credit = weakref.finalize(
                         storage, self._heap.disown, address, size_bytes, ticket

@@ -70,6 +70,8 @@ def run(options: argparse.Namespace) -> int:
         launcher.record_in(os.fsencode(base["VRAMGOV_RUN_DIR"]))
     if request is not None:
         launcher.reserve(request, _holding.pause)
+    if options.fit:
+        launcher.leave_report_to_job()
     launcher.allow_restarts(options.restart)
     variables = _attach.environ(base, "vramgov._launch.job_process:join", launcher.status_path)
     if options.restart:

@@ -1,6 +1,7 @@
 """The report for a program that knows nothing of us, and dies for lack of memory."""
 
 import gc
+import os
 import re
 import traceback
 from collections.abc import Iterator
@@ -121,6 +122,8 @@ def _advise(evidence: Evidence, report: dict[str, Any], memory: Memory) -> Itera
     # torch has emptied its cache before it gave up, so what is left of that counts.
     needed_bytes = sum(kinds.values()) + request_bytes
     yield f"This point alone needs {format_size(needed_bytes)}, and later ones may need more."
+    if "VRAMGOV_FIT" not in os.environ and kinds["weights"]:
+        yield "`vramgov run --fit` makes most jobs fit as they are, with the same results."
     if usage.refused_bytes and report["budget_bytes"]:
         missing_bytes = needed_bytes - report["budget_bytes"] - memory.native.spill_bytes
         more = f" by at least {format_size(missing_bytes)}" if missing_bytes > 0 else ""
