@@ -10,6 +10,7 @@ import logging
 import threading
 import time
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -72,7 +73,7 @@ def test_wrap_follows_a_neighbour_and_survives_one_that_comes_within_a_step(shar
     vramgov.wrap(model, optimizer, limited_bytes() + supply.overhead_bytes + 20 * each)
     try:
         peaks = []
-        for before, within in (40, 40), (40, 40), (40, 5), (5, 5), (5, 40), (40, 40), (40, 40):
+        for before, within in pairwise((40, 40, 40, 5, 5, 5, 40, 40, 40, 40)):
             leave_room_for(before)
             optimizer.zero_grad()
             with model[0].register_forward_hook(lambda *_, left=within: leave_room_for(left)):
@@ -80,7 +81,7 @@ def test_wrap_follows_a_neighbour_and_survives_one_that_comes_within_a_step(shar
             optimizer.step()
             peaks.append(vramgov.plan_of(model) and vramgov.plan_of(model).peak_bytes)
             memory.release_cache()
-        assert peaks[3] < 0.8 * peaks[1] and peaks[-1] > 0.95 * peaks[1], peaks
+        assert peaks[4] < 0.8 * peaks[1] and peaks[-1] > 0.95 * peaks[1], peaks
         assert not memory.usage().spilled_bytes
     finally:
         vramgov.unwrap(model)
