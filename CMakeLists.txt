@@ -61,6 +61,14 @@ if(VRAMGOV_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp bindings/state/*.cpp)
   nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE vramgov_core)
+  set_target_properties(_core PROPERTIES UNITY_BUILD ${VRAMGOV_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+  # One that opens a namespace of the core would make the others' names ambiguous.
+  foreach(source ${binding_sources})
+    file(STRINGS ${source} opened REGEX "^using namespace [a-z_]+;")
+    if(opened)
+      set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    endif()
+  endforeach()
   # nanobind optimizes for size, and this runs before every step.
   set_source_files_properties(bindings/state/walk.cpp PROPERTIES COMPILE_OPTIONS -O2)
   nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi DEPENDS _core

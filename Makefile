@@ -4,6 +4,9 @@ VENV ?= .venv
 JOBS ?= $(shell nproc)
 # For example TORCH=torch==2.10.0, with another VENV.
 TORCH ?=
+# `make test-all` changes these.
+LEFT_OUT ?= alone or exhaustive
+TIDY_UNITY ?= ON
 
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(notdir $(VENV))
@@ -14,7 +17,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 CXX_FILES := $(shell find core bindings tools tests examples -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test test-quick test-core test-python test-install lint lint-python lint-core format \
+.PHONY: setup demo test test-all test-quick test-core test-python test-install lint lint-python lint-core format \
 	bench offline gpu-smoke gpu-check gpu-bench clean $(SANITIZED)
 
 setup: $(VENV)/.installed
@@ -41,6 +44,9 @@ test: $(VENV)/.tools
 	$(MAKE) test-core
 	$(MAKE) test-python
 
+test-all:
+	VRAMGOV_DIFFERENTIAL=full $(MAKE) test LEFT_OUT=alone TIDY_UNITY=OFF
+
 # For the report's page: the system's Chromium, or else Playwright's own.
 $(VENV)/.browser: | setup
 	command -v chromium || (apt-get update -qq && apt-get install -y -qq chromium) || \
@@ -49,7 +55,7 @@ $(VENV)/.browser: | setup
 
 # Each worker and its children take about 3 GiB. Tests that watch free RAM run alone.
 test-python: setup $(VENV)/.browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not alone' --durations=10
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not ($(LEFT_OUT))' --durations=10
 	$(BIN)/pytest -q -m alone $(shell grep -rl --include='test_*.py' 'mark\.alone' tests)
 
 # On the CPU only: the engine, splitting, and the direction of imports.
@@ -77,17 +83,20 @@ lint-python: setup $(VENV)/.tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/mypy tests/install/typed.py
-	MYPYPATH=benchmarks $(BIN)/mypy --follow-imports=silent tools
+	MYPYPATH=benchmarks $(BIN)/mypy tools
 
-# The link lets the example find the headers by their installed names.
+TIDY := $(BIN)/clang-tidy --quiet -p $(BUILD)/tidy --extra-arg=-I$(abspath $(BUILD))/tidy \
+	--extra-arg=-I$(CURDIR)/core --extra-arg=-I$(CURDIR)/tools
+# A folder as one unit has its headers parsed once. The link lets the example find the headers by
+# their installed names.
 lint-core: $(VENV)/.tools
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/cmake -S . -B $(BUILD)/tidy -G Ninja -DVRAMGOV_TESTS=ON -DVRAMGOV_PYTHON=ON \
-		-DPython_EXECUTABLE=$(BIN)/python
+		-DVRAMGOV_UNITY=$(TIDY_UNITY) -DPython_EXECUTABLE=$(BIN)/python
 	ln -sfn $(CURDIR)/core $(BUILD)/tidy/vramgov
-	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | nice xargs -P $(JOBS) -n 4 \
-		$(BIN)/clang-tidy --quiet -p $(BUILD)/tidy \
-		--extra-arg=-I$(abspath $(BUILD))/tidy --extra-arg=-I$(CURDIR)/core --extra-arg=-I$(CURDIR)/tools
+	@sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' $(BUILD)/tidy/compile_commands.json | \
+		grep -v /nanobind/ | sort -u | nice xargs -P $(JOBS) -n 1 $(TIDY)
+	@$(TIDY) $(filter examples/%.cpp,$(CXX_FILES))
 
 format: $(VENV)/.tools
 	$(BIN)/ruff format

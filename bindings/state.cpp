@@ -26,6 +26,7 @@ int clear_walk(PyObject* self) {
 
 void bind_state(nb::module_& module) {
   using namespace state;
+  using state::Level;  // and not the core's
   nb::enum_<Level>(module, "ReachLevel", nb::is_arithmetic())
       .value("ignored", Level::ignored)
       .value("appended", Level::appended)

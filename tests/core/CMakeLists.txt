@@ -4,10 +4,12 @@ file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
-  target_compile_options(${name} PRIVATE ${VRAMGOV_WARNINGS})
+  # Optimizing a test under a sanitizer takes longer than running it.
+  target_compile_options(${name} PRIVATE ${VRAMGOV_WARNINGS} $<$<BOOL:${VRAMGOV_SANITIZE}>:-O0>)
   target_link_libraries(${name} PRIVATE vramgov_core check_main)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+set_tests_properties(store_test PROPERTIES COST 1)  # the longest starts first
 
 target_link_libraries(dryrun_ledger_test PRIVATE vramgov_dryrun_books)
 target_link_libraries(dryrun_memory_test PRIVATE vramgov_dryrun_books)

@@ -32,7 +32,8 @@ def _cases(program):
         return cross
     chance = random.Random(f"{program.name} {SEED}")
     must_split = program.splits or program.trims
-    chosen = {("step", PLENTY), ("step", BUDGET), ("step", chance.choice([CAPPED, TIGHT, LATE]))}
+    pressures = BUDGET, chance.choice([CAPPED, TIGHT, LATE])
+    chosen = {("step", condition) for condition in (PLENTY, *pressures)}
     chosen.add(("wrap", RECOMPUTE if chance.random() < 0.5 else OFFLOAD))
     if program.kind in ("savings", "late_habits"):
         chosen |= {("wrap", RECOMPUTE), ("wrap", BUDGET)}
@@ -45,6 +46,8 @@ def _cases(program):
     others = [case for case in cross if case[0] not in ("step", "wrap")]
     if must_split or program.only or chance.random() < 0.4:
         chosen.add(chance.choice(others))
+    if not must_split:
+        chosen.remove(("step", chance.choice(pressures)))
     return [case for case in cross if case in chosen]
 
 

@@ -67,6 +67,10 @@ class RankPool:
         return failures
 
 
+def exhaustive(case):
+    return pytest.param(case, marks=pytest.mark.exhaustive)
+
+
 def on_ranks(*cases):
     """Runs a test's body on every rank. A case is an engine's name, which the body gets as
     `engine`, and after a hyphen the number of ranks if that is not two."""

@@ -24,7 +24,7 @@ from distributed.models import (
     rank,
     whole,
 )
-from distributed.pool import on_ranks
+from distributed.pool import exhaustive, on_ranks
 from support.training import assert_match, at_most, gradients, sgd
 from vramgov import _torch
 from vramgov._adapters.framework_governor import FrameworkGovernor
@@ -160,7 +160,7 @@ def fails_on_all_ranks(model, cause="out of memory", ranks=None):
     assert all(map(torch.equal, local_weights(model), before))
 
 
-@on_ranks("ddp", "fsdp", "hybrid-4")
+@on_ranks("ddp", "fsdp", exhaustive("hybrid-4"))
 def test_any_collective_of_a_step_may_fail(engine):
     fault, batch, kinds = Fault(), own_batch()[0], set()
     with as_over_nccl(fault):

@@ -26,7 +26,7 @@ from distributed.models import (
     uneven_batches,
     whole,
 )
-from distributed.pool import on_ranks
+from distributed.pool import exhaustive, on_ranks
 from support.training import assert_match, at_most, gradients, held_bytes, padded_tokens, sgd
 from support.unseen import Unseen
 
@@ -147,7 +147,7 @@ class Shortage:
             raise torch.OutOfMemoryError
 
 
-@on_ranks("ddp", "fsdp", "ddp-4", "hybrid-4")
+@on_ranks("ddp", "fsdp", exhaustive("ddp-4"), "hybrid-4")
 def test_attempts_fail_on_random_ranks_at_random_places(engine):
     chance = random.Random(1)
     for run in range(FAILURES // 5):  # so that some come in a first step

@@ -17,6 +17,7 @@ from support.memory_helpers import eventually
 SCRIPT = Path(__file__).parents[2] / "tools" / "gpu_smoke.py"
 NAMES = [item.name for item in catalog.ITEMS]
 NEED_A_REAL_GPU = {"triton", "inductor", "cuda_graphs", "nccl", "cudnn"}
+ABOUT_VALUES = {"split_check", "fp16_offloading", "host_step"}
 
 
 def command(path, *words):
@@ -52,13 +53,18 @@ def test_on_the_dry_run_gpu(tmp_path):
     assert figures["resume"]["weights_error"] == "not computed"
 
 
+def test_the_items_that_are_about_values_on_the_cpu(tmp_path):
+    found = run(tmp_path, "cpu", [name for name in NAMES if name in ABOUT_VALUES])
+    assert not skipped(found) and "gpu" not in found["machine"]
+    assert "skipped" in found["items"]["split_check"]["figures"]["tf32"]
+
+
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
-def test_on_the_cpu(tmp_path):
-    found = run(tmp_path, "cpu", [name for name in NAMES if name != "neighbour"])
+def test_the_other_items_on_the_cpu(tmp_path):
+    found = run(tmp_path, "cpu", [it for it in NAMES if it not in {"neighbour", *ABOUT_VALUES}])
     only_on_gpus = {"attach_expandable", "reserve_spill_expandable", "context", "pinned"}
     assert skipped(found) == NEED_A_REAL_GPU | only_on_gpus
-    assert "gpu" not in found["machine"]
-    assert "skipped" in found["items"]["split_check"]["figures"]["tf32"]
 
 
 @pytest.mark.alone

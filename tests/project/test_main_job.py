@@ -26,28 +26,37 @@ def arguments():
     return ["--model", folder, "--budgets", "ample,split,offload"]
 
 
-def reports_of(done):
+def exhaustive(precision):
+    return pytest.param(precision, marks=pytest.mark.exhaustive)
+
+
+def report_of(done, precision):
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
-    reports = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    assert [report["precision"] for report in reports] == ["bf16", "fp16"]
-    for report in reports:
-        ample, split, offloaded = report["steps"]
-        assert split["pieces"] > ample["pieces"] and not split["savings"]
-        assert {"stream weights", "offload gradients and state"} & set(offloaded["savings"])
-    return reports
+    (report,) = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
+    assert report["precision"] == precision
+    ample, split, offloaded = report["steps"]
+    assert split["pieces"] > ample["pieces"] and not split["savings"]
+    assert {"stream weights", "offload gradients and state"} & set(offloaded["savings"])
+    return report
 
 
-def test_its_values_match_on_the_cpu(arguments):
+@pytest.mark.parametrize("precision", ["bf16", exhaustive("fp16")])
+def test_its_values_match_on_the_cpu(arguments, precision):
     # With fewer tokens the gradients set the peak, and splitting cannot lower it.
-    command = [sys.executable, SCRIPT, *arguments, "--samples", "8", "--width", "72"]
-    for report in reports_of(subprocess.run(command, capture_output=True, text=True)):
-        assert report["steps"][0]["loss"] < 5  # random weights give 10.8
-        ours, plain = (report["distance_from_float64"][key] for key in ("vramgov", "plain"))
-        assert all(ours[name] <= 2 * plain[name] for name in plain)
-        assert plain["gradients 1"] < 0.2  # so the float64 run is the same job
+    options = "--samples", "8", "--width", "72", "--precisions", precision
+    done = subprocess.run(
+        [sys.executable, SCRIPT, *arguments, *options], capture_output=True, text=True
+    )
+    report = report_of(done, precision)
+    assert report["steps"][0]["loss"] < 5  # random weights give 10.8
+    ours, plain = (report["distance_from_float64"][key] for key in ("vramgov", "plain"))
+    assert all(ours[name] <= 2 * plain[name] for name in plain)
+    assert plain["gradients 1"] < 0.2  # so the float64 run is the same job
 
 
-def test_it_runs_on_the_dry_run_gpu_without_a_race(make_gpu, arguments):
+@pytest.mark.parametrize("precision", [exhaustive("bf16"), "fp16"])
+def test_it_runs_on_the_dry_run_gpu_without_a_race(make_gpu, arguments, precision):
     card = make_gpu(memory="8GiB", host_memory="16GiB")
-    done = card.run_python(SCRIPT, *arguments, "--device", "cuda", check=False)
-    assert [report["races"] for report in reports_of(done)] == [0, 0]
+    options = "--device", "cuda", "--precisions", precision
+    done = card.run_python(SCRIPT, *arguments, *options, check=False)
+    assert report_of(done, precision)["races"] == 0

@@ -9,9 +9,8 @@ if(VRAMGOV_SANITIZE)
   return()
 endif()
 
-file(GLOB preload_sources CONFIGURE_DEPENDS api/*.cpp linking/*.cpp)
-add_library(vramgov_dryrun SHARED ${preload_sources})
-target_compile_options(vramgov_dryrun PRIVATE ${VRAMGOV_WARNINGS})
+add_library(vramgov_dryrun SHARED)
+vramgov_add_folders(vramgov_dryrun api linking)
 target_link_libraries(vramgov_dryrun PRIVATE vramgov_dryrun_books Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(vramgov_dryrun PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
