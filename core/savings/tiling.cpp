@@ -120,6 +120,16 @@ int TilePolicy::tiles_for_stack(const Footprint& stack, Bytes weight_bytes) cons
   return count_of(stack.training_bytes(), free_bytes / 4);
 }
 
+bool TilePolicy::must_tile_operators(Bytes bytes, Bytes whole_bytes) {
+  largest_need_bytes_ = std::max(largest_need_bytes_, bytes);
+  return bytes > whole_bytes && bytes + whole_bytes > spare_bytes_ - spare_bytes_ / 4;
+}
+
+// As few as fit, since each tile of an RNN takes about as long as the whole.
+int TilePolicy::tiles_for_operators(Bytes bytes, Bytes whole_bytes) const {
+  return count_of(bytes, std::max((spare_bytes_ - whole_bytes) / 2, whole_bytes / 8));
+}
+
 bool TilePolicy::could_do_more(const std::vector<Group>& groups, const Situation& situation) const {
   const Bytes lean_bytes = spare_bytes_of(groups, situation) / kLeanDivisor;
   return lean_bytes >= kLeastTileBytes && lean_bytes < spare_bytes_ - spare_bytes_ / 4 &&

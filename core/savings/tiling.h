@@ -60,6 +60,11 @@ class TilePolicy {
   bool may_tile_stack(Bytes activation_bytes, int blocks, Bytes weight_bytes) const;
   int tiles_for_stack(const Footprint& stack, Bytes weight_bytes) const;
 
+  // Operators that take `bytes` in training are tiled by themselves, in a module that stays whole.
+  // `whole_bytes` are their inputs and results with the gradients, which no tiles make smaller.
+  bool must_tile_operators(Bytes bytes, Bytes whole_bytes);
+  int tiles_for_operators(Bytes bytes, Bytes whole_bytes) const;
+
   // Whether a lean policy for this situation might lower the peak.
   bool could_do_more(const std::vector<Group>& groups, const Situation& situation) const;
   // Whether there is so much more room that fewer tiles may do.

@@ -44,10 +44,17 @@ Bytes take(Activations& activations, std::uint64_t storage) {
   return node ? node.mapped().bytes : 0;
 }
 
+// The CPU copies a convolution's input and result to a layout of its own. cuDNN does without if
+// there is no room.
+Bytes reordered_bytes(const Operator& op) {
+  if (op.name != "convolution") return 0;
+  return bytes_of(op.inputs.at(0).tensor) + bytes_of(op.outputs.at(0));
+}
+
 }  // namespace
 
 plan::Footprint footprint_of(const Trace& trace, const std::vector<std::uint64_t>& saved,
-                             const std::vector<std::uint64_t>& boundaries) {
+                             const std::vector<std::uint64_t>& boundaries, bool on_gpu) {
   plan::Footprint footprint;
   Activations activations = activations_of(trace);
   const int end = std::ssize(trace.operators);
@@ -60,6 +67,11 @@ plan::Footprint footprint_of(const Trace& trace, const std::vector<std::uint64_t
     changes[activation.first] += activation.bytes;
     changes[activation.last + 1] -= activation.bytes;
     footprint.largest_bytes = std::max(footprint.largest_bytes, activation.bytes);
+  }
+  for (int index = 0; index < end && !on_gpu; ++index) {
+    const Bytes bytes = reordered_bytes(trace.operators[index]);
+    changes[index] += bytes;
+    changes[index + 1] -= bytes;
   }
   for (Bytes alive = 0; const Bytes change : changes) {
     footprint.passing_bytes = std::max(footprint.passing_bytes, alive += change);

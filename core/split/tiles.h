@@ -11,7 +11,7 @@ namespace vramgov {
 
 // `saved` are the storages that autograd has saved, and `boundaries` the results of blocks.
 plan::Footprint footprint_of(const Trace& trace, const std::vector<std::uint64_t>& saved,
-                             const std::vector<std::uint64_t>& boundaries);
+                             const std::vector<std::uint64_t>& boundaries, bool on_gpu);
 
 // As `separate`, but nothing is corrected: each row of the results must follow from its own row
 // of the inputs.

@@ -449,6 +449,14 @@ TEST(less_room_means_more_tiles_and_dropout_is_tiled_last) {
   CHECK(tiles(kMiB, 0, true) <= 1024);  // a neighbour that leaves nothing must not stall the step
 }
 
+TEST(operators_get_as_few_tiles_as_fit) {
+  TilePolicy policy({}, {.room_bytes = 8 * kGiB}, Aim::kFit, 1, false);
+  CHECK(!policy.must_tile_operators(4 * kGiB, kGiB) && policy.must_tile_operators(6 * kGiB, kGiB));
+  CHECK(!policy.must_tile_operators(6 * kGiB, 7 * kGiB));  // tiles would gain nothing
+  CHECK(policy.tiles_for_operators(6 * kGiB, kGiB) == 2);
+  CHECK(policy.tiles_for_operators(16 * kGiB, 8 * kGiB) == 16);
+}
+
 TEST(a_step_takes_at_least_its_busiest_resource_and_at_most_all_in_turn) {
   std::mt19937 random(9);  // NOLINT(bugprone-random-generator-seed): tests must repeat
   const auto amount = [&] { return 1.0 * (random() % 3 == 0 ? 0 : random() % 100); };

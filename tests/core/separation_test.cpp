@@ -147,6 +147,13 @@ TEST(tiles_need_a_row_of_the_result_for_each_row_and_draws_of_their_own) {
   CHECK(obstacle([](Recorder& r) { r.call("mean", {r.hidden()}, {}); }).starts_with("it returns"));
 }
 
+TEST(a_footprint_has_the_copies_that_the_cpu_makes_for_a_convolution) {
+  Recorder r(10);
+  r.call("convolution", {r.trace.batch[0], r.weight}, {10, 100});
+  CHECK(footprint_of(r.trace, {}, {}, true).passing_bytes == 4000);
+  CHECK(footprint_of(r.trace, {}, {}, false).passing_bytes == 8160);
+}
+
 TEST(a_footprint_has_what_follows_from_the_inputs) {
   Recorder r(10);
   const TensorView cast = r.call("sqrt", {r.weight}, {4, 4});
@@ -154,7 +161,7 @@ TEST(a_footprint_has_what_follows_from_the_inputs) {
   const TensorView root = r.call("sqrt", {wide}, {10, 100});
   r.call("mm", {root, r.weight}, {10, 4});
   const plan::Footprint footprint = footprint_of(
-      r.trace, {cast.storage, r.trace.batch[0].storage, root.storage, root.storage}, {});
+      r.trace, {cast.storage, r.trace.batch[0].storage, root.storage, root.storage}, {}, true);
   CHECK(footprint.input_bytes == 200 && footprint.output_bytes == 160);
   CHECK(footprint.saved_bytes == 4000 && footprint.passing_bytes == 8000 && !footprint.draws);
 }

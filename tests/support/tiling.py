@@ -28,7 +28,8 @@ def steps_of(model, optimizer, batches, loss_of, governor=None):
 
 
 def tiled_modules(model):
-    chosen = executor_of(model).tiler.choices.chosen
+    choices = executor_of(model).tiler.choices
+    chosen = choices.chosen | choices.operators
     return {name for name, module in model.named_modules() if chosen.get(module)}
 
 

@@ -129,6 +129,10 @@ def home_of_saving_hook() -> str:
     return "" if hook is None else str(getattr(hook, "__module__", "builtins"))
 
 
+def has_users_saving_hook() -> bool:
+    return home_of_saving_hook().partition(".")[0] not in ("", "torch", "vramgov")
+
+
 def is_transformed() -> bool:
     """Whether the code runs under `torch.func`, or is being traced or exported."""
     return (

@@ -21,7 +21,7 @@ from .terms import Formula
 from .values import Values, own_work
 
 _RULES = ROWS | REDUCTIONS
-_METADATA = {
+METADATA = {
     *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_leaf"),
     *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "size", "dim", "numel", "__len__"),
     *("is_floating_point", "is_complex", "element_size", "_version", "_base", "stride", "nbytes"),
@@ -76,13 +76,12 @@ class Logits(Tensor):
     @_torch.not_compiled(recursive=True)
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name
+        name = name_of(func)
         with _torch.without_subclasses():
             is_real = (
                 bool(args) and isinstance(args[0], Logits) and args[0]._values.real is not None
             )
-            if name in _METADATA and not is_real:
+            if name in METADATA and not is_real:
                 return func(*args, **kwargs)
             call = Call(func, name, args, kwargs)
             may_be_lazy = not (_torch.in_autograd_function() or _torch.is_transformed())
@@ -104,6 +103,12 @@ class Logits(Tensor):
             Logits, lambda logits: logits.real_values().detach(), (args, kwargs)
         )
         return func(*args, **kwargs or {})
+
+
+def name_of(function: Any) -> str:
+    """Or of the property that it reads."""
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name)
 
 
 def _lazily(call: Call) -> Any:

@@ -36,7 +36,7 @@ class Prover:
         """Or says why not. A tile has about so many elements of the largest input."""
         if call.settings.modes:
             return f"it runs under a {type(call.settings.modes[0]).__name__}"
-        if _torch.home_of_saving_hook().partition(".")[0] not in ("", "torch", "vramgov"):
+        if _torch.has_users_saving_hook():
             return "a hook sees what autograd saves"
         if _torch.caches_weights_of(call.module):
             return "torch caches its parametrized weights"

@@ -17,7 +17,10 @@ from ..._state import StateTracker
 from ..copies import WeightCopies
 from ..operands import DataLog
 from .call import ModuleCall
+from .messages import Messages, MessageTiles, has_edges
+from .operator_tiles import OperatorTiles
 from .proof import Proof, Prover, largest_input
+from .recurrent import RecurrentTiles
 from .tiled_call import TiledCall
 from .tracing import changes_twice, footprint_of
 
@@ -48,10 +51,11 @@ class TileChoices:
     untiled_bytes: dict[nn.Module, int] = field(default_factory=dict)  # until a block has run
     checkpointed: set[nn.Module] = field(default_factory=set)  # by the model itself
     crowded: set[nn.Module] = field(default_factory=set)  # blocks that save much, even with tiles
+    operators: dict[Hashable, bool] = field(default_factory=dict)  # by module and size, or module
 
     @property
     def has_tiles(self) -> bool:
-        return any(self.chosen.values())
+        return any(self.chosen.values()) or any(self.operators.values())
 
 
 class _Scope(NamedTuple):
@@ -69,7 +73,12 @@ class Tiler:
         intercept: Callable[[nn.Module], None],
     ) -> None:
         self.choices: TileChoices | None = None
-        self.parts: set[nn.Module] = set()  # of blocks, whose calls come to `call_part`
+        self.parts: set[nn.Module] = {  # of blocks, whose calls come to `call_part`
+            part
+            for block in blocks
+            for part in block.modules()
+            if isinstance(part, nn.RNNBase) and part not in blocks
+        }
         self.is_split = False  # the function runs in micro-batches
         self.saved_bytes = 0  # by tiles, since it was last reset
         self._blocks, self._output_layers = blocks, output_layers
@@ -98,6 +107,16 @@ class Tiler:
 
     def for_block(self, block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Forward:
         """What to call in place of `forward`."""
+        if isinstance(block, nn.RNNBase):
+            return self._with_operator_tiles(RecurrentTiles, block, forward)
+        forward = self._with_module_tiles(block, forward, args, kwargs)
+        if self._may_tile_operators(block) and has_edges(args, kwargs):
+            return self._with_operator_tiles(MessageTiles, block, forward)
+        return forward
+
+    def _with_module_tiles(
+        self, block: nn.Module, forward: Forward, args: Any, kwargs: Any
+    ) -> Forward:
         choices = self.choices
         if choices is None or not (choices.is_open or block in choices.needs):
             return forward
@@ -140,6 +159,8 @@ class Tiler:
         return self._footprint(known, call) if call else None
 
     def call_part(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        if isinstance(module, nn.RNNBase):
+            return self._with_operator_tiles(RecurrentTiles, module, forward)(*args, **kwargs)
         scope = self._scope
         if scope is None and self.choices and _torch.in_backward():  # under the model's checkpoint
             scope = _Scope(self.choices, TileNeed.all)
@@ -166,6 +187,29 @@ class Tiler:
         self.saved_bytes = saved_bytes + choice.footprint.saved_bytes
         return outputs
 
+    def _may_tile_operators(self, module: nn.Module) -> bool:
+        choices = self.choices
+        return choices is not None and (choices.is_open or module in choices.operators)
+
+    def _with_operator_tiles(
+        self, kind: type[OperatorTiles], module: nn.Module, forward: Forward
+    ) -> Forward:
+        choices = self.choices
+        if choices is None or not self._may_tile_operators(module):
+            return forward
+
+        def count_tiles(size_bytes: int, whole_bytes: int) -> int:
+            if (key := (module, size_bytes)) not in choices.operators and choices.is_open:
+                choices.operators[key] = choices.policy.must_tile_operators(size_bytes, whole_bytes)
+                if choices.operators[key]:
+                    choices.operators[module] = True
+            if not choices.operators.get(key, module in choices.operators):
+                return 0
+            self.saved_bytes += size_bytes // 2
+            return choices.policy.tiles_for_operators(size_bytes, whole_bytes)
+
+        return lambda *args, **kwargs: kind(count_tiles).call(forward, *args, **kwargs)
+
     def _call_within(
         self, scope: _Scope, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -189,6 +233,8 @@ class Tiler:
         self, module: nn.Module, forward: Forward, args: Any, kwargs: Any
     ) -> ModuleCall | None:
         if _torch.is_transformed() or _torch.has_forward_gradients():
+            return None
+        if Messages in map(type, (*args, *kwargs.values())):  # a trace would make them whole
             return None
         try:
             call = ModuleCall(module, forward, args, kwargs, self._tracker)
@@ -240,8 +286,10 @@ class Tiler:
         if blocks < 2 or any(module in self._output_layers for module in modules):
             return 0
         # Each token, or each place in an image, may get as many features as a layer has.
-        sizes = [min(weight.shape[:2]) for weight in call.module.parameters() if weight.ndim > 1]
-        features = max(sizes, default=1) / (min(largest.shape[1:], default=1) ** _is_real(largest))
+        shapes = [weight.shape for weight in call.module.parameters() if weight.ndim > 1]
+        is_signal = largest.ndim == 2 and any(len(shape) > 2 for shape in shapes)  # of one channel
+        channels = min(largest.shape[1:], default=1) if _is_real(largest) and not is_signal else 1
+        features = max((min(shape[:2]) for shape in shapes), default=1) / channels
         itemsize = max((weight.itemsize for weight in call.module.parameters()), default=4)
         activation_bytes = int(max(itemsize, 4) * largest.numel() * max(features, 1))
         weight_bytes = _weight_bytes(call.module)

@@ -42,6 +42,15 @@ class CallTrace:
         return [place for storage, place in self.weights.items() if storage in used]
 
 
+class _Computed(torch.autograd.Function):
+    """Makes a tensor need a gradient without being a leaf, which could not be written to."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+
 def footprint_of(call: ModuleCall, blocks: Collection[nn.Module]) -> _core.Footprint:
     """In training, since a reentrant checkpoint needs the same tiles in its run without a graph."""
     needs = [
@@ -53,7 +62,8 @@ def footprint_of(call: ModuleCall, blocks: Collection[nn.Module]) -> _core.Footp
     trace = traced.trace
     ends = (trace.calls[entry.end - 1] for entry in trace.module_calls if entry.module in blocks)
     boundaries = [view.storage for end in ends for view in end.outputs[:1]]
-    footprint = _core.footprint_of(trace.for_core(), traced.saved, boundaries)
+    on_gpu = call.device.type == "cuda"
+    footprint = _core.footprint_of(trace.for_core(), traced.saved, boundaries, on_gpu)
     return footprint if traced.is_complete else footprint.guessed()
 
 
@@ -76,7 +86,8 @@ def trace_call(
         )
         traced.trace, leaves = recorder.trace, recorder.place(None)
         for leaf, is_needed in zip(leaves, needs_gradient, strict=True):
-            leaf.requires_grad_(is_needed)
+            with torch.enable_grad():
+                _Computed.apply(leaf, torch.empty(0, device="cpu", requires_grad=is_needed))
         weights = {it: recorder.stand_in_for_weight(it, call.device) for it in call.weights}
         traced.weights = {view_of(it).storage: at for at, it in enumerate(weights.values())}
         args, kwargs = arguments = call.arguments(leaves)
@@ -159,7 +170,7 @@ def _require_no_traces(
     given_storages = {*(view.storage for view in trace.leaves), *traced.weights}
     for storage, view in trace.written().items():
         if storage in given_storages or recorder.is_outside(view):
-            raise Refusal("it writes to a tensor that it has not made")
+            raise Refusal("it writes to a tensor that it has not made, such as a running statistic")
     if given.changed_containers():
         raise Refusal("it changes its arguments")
     for change in snapshot.changes():
