@@ -53,7 +53,7 @@ class _Adapter:
         self._trainer = trainer
         self.options: dict[str, Any] = {}
         self.governor: FrameworkGovernor | None = None
-        self._is_inside = False
+        self._is_inside = self._has_asked_for_loss = False
         # Of the evaluation that is running:
         self._outputs_leave_every: int | None = None
         self._first_bytes: int | None = 0
@@ -94,6 +94,10 @@ class _Adapter:
             self.governor = FrameworkGovernor(model, optimizer, scaler, self.options)
             home = type(trainer).training_step.__module__
             self.governor.user_runs_backward = not home.startswith(("transformers.", "trl."))
+        arguments = self._trainer.args
+        self.governor.batch_size = (
+            arguments.train_batch_size if trains else arguments.eval_batch_size
+        )
         return self.governor
 
     def _compute_loss(
@@ -111,6 +115,7 @@ class _Adapter:
             return compute(model, batch, *args, **kwargs), log.take()
 
         governor, weight = self._open(model, trains=True), self._weight_of_loss(kwargs)
+        self._has_asked_for_loss = True
         with replaced(self, _is_inside=True):
             with replaced(self._trainer, log=log):
                 roots = compute, model, *args, *kwargs.values()
@@ -131,8 +136,12 @@ class _Adapter:
         return float(1 / (batches * trainer.accelerator.gradient_accumulation_steps))
 
     def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        loss = step(*args, **kwargs)
-        if self.governor is None and self._trainer.is_in_train:
+        if not self._trainer.is_in_train or (self.governor and self._has_asked_for_loss):
+            return step(*args, **kwargs)
+        self._has_asked_for_loss = False
+        with self._open(args[0] if args else kwargs["model"], trains=True).before_first_batch():
+            loss = step(*args, **kwargs)
+        if not self._has_asked_for_loss:
             raise unsupported(
                 "a training_step that does not ask self.compute_loss for the loss alone"
             )

@@ -1,7 +1,8 @@
 """A governor in a loop that a framework owns: it makes the gradients, and the framework does the
 rest."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _arguments, _core, _torch
+from .._batch.batch import Batch
 from .._batch.tree import map_tensors
 from .._core import InvalidInput
 from .._distributed.choice import data_parallel_of
@@ -80,7 +82,9 @@ class FrameworkGovernor:
         run_dir = options.pop("run_dir", None)
         parallel = data_parallel_of(model)
         _arguments.check_training(parallel.module, optimizer, None, self._scaler, None, False)
-        self._engine = GradientEngine(parallel, optimizer, self._scaler, read_options(**options))
+        read = read_options(**options)
+        self._is_vouched = read.split == "always"
+        self._engine = GradientEngine(parallel, optimizer, self._scaler, read)
         self._engine.gradients.are_lent = True
         self._engine.telemetry.open(run_dir, self.device)
         self._update = self._engine.new_update(optimizer, None) if optimizer else None
@@ -91,6 +95,10 @@ class FrameworkGovernor:
         #: Whether the user's own code starts the backward pass, and so may weigh each rank's loss
         #: differently. The ranks' gradients are then averaged only in that pass.
         self.user_runs_backward = False
+        #: How many samples the framework puts in a batch, if that is known.
+        self.batch_size = 0
+        self._has_rows_for_each_sample = False
+        self._before_first_batch = ExitStack()
         # Since the figures were last asked for: sizes, micro-batches and whether with savings.
         self._seen: set[tuple[int, int, bool]] = set()
         self._peak_bytes = 0
@@ -112,6 +120,22 @@ class FrameworkGovernor:
     def budget(self, value: Size | None) -> None:
         self._engine.set_budget(value)
 
+    @contextmanager
+    def before_first_batch(self) -> Iterator[None]:
+        """Keeps passes without gradients within the budget, as when a trainer generates its batch.
+        Later ones have the savings of the steps before them."""
+        modules = {*self._engine.model.modules()}
+
+        def on_call(module: nn.Module, _: Any) -> None:
+            if module in modules and not torch.is_grad_enabled():
+                hook.remove()
+                self._before_first_batch.enter_context(self._engine.serving_inference())
+
+        with self._before_first_batch:
+            hook = nn.modules.module.register_module_forward_pre_hook(on_call)
+            self._before_first_batch.callback(hook.remove)
+            yield
+
     def loss(
         self,
         batch: Any,
@@ -126,6 +150,7 @@ class FrameworkGovernor:
         be, and adds them to those that are there. If it `starts_anew`, the framework clears those
         between the forward and the backward pass."""
         engine, parallel = self._engine, self._engine.parallel
+        self._before_first_batch.close()
         if self._update is None:
             raise InvalidInput("This governor has no optimizer, so it can only map().")
         if parallel.native_feature:  # DDP's own reducer must see the framework's backward pass
@@ -136,6 +161,7 @@ class FrameworkGovernor:
         for parameter in engine.gradients.optimized if starts_anew else ():
             parameter.grad = None
         with engine.step(batch, function, self.steps + 1, trains=True) as parts:
+            self._check_rows(parts)
             gradients = engine.gradients
             # Hooks see a gradient as the framework weighs it, before the ranks average it.
             hooked = gradients.trained if _torch.gradient_hooks(gradients.trained) else []
@@ -183,8 +209,15 @@ class FrameworkGovernor:
     ) -> Any:
         engine = self._engine
         with torch.no_grad(), engine.step(batch, function, self.steps, trains=False) as parts:
+            self._check_rows(parts)
             outcome = engine.compute(parts, function, roots=roots, identity=identity)
             return engine.end_step(outcome, parts).value
+
+    def _check_rows(self, batch: Batch) -> None:
+        """A last batch may be short, and a data set's one item may be a whole batch."""
+        self._has_rows_for_each_sample |= batch.samples > self.batch_size > 1
+        if self._has_rows_for_each_sample:
+            batch.note_rows_for_each_sample(self._is_vouched)
 
     @property
     def allocated_bytes(self) -> int:

@@ -18,6 +18,7 @@ from ..policy import SplitFunction
 from .tree import Tree
 
 _HOW_TO_CUT = "Pass split=function to say where this batch may be cut."
+_ADVICE = "Pass {} to split it anyway, which may change what is learned."
 
 
 class Entry(Enum):
@@ -39,6 +40,8 @@ class Batch:
     """A batch whose tensors all hold the samples along their first dimension."""
 
     custom = False
+    #: What to do if it may not be split.
+    advice = _ADVICE.format('split="always"')
 
     def __init__(self, root: Any) -> None:
         self.root, self.tree = root, Tree(root, "batch")
@@ -92,6 +95,13 @@ class Batch:
             else:
                 self.root[key] = value
 
+    def note_rows_for_each_sample(self, is_vouched: bool) -> None:
+        """They belong together, as those of a pair do, so only a proof may cut between them."""
+        if not self.custom and not self.obstacle:
+            reason = "it has several rows for each sample"
+            self.advice = f"{reason.capitalize()}. {_HOW_TO_CUT}"
+            self.obstacle = f"{reason}. {_HOW_TO_CUT}" if is_vouched else ""
+
     def _count_samples(self, root: Any) -> int:
         leaves = self.tree.leaves
         sizes = [leaves[i].shape[0] for i in self.tensors]
@@ -102,7 +112,9 @@ class Batch:
             return max(length_hint(leaf, 1) if _may_list_samples(leaf) else 1 for leaf in leaves)
 
         samples: int = sizes[0]
-        if sizes.count(samples) < len(sizes):
+        if sizes.count(samples) < len(sizes) and (listed := self._listed_samples()):
+            samples, self.obstacle = listed, f"its samples are the items of lists. {_HOW_TO_CUT}"
+        elif sizes.count(samples) < len(sizes):
             samples = Counter(size for size in sizes if size).most_common(1)[0][0]
             usual, odd = sizes.index(samples), next(i for i, n in enumerate(sizes) if n != samples)
             self.obstacle = (
@@ -123,6 +135,16 @@ class Batch:
                     f"of its own. {_HOW_TO_CUT}"
                 )
         return samples
+
+    def _listed_samples(self) -> int:
+        """If each part of the batch is a list of one length, or it is a list of containers."""
+        paths = [self.tree.paths[i] for i in self.tensors]
+        for depth in (1, 0):
+            if all(len(path) > 1 and type(path[depth]) is int for path in paths):
+                items = {path[: depth + 1] for path in paths}
+                if len(lengths := {*Counter(item[:-1] for item in items).values()}) == 1:
+                    return lengths.pop()
+        return 0
 
     def pieces(self, cuts: Sequence[Cut]) -> Iterator[tuple[Tree, list[Any]]]:
         """The leaves of each piece, which may share memory with the batch."""
@@ -156,6 +178,7 @@ class CustomBatch(Batch):
     """A batch that the user's function cuts. Pieces are consecutive, and equal but for the last."""
 
     custom = True
+    advice = _ADVICE.format("split=vramgov.Always(function)")
 
     def __init__(self, root: Any, split: SplitFunction) -> None:
         self._split = split

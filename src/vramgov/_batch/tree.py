@@ -31,17 +31,17 @@ class Tree:
         self._into_objects = into_objects
         self.leaves: list[Any] = []
         self._name = name
-        self._paths: list[tuple[Hashable, ...]] = []
+        self.paths: list[tuple[Hashable, ...]] = []
         self._holds_containers = False
         self._containers: list[tuple[Any, dict[Any, Any]]] = []  # each with its children
         self._form = self._take_apart(root, ())
 
     @property
     def structure(self) -> Hashable:
-        return tuple(self._paths)
+        return tuple(self.paths)
 
     def name(self, leaf: int) -> str:
-        return self._name + "".join([f"[{key!r}]" for key in self._paths[leaf]])
+        return self._name + "".join([f"[{key!r}]" for key in self.paths[leaf]])
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """New containers of the same types, so that what is done to them leaves ours alone."""
@@ -50,7 +50,7 @@ class Tree:
     def replace(self, leaves: list[Any]) -> None:
         """Afterwards it keeps none of its earlier leaves alive."""
         if self._holds_containers:
-            root, self.leaves, self._paths = self.build(leaves), [], []
+            root, self.leaves, self.paths = self.build(leaves), [], []
             self._form = self._take_apart(root, ())
         self.leaves, self._containers = leaves, []
 
@@ -77,7 +77,7 @@ class Tree:
         children = None if kind in _LEAF_TYPES else node if kind is dict else self._children(node)
         if children is None:
             self.leaves.append(node)
-            self._paths.append(path)
+            self.paths.append(path)
             return None
         if len(path) >= DEEPEST:
             raise InvalidInput(f"The {self._name} holds itself, or is nested over {DEEPEST} deep.")

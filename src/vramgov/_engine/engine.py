@@ -103,6 +103,7 @@ class GradientEngine:
             options.spill_dir,
         )
         self._tracker = StateTracker(device)
+        self._release_ctc = _torch.ctc_patch.hold(self) if device.type == "cuda" else bool
         self._workloads: dict[Hashable, Workload] = {}
         self._last_workload: Workload | None = None
         self.set_budget(options.budget)
@@ -159,6 +160,7 @@ class GradientEngine:
 
     def close(self) -> None:
         self._close_limit()
+        self._release_ctc()
         self.telemetry.close()
         self.savings.close()
         self.savings.segments.close()
@@ -190,10 +192,26 @@ class GradientEngine:
                 raise
             finally:
                 self.placement.hold_budget(fits)
-                aim = _core.Aim.least if self.budget.is_smallest else _core.Aim.fit
-                self.savings.serve_inference(InferenceRoom(self.budget.room.calm_bytes, aim))
+                self._serve_inference(self.budget.room)
                 with suppress(RuntimeError):  # after a device fault, whose own error says more
                     finish_uploads()
+
+    @contextmanager
+    def serving_inference(self) -> Iterator[None]:
+        """For passes without gradients before any step has shown whether savings are needed."""
+        is_new = self._may_save and self.savings.executor is None
+        if is_new:
+            self.savings.engage()
+        self._serve_inference(self.budget.read_room())
+        try:
+            yield
+        finally:
+            if is_new:
+                self.savings.disengage()
+
+    def _serve_inference(self, room: _core.Room) -> None:
+        aim = _core.Aim.least if self.budget.is_smallest else _core.Aim.fit
+        self.savings.serve_inference(InferenceRoom(room.calm_bytes, aim))
 
     def _begin(self, root: Any, trains: bool) -> Batch:
         try:

@@ -222,10 +222,7 @@ class RetryLoop:
         self._context.telemetry.note("retry", text, phase=phase, samples=samples or None)
 
     def _note_refusal(self, reason: str, samples: int, is_trimmed: bool) -> None:
-        opt_in = (
-            "split=vramgov.Always(function)" if self._request.batch.custom else 'split="always"'
-        )
-        text = f"{reason}. Pass {opt_in} to split it anyway, which may change what is learned."
+        text = f"{reason}. {self._request.batch.advice}"
         log.info(
             "The batch is not %s: %s", *(("trimmed", reason) if is_trimmed else ("split", text))
         )

@@ -165,6 +165,7 @@ class PlanExecutor:
             self._installed.callback(offloaded.hold_patches(self))
             for optimizer in self._optimizers:
                 self._installed.enter_context(self.weights.following_loads(optimizer))
+            self._installed.callback(_torch.ctc_patch.hold(self))
 
     def _intercept(self, module: nn.Module) -> None:
         self._patched.append(module)

@@ -278,6 +278,20 @@ class _WatchedData(property):
 data_patch = Patch(Tensor, "data", lambda _: _WatchedData())
 
 
+def _with_listed_lengths(ctc_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def loss(*args: Any, **kwargs: Any) -> Tensor:
+        lengths = [it for it in args[2:4] if isinstance(it, Tensor) and not it.is_floating_point()]
+        if len(lengths) == 2 and args[0].is_cuda and any(it.is_cpu for it in lengths):
+            args = (*args[:2], *(it.reshape(-1).tolist() for it in lengths), *args[4:])
+        return ctc_loss(*args, **kwargs)
+
+    return loss
+
+
+#: Under any dispatch mode, torch refuses a GPU's CTC loss whose lengths are tensors on the host.
+ctc_patch = Patch(torch, "ctc_loss", _with_listed_lengths)
+
+
 @contextmanager
 def without_cuda_graphs() -> Iterator[None]:
     """Compiled code launches its kernels one by one. Nothing is compiled again for that."""

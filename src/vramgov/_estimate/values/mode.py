@@ -38,13 +38,7 @@ class EstimatedValues(Values):
             kept = torch.arange(len(args[0]), device=args[0].device)
             remember(kept, partial(torch.arange, len(kept)), Doubt.COMPARED)
             return kept
-        if rule is Rule.HOST_LENGTHS:  # the kernel would fetch them itself
-            lengths = (
-                reads.read(Tensor.clone, argument) if is_on_device(argument) else argument
-                for argument in args[2:]
-            )
-            args = (*args[:2], *lengths)
-        elif rule is Rule.EMBEDDING and func is torch.nn.functional.embedding:
+        if rule is Rule.EMBEDDING and func is torch.nn.functional.embedding:
             reads.check_indices(args[0], len(args[1]))
 
         result = super()._special(rule, func, args, kwargs)
