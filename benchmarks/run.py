@@ -21,6 +21,7 @@ NAMES = (
     "step_times",
     "offloading",
     "coupled_loss",
+    "jobs",
     "compact",
     "checkpoints",
     "journal",
