@@ -19,7 +19,7 @@ struct Situation {
   Bytes step_bytes = 0;
   Bytes slice_bytes = 0;
   Bytes between_bytes = 0;  // that other models' passes take between this one's steps
-  double scale = 1;  // of the whole batch's activations, against those that were profiled
+  double scale = 1;         // of the whole batch's activations, against those that were profiled
   int samples = 1;
   int fewest_samples = 0;    // in a micro-batch; 0 if the batch cannot be split
   bool accumulates = false;  // gradients are there before the backward pass

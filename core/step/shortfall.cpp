@@ -49,10 +49,10 @@ std::string advise(const Shortfall& shortfall, const Room& room, const Policy& p
     text = "Something besides torch's tensors lacks memory: raise the policy's keep_free.";
   } else {
     const Bytes least_bytes = shortfall.needed_bytes + room.overhead_bytes - room.spill_bytes;
-    text = (budget_binds(room) ? "Raise the budget to " : "Make room for ") +
-           (budget_bytes > 0 ? format_size(budget_bytes)
-                             : "more than " + format_size(least_bytes)) +
-           ", or use a smaller model, shorter samples or an optimizer with less state.";
+    text =
+        (budget_binds(room) ? "Raise the budget to " : "Make room for ") +
+        (budget_bytes > 0 ? format_size(budget_bytes) : "more than " + format_size(least_bytes)) +
+        ", or use a smaller model, shorter samples or an optimizer with less state.";
   }
   if (shortfall.samples_that_fit > 0) {
     text += " About " + count_samples(shortfall.samples_that_fit) + " at a time would fit.";

@@ -86,6 +86,32 @@ Policy at_most(int samples) {
 
 }  // namespace
 
+TEST(a_refusal_names_the_measured_floor_unless_that_is_near_or_has_passed) {
+  const auto until_measuring = [](Engine& engine) {
+    engine.readings.may_spill = true;
+    for (int turns = 0; engine.run_out_until_remedy() != kMeasureFloor; ++turns) {
+      CHECK(turns < 20 && engine.order.action != kRefuse);
+      if (engine.order.action == kPlanSavings && engine.policy.claim_profile()) {
+        engine.policy.planned(Planned::kNothing);
+      }
+    }
+  };
+  const auto measure = [&](Engine& engine, Bytes peak_bytes) {
+    until_measuring(engine);
+    engine.policy.measured(StepFloor{peak_bytes, kHeld, false, true}, engine.readings.room);
+    return engine.next();
+  };
+  Engine far;
+  CHECK(measure(far, 2 * kGiB) == kRefuse && far.order.needed_bytes > 2 * kGiB);
+  CHECK(contains(far.order.reason, "budget to " + format_size(far.order.needed_bytes)));
+  Engine near;
+  CHECK(measure(near, kGiB + 50 * kMiB) != kRefuse && near.policy.is_at_floor());
+  Engine again(true, false);
+  CHECK(again.next() == kAttempt);
+  again.succeed();
+  CHECK(measure(again, 2 * kGiB) == kAttempt && again.policy.is_at_floor());
+}
+
 TEST(with_enough_memory_a_step_is_one_whole_attempt) {
   Engine engine;
   for (int step = 0; step < 5; ++step) {

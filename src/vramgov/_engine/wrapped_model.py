@@ -16,15 +16,14 @@ from .. import _arguments, _compact, _core, _memory, _torch
 from .._core import Aim, Demand, DoesNotFit, format_size
 from .._distributed import replicas
 from .._memory.limit import Limit
-from .._memory.oom import is_out_of_memory, release_frames
+from .._memory.oom import is_out_of_memory
 from .._savings.host_budget import HostBudget
 from .._savings.inference import InferenceRoom
 from .._savings.manager import SavingsManager, SavingsState
-from .._savings.summary import describe_pass, describe_peak, list_savings, phase_of_peak, summarise
+from .._savings.summary import list_savings, summarise
 from .._signals import interruptible, rescue_interrupts
-from .._telemetry.oom_report.reporter import OomReporter
 from .around_ddp import ddp_patch
-from .refusals import below_floor, below_weights
+from .refusals import FloorCheck
 from .shared_budget import SharedBudget
 from .spill import SpillMover, SpillScope
 from .whole_step import protect_step
@@ -33,8 +32,6 @@ log = logging.getLogger("vramgov")
 
 Budget = int | str | None
 
-_PAGE_BYTES = 2 << 20
-_SMALLER_BATCH = 1 / 8
 _POLL_SECONDS = 0.2
 #: Models in compact mode. Weak both ways, since an optimizer's hooks may lead to its model.
 compacted: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Optimizer]]" = (
@@ -61,16 +58,16 @@ class WrappedModel:
         self._memory = _memory.attach(device, may_fall_back=False)
         self._savings = SavingsManager(model, optimizers, device, self._memory, own_loop=True)
         self._state = SavingsState()
-        self._oom_reporter = OomReporter(model, optimizers, device, self._memory)
+        self._floor = FloorCheck(
+            model, optimizers, device, self._memory, self._savings, self._state
+        )
         self._policy = _arguments.read_policy(None)
         self._gauge = _core.RoomGauge(self._policy)
-        self._inputs: list[Tensor] = []  # of the last iteration, without their values
-        self._without_gradient: list[Tensor] = []  # when it began
+        self._without_gradient: list[Tensor] = []  # when the last iteration began
         self._awaits_backward = False
-        self._measured: Demand | None = None  # of the profiled step, until it has been judged
-        self._other_bytes = 0  # when that began
-        self._was_measured = False
-        self._passed_elements = -1  # the most in a step that has finished in this budget
+        # Of the profiled step, until it has been judged: also the other tensors' bytes then.
+        self._measured: tuple[Demand, int] | None = None
+        self._was_measured = self._follows_plan = False
         self.last_iteration, self.base_bytes = -1, _core.UNLIMITED
         self._shared = SharedBudget.of(self._memory)
         self._limit = Limit(self._memory, None, stands=True)
@@ -83,7 +80,8 @@ class WrappedModel:
             self._room = room = self._read_room(budget)
             self._spill.open(_core.UNLIMITED, room.ceiling_bytes)  # another's budget may be full
             for optimizer in optimizers if compact else ():
-                self._check_compact_floor(room)  # rounding cannot be undone
+                if isinstance(budget, int):
+                    self._floor.check_compact(room)
                 _compact.make_compact(model, optimizer)
                 compacted[model] = weakref.ref(optimizer)
             self.executor = self._savings.prepare()
@@ -128,7 +126,7 @@ class WrappedModel:
             self._host_budget.close()
             self._host_budget = HostBudget(self.device, self.host)
             raise
-        self.host, self._passed_elements = host, -1
+        self.host, self._floor.passed_elements = host, -1
         self._shared.forget_refusal()
         self._enforce(budget, room)
 
@@ -197,8 +195,7 @@ class WrappedModel:
         if not weights.trains:
             self._allow_spill(room, is_measuring=True)
             weights.begin_training()
-        shaped = (tensor for tensor in inputs if _torch.is_bare(tensor) and not tensor.is_nested)
-        self._inputs = [torch.empty_like(tensor, device="meta") for tensor in shaped]
+        self._floor.note_inputs(inputs)
         trained = weights.trained
         self._without_gradient = [parameter for parameter in trained if parameter.grad is None]
         self._awaits_backward, self._measured = True, None
@@ -210,11 +207,12 @@ class WrappedModel:
             self._spill.close()  # weights that do not fit stay away
             self._follow(room)
             room = self._wait_for_room(room)
-        self._allow_spill(room, is_measuring := self._savings.needs_profile(state, demand))
-        if is_measuring:  # the plan may have shown it
-            state.profile, self._measured = None, demand
+        self._follows_plan = not self._savings.needs_profile(state, demand)  # which it may show
+        self._allow_spill(room, is_measuring=not self._follows_plan)
+        if not self._follows_plan:
+            state.profile = None
             self._savings.begin_profile(state, demand, self._aim, samples=1)
-            self._other_bytes = self.executor.situation(demand.room_bytes).other_bytes
+            self._measured = demand, self.executor.situation(demand.room_bytes).other_bytes
 
     def forget_iteration(self) -> None:
         """Its forward pass has made no graph."""
@@ -229,7 +227,11 @@ class WrappedModel:
         missing = self._without_gradient
         self._awaits_backward &= bool(missing) and all(weight.grad is None for weight in missing)
         if self._measured is not None and self._state.profile is not None:
-            self._judge(self._measured)
+            measured, self._measured, self._was_measured = self._measured, None, True
+            room = self._read_room(self._budget)  # the context may have grown
+            if refusal := self._floor.after_profile(*measured, room):
+                self._shared.refuse(refusal)
+                self._state.profile = None  # its tiles are for this budget
         if not self._awaits_backward and not self.optimizers:
             self._after_step()
         if refusal := self._shared.due_refusal():
@@ -271,16 +273,11 @@ class WrappedModel:
             return
         cap_bytes = self._cap_bytes(self._budget)
         if isinstance(self._budget, int) and refused_bytes and cap_bytes <= self._limit.outer_bytes:
-            self._oom_reporter.examine(error, "backward pass" if in_backward else "forward pass")
-            release_frames(error)
             for parameter in self._without_gradient if in_backward else ():
                 parameter.grad = None
-            cause = f"{describe_pass(self.model, block, in_backward)} on this batch"
-            # A request within the cap is refused when the GPU's cache is fragmented.
-            least_bytes = max(refused_bytes, cap_bytes + _PAGE_BYTES) + room.overhead_bytes
-            refusal = below_floor(room, least_bytes, cause, [], is_measured=False)
-            self._savings.explain(refusal, has_spilled=True)
-            raise self._reported(refusal) from None
+            raise self._floor.after_failure(
+                error, block, in_backward, refused_bytes, room
+            ) from None
 
     @property
     def _aim(self) -> Aim:
@@ -350,7 +347,7 @@ class WrappedModel:
         """Learns from what has spilled since the last pass began, and moves it back."""
         spilled_bytes, plan = self._spill.take_peak_bytes(), self._state.plan
         was_squeezed = room.low_bytes < self._room.low_bytes - self._room.low_bytes // 20
-        was_planned = self.executor.inference.passes_in_a_row == 0 and plan is not None
+        was_planned, self._follows_plan = self._follows_plan, False
         if spilled_bytes and was_planned and plan and plan.fits and not was_squeezed:
             log.info("A step outgrew its plan, and %s spilled.", format_size(spilled_bytes))
             self._savings.tighten(self._state)
@@ -359,47 +356,6 @@ class WrappedModel:
             tensors = (*self.executor.weights.all_tensors(), *self.model.buffers())
             SpillMover(self._memory, self.device).move_back(tensors)
         return room
-
-    def _judge(self, demand: Demand) -> None:
-        """The profiled step has finished. If it had to spill, it shows the floor."""
-        self._measured, self._was_measured, meter = None, True, self.executor.passes.peak_meter
-        profile, elements = self._state.profile, demand.elements_per_sample
-        if profile and meter and meter.has_spilled and elements > self._passed_elements:
-            room = self._read_room(self._budget)  # the context has grown meanwhile
-            floor, least = self._floor(demand, self._other_bytes)
-            cause = f"{describe_peak(self.model, profile, least)} on this batch"
-            if floor.is_refused(room, self._passed_elements >= 0):
-                self._oom_reporter.examine(None, phase_of_peak(profile, least))
-                self._shared.refuse(self._below(room, floor, cause, demand))
-                self._state.profile = None  # its tiles are for this budget
-                return
-            if floor.peak_bytes > room.ceiling_bytes:
-                needed = format_size(floor.budget_bytes(room))
-                log.warning("This batch needs %s. With less, its steps may spill.", needed)
-        self._passed_elements = max(self._passed_elements, elements)
-
-    def _floor(
-        self, demand: Demand, other_bytes: int, share: float = 1
-    ) -> tuple[_core.StepFloor, _core.SavingsPlan]:
-        least = self._savings.leanest(self._state, demand, other_bytes, share)
-        may_tile = self._savings.could_tile_more(demand.room_bytes)
-        return _core.StepFloor(
-            least.peak_bytes, other_bytes, self.device.type == "cuda", may_tile
-        ), least
-
-    def _below(
-        self, room: _core.Room, floor: _core.StepFloor, cause: str, demand: Demand
-    ) -> DoesNotFit:
-        smaller = self._floor(demand, self._other_bytes, _SMALLER_BATCH)[0]
-        remedies = ["use a smaller batch"] * (smaller.budget_bytes(room) <= room.budget_bytes)
-        refusal = below_floor(room, floor.budget_bytes(room), cause, remedies, is_measured=True)
-        self._savings.explain(refusal, has_spilled=False)
-        return self._reported(refusal)
-
-    def _reported(self, refusal: DoesNotFit) -> DoesNotFit:
-        self._oom_reporter.explain(refusal, self._inputs, _size_bytes(self._budget))
-        self._oom_reporter.evidence = None
-        return refusal
 
     def _read_room(self, budget: Budget) -> _core.Room:
         return self._limit.read_room(self._gauge, _size_bytes(budget), new_step=True)
@@ -418,34 +374,8 @@ class WrappedModel:
 
     def _check_floor(self, budget: Budget, room: _core.Room) -> None:
         self._savings.require_room(room.ceiling_bytes)
-        profile, demand = self._state.profile, Demand(1, 1, 0, room.calm_bytes)
-        if not isinstance(budget, int):
-            return
-        if profile and not self._savings.could_tile_more(room.calm_bytes):
-            self._other_bytes = self.executor.situation(room.calm_bytes).other_bytes
-            floor, least = self._floor(demand, self._other_bytes)
-            if floor.is_refused(room, False):
-                raise self._below(room, floor, describe_peak(self.model, profile, least), demand)
-        elif refusal := below_weights(self.executor, room):
-            self.executor.add_host_figures(refusal)
-            raise self._reported(refusal)
-
-    def _check_compact_floor(self, room: _core.Room) -> None:
-        floor_bytes = self._memory.usage().allocated_bytes + _compact.step_bytes(
-            self.device, self.model.parameters()
-        )
-        for weight in self.model.parameters():
-            narrow_bytes = 2 * weight.numel()
-            floor_bytes += narrow_bytes - weight.nbytes * (
-                _torch.true_device(weight) == self.device
-            )
-            floor_bytes += (narrow_bytes + _compact.state_bytes(weight)) * weight.requires_grad
-        if isinstance(self._budget, int) and floor_bytes > room.cap_bytes:
-            cause, least_bytes = (
-                "compact weights, gradients and state",
-                floor_bytes + room.overhead_bytes,
-            )
-            raise self._reported(below_floor(room, least_bytes, cause, [], is_measured=False))
+        if isinstance(budget, int):
+            self._floor.check_new_budget(room)
 
 
 def _size_bytes(budget: Budget) -> int:

@@ -21,6 +21,8 @@ from .discovery import CannotFit, Found, Registry
 from .fitted_model import FittedModel
 from .report import Report, say
 
+_LOADERS_MARGIN_BYTES = 1230 << 20
+
 
 class Session:
     """Whatever may have changed the models makes it look for them again, at the next call of a
@@ -152,13 +154,18 @@ class Session:
         return self._arrivals[device]
 
     def _with_host_memory(self, get_info: Callable[..., Any]) -> Callable[..., Any]:
-        """`device_map="auto"` would leave a large model half on the CPU, where it cannot train."""
+        """For `device_map`. "auto" would leave a large model half on the CPU, where it cannot
+        train, and the loader takes a fixed margin off the total."""
 
         def mem_get_info(*args: Any, **kwargs: Any) -> Any:
             free_bytes, total_bytes = get_info(*args, **kwargs)
-            is_placing = sys._getframe(1).f_code.co_name == "get_max_memory" and self._is_listening
-            more_bytes = _core.LowerTier.beneath(gpu=True).room_bytes(0) if is_placing else 0
-            return free_bytes + more_bytes, total_bytes + more_bytes
+            caller = sys._getframe(1).f_code.co_name
+            if caller == "get_max_memory":
+                more_bytes = _core.LowerTier.beneath(gpu=True).room_bytes(0)
+                return free_bytes + more_bytes, total_bytes + more_bytes
+            if caller == "caching_allocator_warmup":
+                return free_bytes, max(total_bytes, _LOADERS_MARGIN_BYTES)
+            return free_bytes, total_bytes
 
         return mem_get_info
 
