@@ -22,6 +22,7 @@ NAMES = (
     "offloading",
     "coupled_loss",
     "jobs",
+    "fit",
     "compact",
     "checkpoints",
     "journal",

@@ -1,6 +1,7 @@
 """Keeps one device from filling up while models are made, loaded, copied or moved there."""
 
 import weakref
+from functools import cached_property
 
 import torch
 from torch import nn
@@ -29,7 +30,7 @@ class Arrivals:
         #: Bytes, "min", or None to follow what is free.
         self.budget = None if size == _core.UNLIMITED else size
         self._size_bytes = size if isinstance(size, int) else _core.UNLIMITED
-        self._host_budget, self._mover = HostBudget(device, host), Mover(device)
+        self._host_budget = HostBudget(device, host)
         self._gauge = _core.RoomGauge(_arguments.read_policy(None))
         self._limit = Limit(self.memory, None, stands=True)
         self._spill = SpillScope(self._limit, self.memory, device)
@@ -42,7 +43,8 @@ class Arrivals:
         """It also fits the spill to what the host budget has left."""
         room = self._limit.read_room(self._gauge, self._size_bytes, new_step=True)
         self._room_bytes, self._read_at_bytes = room.on_device_bytes, self._allocated_bytes()
-        self._spill.open(self._gauge.cap(self._size_bytes), _core.UNLIMITED)
+        self._limit.rest(cap_bytes := self._gauge.cap(self._size_bytes))
+        self._spill.open(cap_bytes, _core.UNLIMITED)
 
     def note(self, module: nn.Module) -> None:
         """Its own parameters have come, or are coming. Those of earlier modules may leave."""
@@ -87,6 +89,10 @@ class Arrivals:
     def _has_arrived(self, module: nn.Module) -> bool:
         weights = module.parameters()
         return all(not nn.parameter.is_lazy(it) and it.device == self.device for it in weights)
+
+    @cached_property
+    def _mover(self) -> Mover:
+        return Mover(self.device)
 
     def _weights_of(self, module: nn.Module) -> Weights:
         return Weights(module, [module], self._mover, [], lambda _: True, [])

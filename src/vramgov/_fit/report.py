@@ -52,6 +52,8 @@ class Report:
 
     def finish(self, memory: Memory) -> None:
         heap, on_gpu = memory.native.heap, isinstance(memory.native, _core.CudaMemory)
+        if not heap.most_on_device_bytes:
+            return
         host_bytes = _core.LowerTier.beneath(on_gpu).usage().peak_host_bytes
         spilled = f" and {format_size(heap.most_spilled_bytes)} spilled"
         share = self._added_seconds / max(self._plain_seconds, 1e-9)

@@ -1,11 +1,11 @@
 """Watches a program make and use its models, and gives each what `wrap` gives."""
 
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from .. import _core, _torch
 from .._engine.around_ddp import before_ddp, ddp_patch
+from .._memory import Memory
 from .._savings.executor import before_take_over
 from ..policy import Size
 from .arrivals import Arrivals
@@ -33,6 +34,7 @@ class Session:
         self._registry, self._report = Registry(), Report()
         self._arrivals: dict[torch.device, Arrivals] = {}
         self._owners: weakref.WeakValueDictionary[int, FittedModel] = weakref.WeakValueDictionary()
+        self._memories: dict[Memory, None] = {}  # that it has used
         self._is_at_work = False
         self._has_found = False
         self._process, self._lock = os.getpid(), threading.RLock()
@@ -59,27 +61,30 @@ class Session:
             _torch.before_backward_passes(self._before_backward).applied()
         )
         self._note_change()
+        _torch.when_cuda_starts(self._note_cuda)
 
     def close(self) -> None:
         """The models are as the program made them again."""
         self._stop_watching()
         for model in self._models():
             model.close()
-        while self._arrivals:
-            self._arrivals.popitem()[1].close()
+        self._close_arrivals()
 
     def hand_over(self) -> None:
         """To a new session, which finds the weights where they are."""
         self._stop_watching()
         for model in self._models():
             model.release()
-        while self._arrivals:
-            self._arrivals.popitem()[1].close(restores=False)
+        self._close_arrivals(restores=False)
 
     def finish(self) -> None:
         if os.getpid() == self._process:
-            for arrivals in self._arrivals.values():
-                self._report.finish(arrivals.memory)
+            for memory in self._memories:
+                self._report.finish(memory)
+
+    def _close_arrivals(self, restores: bool = True) -> None:
+        while self._arrivals:
+            self._arrivals.popitem()[1].close(restores)
 
     def _stop_watching(self) -> None:
         self._is_at_work = True
@@ -119,6 +124,11 @@ class Session:
             with self._lock, _torch.replaced(self, _is_at_work=True):
                 self._arrivals_on(parameter.device).note(module)
 
+    def _note_cuda(self) -> None:
+        """A loader may fill the GPU before any module has a parameter on it."""
+        if self._is_listening and self._device_type != "cpu" and torch.cuda.device_count() == 1:
+            self._arrivals_on(torch.device("cuda", 0))
+
     def _note_copy(self, module: nn.Module) -> None:
         self._registry.add_module(module)
         self._note(module)
@@ -151,6 +161,7 @@ class Session:
     def _arrivals_on(self, device: torch.device) -> Arrivals:
         if device not in self._arrivals:
             self._arrivals[device] = Arrivals(device, self._budget, self._host)
+            self._memories[self._arrivals[device].memory] = None
         return self._arrivals[device]
 
     def _with_host_memory(self, get_info: Callable[..., Any]) -> Callable[..., Any]:
@@ -159,11 +170,12 @@ class Session:
 
         def mem_get_info(*args: Any, **kwargs: Any) -> Any:
             free_bytes, total_bytes = get_info(*args, **kwargs)
-            caller = sys._getframe(1).f_code.co_name
-            if caller == "get_max_memory":
+            callers = {frame.f_code.co_name for frame in islice(_torch.frames(), 4)}
+            if "get_max_memory" in callers:
                 more_bytes = _core.LowerTier.beneath(gpu=True).room_bytes(0)
                 return free_bytes + more_bytes, total_bytes + more_bytes
-            if caller == "caching_allocator_warmup":
+            if "caching_allocator_warmup" in callers:
+                self._arrivals_on(torch.empty(0, device=args[0] if args else "cuda").device)
                 return free_bytes, max(total_bytes, _LOADERS_MARGIN_BYTES)
             return free_bytes, total_bytes
 
@@ -179,6 +191,7 @@ class Session:
         if self._is_listening and not self._has_found:
             place = "the CPU" if self._is_ours(torch.device("cpu")) else "the GPU"
             say(f"--fit cannot manage a loop that has no torch.nn.Module on {place}.")
+            self._close_arrivals()
         self._watching_backward.close()
 
     def _find_now(self) -> None:

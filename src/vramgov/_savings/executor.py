@@ -432,6 +432,7 @@ class PlanExecutor:
             )
             self.passes.peak_meter, self._copies.store = store.peak_meter, weakref.ref(store)
             profiler = _core.Profiler(self.sizes.groups(), store.peak_meter)
+            store.mark = profiler.mark
             self._copies.profiler, self.mover.time_copies = profiler, profiler.copied
         on_end = partial(self._end_iteration, request, len(self.passes.blocks))
         return Iteration(self.choices, self._copies, self._facts, profiler, store, on_end)

@@ -59,6 +59,7 @@ class ProfilingStore:
         self._may_skip = request.may_skip_savings
         self.has_skipped = False  # a saving was not measured, since memory seemed ample
         self.policy = policy
+        self.mark: Callable[[], object] = bool  # has the profiler take a reading
         self.peak_meter = PeakMeter(memory)
         self._weights, self._sizes, self._mover, self._memory = weights, sizes, mover, memory
         self._activations: weakref.WeakKeyDictionary[ManagedStorage, None] = (
@@ -185,7 +186,10 @@ class ProfilingStore:
 
     def evict(self, is_urgent: bool) -> bool:
         """Other models' weights, half of the activations, or else half of the weights."""
-        if self._queue.flush() or self._evict_others(self.policy.room_bytes // 8):
+        if self._queue.flush():
+            self.mark()  # or the next operator's peak would be taken for what has just left
+            return True
+        if self._evict_others(self.policy.room_bytes // 8):
             return True
         with self.peak_meter.unseen(), torch.inference_mode(False), torch.no_grad():
             parked = [held for held in self._activations if held.is_parked]
