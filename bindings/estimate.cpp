@@ -50,6 +50,7 @@ void bind_job(nb::module_& module) {
       .def_rw("parallel", &JobOptions::parallel)
       .def("checked", checked);
   module.def("is_part_of_gpu_name", is_part_of_gpu_name);
+  module.def("is_quantized", is_quantized);
   module.def("parse_count", parse_count);
 }
 
@@ -68,6 +69,7 @@ void bind_answer(nb::module_& module) {
       .def_ro("total_bytes", &LayerWeight::total_bytes);
   nb::class_<Breakdown>(module, "Breakdown")
       .def_ro("peak_phase", &Breakdown::peak_phase)
+      .def_ro("peak_pass", &Breakdown::peak_pass)
       .def_ro("at_peak", &Breakdown::at_peak)
       .def_ro("most", &Breakdown::most)
       .def_ro("heaviest_layers", &Breakdown::heaviest_layers);
@@ -95,13 +97,23 @@ void bind_answer(nb::module_& module) {
       .def_ro("context_bytes", &Answer::context_bytes)
       .def_ro("cudnn_bytes", &Answer::cudnn_bytes)
       .def_ro("nccl_bytes", &Answer::nccl_bytes)
-      .def_ro("growth_bytes", &Answer::growth_bytes);
+      .def_ro("growth_bytes", &Answer::growth_bytes)
+      .def_ro("loop_growth_bytes", &Answer::loop_growth_bytes);
+  nb::class_<ShortenedLoop>(module, "ShortenedLoop")
+      .def(nb::init<>())
+      .def_rw("bounds", &ShortenedLoop::bounds)
+      .def_rw("until", &ShortenedLoop::until)
+      .def_rw("rounds_run", &ShortenedLoop::rounds_run)
+      .def_rw("rounds_left", &ShortenedLoop::rounds_left, nb::arg().none())
+      .def_rw("samples_run", &ShortenedLoop::samples_run);
   nb::class_<Question>(module, "Inquiry")
       .def(nb::init<>())
       .def_rw("gpu", &Question::gpu, nb::arg().none())
       .def_rw("world_size", &Question::world_size)
       .def_rw("gaps", &Question::gaps)
       .def_rw("ends_with_a_step", &Question::ends_with_a_step)
+      .def_rw("is_governed", &Question::is_governed)
+      .def_rw("loops", &Question::loops)
       .def_rw("outputs_may_be_kept", &Question::outputs_may_be_kept);
   nb::class_<Floor>(module, "Floor")
       .def_ro("bytes", &Floor::bytes)
@@ -115,7 +127,14 @@ void bind_answer(nb::module_& module) {
 }
 
 void bind_search(nb::module_& module) {
-  nb::class_<Model>(module, "ModelSize").def(nb::init<std::int64_t, std::int64_t>());
+  nb::class_<Model>(module, "ModelTraits")
+      .def(nb::init<>())
+      .def_rw("parameters", &Model::parameters)
+      .def_rw("trainable", &Model::trainable)
+      .def_rw("in_linear_layers", &Model::in_linear_layers)
+      .def_rw("has_batch_norm", &Model::has_batch_norm)
+      .def_rw("pairs_samples", &Model::pairs_samples)
+      .def_rw("is_quantized", &Model::is_quantized);
   nb::class_<Remedy>(module, "Remedy")
       .def_ro("change", &Remedy::change)
       .def_ro("options", &Remedy::options)
@@ -125,6 +144,8 @@ void bind_search(nb::module_& module) {
       .def_ro("size", &Largest::size)
       .def_ro("stops_growing", &Largest::stops_growing);
   module.def("largest_batch", largest_batch);
+  module.def("largest_size", largest_size);
+  module.def("changes_to_combine", changes_to_combine);
   module.def("remedies", remedies);
 }
 

@@ -87,7 +87,9 @@ void bind_recording(nb::module_& module) {
       .value("forward", Phase::kForward)
       .value("let_go", Phase::kLetGo)
       .value("backward", Phase::kBackward)
-      .value("optimizer", Phase::kOptimizer);
+      .value("optimizer", Phase::kOptimizer)
+      .value("saving", Phase::kSaving)
+      .value("other", Phase::kOther);
   module.attr("NO_LAYER") = kNoLayer;
   nb::class_<Recording>(module, "Recording")
       .def(nb::init<>())
@@ -95,6 +97,7 @@ void bind_recording(nb::module_& module) {
       .def("enter_layer", &Recording::enter_layer)
       .def("begin_pass", &Recording::begin_pass)
       .def("end_step", &Recording::end_step)
+      .def("mark", &Recording::mark)
       .def("end", &Recording::end)
       .def("label", &Recording::label)
       .def("label_outputs", &Recording::label_outputs)

@@ -46,6 +46,30 @@ std::optional<CacheModel::Ties> ties_of(const Recording& recording, Allocator& t
   return std::nullopt;
 }
 
+// Returns the growth of the loops whose length is unknown.
+Bytes carry_loops(Trace& trace, const Recording& recording, const Question& question,
+                  Answer& answer) {
+  Bytes open_bytes = 0;
+  for (ShortenedLoop loop : question.loops) {
+    for (std::size_t& bound : loop.bounds) bound = recording.position(bound);
+    loop.until = recording.position(loop.until);
+    const Bytes bytes = answer.loop_growth_bytes.emplace_back(carry_forward(trace, loop));
+    if (!loop.rounds_left) open_bytes = std::max(open_bytes, bytes);
+  }
+  return open_bytes;
+}
+
+// The allocator held what it did in the run, and whatever was carried forward beside it.
+Need as_governed(const Recording& recording, Bytes allocated_bytes, Bytes allowance_bytes,
+                 const std::optional<Gpu>& gpu) {
+  const Bytes reserved_bytes = std::max(allocated_bytes, recording.peak_reserved_bytes());
+  return {.peaks = {.allocated_bytes = allocated_bytes, .reserved_bytes = reserved_bytes},
+          .total_bytes = reserved_bytes + allowance_bytes,
+          .smallest_bytes = reserved_bytes + allowance_bytes,
+          .fits = gpu ? std::optional(reserved_bytes + allowance_bytes <= gpu->usable_bytes)
+                      : std::nullopt};
+}
+
 void allow_for_gaps(Answer& answer) {
   if (answer.gaps.empty()) return;
   answer.fits = verdict_with_a_gap(answer.fits);
@@ -82,13 +106,21 @@ std::optional<Answer> assess(const Recording& recording, const Question& questio
   Answer answer;
   answer.context_bytes = context_bytes(question.gpu);
   // cuDNN's fast kernels work on copies of a convolution's operands in their own layout.
-  answer.cudnn_bytes = recording.convolution_bytes();
-  answer.nccl_bytes = nccl_bytes(question.gpu, question.world_size);
+  // A governed job measures them, and NCCL's buffers, and makes room.
+  if (!question.is_governed) {
+    answer.cudnn_bytes = recording.convolution_bytes();
+    answer.nccl_bytes = nccl_bytes(question.gpu, question.world_size);
+  }
   const Bytes allowance_bytes = answer.context_bytes + answer.cudnn_bytes + answer.nccl_bytes;
 
-  const auto ties = ties_of(recording, torch);
+  const Bytes open_bytes = carry_loops(*seen, recording, question, answer);
+  answer.breakdown = break_down(*seen, kHeaviestLayers);
+  const auto ties = question.is_governed ? std::nullopt : ties_of(recording, torch);
   const auto need_of = [&](Trace variant) {
-    if (question.ends_with_a_step) variant = closed(std::move(variant));
+    if (question.is_governed) {
+      return as_governed(recording, sum(answer.breakdown.at_peak), allowance_bytes, question.gpu);
+    }
+    variant = closed(std::move(variant));
     if (!ties) return measure(variant, torch, kLeastStrides, allowance_bytes, question.gpu);
     CacheModel model(*ties);
     const int strides = std::clamp<std::size_t>(kEventsOfAWalk / (variant.events.size() + 1),
@@ -108,10 +140,9 @@ std::optional<Answer> assess(const Recording& recording, const Question& questio
     answer.margin_bytes = question.gpu->usable_bytes - answer.needed_bytes;
     answer.fits = answer.margin_bytes >= 0;
   }
-  answer.breakdown = break_down(*seen, kHeaviestLayers);
   answer.fragmentation_bytes = answer.as_run.peaks.reserved_bytes - sum(answer.breakdown.at_peak);
   answer.gaps = question.gaps;
-  const Bytes step_bytes = question.ends_with_a_step ? growth_bytes(*seen) : 0;
+  const Bytes step_bytes = question.ends_with_a_step ? growth_bytes(*seen) : open_bytes;
   if (step_bytes >= kMiB) answer.growth_bytes = step_bytes;
   if (const Bytes margin_bytes = answer.margin_bytes.value_or(-1);
       margin_bytes >= 0 && step_bytes * kStepsAhead > margin_bytes) {

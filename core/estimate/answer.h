@@ -7,6 +7,7 @@
 
 #include "estimate/breakdown.h"
 #include "estimate/gpus.h"
+#include "estimate/growth.h"
 #include "estimate/job_options.h"
 #include "estimate/recording.h"
 #include "estimate/replay.h"
@@ -24,7 +25,10 @@ struct Need {
 struct Question {
   std::optional<Gpu> gpu;
   std::int64_t world_size = 1;
-  bool ends_with_a_step = true;  // so that the last one may be repeated
+  bool ends_with_a_step = true;  // so that it shows what each further one adds
+  bool is_governed = false;      // it fitted itself to the card, so no other size can be replayed
+  std::vector<ShortenedLoop> loops =
+      {};  // by the recording's marks, in the order in which they ended
   bool outputs_may_be_kept = true;
   std::vector<std::string> gaps;  // each a sentence on why the real job may take more than the run
 };
@@ -43,7 +47,8 @@ struct Answer {
   Bytes context_bytes = 0;
   Bytes cudnn_bytes = 0;
   Bytes nccl_bytes = 0;
-  Bytes growth_bytes = 0;  // of each step; 0 if too small to matter
+  Bytes growth_bytes = 0;                // of each step; 0 if too small to matter
+  std::vector<Bytes> loop_growth_bytes;  // of a round of each shortened loop
 };
 
 // A run with a gap can show that a job does not fit, never that it does.

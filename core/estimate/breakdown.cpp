@@ -57,6 +57,7 @@ Breakdown break_down(const Trace& trace, std::size_t layer_count) {
       peak_bytes = total_bytes;
       found.at_peak = now;
       found.peak_phase = event.phase;
+      found.peak_pass = event.pass;
     }
   }
   auto& layers = found.heaviest_layers = weigh_layers(trace, most_after);

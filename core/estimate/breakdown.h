@@ -19,6 +19,7 @@ struct LayerWeight {
 // All in bytes as requested, without the allocator's rounding.
 struct Breakdown {
   Phase peak_phase = Phase::kSetup;
+  int peak_pass = 0;
   BytesByKind at_peak{};
   BytesByKind most{};  // each at its own largest
   std::vector<LayerWeight> heaviest_layers;

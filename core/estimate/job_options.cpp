@@ -15,14 +15,13 @@ namespace {
 struct Choice {
   std::string_view name;
   std::string_view spellings;  // each between two bars, in lower case and without punctuation
-  int amount;                  // bytes of a weight, or tensors of optimizer state for each weight
+  int amount;                  // bits of a weight, or tensors of optimizer state for each weight
 };
 
 constexpr std::array kDtypes{
-    Choice{"fp16", "|fp16|f16|float16|half|", 2},
-    Choice{"bf16", "|bf16|bfloat16|", 2},
-    Choice{"fp32", "|fp32|f32|float32|float|", 4},
-    Choice{"int8", "|int8|i8|8bit|", 1},
+    Choice{"fp16", "|fp16|f16|float16|half|", 16},         Choice{"bf16", "|bf16|bfloat16|", 16},
+    Choice{"fp32", "|fp32|f32|float32|float|", 32},        Choice{"int8", "|int8|i8|8bit|", 8},
+    Choice{"fp8", "|fp8|f8|float8|float8e4m3fn|e4m3|", 8}, Choice{"nf4", "|nf4|4bit|fp4|", 4},
 };
 constexpr std::array kOptimizers{
     Choice{"adamw", "|adamw|adamwtorch|", 2},
@@ -30,6 +29,9 @@ constexpr std::array kOptimizers{
     Choice{"adamw-fused", "|adamwfused|fusedadamw|adamwtorchfused|fused|", 2},
     Choice{"adam-fused", "|adamfused|fusedadam|", 2},
     Choice{"8-bit", "|8bit|adam8bit|adamw8bit|8bitadam|8bitadamw|adamwbnb8bit|", 2},
+    // Their state is in managed memory, which the driver moves to the host when the card is full.
+    Choice{"paged-adamw", "|pagedadamw|pagedadam|pagedadamw32bit|pagedadam32bit|paged|", 0},
+    Choice{"paged-8-bit", "|paged8bit|pagedadamw8bit|pagedadam8bit|", 0},
     Choice{"sgd", "|sgd|sgdmomentum|", 1},
     Choice{"sgd-plain", "|sgdplain|", 0},
     Choice{"adafactor", "|adafactor|", 0},
@@ -85,12 +87,17 @@ void check_ranks(JobOptions& job) {
         "in inference each rank of DDP takes what one process does. Leave the world size out, or "
         "shard the weights with --parallel fsdp2.");
   }
-  if (job.parallel == "fsdp2" && job.dtype == "int8") {
-    throw InvalidInput("FSDP2 cannot be estimated with int8 weights. Use -d bf16, or DDP.");
+  if (job.parallel == "fsdp2" && is_quantized(job.dtype)) {
+    throw InvalidInput("FSDP2 cannot be estimated with " + job.dtype +
+                       " weights. Use -d bf16, or DDP.");
   }
 }
 
 }  // namespace
+
+bool is_quantized(std::string_view dtype) {
+  return !dtype.empty() && choose(kDtypes, dtype, "dtype").amount < 16;
+}
 
 JobOptions checked(JobOptions job) {
   require_range(job.batch_size, 1, kMaxBatchSize, "the batch size");
@@ -130,16 +137,16 @@ std::int64_t parse_count(std::string_view text) {
 }
 
 BytesByKind floor_bytes(const JobOptions& job, std::int64_t parameters, std::int64_t trainable) {
-  const int width = choose(kDtypes, job.dtype.empty() ? "fp32" : job.dtype, "dtype").amount;
+  const int bits = choose(kDtypes, job.dtype.empty() ? "fp32" : job.dtype, "dtype").amount;
   if (job.inference || job.lora_rank > 0) trainable = 0;
-  const int gradient_width = std::max(width, 2);  // there are no 8-bit gradients
+  const int gradient_width = std::max(bits / 8, 2);  // there are no 8-bit gradients
   const int state_width = job.optimizer == "8-bit" ? 1 : gradient_width;
   if (job.parallel == "fsdp2") {
     parameters = (parameters + job.world_size - 1) / job.world_size;
     trainable = (trainable + job.world_size - 1) / job.world_size;
   }
   const int gradient_copies = job.parallel == "ddp" ? 2 : 1;  // its buckets are the second
-  return {parameters * width, trainable * gradient_width * gradient_copies,
+  return {parameters * bits / 8, trainable * gradient_width * gradient_copies,
           trainable * state_width * choose(kOptimizers, job.optimizer, "optimizer").amount};
 }
 

@@ -27,6 +27,9 @@ struct JobOptions {
   std::string parallel;              // "ddp" or "fsdp2"; empty for one rank
 };
 
+// Whether weights of this dtype are frozen linear layers of fewer than 16 bits.
+bool is_quantized(std::string_view dtype);
+
 // The job with its names spelled one way ("BFloat16" is "bf16"). Throws InvalidInput.
 JobOptions checked(JobOptions job);
 

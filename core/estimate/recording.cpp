@@ -36,6 +36,11 @@ int Recording::end_step() {
   return std::ssize(marks_) - 1;
 }
 
+int Recording::mark() {
+  add_mark();
+  return std::ssize(marks_) - 1;
+}
+
 int Recording::end() {
   add_mark().ended = true;
   return std::ssize(marks_) - 1;
@@ -75,7 +80,9 @@ const Recording::Mark& Recording::reach(int mark) {
   }
   while (reached_ < std::min<int>(mark, std::ssize(marks_) - 1)) {
     const int pass = marks_[reached_].pass;
-    const Mark& next = marks_[++reached_];
+    const bool was_forward = marks_[reached_].phase != Phase::kOther;
+    Mark& next = marks_[++reached_];
+    next.position = trace_.events.size();
     for (const Label& label : next.labels) {
       if (Block* block = holder(label.address)) {
         block->kind = label.kind;
@@ -86,7 +93,8 @@ const Recording::Mark& Recording::reach(int mark) {
       if (Block* block = holder(address)) block->is_output = true;
     }
     // What outlives a forward pass is an activation, and so is the batch that came before it.
-    if (next.phase > Phase::kForward || next.ended || (next.pass > pass && pass > 0)) {
+    const bool is_after_forward = next.phase > Phase::kForward && next.phase != Phase::kOther;
+    if (is_after_forward || next.ended || (next.pass > pass && pass > 0 && was_forward)) {
       for (const int born : born_in_forward_) {
         Block& block = trace_.blocks[born];
         if (!is_freed_[born] && block.kind == Kind::kTemporaries) block.kind = Kind::kActivations;
@@ -114,7 +122,7 @@ void Recording::allocated(int mark, Address address, Bytes bytes, Address stream
   trace_.blocks.push_back({.bytes = bytes, .stream = index, .layer = now.layer});
   is_freed_.push_back(false);
   live_[address] = block;
-  if (now.phase <= Phase::kForward) born_in_forward_.push_back(block);
+  if (now.phase <= Phase::kForward || now.phase == Phase::kOther) born_in_forward_.push_back(block);
   add_event(Action::kAllocate, block);
 }
 

@@ -22,6 +22,7 @@ class Recording {
   int enter_layer(int layer);
   int begin_pass();
   int end_step();
+  int mark();  // that only names a place
   // The history after this mark only shows which blocks are libraries' workspaces, by freeing them.
   int end();
 
@@ -39,6 +40,8 @@ class Recording {
   // Call once, after the last of the history.
   void finish();
 
+  // The number of events before a mark, once the recording is finished.
+  std::size_t position(std::size_t mark) const { return marks_.at(mark).position; }
   const Trace& trace() const { return trace_; }
   Bytes peak_reserved_bytes() const { return peak_reserved_bytes_; }
   Bytes convolution_bytes() const { return convolution_bytes_; }
@@ -57,6 +60,7 @@ class Recording {
     bool ended = false;
     std::vector<Label> labels;
     std::vector<Address> outputs;
+    std::size_t position = 0;
   };
 
   Mark& add_mark();

@@ -12,9 +12,9 @@ namespace {
 constexpr Bytes kGranule = 2 * kMiB;
 constexpr std::size_t kRepeatedEvents = 100'000;
 
-bool run(const Trace& trace, std::size_t from, Allocator& allocator,
+bool run(const Trace& trace, std::size_t from, std::size_t to, Allocator& allocator,
          std::vector<Allocator::Handle>& handles) {
-  for (const Event& event : std::span(trace.events).subspan(from)) {
+  for (const Event& event : std::span(trace.events).subspan(from, to - from)) {
     if (event.action == Action::kEmptyCache) {
       allocator.empty_cache();
     } else if (event.action == Action::kFree) {
@@ -34,15 +34,16 @@ bool run(const Trace& trace, std::size_t from, Allocator& allocator,
 std::optional<Peaks> replay(const Trace& trace, Allocator& allocator, Bytes room_bytes) {
   std::vector<Allocator::Handle> handles(trace.blocks.size());
   allocator.start(room_bytes);
-  bool runs = run(trace, 0, allocator, handles);
+  bool runs = run(trace, 0, trace.repeats_to, allocator, handles);
   std::set<std::int64_t> layouts;
-  const std::size_t step_events = trace.events.size() - trace.repeats_from.value_or(0) + 1;
+  const std::size_t step_events = trace.repeats_to - trace.repeats_from.value_or(0) + 1;
   const std::size_t most_repeats = std::clamp<std::size_t>(kRepeatedEvents / step_events, 12, 100);
   while (runs && trace.repeats_from && layouts.size() < most_repeats &&
          layouts.insert(allocator.fingerprint()).second) {
     for (const auto [older, newer] : trace.successions) handles[older] = handles[newer];
-    runs = run(trace, *trace.repeats_from, allocator, handles);
+    runs = run(trace, *trace.repeats_from, trace.repeats_to, allocator, handles);
   }
+  runs = runs && run(trace, trace.repeats_to, trace.events.size(), allocator, handles);
   const Peaks peaks = allocator.finish();
   return runs ? std::optional(peaks) : std::nullopt;
 }

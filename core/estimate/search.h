@@ -22,6 +22,11 @@ struct Largest {
 Largest largest_batch(const JobOptions& job, const Answer& asked, const Gpu& gpu, int exact_up_to,
                       const Evaluate& run);
 
+// The same for any size with which memory grows, such as a length. `asked` is the run of `size`.
+Largest largest_size(std::int64_t size, std::int64_t most, const Answer& asked, const Gpu& gpu,
+                     int exact_up_to,
+                     const std::function<std::optional<Answer>(std::int64_t)>& run);
+
 struct Remedy {
   std::string change;   // in words
   std::string options;  // that estimate it; empty if the answer shows it already
@@ -32,7 +37,14 @@ struct Remedy {
 struct Model {
   std::int64_t parameters = 0;
   std::int64_t trainable = 0;
+  std::int64_t in_linear_layers = 0;  // parameters that LoRA could adapt
+  bool has_batch_norm = false;        // in training mode
+  bool pairs_samples = false;         // in its loss, as in-batch negatives do
+  bool is_quantized = false;          // by its config
 };
+
+// The options of the usual changes that `job` does not have yet, which may work together.
+std::string changes_to_combine(const JobOptions& job, const Gpu& gpu, const Model& model);
 
 // The single changes that make `job` fit, the exact ones first.
 std::vector<Remedy> remedies(const JobOptions& job, const Answer& asked, const Gpu& gpu,

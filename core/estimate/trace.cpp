@@ -9,14 +9,14 @@ namespace {
 
 // Such as a gradient scaler's scale, which it makes in the first step.
 constexpr Bytes kNumberBytes = 8;
+constexpr int kStepsTried = 8;
 
-// Empty if the job's only step was its first, which also makes the optimizer's state.
-std::span<const Event> last_step(const Trace& trace) {
-  if (trace.events.empty() || trace.events.back().step == 0) return {};
-  const int step = trace.events.back().step;
-  return {std::partition_point(trace.events.begin(), trace.events.end(),
-                               [&](const Event& event) { return event.step < step; }),
-          trace.events.end()};
+// Empty for the job's first step, which also makes the optimizer's state. 0 is the last.
+std::span<const Event> step_from_end(const Trace& trace, int back) {
+  if (trace.events.empty() || trace.events.back().step <= back) return {};
+  const auto found =
+      std::ranges::equal_range(trace.events, trace.events.back().step - back, {}, &Event::step);
+  return {found.begin(), found.end()};
 }
 
 // For each older block that the step frees, the step's own block that replaces it.
@@ -78,10 +78,16 @@ std::optional<Trace> with_second_step(const Trace& trace) {
 }
 
 Trace closed(Trace trace) {
-  const std::span<const Event> step = last_step(trace);
-  if (auto found = successions(trace, step); found && !step.empty()) {
-    trace.repeats_from = trace.events.size() - step.size();
-    trace.successions = std::move(*found);
+  for (int back = 0; back < kStepsTried && !trace.repeats_from; ++back) {
+    const std::span<const Event> step = step_from_end(trace, back);
+    const bool has_a_pass = !step.empty() && std::ranges::any_of(step, [](const Event& event) {
+      return event.phase == Phase::kForward || event.phase == Phase::kBackward;
+    });
+    if (auto found = has_a_pass ? successions(trace, step) : std::nullopt) {
+      trace.repeats_from = step.data() - trace.events.data();
+      trace.repeats_to = *trace.repeats_from + step.size();
+      trace.successions = std::move(*found);
+    }
   }
   return trace;
 }
@@ -115,7 +121,7 @@ Trace with_outputs_kept(const Trace& trace) {
 
 Bytes growth_bytes(const Trace& trace) {
   Bytes bytes = 0;
-  for (const Event& event : last_step(trace)) {
+  for (const Event& event : step_from_end(trace, 0)) {
     if (event.action == Action::kAllocate) bytes += trace.blocks[event.block].bytes;
     if (event.action == Action::kFree) bytes -= trace.blocks[event.block].bytes;
   }

@@ -19,8 +19,17 @@ enum class Kind : std::uint8_t {
 };
 inline constexpr int kKinds = 6;
 
-// kLetGo is the end of the forward pass, where a loop drops the model's outputs.
-enum class Phase : std::uint8_t { kSetup, kForward, kLetGo, kBackward, kOptimizer };
+// kLetGo is the end of the forward pass, where a loop drops the model's outputs. kOther is a
+// script's own work after a step.
+enum class Phase : std::uint8_t {
+  kSetup,
+  kForward,
+  kLetGo,
+  kBackward,
+  kOptimizer,
+  kSaving,
+  kOther,
+};
 
 inline constexpr int kNoLayer = -1;
 
@@ -52,9 +61,9 @@ struct Trace {
   std::vector<Block> blocks;
   std::vector<Event> events;
 
-  // The events from here on can run again, once each of these blocks has taken an older one's
-  // place.
+  // These events can run again, once each of these blocks has taken an older one's place.
   std::optional<std::size_t> repeats_from;
+  std::size_t repeats_to = 0;
   std::vector<Succession> successions;
 };
 
@@ -62,7 +71,7 @@ struct Trace {
 // what lasts, such as the optimizer's state. Nothing if the step leaves other traces in memory.
 std::optional<Trace> with_second_step(const Trace& trace);
 
-// Lets the trace's last step repeat, if that leaves memory as it found it.
+// Lets the latest of the trace's last steps repeat that leaves memory as it found it.
 Trace closed(Trace trace);
 
 // The trace of a loop that holds on to the outputs until the next forward pass has returned.

@@ -175,6 +175,48 @@ TEST(a_gap_or_fast_growth_takes_back_fits_but_not_does_not_fit) {
   }
 }
 
+namespace {
+
+// An evaluation that keeps 1 MiB of each batch, in a list or by `cat`, and then joins the list.
+Answer evaluated(int rounds, std::optional<std::int64_t> rounds_left, bool concatenates) {
+  Player job;
+  ShortenedLoop loop{.rounds_run = rounds, .rounds_left = rounds_left};
+  Recording::Address so_far = 0;
+  for (int round = 1; round <= rounds; ++round) {
+    job.mark = job.recording.begin_pass();
+    job.free(job.allocate(30 * kMiB));
+    const auto kept = job.allocate((concatenates ? round : 1) * kMiB);
+    if (concatenates && so_far != 0) job.free(so_far);
+    so_far = kept;
+    job.mark = job.recording.mark();
+    if (rounds - round < 4) loop.bounds.at(3 - (rounds - round)) = job.mark;
+  }
+  if (!concatenates) job.free(job.allocate(rounds * kMiB));
+  loop.until = job.mark = job.recording.mark();
+  job.finish();
+  const Question question{.gpu = find_gpu("900MiB"),
+                          .ends_with_a_step = false,
+                          .loops = {loop},
+                          .outputs_may_be_kept = false,
+                          .gaps = {}};
+  return assess(job.recording, question, job.cache).value_or(Answer{});
+}
+
+}  // namespace
+
+TEST(a_shortened_loop_takes_what_the_whole_one_does) {
+  for (const bool concatenates : {false, true}) {
+    const Answer whole = evaluated(400, 0, concatenates);
+    const Answer carried = evaluated(8, 392, concatenates);
+    const Bytes whole_bytes = whole.as_run.peaks.allocated_bytes;
+    CHECK(std::abs(carried.as_run.peaks.allocated_bytes - whole_bytes) <= whole_bytes / 100);
+    CHECK(carried.fits == false && carried.loop_growth_bytes == std::vector{kMiB});
+    CHECK(evaluated(8, 10, concatenates).fits == true);
+    const Answer endless = evaluated(8, std::nullopt, concatenates);
+    CHECK(!endless.fits && endless.gaps.size() == 1);
+  }
+}
+
 TEST(a_job_runs_in_its_least_room_and_not_just_below) {
   std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   int squeezed = 0;

@@ -16,6 +16,7 @@ TRANSFORMERS = {
     "ModernBertForMaskedLM": {},
     "LongformerForMaskedLM": {"max_position_embeddings": 4098},
     "XLNetLMHeadModel": {"n_layer": 2},
+    "GPTNeoForCausalLM": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
     "GPT2LMHeadModel": {},
     "GPTNeoXForCausalLM": FEW,
     "OPTForCausalLM": {},

@@ -35,9 +35,14 @@ class Estimator:
         request = EstimateRequest(source, str(model), settings_of(job), search=search, **options)
         return request, {} if isinstance(model, str) else model.to_dict()
 
-    def __call__(self, model, **options):
-        *_, last = ModelEstimator(self.recorder, *self.request(model, **options)).answers()
-        return last
+    def __call__(self, model, longest=False, **options):
+        """The search for the longest sequence comes last, and runs only if it is asked for."""
+        for found in ModelEstimator(self.recorder, *self.request(model, **options)).answers():
+            if not longest and (
+                "remedies" in found or (found["fits"] and "largest_batch" in found)
+            ):
+                break
+        return found
 
 
 def fresh(room_bytes=PLENTY):

@@ -66,16 +66,20 @@ def test_the_text_of_a_job_that_does_not_fit(cli):
         "DOES NOT FIT 4.00 GiB",
         "Largest batch that fits: 3",
         "--accumulation 2",
-        "--checkpointing",
+        "With vramgov.wrap it FITS",
+        "times as long",
     ):
         assert part in out
+    remedies = [line for line in out.splitlines() if "runs in " in line and "--" in line]
+    assert "--checkpointing" in "".join(remedies) and "--lora" not in out
+    assert all("changes the mathematics" in line for line in remedies)  # beside BatchNorm
 
 
 def test_a_budget_shows_the_plan_and_bench_measures_it(cli):
     job = "estimate.models:mlp(1024, 8)", "-b", 16384
     _, out, _ = cli("estimate", *job, "--budget", "1GiB", "--no-search")
     assert "With vramgov.wrap it peaks at" in out and "saves" in out
-    assert "(simulated, at the peak rates of an RTX 4090)" in out and " s (simulated):" in out
+    assert "(simulated, at the peak rates of an RTX 4090)" in out and " s (simulated), " in out
     status, out, _ = cli("bench", *job, "-g", "t4", "--json")
     (found,) = json.loads(out)
     plain, ours = (found[side]["peak_allocated_bytes"] for side in ("plain", "wrapped"))
@@ -130,11 +134,6 @@ def test_what_a_live_module_cannot_come_with():
     model = torch.nn.Linear(2, 2)
     with pytest.raises(vramgov.InvalidInput, match="seq_len cannot be set"):
         vramgov.estimate(model, inputs=torch.ones(1, 2), seq_len=8)
-    wrapped = torch.compile(torch.nn.Linear(2, 2), backend="eager")
-    model.compile(backend="eager")
-    for module in (wrapped, model):
-        with pytest.raises(vramgov.InvalidInput, match=r"torch\.compile cannot"):
-            vramgov.estimate(module)
 
 
 def test_a_factory_whose_import_trains_saves_nothing(cli, tmp_path, monkeypatch):
@@ -185,11 +184,14 @@ def test_a_killed_estimate_leaves_nothing(tmp_path, ending, job):
         (b"[" * 100_000, "cannot be read as JSON"),
         ([], 'no "model_type"'),
         ({"model_type": "gpt2", "n_layer": 10**9}, "the limit is 10,000"),
+        ({"model_type": "gpt2", "num_labels": 10**8}, '"num_labels" .* the limit is 250,000'),
+        ({"model_type": "clip", "text_config": {"hidden_size": 2**40}}, '"hidden_size" in'),
+        ({"model_type": "gpt_neo", "max_position_embeddings": 10**5}, "768.00 MiB of RAM"),
         ({"model_type": "mine", "auto_map": {}}, "never run unasked"),
         ({**GPT2_MEDIUM, "architectures": ["Nothing"]}, "no class 'Nothing'"),
         ({**GPT2_MEDIUM, "n_head": "many"}, "n_head|'str'"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_broken_config(tmp_path, config, cause):
     with pytest.raises(vramgov.InvalidInput, match=cause):

@@ -1,7 +1,11 @@
 """An estimate's options, values and searches."""
 
+import copy
 import gc
 import io
+import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +20,7 @@ from support.processes import (
     on_card,
 )
 from vramgov import InvalidInput
+from vramgov._estimate.hollow import hollow
 from vramgov._estimate.values import Doubt
 
 # An estimate works out values in its own way.
@@ -59,7 +64,10 @@ def reads():
         ({"optimizer": "8-bit"}, 4, 4, 2.04),
         ({"optimizer": "adamw-fused", "autocast": "fp16"}, 4, 4, 8),
         ({"autocast": "fp16"}, 4, 4, 8),  # its scaler must not skip the step
+        ({"optimizer": "paged-adamw"}, 4, 4, 0.0273),  # only the biases' and the head's state
         ({"inference": True, "dtype": "int8"}, 1.006, 0, 0),
+        ({"inference": True, "dtype": "fp8"}, 1.003, 0, 0),
+        ({"inference": True, "dtype": "nf4"}, 0.564, 0, 0),
     ],
 )
 def test_the_lasting_kinds_have_their_textbook_sizes(
@@ -228,6 +236,103 @@ def test_8_bit_stand_ins_take_what_bitsandbytes_does(estimate):
     assert found["peak_allocated_bytes"] == pytest.approx(peaks()[0], rel=0.01)
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_4_bit_weights_take_what_they_do_in_a_script(estimate, is_nested):
+    import peft
+    import transformers
+
+    config = llama(vocab_size=4000)
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "bfloat16"}
+    how = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_use_double_quant=is_nested, **options
+    )
+    with torch.device("meta"):
+        shapes = transformers.LlamaForCausalLM(config).state_dict()
+    weights = {name: hollow(tensor.shape, torch.bfloat16) for name, tensor in shapes.items()}
+    fresh()
+    with estimate.recorder.values:
+        model = transformers.LlamaForCausalLM.from_pretrained(
+            None,
+            config=copy.deepcopy(config),
+            state_dict=weights,
+            quantization_config=how,
+            dtype=torch.bfloat16,
+            device_map="cuda",
+            use_kernels=False,
+        )
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16)).train()
+        optimizer = torch.optim.AdamW(model.parameters())
+        tokens = torch.ones(1, 128, dtype=torch.long, device="cuda")
+        for _ in range(2):
+            model(input_ids=tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    allocated_bytes = peaks()[0]
+    del model, optimizer, tokens
+    sys.modules["bitsandbytes.functional"].name2qmap.clear()  # which is on the card
+    if is_nested:
+        config.quantization_config = json.loads(how.to_json_string())
+    found = estimate(config, dtype="bf16" if is_nested else "nf4", lora_rank=16, seq_len=128)
+    assert found["peak_allocated_bytes"] == pytest.approx(allocated_bytes, rel=0.01)
+    own = found["parameters"] - found["trainable_parameters"]
+    assert own == sum(tensor.numel() for tensor in shapes.values())
+
+
+@pytest.mark.parametrize(
+    ("given", "bits"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, 4.16),
+        ({"quant_method": "fp8"}, 8),
+        (
+            {
+                "quant_method": "compressed-tensors",
+                "config_groups": {"": {"weights": {"num_bits": 8}}},
+            },
+            8,
+        ),
+        ({"quant_method": "awq", "modules_to_not_convert": ["self_attn", "mlp"]}, 16),
+        ({"quant_method": "unheard-of"}, 16),
+    ],
+    ids=range(5),
+)
+def test_a_configs_own_quantization_counts(estimate, given, bits):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 1024}
+    config = config_of("MixtralForCausalLM", vocab_size=8, quantization_config=given, **sizes)
+    found = estimate(config, lora_rank=1, lora_targets=("q_proj",), seq_len=8)
+    width = found["at_most"]["parameters_bytes"] / found["parameters"]
+    assert 8 * width == pytest.approx(bits, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("UNet2DConditionModel", {"block_out_channels": [32] * 4, "layers_per_block": 1}),
+        ("AutoencoderKL", {}),
+        ("SD3Transformer2DModel", {"num_layers": 2}),
+        ("FluxTransformer2DModel", {"num_layers": 1, "num_single_layers": 1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_models_of_diffusers(estimate, name, fields):
+    pytest.importorskip("diffusers")
+    config = SimpleNamespace(to_dict=lambda: {"_class_name": name, "sample_size": 32, **fields})
+    plain = estimate(config, batch_size=2)
+    small = estimate(config, batch_size=2, dtype="bf16", lora_rank=4, checkpointing=True)
+    assert not plain["gaps"] and plain["at_most"]["gradients_bytes"] > 3 * plain["parameters"]
+    assert 0 < small["trainable_parameters"] < plain["parameters"] / 10
+    assert small["at_most"]["activations_bytes"] < plain["at_most"]["activations_bytes"] / 2
+
+
+def test_rnns_and_compiled_modules_are_estimated(estimate):
+    found = estimate("torch.nn:LSTM(64, 256, 2)", batch_size=32, seq_len=100)
+    assert found["settings"]["inputs"] == "input 100x32x64" and not found["gaps"]
+    assert found["at_most"]["activations_bytes"] > 2 * 6 * 100 * 32 * 256 * 4
+    wrapped, in_place = torch.compile(nn.Linear(2, 2), backend="eager"), nn.Linear(2, 2)
+    in_place.compile(backend="eager")
+    for model in wrapped, in_place:
+        assert "uncompiled" in " ".join(estimate(model)["notes"])
+
+
 def test_a_router_sends_every_token_somewhere_and_trains_every_expert(estimate):
     for options in ({}, {"checkpointing": True}):
         found = estimate("estimate.models:Routed", batch_size=4096, **options)
@@ -348,7 +453,9 @@ def test_what_cannot_be_known_is_in_doubt(reads):
     assert 0 < loss.item() < 1 and "0.5" in repr(loss)
     assert not reads.doubts
     torch.ones(1 << 25, dtype=torch.uint8, device="cuda").sum().item()
-    assert list(reads.doubts) == [Doubt.UNKNOWN] and __file__ in reads.doubts[Doubt.UNKNOWN]
+    assert (
+        list(reads.doubts) == [Doubt.UNKNOWN] and "test_options.py:" in reads.doubts[Doubt.UNKNOWN]
+    )
 
 
 @pytest.mark.parametrize(("gpu", "asked"), [("2GiB", 1), ("2GiB", 500), ("t4", 8)])
@@ -362,6 +469,23 @@ def test_the_largest_batch_fits_and_the_next_does_not(estimate, gpu, asked):
         for more in (0, 1)
     ]
     assert fits == [True, False]
+
+
+def test_the_longest_sequence_fits_and_a_longer_does_not(estimate):
+    model, job = llama(vocab_size=4000, max_position_embeddings=4096), {"batch_size": 2}
+    longest = estimate(model, gpu="2GiB", search=True, longest=True, **job)["longest_sequence"]
+    lengths = longest, longest + longest // 50
+    assert [estimate(model, gpu="2GiB", seq_len=n, **job)["fits"] for n in lengths] == [True, False]
+    found = estimate(model, gpu="h100", search=True, longest=True, **job)
+    assert (found["longest_sequence"], found["is_longest_the_limit"]) == (4096, True)
+
+
+def test_options_that_are_given_are_not_advised(estimate):
+    job = {"gpu": "400MiB", "search": True, "seq_len": 8}
+    assert estimate(llama(), **job)["changes_to_combine"] == "--checkpointing -d bf16 --lora 8"
+    assert estimate(llama(), dtype="bf16", lora_rank=4, **job)["changes_to_combine"] == (
+        "--checkpointing -d nf4"
+    )
 
 
 def test_each_remedy_fits_and_the_other_changes_do_not(estimate):
@@ -384,7 +508,7 @@ def test_each_remedy_fits_and_the_other_changes_do_not(estimate):
     assert fits == {key: key in remedies for key in changes} and set(fits.values()) == {True, False}
     assert remedies["--checkpointing"]["is_exact"] and not remedies["-d bf16"]["is_exact"]
     _, size, _, times = next(key for key in remedies if key.startswith("-b")).split()
-    assert int(size) * int(times) >= 16
+    assert int(size) * int(times) == 16
     split = {"batch_size": int(size), "accumulation": int(times)}
     assert estimate(llama(vocab_size=4000), **job | split)["fits"]
 

@@ -49,7 +49,7 @@ def test_the_figures_are_those_that_the_script_would_see(script, make_gpu):
     seen = make_gpu(memory="8GiB").run_python(Path("train.py")).stdout.split()
     found = vramgov.estimate(command=command, gpu="8GiB")
     assert [found.peak_allocated_bytes, found.peak_reserved_bytes] == [int(word) for word in seen]
-    assert (found.fits, found.settings["steps"], found.outputs_kept) == (True, 3, None)
+    assert (found.fits, found.settings["steps"], found.outputs_kept) == (True, 5, None)
     lasting = [
         found.at_most[f"{kind}_bytes"] for kind in ("parameters", "gradients", "optimizer_state")
     ]
@@ -99,10 +99,9 @@ for x, y in DataLoader(data, 256, num_workers=2, collate_fn=collate, pin_memory=
             tracker.accept()
     out, err = capfd.readouterr()
     found = json.loads(out)
-    assert (status, err, found["settings"]["steps"]) == (0, "", 3)
+    assert (status, err) == (0, "")
     assert found["at_most"]["parameters_bytes"] == 2 * found["at_most"]["optimizer_state_bytes"] > 0
-    assert any("4.00 MiB more in use" in note for note in found["notes"])
-    assert "later commands" in found["notes"][-1]
+    assert found["peak_allocated_bytes"] > 16 * 4 * MIB
     assert sorted(map(str, Path().rglob("*"))) == ["best.pt", "runs", "runs/old", "train.py"]
     assert Path("best.pt").read_text() == "real"
 
@@ -177,14 +176,18 @@ scores = torch.ones(8, 1, 4, device="cuda")
 torch.nn.functional.ctc_loss(scores, torch.ones(2, dtype=torch.int32), [8], [2])
 weights = [torch.ones(4, 4, device="cuda") for _ in range(2)]
 torch.rnn_tanh(scores, scores[:1], weights, False, 1, 0.0, False, False, False)
+model = torch.compile(torch.nn.GRU(4, 4).cuda(), mode="max-autotune")
+torch.nn.init.trunc_normal_(model._orig_mod.weight_ih_l0)
+model(scores)
 """)
     found = vramgov.estimate(command=command, gpu="t4")
     assert found.peak_allocated_bytes == 3 * 8 * MIB
-    assert [note.split()[0] for note in found.notes[:2]] == ["cuDNN", "cuFFT"]
-    assert found.fits is None and "an RNN in cuDNN" in found.gaps[0]
+    for note, cause in zip(found.notes, ("RNN", "CTC", "cuFFT", "uncompiled"), strict=False):
+        assert cause in note
+    assert found.fits and len(found.notes) == 5
 
 
-def test_a_loop_without_an_optimizer_is_stopped(script):
+def test_a_loop_without_an_optimizer_is_shortened(script):
     command = script("""
 import torch
 model = torch.nn.Linear(1024, 1024, bias=False).cuda()
@@ -194,7 +197,7 @@ while True:
     model.zero_grad()
 """)
     found = vramgov.estimate(command=command, gpu="100MiB")
-    assert found.fits is False and "after 30 backward passes" in found.notes[0]
+    assert found.fits is False and "made no optimizer" in found.notes[-1]
     assert found.at_most["gradients_bytes"] == 4 * MIB
 
 
@@ -235,14 +238,9 @@ except OSError:
             START.replace(".cuda()", "").replace("cuda", "cpu") + "step()",
             "without an optimizer step",
         ),
-        (
-            "import torch\ntry: torch.compile(torch.nn.ReLU())._orig_mod\nexcept: pass",
-            "torch.compile cannot",
-        ),
-        ("import torch\ntorch.nn.GRU(4, 4).cuda()", "RNNs such as this GRU"),
         ("print('hello')", "without importing torch(.|\n)*hello"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_a_script_that_fails_or_never_steps(script, code, cause):
     with pytest.raises(vramgov.Error, match=cause):
@@ -254,7 +252,7 @@ def test_a_script_that_hangs_is_ended_with_all_that_it_started(script):
         "import subprocess, time\nsubprocess.Popen(['sleep', '1234.5'], start_new_session=True)\n"
         "time.sleep(1000)"
     )
-    with pytest.raises(vramgov.Error, match=r"did not finish 3 optimizer steps .* within 1 s"):
+    with pytest.raises(vramgov.Error, match="did not finish within 1 s"):
         vramgov.estimate(command=command, timeout=1)
     assert not [
         process
@@ -277,6 +275,7 @@ dist.barrier(dist.new_group(backend="gloo"))
 length = torch.tensor([dist.get_world_size()], device="cuda")
 lengths = length.new_empty(dist.get_world_size())
 dist.all_gather_into_tensor(lengths, length)
+dist.all_gather_into_tensor(length.new_empty(6 * dist.get_world_size()), length.repeat(2, 3))
 model = nn.parallel.DistributedDataParallel(nn.Linear(1024, 1024, bias=False).cuda())
 optimizer = torch.optim.SGD(model.parameters())
 while True:

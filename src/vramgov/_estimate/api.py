@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
 _LORA_RANK = 8
+_SCAN_SHARE = 1 / 12  # of the timeout
 _FACTORY = re.compile(r"([\w.]+|.+\.py)\s*:\s*[\w.-]+\s*(\(.*)?", re.DOTALL)
 # What each kind of estimate can make use of, beside the card.
 _FOR_FLOORS = {"dtype", "optimizer", "inference", "lora", "world_size", "parallel"}
@@ -114,6 +115,7 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
 
         _refuse(given - _FOR_SCRIPTS, "a script, which sets its own")
         words = _describe_script(request, asked)
+        request.scan_seconds = seconds * _SCAN_SHARE
         return ScriptEstimator(request, words, *limits).estimate(), request
     from .models import estimate_model
 
@@ -253,8 +255,10 @@ def _floor(job: _core.JobOptions, parameters: int, card: _core.Gpu | None) -> di
         "larger part. Name the model for the whole figure."
     ]
     allowances = allowance_fields(floor.context_bytes, floor.nccl_bytes)
-    if job.dtype == "int8" and gradients_bytes:
-        notes.append("int8 weights cannot be trained as they are: the rest is counted as for fp16.")
+    if _core.is_quantized(job.dtype) and gradients_bytes:
+        notes.append(
+            f"{job.dtype} weights cannot be trained as they are: the rest is counted as for fp16."
+        )
     return {
         "fits": floor.fits,
         "is_floor": True,

@@ -51,6 +51,8 @@ class _HollowMode(torch.overrides.TorchFunctionMode):
             shape = kwargs.get("size", args[0] if len(args) == 1 else args)
             shape = torch.Size(shape if isinstance(shape, Sequence) else [shape])
             dtype = kwargs.get("dtype") or torch.get_default_dtype()
+            if not isinstance(dtype, torch.dtype):  # Python's own, such as bool
+                dtype = torch.empty(0, dtype=dtype).dtype
             on_cpu = torch.device(kwargs.get("device") or "cpu").type == "cpu"
             if on_cpu and dtype.is_floating_point and shape.numel() >= LEAST_HOLLOW_ELEMENTS:
                 return hollow(shape, dtype).requires_grad_(kwargs.get("requires_grad", False))

@@ -43,8 +43,12 @@ class ChildResult:
                 text = message["error"] + self._network_hint(message["error"])
                 raise (InvalidInput if message["is_input"] else Error)(text)
 
+    def says(self, key: str) -> Any:
+        """The first true value that a process gave for the key."""
+        return next(filter(None, (message.get(key) for message in self.messages)), None)
+
     def was_stopped(self) -> bool:
-        return any(message.get("is_final") for message in self.messages)
+        return bool(self.says("is_final"))
 
     def has_ended_well(self) -> bool:
         return self.was_stopped() or self.status == 0
@@ -73,8 +77,8 @@ def launch(
     network: bool = False,
 ) -> ChildResult:
     gpu = request.card()
-    # A budget covers the context too.
-    context_bytes = _core.context_bytes(gpu) if (gpu and room_bytes) or request.budget else 0
+    # A model may be run under a budget, which covers the context too.
+    context_bytes = _core.context_bytes(gpu) if room_bytes or request.source != "script" else 0
     with (
         _unwinding_on_signals(),
         # The child follows values in its own way.

@@ -14,13 +14,13 @@ from .._batch.tree import Tree
 from .._core import InvalidInput
 from .hollow import hollow, is_large
 
+UNCOMPILED_NOTE = (
+    "The job calls torch.compile, and these figures are for it uncompiled. Compiled code usually "
+    "keeps fewer activations, but CUDA graphs and autotuning can take more."
+)
+
 
 def pack(model: nn.Module, inputs: Any, loss: Any) -> bytes:
-    if any(map(_torch.is_compiled, model.modules())):
-        raise InvalidInput(
-            "torch.compile cannot be estimated: what it allocates depends on kernels that need a "
-            "real GPU. Give the module before it is compiled, for the uncompiled figure."
-        )
     buffer = io.BytesIO()
     pickler = _Pickler(buffer)
     try:
@@ -30,6 +30,7 @@ def pack(model: nn.Module, inputs: Any, loss: Any) -> bytes:
         pickler.take_tensors()
         pickler.dump(loss)
         pickler.dump(loose + pickler.take_tensors())
+        pickler.dump([UNCOMPILED_NOTE] * any(map(_torch.is_compiled, model.modules())))
     except Exception as error:
         raise InvalidInput(
             f"the model cannot be copied to the dry run ({type(error).__name__}: {error}). Give a "
@@ -39,9 +40,9 @@ def pack(model: nn.Module, inputs: Any, loss: Any) -> bytes:
 
 
 def unpack(packed: bytes) -> list[Any]:
-    """The model, its inputs, its loss, and the tensors that `to()` would not move to the device."""
+    """The model, its inputs, its loss, the tensors that `to()` would not move, and notes."""
     unpickler = pickle.Unpickler(io.BytesIO(packed))
-    return [unpickler.load() for _ in range(4)]
+    return [unpickler.load() for _ in range(5)]
 
 
 def _loose_in(model: nn.Module, tensors: list[Tensor]) -> list[Tensor]:
@@ -70,6 +71,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, nn.Module) and is_parametrized(thing):  # which refuses to be pickled
             return object.__new__, (type(thing),), vars(thing)
+        if isinstance(thing, nn.Module) and (inner := _torch.uncompiled(thing)) is not thing:
+            return _itself, (inner,)
         if type(thing) not in (Tensor, nn.Parameter):
             return super().reducer_override(thing)
         self._tensors.append(thing)
@@ -82,6 +85,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         data = thing.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
         return _filled, (data, tuple(thing.shape), thing.dtype, is_parameter, trains)
+
+
+def _itself(module: nn.Module) -> nn.Module:
+    return module
 
 
 def _blank(

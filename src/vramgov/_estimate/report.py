@@ -16,6 +16,8 @@ _OPTIMIZERS = {
     "adamw-fused": "fused AdamW",
     "adam-fused": "fused Adam",
     "8-bit": "8-bit Adam",
+    "paged-adamw": "paged AdamW",
+    "paged-8-bit": "paged 8-bit Adam",
     "sgd": "SGD with momentum",
     "sgd-plain": "SGD without momentum",
     "adafactor": "Adafactor",
@@ -26,11 +28,16 @@ _PHASES = {
     "forward": "in the forward pass",
     "backward": "in the backward pass",
     "optimizer": "in the optimizer's step",
+    "evaluation": "in the evaluation",
+    "generation": "in generation",
+    "saving": "while the script saves or copies the weights",
+    "other": "in the script's own code, outside its passes and steps",
 }
+WAYS = {"wrap": "vramgov.wrap", "governor": "vramgov.Governor", "fit": "vramgov run --fit"}
 
 
 def sections(result: Fields) -> list[list[Block]]:
-    parts = (_job, _memory, _figures, _layers, _notes, _verdict, _wrapped)
+    parts = (_job, _memory, _figures, _layers, _notes, _verdict, _wrapped, _remedies)
     return [blocks for part in parts if (blocks := [*part(result)])]
 
 
@@ -49,7 +56,8 @@ def _job(result: Fields) -> Iterator[Block]:
         how = f" of {settings['parallel'].upper()}" if "parallel" in settings else ""
         yield f"For each of {settings['world_size']} ranks{how}:"
     if "steps" in settings:
-        yield f"{result['name']}: {settings['steps']} optimizer steps, {counts}"
+        steps = f"{settings['steps']:,} optimizer step{'s' * (settings['steps'] != 1)} run"
+        yield f"{result['name']}: {steps}, {counts}"
         return
     words: list[Any] = [
         "Inference" if settings["inference"] else "Training",
@@ -136,13 +144,30 @@ def _notes(result: Fields) -> Iterator[Block]:
 
 
 def _wrapped(result: Fields) -> Iterator[Block]:
-    if (wrapped := result["wrapped"]) and wrapped["fits"]:
-        peak = format_size(wrapped["peak_allocated_bytes"])
-        step = f"{wrapped['simulated_step_seconds']:.3g} s (simulated)"
-        yield f"With vramgov.wrap it peaks at {peak} allocated, and a step takes {step}:"
+    if not (wrapped := result["wrapped"]):
+        return
+    way = WAYS[wrapped["way"]]
+    if not wrapped["fits"]:
+        verdict = "it is unknown" if wrapped["fits"] is None else "it does not fit"
+        yield textwrap.fill(
+            f"With {way} {verdict}: {wrapped['cause']}", _WIDTH, subsequent_indent="  "
+        )
+        return
+    is_remedy = any(remedy["change"] == way for remedy in result["remedies"] or ())
+    peak, host = (format_size(wrapped[key]) for key in ("peak_allocated_bytes", "host_bytes"))
+    slowdown = wrapped["simulated_slowdown"]
+    yield (
+        f"With {way} it {'FITS, and ' * is_remedy}peaks at {peak} allocated, beside {host} of host "
+        "memory."
+    )
+    if seconds := wrapped["simulated_step_seconds"]:
+        times = f", {slowdown:.2f} times as long" if slowdown else ""
+        yield f"A step takes {seconds:.3g} s (simulated){times}."
+    elif slowdown:
+        yield f"A step takes {slowdown:.2f} times as long (simulated)."
+    yield f"  {wrapped['line']}"
+    if wrapped.get("plan") and not is_remedy:
         yield wrapped["plan"]["table"]
-    elif wrapped:
-        yield f"With vramgov.wrap: {wrapped['cause']}"
 
 
 def _verdict(result: Fields) -> Iterator[Block]:
@@ -166,17 +191,28 @@ def _verdict(result: Fields) -> Iterator[Block]:
         yield f"DOES NOT FIT {card}: {margin} short."
     if result["largest_batch"] is not None:
         yield f"Largest batch that fits: {result['largest_batch'] or 'none'}."
-    if result["remedies"]:
-        yield "Each of these changes alone makes it fit:"
-        rows = [
-            [
-                remedy["change"],
-                remedy["options"],
-                f"runs in {format_size(remedy['needed_bytes'])}",
-                "" if remedy["is_exact"] else "changes the mathematics",
-            ]
-            for remedy in result["remedies"]
+    if (length := result["longest_sequence"]) is not None:
+        limit = ", the model's limit" * result["is_longest_the_limit"]
+        yield f"Longest sequence that fits at this batch size: {length or 'none'}{limit}."
+
+
+def _remedies(result: Fields) -> Iterator[Block]:
+    remedies = result["remedies"] or []
+    rows = [
+        [
+            remedy["change"],
+            remedy["options"],
+            f"runs in {format_size(remedy['needed_bytes'])}",
+            "" if remedy["is_exact"] else "changes the mathematics",
         ]
+        for remedy in remedies
+        if remedy["change"] not in WAYS.values()
+    ]
+    other = "other " * (len(rows) < len(remedies))
+    if rows:
+        yield f"Each of these {other}changes alone makes it fit{' too' * bool(other)}:"
         yield Table(rows, "<<<<")
     elif result["remedies"] is not None and "steps" not in result["settings"]:
-        yield "No single change makes it fit. Combine some: -d bf16 --lora --checkpointing"
+        options = result["changes_to_combine"]
+        advice = f" Combine some: {options}" * (options.count(" -") > 0)
+        yield f"No {other}single change makes it fit.{advice}"

@@ -1,5 +1,6 @@
 """What the user asks, as it travels to the process on the dry-run GPU."""
 
+import math
 import numbers
 import re
 from collections.abc import Sequence
@@ -40,6 +41,10 @@ class EstimateRequest:
     lora_targets: tuple[str, ...] = ()
     search: bool = True
     steps: int = 3
+    is_patient: bool = False  # a script's loops are shortened only where that is safest
+    under_fit: bool = False  # it runs as under `vramgov run --fit`
+    scan_seconds: float = 10  # for each of its loaders
+    stop_at: float = math.inf  # on the monotonic clock
     budget: str | None = None  # under which to try `wrap`: a size, "min" or "auto"
     host_budget: int | None = None
     compact: bool = False

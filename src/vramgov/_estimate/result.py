@@ -6,7 +6,8 @@ from typing import Any
 
 from .. import _core
 from .._text import Block, Displayed
-from .report import render, sections
+from .report import WAYS, render, sections
+from .request import EstimateRequest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class Estimate(Displayed):
     fits: bool | None
     margin_bytes: int | None = None
     is_floor: bool = False
+    is_governed: bool = False
     peak_allocated_bytes: int
     peak_reserved_bytes: int
     total_bytes: int
@@ -32,7 +34,10 @@ class Estimate(Displayed):
     trainable_parameters: int
     heaviest_layers: list[dict[str, Any]] = field(default_factory=list)
     largest_batch: int | None = None
+    longest_sequence: int | None = None
+    is_longest_the_limit: bool = False
     remedies: list[dict[str, Any]] | None = None
+    changes_to_combine: str = ""
     depends_on_values: bool = False
     gaps: list[str] = field(default_factory=list)
     wrapped: dict[str, Any] | None = None
@@ -79,3 +84,41 @@ def largest_fields(largest: _core.Largest, notes: list[str]) -> dict[str, Any]:
 def remedy_fields(remedies: list[_core.Remedy]) -> list[dict[str, Any]]:
     keys = ("change", "options", "is_exact", "needed_bytes")
     return [{key: getattr(remedy, key) for key in keys} for remedy in remedies]
+
+
+def with_our_remedy(
+    fields: dict[str, Any], wrapped: dict[str, Any], request: EstimateRequest
+) -> dict[str, Any]:
+    """Adds a run under vramgov, which is the first remedy if it kept within the card."""
+    if not wrapped["fits"]:
+        return fields | {"wrapped": wrapped}
+    seconds, plan = wrapped["simulated_step_seconds"], wrapped.get("plan") or {}
+    plain_seconds = fields.get("simulated_step_seconds") or plan.get("plain_seconds")
+    slowdown = seconds / plain_seconds if seconds and plain_seconds else None
+    wrapped = {"simulated_slowdown": slowdown, **wrapped, "line": _line(wrapped["way"], request)}
+    needed_bytes = wrapped["peak_reserved_bytes"] + fields["allowances"]["context_bytes"]
+    gpu = request.card()
+    if gpu is None or fields.get("remedies") is None or needed_bytes > gpu.usable_bytes:
+        return fields | {"wrapped": wrapped}
+    remedy = {
+        "change": WAYS[wrapped["way"]],
+        "options": wrapped["line"],
+        "is_exact": not request.compact,
+        "needed_bytes": needed_bytes,
+        **{key: wrapped[key] for key in ("host_bytes", "simulated_slowdown")},
+    }
+    return fields | {"wrapped": wrapped, "remedies": [remedy, *fields["remedies"]]}
+
+
+def _line(way: str, request: EstimateRequest) -> str:
+    if way == "fit":
+        return f"vramgov run --fit -- {request.name}"
+    if way == "governor":
+        return "vramgov.Governor(model, optimizer).step(batch, loss_fn)"
+    budget = request.budget or "100%"
+    if budget.endswith(" B"):
+        budget = _core.format_size(int(budget.removesuffix(" B")))
+    arguments = ["model", *["optimizer"] * (not request.job().inference)]
+    arguments += [f'budget="{budget}"'] * (budget != "auto")
+    arguments += ['device="cuda"', *["compact=True"] * request.compact]
+    return f"vramgov.wrap({', '.join(arguments)})"

@@ -1,7 +1,9 @@
 """Estimates an unmodified script, whose changes to files are discarded."""
 
+import dataclasses
 import os
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,10 +12,16 @@ from .._core import Error, InvalidInput
 from . import torchrun
 from .launch import ChildResult, launch
 from .request import EstimateRequest
-from .result import largest_fields, remedy_fields
+from .result import largest_fields, remedy_fields, with_our_remedy
 
 BATCH = "{batch}"
 _EXACT_UP_TO = 32  # each try starts the script again
+_GOVERNED = (
+    "The script runs under vramgov, which fits it to the card: these figures are for this card "
+    "alone. It took {} of host memory for that."
+)
+_KEPT = "what its loops keep on the card outgrows it."
+_RUNNING_SHARE = 0.85  # of the time that is left. The rest is for working out its figures
 
 
 class ScriptEstimator:
@@ -34,12 +42,52 @@ class ScriptEstimator:
 
     def estimate(self) -> dict[str, Any]:
         job = self._request.job()
-        has_batch = any(BATCH in word for word in self._command)
         fields = self._measure(job)
-        if has_batch:
+        plain = fields.pop("run")
+        if any(BATCH in word for word in self._command):
             fields["settings"]["batch_size"] = job.batch_size
         if self._gpu is None or not self._request.search:
             return fields
+        is_ours_a_remedy = fields["fits"] is False and not fields.get("is_governed")
+        wrapped = self._under_fit(job, self._gpu, plain) if is_ours_a_remedy else None
+        fields = self._search(job, self._gpu, fields)
+        if wrapped is None:
+            return fields
+        fields.setdefault("remedies", [])
+        name = self._request.name.replace(shlex.quote(BATCH), BATCH)
+        named = dataclasses.replace(self._request, name=name.replace(BATCH, str(job.batch_size)))
+        return with_our_remedy(fields, wrapped, named)
+
+    def _under_fit(
+        self, job: _core.JobOptions, gpu: _core.Gpu, plain: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Whether `vramgov run --fit` gets it through."""
+        if gpu.usable_bytes <= gpu.context_bytes:
+            return {"way": "fit", "fits": False, "cause": "CUDA's context alone fills the card."}
+        request = dataclasses.replace(self._request, under_fit=True)
+        fitted = ScriptEstimator(request, self._command, self._deadline, self._limit, self._network)
+        try:
+            fields = fitted._measure(job)
+        except Error as error:
+            return {"way": "fit", "fits": None, "cause": str(error).splitlines()[0]}
+        run = fields["run"]
+        if not fields["fits"]:
+            causes = fields["gaps"] if fields["fits"] is None else [run.get("refusal") or _KEPT]
+            return {"way": "fit", "fits": fields["fits"], "cause": " ".join(causes)}
+        seconds, plain_seconds = run["step_seconds"], plain["step_seconds"]
+        return {
+            "way": "fit",
+            "fits": True,
+            **{key: fields[key] for key in ("peak_allocated_bytes", "peak_reserved_bytes")},
+            "host_bytes": run["host_bytes"],
+            "simulated_step_seconds": None,  # a shortened step accumulates fewer batches
+            "simulated_slowdown": seconds / plain_seconds if seconds and plain_seconds else None,
+        }
+
+    def _search(
+        self, job: _core.JobOptions, gpu: _core.Gpu, fields: dict[str, Any]
+    ) -> dict[str, Any]:
+        has_batch = "batch_size" in fields["settings"]
         fitting = [job.batch_size] if fields["fits"] else []
 
         def run(other: _core.JobOptions) -> _core.Answer | None:
@@ -48,18 +96,18 @@ class ScriptEstimator:
             }
             if changed - {"batch_size", "expandable_segments"}:
                 return None  # only the script's author could do that
-            answer = _answer(self._fields(self._launch(other, None)))
+            answer = _answer(self._fields(self._run(other, None)))
             if answer.fits and changed == {"batch_size"}:
                 fitting.append(other.batch_size)
             return answer
 
         asked = _answer(fields)
         try:
-            if has_batch:
-                largest = _core.largest_batch(job, asked, self._gpu, _EXACT_UP_TO, run)
+            if has_batch and not fields.get("is_governed"):
+                largest = _core.largest_batch(job, asked, gpu, _EXACT_UP_TO, run)
                 fields |= largest_fields(largest, fields["notes"])
-            if fields["fits"] is False:
-                found = _core.remedies(job, asked, self._gpu, _core.ModelSize(0, 0), 0, run)
+            if fields["fits"] is False and not fields.get("is_governed"):
+                found = _core.remedies(job, asked, gpu, _core.ModelTraits(), 0, run)
                 fields["remedies"] = remedy_fields(found)
         except Error as error:
             note = f"The search for what fits stopped: {str(error).splitlines()[0]}"
@@ -73,7 +121,7 @@ class ScriptEstimator:
         """On a card of the real size, since scripts adapt to it; if that fails, on a roomy one."""
         gpu = self._gpu
         has_room = gpu is not None and gpu.usable_bytes > gpu.context_bytes
-        child = self._launch(job, gpu.usable_bytes if gpu and has_room else None)
+        child = self._run(job, gpu.usable_bytes if gpu and has_room else None)
         starved = [message for message in child.messages if message.get("out_of_memory")]
         if not starved or not has_room:
             return self._fields(child)
@@ -81,7 +129,7 @@ class ScriptEstimator:
             fields = self._fields(child)
             fields["notes"].append(self._on_a_roomy_card(job))
             return fields
-        fields = self._fields(self._launch(job, None))
+        fields = self._fields(self._run(job, None))
         if fields["fits"] is not False:
             fields |= {"fits": False, "margin_bytes": None}
             fields["notes"].append(
@@ -91,17 +139,33 @@ class ScriptEstimator:
 
     def _on_a_roomy_card(self, job: _core.JobOptions) -> str:
         try:
-            size_bytes = self._fields(self._launch(job, None))["smallest_bytes"]
+            size_bytes = self._fields(self._run(job, None))["smallest_bytes"]
         except Error as error:
             return f"On a roomy card, {str(error).splitlines()[0]}"
         return f"Given a roomy card, it needs {_core.format_size(size_bytes)}."
 
-    def _launch(self, job: _core.JobOptions, room_bytes: int | None) -> ChildResult:
+    def _run(self, job: _core.JobOptions, room_bytes: int | None) -> ChildResult:
+        """A script may fail because its loops were shortened. It then runs with more patience."""
+        child = self._launch(job, room_bytes)
+        if not child.says("was_shortened") or child.says("out_of_memory") or child.says("refusal"):
+            return child
+        if child.is_late or (child.has_ended_well() and not child.says("never_stepped")):
+            return child
+        again = self._launch(job, room_bytes, is_patient=True)
+        is_whole = again.status == 0 and not again.was_stopped()
+        return again if is_whole or again.says("out_of_memory") else child
+
+    def _launch(
+        self, job: _core.JobOptions, room_bytes: int | None, is_patient: bool = False
+    ) -> ChildResult:
         env = dict(os.environ) | (torchrun.environ(1, job.world_size) if job.parallel else {})
         if job.expandable_segments and not self._request.settings["expandable_segments"]:
             env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        env["VRAMGOV_START"] = "vramgov._estimate.shortening.startup:install"
+        now = time.monotonic()
+        stop_at = now + _RUNNING_SHARE * (self._deadline - now)
         return launch(
-            self._request,
+            dataclasses.replace(self._request, is_patient=is_patient, stop_at=stop_at),
             [word.replace(BATCH, str(job.batch_size)) for word in self._command],
             _attach.environ(env, "vramgov._estimate.child.script:attach"),
             self._deadline,
@@ -113,16 +177,28 @@ class ScriptEstimator:
     def _fields(self, child: ChildResult) -> dict[str, Any]:
         child.raise_its_error()
         results = [message for message in child.messages if "fields" in message]
-        if not results or not child.has_ended_well():
+        refusal = child.says("refusal")
+        has_trained = any(result["fields"]["settings"]["steps"] for result in results)
+        is_idle = child.says("never_stepped") and not (child.was_stopped() or has_trained)
+        if not results or not (refusal or has_trained or (child.has_ended_well() and not is_idle)):
             raise self._failure(child)
         largest = max(results, key=lambda result: result["fields"]["smallest_bytes"])
         fields: dict[str, Any] = largest["fields"]
+        fields["run"] = {key: value for key, value in largest.items() if key != "fields"}
         gaps = [gap for result in results for gap in result["fields"]["gaps"]]
         if child.has_traceback and not any(result["has_worked"] for result in results):
             cause = child.output.splitlines()[-1]
             gaps.append(
                 f"The script printed a traceback, and ran no module. It ended with: {cause}"
             )
+        if refusal:
+            fields |= {"fits": False, "margin_bytes": None}
+            fields["notes"].append(f"It ended with: {refusal}")
+        elif not child.has_ended_well():
+            gaps.append(self._unfinished(child))
+        if child.says("is_governed"):
+            fields["is_governed"] = True
+            fields["notes"].append(_GOVERNED.format(_core.format_size(largest["host_bytes"])))
         if gaps:
             fields["gaps"] = list(dict.fromkeys(gaps))
             fields["fits"] = _core.verdict_with_a_gap(fields["fits"])
@@ -130,21 +206,30 @@ class ScriptEstimator:
                 fields["margin_bytes"] = None
         if len(results) > 1:
             fields["notes"].append(f"{len(results)} processes used the GPU; this is the largest.")
-        fields["notes"] += _notes_on_the_end(largest, child.was_stopped())
+        fields["notes"] += _notes_on_the_end(largest)
         return fields
+
+    def _unfinished(self, child: ChildResult) -> str:
+        if child.is_late:
+            return f"The command did not end within {self._limit}. Raise --timeout."
+        how = f"failed {failure}" if (failure := child.says("failure")) else child.ending()
+        return (
+            f"The script {how.rstrip('.')}. The dry run's values or its shortened loops may be the "
+            "cause. What follows was not reached."
+        )
 
     def _failure(self, child: ChildResult) -> Error:
         name = shlex.join(self._command)
         hint = child.last_output()
         if child.is_late:
-            steps = self._request.steps
+            where = f" It was at {place}." if (place := child.says("stopped_at")) else ""
             return Error(
-                f"`{name}` did not finish {steps} optimizer steps on the GPU within {self._limit}. "
-                f"If it needs longer, raise --timeout.{hint}"
+                f"`{name}` did not finish within {self._limit}.{where} If it needs longer, raise "
+                f"--timeout.{hint}"
             )
         if child.status:
             return InvalidInput(f"`{name}` {child.ending()}.{hint}")
-        if any(message.get("never_stepped") for message in child.messages):
+        if child.says("never_stepped"):
             return InvalidInput(f"`{name}` made an optimizer, but ended without a step.{hint}")
         if child.messages:
             return InvalidInput(
@@ -157,22 +242,14 @@ class ScriptEstimator:
         )
 
 
-def _notes_on_the_end(message: dict[str, Any], was_stopped: bool) -> Iterator[str]:
+def _notes_on_the_end(message: dict[str, Any]) -> Iterator[str]:
     steps = message["fields"]["settings"]["steps"]
-    if steps == 0 and was_stopped:
-        passes = message["backward_passes"]
-        yield f"The script made no optimizer, and was stopped after {passes} backward passes."
-    elif steps == 0:
-        yield "The script made no optimizer, and ran to its end."
+    if steps == 0 and not message["never_stepped"]:
+        yield "The script made no optimizer."
     elif steps == 1:
         yield (
             "The script ended after one step. A second would take more, since the optimizer's "
             "state then exists during the forward pass."
-        )
-    if was_stopped:
-        yield (
-            "Later batches, evaluation, saving and any later commands of a shell line were not "
-            "seen. If they are larger, raise --steps, or estimate each command."
         )
 
 

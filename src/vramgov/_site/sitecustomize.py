@@ -52,6 +52,17 @@ def _attach() -> None:
             os._exit(2)
 
 
+def _start() -> None:
+    """A Python that cannot load vramgov is told so if it imports torch."""
+    module, _, name = os.environ.get("VRAMGOV_START", "").partition(":")
+    if module:
+        try:
+            _load_package()
+        except ImportError:
+            return
+        getattr(importlib.import_module(module), name)()
+
+
 def _say(message: str) -> None:
     print(f"vramgov: {message}", file=sys.stderr, flush=True)
 
@@ -101,6 +112,7 @@ def _show_the_witness() -> object:
 
 # Kept where it outlives this module, which the program's own may replace.
 vars(sys)["_vramgov_witness"] = _show_the_witness()
+_start()
 if "torch" in sys.modules:  # a .pth file has imported it
     _attach()
 else:

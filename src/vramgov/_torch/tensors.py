@@ -94,6 +94,16 @@ def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or vars(module).get("_compiled_call_impl") is not None
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile` has wrapped, or the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def uses_batch_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
+
+
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
     with unobserved():
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

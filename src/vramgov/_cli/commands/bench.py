@@ -8,6 +8,7 @@ from ..._core import format_size
 from ..._estimate import standard
 from ..._estimate.api import bench
 from ..._text import table
+from .job_options import add_job_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,14 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compact", action="store_true", help="with bf16 weights and 8-bit state")
     add("-g", "--gpu", help="use a dry-run GPU like this card, even if there is a real one")
     add("--link", metavar="RATE", help="of the simulated bus, such as 12GB/s (default: the card's)")
-    add("-b", "--batch-size", metavar="N", help="default: 1")
-    add("--seq-len", metavar="N")
-    add("--input-shape", metavar="SHAPE", help="of one sample, such as 3,224,224")
-    add("-d", "--dtype")
-    add("--autocast", metavar="DTYPE")
-    add("-o", "--optimizer")
     add("--timeout", metavar="TIME", help="for each model (default: 10min)")
     add("--json", action="store_true", default=False, help="print JSON and nothing else")
+    add_job_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -59,9 +55,6 @@ def _render(results: list[dict[str, Any]]) -> str:
     lines = [f"Measured on: {results[0]['measured_on']}", *table(rows, "<>>>>>")]
     for result in results:
         wrapped = result["wrapped"]
-        lines += [
-            "",
-            f"{result['name']}:",
-            wrapped["plan"]["table"] if wrapped["fits"] else wrapped["cause"],
-        ]
+        plan = wrapped.get("plan") or {"table": "No savings."}
+        lines += ["", f"{result['name']}:", plan["table"] if wrapped["fits"] else wrapped["cause"]]
     return "\n".join(lines)

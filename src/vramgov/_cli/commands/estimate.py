@@ -7,6 +7,7 @@ import re
 
 from ..._core import InvalidInput
 from ..._estimate.api import estimate
+from .job_options import add_job_options
 
 _UNKNOWN = 3
 _LAUNCHER = re.compile(r"(.*/bin/)?(python[\d.]*|torchrun|accelerate|deepspeed|bash|sh|uv)")
@@ -28,27 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-g", "--gpu", help="a card (see `vramgov gpus`) or a size, such as rtx3090 or 16GiB")
     add("--link", metavar="RATE", help="of the simulated bus, such as 12GB/s (default: the card's)")
     add("--json", action="store_true", default=False, help="print JSON and nothing else")
-    add("--no-search", dest="search", action="store_false", help="skip largest batch and remedies")
+    add("--no-search", dest="search", action="store_false", help="skip what fits, and remedies")
     add("--timeout", metavar="TIME", help="for the whole estimate (default: 120s)")
 
-    add = parser.add_argument_group("a model's job").add_argument
-    add("-b", "--batch-size", metavar="N", help="default: 1")
-    add("--seq-len", metavar="N", help="like 2048 or 32k; default: 512, or the model's limit")
-    add("--input-shape", metavar="SHAPE", help="of one sample, such as 3,224,224")
-    add("--padded", action="store_true", help="pass an attention mask with padding")
-    add("-d", "--dtype", help="of the weights: fp32 (default), fp16, bf16 or int8")
-    add("--autocast", nargs="?", const="bf16", metavar="DTYPE", help="bf16 (default) or fp16")
-    add(
-        "-o",
-        "--optimizer",
-        help="adamw (default), adam, adam[w]-fused, 8-bit, sgd, sgd-plain, adafactor or none",
-    )
-    add("--inference", action="store_true", help="a forward pass, with its key-value cache")
-    add("--new-tokens", metavar="N", help="generate N tokens after the prompt")
-    add("--lora", nargs="?", type=int, const=True, metavar="RANK", help="with peft (default: 8)")
-    add("--lora-targets", metavar="NAMES", help="such as q_proj,v_proj or all-linear")
-    add("--checkpointing", action="store_true", help="recompute each block in the backward pass")
-    add("--accumulation", type=int, metavar="N", help="batches for each optimizer step")
+    add_job_options(parser)
+    add = parser.add_argument_group("a model under vramgov.wrap").add_argument
     add("--budget", help='also show the plan of vramgov.wrap for this size, "min" or "auto"')
     add("--host-budget", metavar="SIZE", help="the most host memory that this plan may take")
     add("--compact", action="store_true", help="that plan with bf16 weights and 8-bit state")
@@ -58,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--parallel", metavar="KIND", help="ddp (default) or fsdp2")
 
     add = parser.add_argument_group("a script").add_argument
-    add("--steps", type=int, metavar="N", help="optimizer steps before it is stopped (default: 3)")
+    add("--steps", type=int, metavar="N", help="the least before a loop is shortened (default: 3)")
     add("--allow-network", action="store_true", help="it may download, and so could also upload")
 
 

@@ -4,6 +4,7 @@ A mask that came back from the host without them would size its gradient differe
 passed on as they are, so nothing is worked out and no host memory is touched.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..._torch.patches import Patch
 from .contents import contents_of, forget, is_on_device, set_contents, set_storage_contents
 
 
+@cache
 def follow_offloading() -> None:
     modes.never_compile(_OwnCopies.__torch_function__)
     modes.enter_when_unobserved(_OwnCopies())

@@ -9,12 +9,11 @@ import sys
 import threading
 import time
 import warnings
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
-from ... import dryrun
-from ..._core import Error
 from ..request import EstimateRequest
+from ..result import with_our_remedy
 from .config import read_config
 from .failures import message_for, send
 
@@ -30,20 +29,16 @@ def main(folder: Path) -> None:
     from .recorder import AllocationRecorder
     from .step_benchmark import StepBenchmark
 
-    def refuse(cause: str) -> NoReturn:
-        raise Error(cause)
-
     answers.require_cuda_build()
     if request.on_real_gpu:
         gc.enable()
         send(folder, {"fields": next(StepBenchmark(request, config).answers())})
         return
-    kernels.prepare(refuse)
+    kernels.prepare()
     recorder = AllocationRecorder()
-    benchmark = StepBenchmark(request, config, recorder.values) if request.budget else None
-    estimator = (
-        benchmark if benchmark and request.is_bench else ModelEstimator(recorder, request, config)
-    )
+    benchmark = partial(StepBenchmark, request, config, recorder.values)
+    trial = benchmark() if request.budget else None
+    estimator = trial if trial and request.is_bench else ModelEstimator(recorder, request, config)
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of torch
     if request.job().lora_rank:
         setup.import_lora()
@@ -55,12 +50,21 @@ def main(folder: Path) -> None:
         seconds.append(time.perf_counter() - began)
         timings = {"run": seconds[0], "searches": seconds[-1] - seconds[0]}
         send(folder, {"fields": fields | {"seconds": timings}})
-    if benchmark and not request.is_bench:
-        dryrun.leave_room(answers.PLENTY_BYTES)
-        send(
-            folder,
-            {"fields": fields | {"seconds": timings, "wrapped": benchmark.run(is_wrapped=True)}},
-        )
+    if not isinstance(estimator, ModelEstimator):
+        return
+    estimator.release()
+    job, gpu = request.job(), request.card()
+    if trial:
+        wrapped = trial.run("wrap", request.budget)
+    elif gpu and fields.get("remedies") is not None and not job.parallel:
+        try:
+            wrapped = benchmark().within(gpu.usable_bytes)
+        except Exception as error:  # which must not cost the answer
+            wrapped = {"fits": None, "way": "wrap", "cause": message_for(error)["error"]}
+    else:
+        return
+    timings["governed"] = time.perf_counter() - began - seconds[-1]
+    send(folder, {"fields": with_our_remedy(fields, wrapped, request) | {"seconds": timings}})
 
 
 def _end_with_parent(folder: Path) -> None:

@@ -9,7 +9,7 @@ import torch
 from ... import _core
 from ..._core import Kind, Phase
 from ..result import allowance_fields
-from . import doubts
+from . import doubts, kernels
 from .allocator import TorchAllocator
 from .recorder import AllocationRecorder
 
@@ -17,7 +17,7 @@ PLENTY_BYTES = 64 << 40
 
 
 def assess(
-    recorder: AllocationRecorder, gpu: _core.Gpu | None, gaps: Sequence[str] = (), **options: int
+    recorder: AllocationRecorder, gpu: _core.Gpu | None, gaps: Sequence[str] = (), **options: Any
 ) -> _core.Answer | None:
     recording = recorder.finish()
     inquiry = _core.Inquiry()
@@ -28,39 +28,38 @@ def assess(
     return _core.assess(recording, inquiry, TorchAllocator())
 
 
-def count_parameters(recorder: AllocationRecorder) -> tuple[int, int]:
-    """All of them, and the trainable ones."""
-    every = {parameter for root in recorder.roots for parameter in root.parameters()}
-    sizes = [
-        (parameter.numel(), parameter.requires_grad) for parameter in every if parameter.is_cuda
-    ]
-    return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
-
-
 def fields(answer: _core.Answer, recorder: AllocationRecorder) -> dict[str, Any]:
     breakdown = answer.breakdown
     at_peak = _by_kind(breakdown.at_peak)
     at_peak["workspaces_bytes"] += answer.cudnn_bytes
-    described = recorder.describe([weight.layer for weight in breakdown.heaviest_layers])
     layers = [
         {
-            **dict(zip(("name", "type", "parameters"), described[weight.layer], strict=True)),
+            **dict(
+                zip(("name", "type", "parameters"), recorder.describe(weight.layer), strict=True)
+            ),
             "total_bytes": weight.total_bytes,
             **_by_kind(weight.bytes[: Kind.temporaries.value]),
         }
         for weight in breakdown.heaviest_layers
     ]
     reads = recorder.values.reads
-    notes = doubts.notes_on(reads)
+    notes = [*doubts.notes_on(reads), *kernels.notes]
     if answer.growth_bytes:
         notes.append(
             f"The last step left {_core.format_size(answer.growth_bytes)} more in use than the one "
             "before. If each step does, the job runs out of memory on any card."
         )
-    parameters, trainable = count_parameters(recorder)
     phase = Phase.forward if breakdown.peak_phase is Phase.let_go else breakdown.peak_phase
     allowances = allowance_fields(answer.context_bytes, answer.nccl_bytes)
-    libraries = ("torch", "transformers", "torchvision", "timm", "peft")
+    libraries = (
+        "torch",
+        "transformers",
+        "torchvision",
+        "timm",
+        "peft",
+        "diffusers",
+        "bitsandbytes",
+    )
     return {
         **_need(answer.as_run),
         "fits": answer.fits,
@@ -74,8 +73,8 @@ def fields(answer: _core.Answer, recorder: AllocationRecorder) -> dict[str, Any]
         },
         "at_most": _by_kind(breakdown.most),
         "allowances": {**allowances, "cudnn_bytes": answer.cudnn_bytes},
-        "parameters": parameters,
-        "trainable_parameters": trainable,
+        "parameters": recorder.parameters,
+        "trainable_parameters": recorder.trainable_parameters,
         "heaviest_layers": layers,
         "depends_on_values": bool(reads.doubts or reads.branches),
         "gaps": answer.gaps,

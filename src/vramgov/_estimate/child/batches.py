@@ -13,7 +13,8 @@ from ..request import EstimateRequest
 from .sizing import LENGTH, ShapeOptions
 
 _CLIP = (16, 112, 112)
-_TAKES_INPUT = nn.Embedding | nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.MultiheadAttention
+_TAKES_SEQUENCES = nn.MultiheadAttention | nn.RNNBase
+_TAKES_INPUT = nn.Embedding | nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | _TAKES_SEQUENCES
 _TAKES_TWO = nn.Transformer | nn.TransformerDecoder | nn.TransformerDecoderLayer
 _MADE_UP_LOSS = "The loss is a stand-in: cross-entropy on the first output. Yours may take more."
 
@@ -23,6 +24,8 @@ class ModelInputs:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     notes: list[str] = field(default_factory=list)
+    loss: Callable[[Any], Tensor] | None = None
+    length: int = 0  # of its sequences, if `seq_len` sets it
 
     def describe(self) -> str:
         first = Tree(self.args[:1], "inputs").leaves
@@ -47,7 +50,7 @@ def guess(model: Any, request: EstimateRequest, size: int, trains: bool) -> Mode
     sizing = ShapeOptions(request)
     args = _arguments(model, sizing, size, trains)
     sizing.refuse_unused(model)
-    return ModelInputs(args, {}, sizing.notes)
+    return ModelInputs(args, {}, sizing.notes, length=sizing.used_length)
 
 
 def _arguments(model: Any, sizing: ShapeOptions, size: int, trains: bool) -> tuple[Any, ...]:
@@ -56,14 +59,14 @@ def _arguments(model: Any, sizing: ShapeOptions, size: int, trains: bool) -> tup
     shape = sizing.shape
     if isinstance(first, nn.Embedding) and len(shape or ()) < 3:  # else it holds an image's places
         usual = getattr(getattr(model, "config", None), "block_size", LENGTH)
-        return (integers(0, size, *(shape or [sizing.length() or usual])),)
+        return (integers(0, size, *(shape or [sizing.length(usual)])),)
     shape = shape or _shape_for(model, first, sizing)
     if type(model).__module__.startswith("torchvision.models.detection"):
         return _detection(model, size, shape, trains)
-    if not isinstance(first, nn.MultiheadAttention):
+    if not isinstance(first, _TAKES_SEQUENCES):
         return (reals(model, size, *shape),)
     sizes = (size, *shape) if first.batch_first else (shape[0], size, *shape[1:])
-    if model is first:
+    if model is first and isinstance(first, nn.MultiheadAttention):
         return (reals(model, *sizes),) * 3
     return tuple(reals(model, *sizes) for _ in range(1 + isinstance(model, _TAKES_TWO)))
 
@@ -80,9 +83,11 @@ def _shape_for(model: Any, first: nn.Module | None, sizing: ShapeOptions) -> tup
             "The clip's size is a guess. Larger ones take more: give --input-shape."
         )
         return (first.in_channels, *_CLIP)
-    length = sizing.length()
     if isinstance(first, nn.MultiheadAttention):
-        return (length or LENGTH, first.embed_dim)
+        return (sizing.length(LENGTH), first.embed_dim)
+    length = sizing.length()
+    if isinstance(first, nn.RNNBase):
+        return (sizing.length(LENGTH), first.input_size)
     if isinstance(first, nn.Conv1d) and length:
         return (first.in_channels, length)
     if isinstance(first, nn.Linear) and first.in_features:
@@ -107,6 +112,8 @@ def _detection(
 
 def loss_for(batch: ModelInputs) -> Callable[[Any], Tensor]:
     """The model's own loss; else cross-entropy on its first output, plus the mean of the others."""
+    if batch.loss:
+        return batch.loss
     first = batch.args[0] if batch.args else None
     takes_images = torch.is_tensor(first) and first.dim() >= 4
 

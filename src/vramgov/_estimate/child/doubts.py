@@ -19,8 +19,9 @@ _BRANCHES = {
     "and the real job may take more.",
 }
 # By their bits in vramgov_dryrun_guessed_sizes.
-_RNN = 1
 _WORKSPACES = {
+    1: "cuDNN sizes an RNN's memory on a real GPU. The figures count the gates and states that its "
+    "backward pass needs, and one layer's as a workspace. This is reasoned, not measured.",
     2: "cuDNN sizes the workspace of a CTC loss on a real GPU. The figures count the tables that "
     "the loss needs, and cuDNN may take more.",
     4: "cuFFT sizes its work area on a real GPU. The figures count one complex copy of a "
@@ -44,8 +45,6 @@ def gaps_in(reads: EstimatedReads) -> list[str]:
     gaps = []
     if refusal := take_refusal():
         gaps.append(f"{refusal}, and the job went on without that work.")
-    if _guessed_sizes() & _RNN:
-        gaps.append("The job runs an RNN in cuDNN, which sizes its memory on a real GPU.")
     if line := reads.doubts.get(Doubt.UNKNOWN):
         gaps.append(
             f"{line} reads a number that a dry run cannot know, and may size tensors by it."

@@ -1,70 +1,38 @@
-"""The allocations of bitsandbytes' 8-bit Adam and int8 layers, without their arithmetic.
-
-With these an estimate needs neither that library nor the RAM in which it converts weights.
-"""
+"""The allocations of bitsandbytes' Adams, without their arithmetic and without that library."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..hollow import hollow
-
+PAGED_NOTE = (
+    "A paged optimizer's large state is not counted: it is in managed memory, which the driver "
+    "moves to the host when the card is full. It needs that much RAM, and steps are then slower."
+)
 _LEAST_8_BIT_ELEMENTS = 4096
+_LEAST_PAGED_ELEMENTS = 100_000
 _ELEMENTS_PER_SCALE = 256
 
 
 class Adam(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        super().__init__(parameters, {})
+    def __init__(self, parameters: Iterable[Tensor], bits: int = 8, is_paged: bool = False) -> None:
+        super().__init__(parameters, {"bits": bits, "is_paged": is_paged})
 
     def step(self, closure: Any = None) -> Any:
-        for parameter in self.param_groups[0]["params"]:
-            if parameter.grad is None or self.state[parameter]:
-                continue
-            is_large = parameter.numel() >= _LEAST_8_BIT_ELEMENTS
-            for moment in "12":
-                dtype = torch.uint8 if is_large else torch.float32
-                self.state[parameter]["state" + moment] = torch.empty_like(parameter, dtype=dtype)
-            for moment in "12" if is_large else "":
-                scales = -(-parameter.numel() // _ELEMENTS_PER_SCALE)
-                self.state[parameter]["absmax" + moment] = parameter.new_empty(
-                    scales, dtype=torch.float32
-                )
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and not self.state[parameter]:
+                    self.state[parameter] = _state_for(parameter, group["bits"], group["is_paged"])
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        context.weight = weight
-        halves = inputs.to(torch.half)
-        quantized = torch.empty_like(halves, dtype=torch.int8)
-        sums = quantized.new_empty(*inputs.shape[:-1], len(weight), dtype=torch.int32)
-        return torch.empty_like(sums, dtype=torch.half).to(inputs.dtype)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.weight.to(gradient.dtype), None
-
-
-class Int8Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int, bias: nn.Parameter | None) -> None:
-        super().__init__(inputs, outputs, device="meta")
-        self.weight = nn.Parameter(hollow((outputs, inputs), torch.int8), requires_grad=False)
-        self.register_parameter("bias", bias)
-        self.register_buffer("scales", torch.empty(outputs, dtype=torch.float32))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = _Product.apply(inputs, self.weight)
-        return outputs
-
-
-def quantize(model: Any, head: nn.Module | None) -> None:
-    """Every linear layer but the output layer, as transformers does."""
-    for parent in list(model.modules()):
-        for name, layer in parent.named_children():
-            if type(layer) is nn.Linear and layer is not head:
-                setattr(parent, name, Int8Linear(layer.in_features, layer.out_features, layer.bias))
-            elif type(layer).__name__ == "Conv1D":  # GPT-2's transposed linear layer
-                setattr(parent, name, Int8Linear(layer.nx, layer.nf, layer.bias))
+def _state_for(parameter: Tensor, bits: int, is_paged: bool) -> dict[str, Any]:
+    state: dict[str, Any] = {"step": 0}
+    is_narrow = bits == 8 and parameter.numel() >= _LEAST_8_BIT_ELEMENTS
+    if not is_paged or parameter.numel() < _LEAST_PAGED_ELEMENTS:
+        dtype = torch.uint8 if is_narrow else torch.float32
+        state |= {f"state{moment}": torch.empty_like(parameter, dtype=dtype) for moment in "12"}
+    for moment in "12" if is_narrow else "":
+        scales = -(-parameter.numel() // _ELEMENTS_PER_SCALE)
+        state[f"absmax{moment}"] = parameter.new_empty(scales, dtype=torch.float32)
+    return state

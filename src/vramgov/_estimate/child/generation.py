@@ -13,6 +13,7 @@ NOTE = (
     "Reserved and total memory are not predicted for generation: growing token by token, it fills "
     "torch's cache with blocks that it has outgrown. The smallest memory is what counts."
 )
+CACHES = ("cache", "past_key_values")  # its names among a model's inputs and outputs
 _SINGLE_TOKENS = 2
 _PARTS = 2
 _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
@@ -33,13 +34,13 @@ def generate(model: Any, batch: ModelInputs, new_tokens: int) -> Any:
         inputs = {key: integers(0, size, 1)}
     outputs = model(**inputs, **fixed)
     scores = [_scores(outputs)]
-    cache = next((name for name in ("cache", "past_key_values") if name in outputs), None)
+    cache = next((name for name in CACHES if name in outputs), None)
     if cache is None:  # a recurrent state, which does not grow
         return outputs
-    for tokens in _stretches(outputs[cache], new_tokens - 1):
+    for tokens in stretches(outputs[cache], new_tokens - 1):
         singly = min(tokens, _SINGLE_TOKENS)
         parts = []
-        if not _extend(outputs[cache], tokens - singly):
+        if not extend_cache(outputs[cache], tokens - singly):
             parts = [(tokens - singly + at) // _PARTS for at in range(_PARTS)]
         for length in filter(None, [*parts, *[1] * singly]):
             inputs = {key: integers(0, size, length), cache: outputs[cache]}
@@ -58,7 +59,7 @@ def _layers(cache: Any) -> list[Any]:
     return getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
 
 
-def _stretches(cache: Any, tokens: int) -> list[int]:
+def stretches(cache: Any, tokens: int) -> list[int]:
     """The lengths to measure. The token that fills a sliding window can be the peak."""
     for layer in _layers(cache):
         if type(layer).__name__ == "DynamicSlidingWindowLayer":
@@ -68,7 +69,7 @@ def _stretches(cache: Any, tokens: int) -> list[int]:
     return [tokens]
 
 
-def _extend(cache: Any, tokens: int) -> bool:
+def extend_cache(cache: Any, tokens: int) -> bool:
     """False for a cache with more than keys and values, which only the model can fill."""
     layers = _layers(cache)
     if not layers or not {type(layer).__name__ for layer in layers} <= _PLAIN_LAYERS:

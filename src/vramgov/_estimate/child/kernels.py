@@ -1,21 +1,25 @@
-"""Handles kernels that the dry-run GPU does not know: Triton's, compiled ones and RNNs."""
+"""Handles code that cannot run as it is on the dry-run GPU."""
 
+import functools
 import importlib.util
-import os
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from ... import _torch
 from ..._torch import Patch
+from ..pickling import UNCOMPILED_NOTE
+
+notes: dict[str, None] = {}  # on what has been met
 
 
-def prepare(refuse: Callable[[str], NoReturn]) -> None:
-    _refuse_rnns(refuse)
+def prepare() -> None:
     if importlib.util.find_spec("triton"):
         _skip_triton_kernels(importlib.import_module("triton"))
-    if "1" not in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE")):
-        _refuse_compiled_code(refuse)
+    Patch(torch, "compile", _uncompiled).install()
+    Patch(nn.init, _torch.TRUNCATED_NORMAL, _drawn_once).install()
 
 
 def _skip_triton_kernels(triton: Any) -> None:
@@ -24,34 +28,37 @@ def _skip_triton_kernels(triton: Any) -> None:
         launcher.run = lambda *args, **kwargs: None
 
 
-def _refuse_rnns(refuse: Callable[[str], NoReturn]) -> None:
-    def check(rnn: torch.nn.RNNBase) -> None:
-        """In place of the first call to cuDNN, which an RNN makes when it reaches the device."""
-        if torch.backends.cudnn.enabled and any(
-            parameter.is_cuda for parameter in rnn.parameters()
-        ):
-            refuse(
-                f"RNNs such as this {type(rnn).__name__} cannot be estimated: cuDNN sizes their "
-                "memory on a real GPU. With torch.backends.cudnn.enabled = False they can."
-            )
+def _uncompiled(compile_: Callable[..., Any]) -> Callable[..., Any]:
+    """Libraries compile some functions in advance, so the note waits for a call."""
 
-    Patch(torch.nn.RNNBase, "flatten_parameters", lambda _: check).install()
-
-
-def _refuse_compiled_code(refuse: Callable[[str], NoReturn]) -> None:
-    """Refuses a compiled function only when it is called: libraries compile some in advance."""
-
-    def stop(*args: Any, **kwargs: Any) -> NoReturn:
-        refuse(
-            "torch.compile cannot be estimated: what it allocates depends on kernels that need a "
-            "real GPU. Set TORCHDYNAMO_DISABLE=1 to estimate the job uncompiled."
-        )
-
-    def compile_later(model: Any = None, *, disable: bool = False, **options: Any) -> Any:
+    def leave(model: Any = None, *, disable: bool = False, **options: Any) -> Any:
         if model is None:
-            return lambda later: compile_later(later, disable=disable)
-        if isinstance(model, torch.nn.Module) and not disable:
-            stop()
-        return model if disable else lambda *args, **kwargs: stop()
+            return functools.partial(leave, disable=disable)
+        if disable:
+            return model
+        if isinstance(model, nn.Module):  # its wrapper has attributes that scripts rely on
+            notes[UNCOMPILED_NOTE] = None
+            torch.compiler.set_stance("force_eager")
+            return compile_(model, backend="eager")
 
-    Patch(torch, "compile", lambda _: compile_later).install()
+        @functools.wraps(model)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            notes[UNCOMPILED_NOTE] = None
+            return model(*args, **kwargs)
+
+        return call
+
+    return leave
+
+
+def _drawn_once(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch draws again until no element is out of range, which a dry run never sees."""
+
+    def fill_once(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not tensor.is_cuda:
+            return fill(tensor, *args, **kwargs)
+        with torch.no_grad():
+            rejected = tensor.normal_() > 0
+            return tensor.copy_(torch.where(rejected, torch.empty_like(tensor), tensor))
+
+    return fill_once

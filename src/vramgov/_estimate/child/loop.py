@@ -53,6 +53,11 @@ class TrainingLoop:
             self._recorder.after_update(optimizer)
         self._model.zero_grad()
 
+    def loss_on(self, loss_of: Callable[[Any], Tensor], inputs: tuple[Any, Any]) -> Tensor:
+        """For a governor, which may pass a part of the batch."""
+        with self._autocast():
+            return loss_of(self._model(*inputs[0], **inputs[1]))
+
     @property
     def left_out_seconds(self) -> float:
         """The simulated time of the accumulated batches that `train` does not run."""

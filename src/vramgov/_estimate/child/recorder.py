@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from ... import _core, _torch
 from ..._batch.tree import Tree
 from ..._core import Kind, Phase
 from ..values import EstimatedValues
+from .quantized_layers import full_size, tensor_tables
 
 # torch's history takes a kilobyte an entry once it is read, so a long one is read in parts.
 _MARKS_PER_READING = 20_000
@@ -27,6 +28,8 @@ class AllocationRecorder:
         self.values = EstimatedValues()
         self.is_recording = False
         self.after_backward: Callable[[], None] = lambda: None
+        self.on_outermost_call: Callable[[nn.Module], None] = lambda module: None
+        self.is_paused = False  # the modules that run now are not the job's
         self._reset()
         self._hooks: list[RemovableHandle] = []
         _torch.around_backward(self._backward).install()
@@ -34,14 +37,15 @@ class AllocationRecorder:
 
     def _leave_to_parent(self) -> None:
         """A loader's worker runs modules too, such as transforms, but may not touch CUDA."""
-        self.is_recording = False
+        self.is_recording, self.is_paused = False, True
         self.abandon()
 
     def _reset(self) -> None:
         self.recording = _core.Recording()
-        self.steps = 0
+        self.steps = self.passes = 0
         self.roots: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
-        self.idle: list[nn.Module] = []
+        self.parameters = self.trainable_parameters = 0
+        self._described: dict[int, tuple[str, str, int]] = {}
         self._layers: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._types: list[str] = []
         self._owner_layers: dict[int, int] = {}  # by the id of a weight
@@ -69,12 +73,20 @@ class AllocationRecorder:
 
     def enter(self, phase: Phase) -> None:
         self._in_forward = False
+        self.values.fills_downloads = phase is not Phase.saving
         self._set(self.recording.enter(phase))
+
+    def mark(self) -> int:
+        if self.is_recording:
+            self._set(self.recording.mark())
+        return self._mark
 
     def begin_pass(self) -> None:
         if self._mark - self._read_at_mark > _MARKS_PER_READING:
             self._read_history()
-        self._in_forward = True
+        self._in_forward = self.values.fills_downloads = True
+        self.passes += 1
+        self.values.reads.waiting.reset()
         self._first_of_pass = None
         self._set(self.recording.begin_pass())
 
@@ -117,13 +129,13 @@ class AllocationRecorder:
 
     def end_step(self) -> None:
         self.steps += 1
+        self.values.reads.waiting.reset()
         self.values.reads.lopsided = self.steps % 2 == 1
         self._set(self.recording.end_step())
 
     def finish(self) -> _core.Recording:
         self._set(self.recording.end())
-        with _torch.without_function_modes():
-            self._label(Kind.parameters, self._weights())
+        self.take_stock()
         _torch.free_cublas_workspaces()
         self._read_history()
         self.recording.finish()
@@ -137,23 +149,34 @@ class AllocationRecorder:
             _torch.stop_allocator_history()
         self.is_recording = False
 
-    def describe(self, layers: list[int]) -> dict[int, tuple[str, str, int]]:
-        """Each layer's name, type and own parameters. One that is gone has no name."""
-        named = {layer: ("", self._types[layer], 0) for layer in layers}
-        inner = {child for module in self.idle for child in module.children()}
-        roots = [*self.roots, *(module for module in self.idle if module not in inner)]
-        for modules in sorted((list(root.named_modules()) for root in roots), key=len):
-            for name, module in modules:  # the outermost root names it last
-                if (layer := self._layers.get(module)) in named:
-                    parameters = sum(
-                        parameter.numel() for parameter in module.parameters(recurse=False)
-                    )
-                    named[layer] = (name, self._types[layer], parameters)
-        return named
+    def take_stock(self, idle: Sequence[nn.Module] = ()) -> None:
+        """Names and counts the weights, which a script may free before it ends.
+
+        `idle` are modules that may never run, such as an average of the weights.
+        """
+        self.mark()
+        with _torch.without_function_modes():
+            self._label(Kind.parameters, self._weights(idle))
+            inner = {child for module in idle for child in module.children()}
+            roots = [*self.roots, *(module for module in idle if module not in inner)]
+            for modules in sorted((list(root.named_modules()) for root in roots), key=len):
+                for name, module in modules:  # the outermost root names it last
+                    if (layer := self._layers.get(module)) is not None:
+                        count = sum(map(full_size, _on_device(module.parameters(recurse=False))))
+                        if count or layer not in self._described:
+                            self._described[layer] = name, self._types[layer], count
+            used = {*_on_device(weight for root in self.roots for weight in root.parameters())}
+            trained = (weight for weight in used if weight.requires_grad)
+            self.parameters = max(self.parameters, sum(map(full_size, used)))
+            self.trainable_parameters = max(self.trainable_parameters, sum(map(full_size, trained)))
+
+    def describe(self, layer: int) -> tuple[str, str, int]:
+        """Its name, type and own parameters. One that was soon gone has no name."""
+        return self._described.get(layer, ("", self._types[layer], 0))
 
     @property
-    def has_run_a_module(self) -> bool:
-        return self._first_of_pass is not None
+    def is_within_a_pass(self) -> bool:
+        return bool(self._entered) or _torch.in_backward()
 
     def _set(self, mark: int) -> None:
         self._mark = mark
@@ -171,10 +194,10 @@ class AllocationRecorder:
             self._types.append(type(module).__name__)
         return layer
 
-    def _weights(self) -> Iterator[tuple[Tensor | None, int]]:
+    def _weights(self, idle: Sequence[nn.Module] = ()) -> Iterator[tuple[Tensor | None, int]]:
         used = (module for root in self.roots for module in root.modules())
-        for module in dict.fromkeys([*used, *self.idle]):
-            for table in _torch.tensor_tables(module):
+        for module in dict.fromkeys([*used, *idle]):
+            for table in tensor_tables(module):
                 if table:
                     layer = self._layer(module)
                     yield from ((tensor, layer) for _, tensor in table.items())
@@ -192,7 +215,7 @@ class AllocationRecorder:
         self.recording.label(list(found), layers, kind)
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
-        if _torch.in_backward():
+        if self.is_paused or _torch.in_backward():
             return
         layer = self._layer(module)
         if not self._entered:
@@ -201,11 +224,12 @@ class AllocationRecorder:
                 self.begin_pass()
             if self._first_of_pass is None:
                 self._first_of_pass = layer
+            self.on_outermost_call(module)
         self._entered.append(layer)
         self._set(self.recording.enter_layer(layer))
 
     def _leave_module(self, module: nn.Module, args: Any, result: Any) -> None:
-        if self._entered and not _torch.in_backward():
+        if self._entered and not self.is_paused and not _torch.in_backward():
             self._entered.pop()
             outer = self._entered[-1] if self._entered else _core.NO_LAYER
             self._set(self.recording.enter_layer(outer))
@@ -223,6 +247,10 @@ class AllocationRecorder:
             yield
         if is_outermost:
             self.after_backward()
+
+
+def _on_device(weights: Iterable[Tensor]) -> Iterator[Tensor]:
+    return (weight for weight in weights if weight.is_cuda and not nn.parameter.is_lazy(weight))
 
 
 def _has_memory(value: Any) -> bool:

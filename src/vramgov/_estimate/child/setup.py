@@ -8,21 +8,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
-from ... import _torch
 from ..._core import InvalidInput, JobOptions
 from ..._savings.blocks import repeated_blocks
 from ..hollow import building
-from . import eight_bit
+from . import eight_bit, quantization, quantized_layers
+from .diffusion import is_diffusers
 from .sources import Builder, BuiltModel
 
-# Beside int8 weights, the rest of a model is in fp16.
-DTYPES = {"fp32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16, "int8": torch.half}
+DTYPES = {"fp32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16}
+_LINEAR_LAYERS = ("Linear", "Int8Linear", "PackedLinear", "Linear4bit", "Conv1D")
+_ATTENTION_OF_DIFFUSERS = ["to_q", "to_k", "to_v", "to_out.0"]
 _OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.Adam,
     "adamw-fused": partial(torch.optim.AdamW, fused=True),
     "adam-fused": partial(torch.optim.Adam, fused=True),
     "8-bit": eight_bit.Adam,
+    "paged-adamw": partial(eight_bit.Adam, bits=32, is_paged=True),
+    "paged-8-bit": partial(eight_bit.Adam, is_paged=True),
     "sgd": partial(torch.optim.SGD, momentum=0.9),
     "sgd-plain": torch.optim.SGD,
     "adafactor": torch.optim.Adafactor,
@@ -42,10 +45,15 @@ class HostModelCache:
         key = (job.dtype, job.checkpointing, job.lora_rank)
         built = self._built.pop(key, None) or on_host(self._build, job, self._lora_targets)
         tables = (
-            table for module in built.model.modules() for table in _torch.tensor_tables(module)
+            table
+            for module in built.model.modules()
+            for table in quantized_layers.tensor_tables(module)
         )
         slots = [
-            (table, *item) for table in tables for item in table.items() if item[1] is not None
+            (table, *item)
+            for table in tables
+            for item in table.items()
+            if isinstance(item[1], Tensor)
         ]
         self._built, self._tensors = {}, []
         is_plain = not any(nn.parameter.is_lazy(tensor) or tensor.is_cuda for _, _, tensor in slots)
@@ -64,21 +72,54 @@ class HostModelCache:
 
 
 def on_host(build: Builder, job: JobOptions, lora_targets: tuple[str, ...]) -> BuiltModel:
-    dtype = DTYPES.get(job.dtype)
+    dtype = dtype_of_floats(job)
+    is_frozen = job.inference or job.lora_rank
+    if job.dtype in quantization.BY_DTYPE and not is_frozen:
+        raise InvalidInput(f"{job.dtype} weights cannot be trained. Add --inference or --lora.")
     with building():
         built = build(dtype)
         model = built.model
         if dtype and next(model.parameters(), torch.empty(0)).dtype != dtype:
             model.to(dtype)
-        if job.dtype == "int8":
-            if not job.inference and not job.lora_rank:
-                raise InvalidInput("int8 weights cannot be trained. Add --inference or --lora.")
-            eight_bit.quantize(model, output_layer(model))
+        if built.quantized and (not is_frozen or job.parallel == "fsdp2"):
+            cause = "FSDP2 does not shard" if is_frozen else "Without --lora, training cannot take"
+            built.notes.append(f"{cause} the config's quantised weights, so they count in full.")
+            built.quantized = None
+        built.quantized = quantization.BY_DTYPE.get(job.dtype, built.quantized)
+        if how := built.quantized:
+            rest = next(model.parameters(), torch.empty(0)).dtype
+            quantized_layers.quantize(model, output_layer(model), how, rest)
+            built.notes += [quantized_layers.PACKED_NOTE.format(how.name)] * (how.layer == "packed")
         if job.checkpointing:
             _checkpoint(model)
         if job.lora_rank:
             _add_lora(model, job.lora_rank, lora_targets)
+    built.notes += [eight_bit.PAGED_NOTE] * job.optimizer.startswith("paged")
     return built
+
+
+def dtype_of_floats(job: JobOptions) -> torch.dtype | None:
+    """Beside quantised weights, the rest of a model is in 16 bits."""
+    if job.dtype not in quantization.BY_DTYPE:
+        return DTYPES.get(job.dtype)
+    has_bf16 = job.dtype != "int8" and torch.cuda.get_device_capability() >= (8, 0)
+    return DTYPES[job.autocast or ("bf16" if has_bf16 else "fp16")]
+
+
+def is_imitated(built: BuiltModel, job: JobOptions) -> bool:
+    """Whether a part of the job only makes its allocations, so that it has no time."""
+    has_stand_ins = built.quantized is not None and built.quantized.layer != "4-bit"
+    return has_stand_ins or job.optimizer in ("8-bit", "paged-adamw", "paged-8-bit")
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """All but the output layer."""
+    head = output_layer(model)
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module is not head and type(module).__name__ in _LINEAR_LAYERS
+    }
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -95,6 +136,8 @@ def optimizer_for(model: nn.Module, job: JobOptions) -> Optimizer | None:
 def _checkpoint(model: Any) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    elif is_diffusers(model) and hasattr(model, "enable_gradient_checkpointing"):
+        model.enable_gradient_checkpointing()
     elif blocks := repeated_blocks(model):
         for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -112,13 +155,10 @@ def _add_lora(model: Any, rank: int, targets: tuple[str, ...]) -> None:
 
     kind = getattr(getattr(model, "config", None), "model_type", "")
     names = [*targets] or peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind)
+    if not names and is_diffusers(model):
+        names = _ATTENTION_OF_DIFFUSERS
     if not names or names == ["all-linear"]:
-        head = output_layer(model)
-        names = [
-            name
-            for name, module in model.named_modules()
-            if module is not head and type(module).__name__ in ("Linear", "Int8Linear", "Conv1D")
-        ]
+        names = [*linear_layers(model)]
     peft.inject_adapter_in_model(
         peft.LoraConfig(r=rank, target_modules=[*names], init_lora_weights=False), model
     )

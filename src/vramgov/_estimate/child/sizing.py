@@ -12,11 +12,13 @@ class ShapeOptions:
         self._request = request
         self._unused = {name for name in ("seq_len", "padded") if getattr(request, name)}
         self.shape = request.input_shape
+        self.used_length = 0  # of the batch's sequences, if it has any
         self.notes: list[str] = []
 
-    def length(self) -> int | None:
+    def length(self, usual: int = 0) -> int:
         self._unused.discard("seq_len")
-        return self._request.seq_len
+        self.used_length = self._request.seq_len or usual
+        return self.used_length
 
     def is_padded(self) -> bool:
         self._unused.discard("padded")

@@ -19,6 +19,7 @@ from ... import _torch
 from ..._core import InvalidInput
 from ..pickling import unpack
 from ..request import EstimateRequest
+from . import memory_guard, quantization
 
 
 @dataclass
@@ -28,6 +29,7 @@ class BuiltModel:
     loss: Callable[[Any], torch.Tensor] | None = None
     loose: list[torch.Tensor] = field(default_factory=list)  # for the device, beside the weights
     notes: list[str] = field(default_factory=list)
+    quantized: quantization.Quantization | None = None
 
 
 # It takes the dtype that is asked for, and may ignore it.
@@ -41,11 +43,45 @@ def builder(request: EstimateRequest, config: dict[str, Any]) -> Builder:
         return lambda dtype: BuiltModel(*unpack(request.live))
     if request.source == "factory":
         return _from_factory(request.name)
-    if "model_type" not in config:
+    if "pretrained_cfg" in config and "model_type" not in config:
         timm = importlib.import_module("timm")
         options = {"num_classes": config.get("num_classes"), **config.get("model_args", {})}
         return lambda dtype: BuiltModel(timm.create_model(config["architecture"], **options))
-    return _from_transformers(request.name, config)
+    fields = dict(config)
+    given = fields.pop("quantization_config", None)
+    source = _from_transformers if "model_type" in config else _from_diffusers
+    build = memory_guard.bounded(source(request.name, fields))
+    return _with_quantization(build, given, config) if given else build
+
+
+def _with_quantization(build: Builder, given: Any, config: dict[str, Any]) -> Builder:
+    how = quantization.from_config(given)
+    rest = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), torch.half)
+
+    def build_for_quantizing(dtype: torch.dtype | None) -> BuiltModel:
+        built = build(dtype or rest)
+        built.quantized = how
+        if how is None:
+            built.notes.append(
+                f"The config does not give the sizes of its {given.get('quant_method')} weights, "
+                "so they count in full. Give -d nf4, int8 or fp8 for a nearer figure."
+            )
+        return built
+
+    return build_for_quantizing
+
+
+def _from_diffusers(name: str, fields: dict[str, Any]) -> Builder:
+    import diffusers
+
+    model_class = getattr(diffusers, str(fields["_class_name"]), None)
+    if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
+        raise InvalidInput(
+            f"diffusers {diffusers.__version__} has no model {fields['_class_name']!r}, which the "
+            f"config of {name} names. For a pipeline, give its folder."
+        )
+    factory: Any = model_class
+    return lambda dtype: BuiltModel(nn.Module.to(factory.from_config(fields), dtype))
 
 
 def _from_transformers(name: str, fields: dict[str, Any]) -> Builder:
@@ -61,13 +97,12 @@ def _from_transformers(name: str, fields: dict[str, Any]) -> Builder:
             f"{name}. {hint if 'auto_map' in fields else 'Check it, or upgrade transformers.'}"
         )
     notes = []
-    if fields.pop("quantization_config", None):
-        notes.append("The config's quantization is left out, so the weights take more here.")
     if _stop_skipping_layers(fields):
         notes.append("LayerDrop is off: some step will skip no layer.")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(fields))
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        read = memory_guard.bounded(transformers.AutoConfig.from_pretrained)
+        config = read(folder, trust_remote_code=False)
     _fill_in_token_ids(config)
 
     model_class: Any

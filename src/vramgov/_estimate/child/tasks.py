@@ -33,7 +33,7 @@ def batch_for(model: Any, request: EstimateRequest, size: int, trains: bool) -> 
     sizing = ShapeOptions(request)
     if main == "input_ids":
         choices = [2] if name.endswith("MultipleChoice") else []
-        shape = sizing.shape or (*choices, sizing.length() or _default_length(config))
+        shape = sizing.shape or (*choices, sizing.length(_default_length(config)))
         inputs[main] = _tokens(config, size, *shape)
         if sizing.is_padded():
             inputs["attention_mask"] = torch.ones_like(inputs[main])
@@ -46,18 +46,21 @@ def batch_for(model: Any, request: EstimateRequest, size: int, trains: bool) -> 
     else:
         inputs[main] = reals(model, size, *(sizing.shape or _shape(config, main, sizing)))
         if "return_loss" in takes and "input_ids" in takes:
-            inputs["input_ids"] = _tokens(config, size, sizing.length() or _default_length(config))
+            inputs["input_ids"] = _tokens(config, size, sizing.length(_default_length(config)))
 
     text = inputs.get("input_ids")
     has_decoder = "decoder_input_ids" in takes and not name.endswith(_PER_SAMPLE)
     if text is None and (has_decoder or name.endswith("ForCTC")):
-        text = _tokens(config, size, (has_decoder and sizing.length()) or _TRANSCRIPT_LENGTH)
+        length = sizing.length(_TRANSCRIPT_LENGTH) if has_decoder else _TRANSCRIPT_LENGTH
+        text = _tokens(config, size, length)
     if trains:
         inputs |= _labels(model, takes, inputs[main], text)
     if has_decoder and "labels" not in inputs:
         inputs["decoder_input_ids"] = text
     sizing.refuse_unused(model)
-    return ModelInputs((), inputs, sizing.notes + _notes_on(takes, inputs))
+    return ModelInputs(
+        (), inputs, sizing.notes + _notes_on(takes, inputs), length=sizing.used_length
+    )
 
 
 def _labels(model: Any, takes: Any, main: Tensor, text: Tensor | None) -> dict[str, Any]:
@@ -106,9 +109,17 @@ def _notes_on(takes: Any, inputs: dict[str, Any]) -> list[str]:
     ]
 
 
+def most_positions(config: Any) -> int | None:
+    text = config.get_text_config()
+    names = ("max_position_embeddings", "max_target_positions")
+    positions = next(filter(None, (getattr(text, name, None) for name in names)), 0)
+    if text.model_type.endswith(("roberta", "camembert", "longformer", "mpnet")):
+        positions -= 2  # they count from beyond the padding's index
+    return positions if positions > 0 else None
+
+
 def _default_length(config: Any) -> int:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or LENGTH
-    return min(LENGTH, positions) if positions > 0 else LENGTH
+    return min(LENGTH, most_positions(config) or LENGTH)
 
 
 def _image_shape(config: Any, sizing: ShapeOptions) -> tuple[int, ...]:
@@ -125,7 +136,7 @@ def _shape(config: Any, main: str, sizing: ShapeOptions) -> tuple[int, ...]:
     if main == "input_values" and hasattr(config, "num_mel_bins"):
         return (config.max_length, config.num_mel_bins)
     if main == "input_values":
-        return (sizing.length() or _AUDIO_SAMPLES,)
+        return (sizing.length(_AUDIO_SAMPLES),)
     if main == "input_features" and hasattr(config, "max_source_positions"):
         if hasattr(config, "num_mel_bins"):
             return (config.num_mel_bins, 2 * config.max_source_positions)

@@ -21,6 +21,8 @@ from ..._dryrun.values.mode import Values, any_unknown, starts_unknown
 from ..._dryrun.values.rules import Rule
 from .reads import EstimatedReads
 
+_LEAST_UNFILLED = 1 << 15
+
 
 class EstimatedValues(Values):
     reads: EstimatedReads
@@ -28,6 +30,7 @@ class EstimatedValues(Values):
     def __init__(self) -> None:
         super().__init__(EstimatedReads())
         self.on_convolution: Callable[[int], None] = lambda size_bytes: None
+        self.fills_downloads = True  # with stand-ins, which would make a checkpoint take RAM
 
     def _special(self, rule: Rule, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         reads = self.reads
@@ -38,7 +41,9 @@ class EstimatedValues(Values):
             kept = torch.arange(len(args[0]), device=args[0].device)
             remember(kept, partial(torch.arange, len(kept)), Doubt.COMPARED)
             return kept
-        if rule is Rule.EMBEDDING and func is torch.nn.functional.embedding:
+        if rule is Rule.GATHER and isinstance(args[0], Tensor):  # the fake group goes by shapes
+            args = (args[0].view(-1), args[1].reshape(-1), *args[2:])
+        elif rule is Rule.EMBEDDING and func is torch.nn.functional.embedding:
             reads.check_indices(args[0], len(args[1]))
 
         result = super()._special(rule, func, args, kwargs)
@@ -71,6 +76,12 @@ class EstimatedValues(Values):
         DeferredCall(func, (None, *args[1:]), kwargs, self.reads).run(args[0])
 
     def _download(self, result: Tensor, source: Tensor) -> None:
+        if (
+            not self.fills_downloads
+            and source.numel() > _LEAST_UNFILLED
+            and starts_unknown([source])
+        ):
+            return
         if source.numel() <= MOST_ELEMENTS:
             result.data.copy_(self.reads.read(torch.as_tensor, source))
         elif not starts_unknown([source]):

@@ -1,15 +1,19 @@
 """Answers the job when it reads from the device, and notes which answers are in doubt."""
 
+import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ... import _torch
+from ..._core import Error
 from ..._dryrun.values.calls import DeferredCall
 from ..._dryrun.values.contents import (
     DROPPED,
@@ -26,6 +30,7 @@ from ..._dryrun.values.contents import (
 from ..._dryrun.values.reads import SMALL_BYTES, Reads
 from ..._torch.layout import layout_of
 from .stand_ins import scores
+from .waiting import Waiting
 
 _OWN_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
 # Without a limit, a job that uploads a checkpoint tensor by tensor would have it in RAM twice.
@@ -36,6 +41,9 @@ class EstimatedReads(Reads):
     def __init__(self) -> None:
         super().__init__()
         self.lopsided = False
+        self.is_in_the_model: Callable[[], bool] = lambda: True
+        self.waiting = Waiting()
+        self.on_endless_loop: Callable[[str], NoReturn] = _refuse
         # Each with the first line that read such a value.
         self.doubts: dict[Doubt, str] = {}  # it sized a tensor
         self.branches: dict[Doubt, str] = {}  # it reached Python, which may do anything with it
@@ -58,6 +66,11 @@ class EstimatedReads(Reads):
         with _torch.without_function_modes():
             call = DeferredCall(func, args, kwargs, self)
             result = call.run()
+            if call.doubt is not Doubt.NONE and (loop := self.waiting.count_read()):
+                self.on_endless_loop(
+                    f"The loop at {_place(*loop)} cannot end: it waits for a value that a dry run "
+                    "cannot know. Give it a limit on its rounds."
+                )
             if call.doubt is Doubt.UNKNOWN and _may_be_a_size(result):
                 self.doubt(call.doubt)
             # The results that a job logs are no cause for doubt.
@@ -95,7 +108,8 @@ class EstimatedReads(Reads):
         _note(self.doubts, doubt)
 
     def branch(self, doubt: Doubt) -> None:
-        _note(self.branches, doubt)
+        if doubt is not Doubt.RANKED or self.is_in_the_model():  # or it is a prediction to score
+            _note(self.branches, doubt)
 
     def _item(self, tensor: Tensor) -> Any:
         return self.read(Tensor.item, tensor)
@@ -123,8 +137,16 @@ def user_frame() -> str:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
         frame = frame.f_back
+    return _place(frame, frame.f_lineno)
+
+
+def _place(frame: FrameType, line: int) -> str:
     file = frame.f_code.co_filename.removeprefix(sysconfig.get_path("purelib") + "/")
-    return f"{file}:{frame.f_lineno}"
+    return f"{file.removeprefix(os.getcwd() + '/')}:{line}"
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise Error(cause)
 
 
 def _note(lines: dict[Doubt, str], doubt: Doubt) -> None:
