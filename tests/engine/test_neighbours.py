@@ -91,6 +91,30 @@ def test_wrap_follows_a_neighbour_and_survives_one_that_comes_within_a_step(shar
     assert_match(model.parameters(), twin.parameters(), 1e-5)
 
 
+@pytest.mark.cpu_only
+def test_wrap_waits_for_a_neighbour_if_it_cannot_spill(shared, caplog):
+    model, x, _, leave_room_for = shared
+    optimizer, supply = sgd(model), _memory.attach(torch.device(DEVICE)).supply()
+    free_bytes = supply.now_bytes - limited_bytes()
+    vramgov.wrap(model, optimizer, "1GiB", host_budget=0)
+
+    def leave():
+        eventually(lambda: "Waiting" in caplog.text)
+        leave_room_for(40, free_bytes)
+
+    leaving = threading.Thread(target=leave)
+    try:
+        for _ in range(2):
+            plain_step(model, optimizer, x, loss_of)
+        leave_room_for(0, free_bytes)
+        leaving.start()
+        plain_step(model, optimizer, x, loss_of)
+        assert "Waiting for memory" in caplog.text
+    finally:
+        leaving.join()
+        vramgov.unwrap(model)
+
+
 def test_it_follows_a_neighbour_down_and_up(shared):
     model, x, keep_free, leave_room_for = shared
     twin = copy.deepcopy(model)

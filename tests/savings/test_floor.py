@@ -153,3 +153,25 @@ def test_the_figure_covers_the_larger_of_two_models():
     room_bytes = train(3 * MIB * SCALE)
     gc.collect()
     assert room_bytes and train(room_bytes) is None
+
+
+def test_once_a_step_has_passed_a_larger_batch_spills_unless_it_is_far_larger(caplog):
+    needed_bytes = refusal_of(by_wrap, coupled, (4 if DEVICE == "cpu" else 60) * MIB)[1]
+    budget, (model, _, loss_of) = base_bytes() + needed_bytes, coupled()
+    optimizer = adamw(model.to(DEVICE))
+
+    def step(factor):
+        loss_of(model, on_device(stack(samples=int(2048 * SCALE * factor))[1])).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    vramgov.wrap(model, optimizer, budget)
+    try:
+        for factor in 1, 1.6, 1.6, 1:
+            step(factor)
+        assert "its steps may spill" in caplog.text and not memory().usage().spilled_bytes
+        with pytest.raises(vramgov.DoesNotFit):
+            step(4)
+        step(1)
+    finally:
+        vramgov.unwrap(model)

@@ -190,7 +190,7 @@ class WrappedModel:
     def before_iteration(self, inputs: list[Tensor]) -> None:
         rescue_interrupts()
         state, weights = self._state, self.executor.weights
-        self._room = room = self._after_spill(self._read_room(self._budget))
+        self._room = room = self._wait_for_room(self._after_spill(self._read_room(self._budget)))
         self._shared.note_iteration(self)
         if not weights.trains:
             self._allow_spill(room, is_measuring=True)
@@ -206,7 +206,6 @@ class WrappedModel:
         if not self._savings.needs_profile(state, demand):
             self._spill.close()  # weights that do not fit stay away
             self._follow(room)
-            room = self._wait_for_room(room)
         self._follows_plan = not self._savings.needs_profile(state, demand)  # which it may show
         self._allow_spill(room, is_measuring=not self._follows_plan)
         if not self._follows_plan:
@@ -318,23 +317,26 @@ class WrappedModel:
 
     def _wait_for_room(self, room: _core.Room) -> _core.Room:
         """While a neighbour has so much that not even spilling would get the step through."""
-        plan, deadline = self._state.plan, time.monotonic() + self._policy.max_wait_seconds
-        if plan is None or plan.fits or plan.peak_bytes > room.ceiling_bytes:
+        state, has_waited = self._state, False
+        if state.profile is None or room.now_bytes >= room.ceiling_bytes:
             return room
-        has_waited = False
-        while plan.peak_bytes > room.now_bytes + self._limit.spill_room_bytes():
-            if time.monotonic() > deadline:
-                break
+        if state.plan and state.plan.peak_bytes <= room.now_bytes:
+            return room
+        other_bytes = self.executor.situation(room.calm_bytes).other_bytes
+        least = self._savings.leanest(state, Demand(1, 1, 0, room.calm_bytes), other_bytes)
+        deadline = time.monotonic() + self._policy.max_wait_seconds
+        while (
+            room.now_bytes + self._limit.spill_room_bytes() < least.peak_bytes <= room.ceiling_bytes
+            and time.monotonic() < deadline
+        ):
             if not has_waited:
-                needed, free = format_size(plan.peak_bytes), format_size(room.now_bytes)
+                needed, free = format_size(least.peak_bytes), format_size(room.now_bytes)
                 log.warning("Waiting for memory: a step needs %s, and %s can be had.", needed, free)
                 self._memory.release_cache()
             with interruptible():
                 time.sleep(_POLL_SECONDS)
             room, has_waited = self._read_room(self._budget), True
-        if has_waited:
             room.calm_bytes = room.on_device_bytes
-            self._follow(room)
         return room
 
     def _allow_spill(self, room: _core.Room, is_measuring: bool) -> None:
