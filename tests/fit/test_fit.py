@@ -97,10 +97,10 @@ def two_models_and_one_optimizer():
 
 def changed_after_its_first_call():
     model, x = blocks(6).to(DEVICE), data()
-    with torch.no_grad():
-        model(x[:2])
+    kept = model(x[:2])  # with its graph, which never has a backward pass
     model.extend(blocks(2).to(DEVICE))
     yield from steps(lambda: model(x).square().mean(), momentum(model[6:].parameters()), count=2)
+    del kept
     model.cpu().to(DEVICE)
     yield from steps(lambda: model(x).square().mean(), momentum(model.parameters()))
     yield model[0].up.weight[:8]

@@ -118,6 +118,25 @@ def test_a_model_that_was_wrapped_for_inference_can_train():
     assert_match(model.parameters(), twin.parameters(), 1e-5)
 
 
+@cpu_only
+def test_in_training_mode_dropout_draws_the_same_masks_with_and_without_gradients():
+    """A cached loss relies on it."""
+    model, x = blocks(2).train(), rows(2048)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    vramgov.wrap(model, optimizer, budget_for(14 * MIB), host_budget=0)
+    try:
+        for _ in range(2):
+            with torch.random.fork_rng(), torch.no_grad():
+                first = model(x)[::64].clone()
+            second = model(x)
+            assert torch.equal(second[::64], first)
+            second.mean().backward()
+            del second
+        assert executor_of(model).tiler.choices.has_tiles
+    finally:
+        vramgov.unwrap(model)
+
+
 def llama():
     import transformers
 

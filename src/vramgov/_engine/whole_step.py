@@ -19,13 +19,16 @@ def protect_step(
         return lambda: None
     own, reference = vars(optimizer).get("step"), weakref.ref(optimizer)
 
+    afterwards = [after]  # a scheduler may wrap the step in turn, and so keep it in place
+
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         inner = own or functools.partial(type(self).step, self)
         if torch.compiler.is_compiling():
             return inner(*args, **kwargs)
         with uninterruptible():
             result = inner(*args, **kwargs)
-            after()
+            for function in afterwards:
+                function()
             return result
 
     # A bound method would be a cycle, which keeps the optimizer's state until a collection.
@@ -37,6 +40,7 @@ def protect_step(
     vars(optimizer)["step"] = step
 
     def remove() -> None:
+        afterwards.clear()
         attributes = vars(alive) if (alive := reference()) else {}
         if attributes.get("step") is step:
             del attributes["step"]

@@ -180,7 +180,15 @@ class WrappedModel:
 
     @property
     def is_busy(self) -> bool:
-        return self._awaits_backward or self.executor.passes.is_in_pass
+        return self._has_graph or self.is_in_pass
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self.executor.passes.is_in_pass
+
+    @property
+    def _has_graph(self) -> bool:
+        return self._awaits_backward and not self.executor.passes.has_dropped_graph
 
     @property
     def awaits_first_plan(self) -> bool:
@@ -240,7 +248,7 @@ class WrappedModel:
             raise refusal
 
     def before_inference(self, inputs: list[Tensor]) -> None:
-        room = self._read_room(self._budget)
+        room, self._awaits_backward = self._read_room(self._budget), self._has_graph
         if not self._awaits_backward:
             self._room = room = self._after_spill(room)
             self._allow_spill(room, is_measuring=True)
@@ -304,6 +312,8 @@ class WrappedModel:
             elif self._memory.usage().allocated_bytes > min(cap_bytes, room.on_device_bytes):
                 self._savings.leave_device(self._state)
                 self._shared.evict(self, self._lack_bytes(room))
+        if self._state.profile is None:
+            self._savings.tile_until_profiled(Demand(1, 1, 0, room.calm_bytes), self._aim)
         self._limit.rest(cap_bytes)
 
     def _follow(self, room: _core.Room) -> None:
@@ -320,7 +330,8 @@ class WrappedModel:
         state, has_waited = self._state, False
         if state.profile is None or room.now_bytes >= room.ceiling_bytes:
             return room
-        if state.plan and state.plan.peak_bytes <= room.now_bytes:
+        lack_bytes = state.plan.peak_bytes - room.now_bytes if state.plan else _core.UNLIMITED
+        if lack_bytes <= 0 or lack_bytes <= self._limit.spill_room_bytes():
             return room
         other_bytes = self.executor.situation(room.calm_bytes).other_bytes
         least = self._savings.leanest(state, Demand(1, 1, 0, room.calm_bytes), other_bytes)

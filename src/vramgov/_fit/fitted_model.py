@@ -60,10 +60,6 @@ class FittedModel(WrappedModel):
     def is_in_pass(self) -> bool:
         return self.is_entered or self.executor.passes.is_in_pass
 
-    @property
-    def is_busy(self) -> bool:
-        return self._awaits_backward or self.is_in_pass
-
     def evict(self, lack_bytes: int) -> int:
         if lack_bytes > 0 and self.executor.inference.resident_bytes:
             self._wake()

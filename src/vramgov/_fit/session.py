@@ -34,6 +34,7 @@ class Session:
         self._registry, self._report = Registry(), Report()
         self._arrivals: dict[torch.device, Arrivals] = {}
         self._owners: weakref.WeakValueDictionary[int, FittedModel] = weakref.WeakValueDictionary()
+        self._models: weakref.WeakSet[FittedModel] = weakref.WeakSet()
         self._memories: dict[Memory, None] = {}  # that it has used
         self._is_at_work = False
         self._has_found = False
@@ -43,7 +44,7 @@ class Session:
         self._calls_patch = _torch.before_module_calls(self._before_call)
         self._patches = ExitStack()
         for patch in (
-            *_torch.after_making_modules(self._registry.add_module, self._note_copy),
+            *_torch.after_making_modules(self._note_module, self._note_copy),
             _torch.around_conversion(self._convert),
             _torch.after_adding_parameters(self._note_optimizer),
             _torch.around_compiling(self._note_change),
@@ -66,15 +67,17 @@ class Session:
     def close(self) -> None:
         """The models are as the program made them again."""
         self._stop_watching()
-        for model in self._models():
+        for model in [*self._models]:
             model.close()
+        self._models.clear()
         self._close_arrivals()
 
     def hand_over(self) -> None:
         """To a new session, which finds the weights where they are."""
         self._stop_watching()
-        for model in self._models():
+        for model in [*self._models]:
             model.release()
+        self._models.clear()
         self._close_arrivals(restores=False)
 
     def finish(self) -> None:
@@ -99,9 +102,6 @@ class Session:
         if not self._is_at_work:
             say("The program uses vramgov itself, so --fit leaves its models to it.")
             self.close()
-
-    def _models(self) -> list[FittedModel]:
-        return [*dict.fromkeys(self._owners.values())]
 
     @property
     def _is_listening(self) -> bool:
@@ -129,8 +129,12 @@ class Session:
         if self._is_listening and self._device_type != "cpu" and torch.cuda.device_count() == 1:
             self._arrivals_on(torch.device("cuda", 0))
 
+    def _note_module(self, module: nn.Module) -> None:
+        if self._is_listening:
+            self._registry.add_module(module)
+
     def _note_copy(self, module: nn.Module) -> None:
-        self._registry.add_module(module)
+        self._note_module(module)
         self._note(module)
 
     def _note_optimizer(self, optimizer: Optimizer) -> None:
@@ -182,7 +186,8 @@ class Session:
         return mem_get_info
 
     def _before_call(self) -> None:
-        if self._has_changed and self._is_listening and not _torch.in_backward():
+        is_due = self._has_changed and self._is_listening and not _torch.in_backward()
+        if is_due and not any(model.is_in_pass for model in self._models):
             self._find_now()
 
     def _before_backward(self) -> None:
@@ -204,24 +209,18 @@ class Session:
                 _torch.replaced(self, _is_at_work=True),
                 _torch.outside_passes(),
             ):
-                is_done = self._take_up(self._registry.models(self._device_type))
+                self._take_up(self._registry.models(self._device_type))
         except CannotFit as reason:
             self._give_up(str(reason))
             return
-        if is_done:
-            self._has_changed = False
-            self._watching_calls.close()
+        self._has_changed = False
+        self._watching_calls.close()
 
-    def _take_up(self, found: list[Found]) -> bool:
-        """False if a model that has changed is in the middle of a step."""
-        is_done = True
+    def _take_up(self, found: list[Found]) -> None:
         for model in found:
             modules = [module for root in model.roots for module in root.modules()]
             owners = {*filter(None, (self._owners.get(id(module)) for module in modules))}
             if len(owners) == 1 and next(iter(owners)).found == model:
-                continue
-            if any(owner.is_busy for owner in owners):
-                is_done = False
                 continue
             for owner in owners:
                 self._release(owner)
@@ -229,13 +228,14 @@ class Session:
             arrivals.read_room()
             fitted = FittedModel(model, arrivals.budget, self._host, self._report)
             self._owners.update(dict.fromkeys(map(id, modules), fitted))
+            self._models.add(fitted)
             arrivals.forget(fitted.model)
             fitted.start()
             self._has_found = True
-        return is_done
 
     def _release(self, owner: FittedModel) -> None:
         owner.release()
+        self._models.discard(owner)
         for key in [key for key, other in self._owners.items() if other is owner]:
             del self._owners[key]
         self._note_change()

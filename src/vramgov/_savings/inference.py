@@ -99,6 +99,13 @@ class Inference:
             self.room.evict_others(lack_bytes)
         if (lack_bytes := need_bytes + copy_bytes - self._free_bytes()) > 0 and self.room.may_move:
             self._start_bytes -= self.evict(lack_bytes, group)
+        # A cached loss runs the pass again with gradients, and needs the same dropout masks then.
+        as_trained = (
+            self._tiler.for_block(block, forward, args, kwargs) if block.training else forward
+        )
+        if as_trained is not forward:
+            self.has_tiled = True
+            return as_trained
         if self.room.aim is not Aim.least and need_bytes + copy_bytes <= self._free_bytes():
             return forward
         with self._tiling():
@@ -106,6 +113,9 @@ class Inference:
 
     def for_stack(self, stack: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         """As the tiler's, where even the results of its blocks might not fit."""
+        if stack.training and (as_trained := self._tiler.for_stack(stack, forward, args, kwargs)):
+            self.has_tiled = True
+            return as_trained
         movable_bytes = self.resident_bytes
         need_bytes = self._need_of(stack, forward, args, kwargs, -movable_bytes)
         if stack not in self._needs or need_bytes <= self._free_bytes() + movable_bytes:

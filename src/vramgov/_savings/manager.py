@@ -187,6 +187,10 @@ class SavingsManager:
         executor.begin_profile(request, self._new_tiles(demand, aim), on_end)
         self.segments.drop_fixed()
 
+    def tile_until_profiled(self, demand: Demand, aim: Aim) -> None:
+        """For passes in training mode without gradients, which may come first."""
+        self.engage().tiler.choices = self._new_tiles(demand, aim)
+
     def serve_inference(self, room: InferenceRoom | None) -> None:
         """For the passes without gradients from now on."""
         if self._executor:

@@ -58,7 +58,7 @@ class Passes:
         self.owner: Owner | None = None
         self.peak_meter: PeakMeter | None = None  # of the last iteration, if it was profiled
         self._weights, self._inference = weights, inference
-        self._is_inferring = self._has_earlier_pass = False
+        self._is_inferring = self._has_earlier_pass = self._has_iteration = False
         #: Whether its last pass with gradients enabled, and none asked for, made no graph.
         self.is_frozen = False
         self.entries: set[nn.Module] = set()  # the modules that the program itself has called
@@ -75,6 +75,12 @@ class Passes:
     @property
     def is_in_pass(self) -> bool:
         return self._copies.users > 0
+
+    @property
+    def has_dropped_graph(self) -> bool:
+        """The last forward pass with gradients can have no backward pass any more."""
+        iteration = self._iteration()
+        return self._has_iteration and (iteration is None or not iteration.goes_on)
 
     def after_backward(self, error: BaseException | None) -> None:
         iteration, owner = self._iteration(), self.owner
@@ -111,7 +117,7 @@ class Passes:
         self.abandon_iteration()
 
     def abandon_iteration(self) -> None:
-        self._iteration = lambda: None
+        self._iteration, self._has_iteration = lambda: None, False
         self._copies.profiler = self._mover.time_copies = None
         if store := self._copies.store():
             store.close()
@@ -266,4 +272,5 @@ class Passes:
             if running := self._begin_iteration(tensors_in((args, kwargs))):
                 self._iteration = weakref.ref(running)
                 self._unfinished.add(running)
+                self._has_iteration = True
         return running
