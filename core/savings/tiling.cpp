@@ -54,17 +54,17 @@ TilePolicy::TilePolicy(const std::vector<Group>& groups, const Situation& situat
                        int blocks, bool is_lean)
     : room_bytes_(situation.room_bytes),
       spare_bytes_(spare_bytes_of(groups, situation)),
+      whole_spare_bytes_(spare_bytes_),
       lower_room_bytes_(situation.lower_room_bytes),
       wants_least_(aim == Aim::kLeast),
       is_lean_(is_lean),
       blocks_(blocks) {
-  Bytes least_bytes = kLeastBlockBytes;
   for (const Group& group : groups) {
     if (!group.is_movable) continue;
-    least_bytes = std::max(least_bytes, group.weight_bytes + group.gradient_bytes);
+    block_bytes_ = std::max(block_bytes_, group.weight_bytes + group.gradient_bytes);
     lower_room_bytes_ -= std::min(group.bytes(), lower_room_bytes_);
   }
-  if (wants_least_) spare_bytes_ = std::min(spare_bytes_, least_bytes);
+  if (wants_least_) spare_bytes_ = std::min(spare_bytes_, std::max(block_bytes_, kLeastBlockBytes));
   if (is_lean) spare_bytes_ /= kLeanDivisor;
 }
 
@@ -95,13 +95,21 @@ TileNeed TilePolicy::need_of_block(const Footprint& block, Bytes weight_bytes) {
 int TilePolicy::tiles_for(const Footprint& module, TileNeed need) const {
   if (need == TileNeed::kNone || (module.draws && need != TileNeed::kAll)) return 0;
   const Bytes passing_bytes = module.passing_bytes - module.output_bytes;
-  const bool gains = module.saved_bytes > std::max(spare_bytes_ / 16, module.input_bytes) ||
-                     passing_bytes > std::max(spare_bytes_ / 4, module.output_bytes / 2);
-  return gains ? count_of(module.training_bytes(), spare_bytes_ / 8) : 0;
+  const Bytes spare_bytes = spare_bytes_for(module);
+  const bool gains = module.saved_bytes > std::max(spare_bytes / 16, module.input_bytes) ||
+                     passing_bytes > std::max(spare_bytes / 4, module.output_bytes / 2);
+  return gains ? count_of(module.training_bytes(), spare_bytes / 8) : 0;
+}
+
+// A step that is sure not to fit only measures its floor, and tiny tiles would make that slow.
+Bytes TilePolicy::spare_bytes_for(const Footprint& module) const {
+  const Bytes least_bytes = std::max(block_bytes_, 2 * module.input_bytes + module.output_bytes);
+  return whole_spare_bytes_ < least_bytes ? least_bytes : spare_bytes_;
 }
 
 bool TilePolicy::is_still_too_large(const Footprint& module, double share) const {
-  return share * module.training_bytes() > std::max(spare_bytes_ / 3, 2 * kLeastTileBytes);
+  return share * module.training_bytes() >
+         std::max(spare_bytes_for(module) / 3, 2 * kLeastTileBytes);
 }
 
 bool TilePolicy::offloads_remade(Bytes saved_bytes) const { return saved_bytes > spare_bytes_ / 2; }

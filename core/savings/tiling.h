@@ -73,9 +73,12 @@ class TilePolicy {
 
  private:
   bool may_offload(Bytes bytes) const;
+  Bytes spare_bytes_for(const Footprint& module) const;
 
   Bytes room_bytes_;
-  Bytes spare_bytes_;  // for one block's weights and activations
+  Bytes spare_bytes_;        // for one block's weights and activations
+  Bytes whole_spare_bytes_;  // before a lean policy has taken its part
+  Bytes block_bytes_ = 0;    // the most weights and gradients of one
   Bytes lower_room_bytes_;
   bool wants_least_;
   bool is_lean_;

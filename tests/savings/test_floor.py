@@ -99,7 +99,9 @@ def refusal_of(loop, job, room_bytes):
 @pytest.mark.parametrize(
     ("loop", "job"),
     [
-        *((loop, job) for loop in (by_wrap, by_governor) for job in (coupled, images, wide)),
+        *((by_wrap, job) for job in (coupled, images, wide)),
+        (by_governor, coupled),
+        *(pytest.param(by_governor, job, marks=pytest.mark.exhaustive) for job in (images, wide)),
         (by_adapter, coupled),
         (without_savings, coupled),
     ],
