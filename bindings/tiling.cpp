@@ -29,6 +29,7 @@ void bind_tiling(nb::module_& module) {
       .def("offloads_remade", &TilePolicy::offloads_remade)
       .def("may_tile_stack", &TilePolicy::may_tile_stack)
       .def("tiles_for_stack", &TilePolicy::tiles_for_stack)
+      .def("prefers_blocks", &TilePolicy::prefers_blocks)
       .def("must_tile_operators", &TilePolicy::must_tile_operators)
       .def("tiles_for_operators", &TilePolicy::tiles_for_operators)
       .def("could_do_more", &TilePolicy::could_do_more)

@@ -128,6 +128,11 @@ int TilePolicy::tiles_for_stack(const Footprint& stack, Bytes weight_bytes) cons
   return count_of(stack.training_bytes(), free_bytes / 4);
 }
 
+// Block by block, a step holds a few of the whole batch's tensors at once.
+bool TilePolicy::prefers_blocks(const Footprint& stack, double share) const {
+  return share * stack.training_bytes() > std::max(spare_bytes_ / 2, 4 * stack.largest_bytes);
+}
+
 bool TilePolicy::must_tile_operators(Bytes bytes, Bytes whole_bytes) {
   largest_need_bytes_ = std::max(largest_need_bytes_, bytes);
   return bytes > whole_bytes && bytes + whole_bytes > spare_bytes_ - spare_bytes_ / 4;

@@ -59,6 +59,8 @@ class TilePolicy {
   // It is worth tracing if no block's input can be larger than `activation_bytes`.
   bool may_tile_stack(Bytes activation_bytes, int blocks, Bytes weight_bytes) const;
   int tiles_for_stack(const Footprint& stack, Bytes weight_bytes) const;
+  // With few rows, even its smallest tile has a large `share`, and nothing is saved within a tile.
+  bool prefers_blocks(const Footprint& stack, double share) const;
 
   // Operators that take `bytes` in training are tiled by themselves, in a module that stays whole.
   // `whole_bytes` are their inputs and results with the gradients, which no tiles make smaller.

@@ -25,6 +25,11 @@ class Proof(NamedTuple):
     answers: Answers
     saved: set[int]  # the tensors that plain autograd would not let the program overwrite
 
+    @property
+    def share(self) -> float:
+        """Of the largest tile."""
+        return max(self.tiling.sizes) / sum(self.tiling.sizes)
+
 
 class Prover:
     """What it has shown holds while the state that a module can read is the same."""

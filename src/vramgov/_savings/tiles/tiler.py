@@ -177,9 +177,8 @@ class Tiler:
         if not (planned := self._plan(choices, call, count)):
             return forward(*args, **kwargs)
         choice, proof = planned
-        share = max(proof.tiling.sizes) / sum(proof.tiling.sizes)
-        nests = module in self._blocks or module in self.parts
-        nests = nests and choices.policy.is_still_too_large(choice.footprint, share)
+        nests = not self._is_stack(module)
+        nests = nests and choices.policy.is_still_too_large(choice.footprint, proof.share)
         inner = partial(self._within, _Scope(choices, need if nests else TileNeed.none))
         overwritten, saved_bytes = choices.overwritten.setdefault(module, set()), self.saved_bytes
         tiled = TiledCall(call, proof, self._copies, inner)
@@ -264,8 +263,11 @@ class Tiler:
         # That run ends at the last tensor that is saved, which is earlier with tiles.
         if module in choices.checkpointed and not isinstance(proof, str) and proof.changes:
             proof = changes_twice(proof.changes)
+        if is_new and self._is_stack(module) and not isinstance(proof, str):
+            is_vain = choices.policy.prefers_blocks(choice.footprint, proof.share)
+            proof = "it has too few rows" if is_vain else proof
         if isinstance(proof, str):
-            if module in self._blocks or module in self.parts:
+            if not self._is_stack(module):
                 choices.obstacles[module] = choice.footprint.training_bytes, proof
             if is_new:
                 choices.chosen[key] = None
@@ -273,6 +275,9 @@ class Tiler:
         if is_new:
             choices.chosen[module] = choice
         return choice, proof
+
+    def _is_stack(self, module: nn.Module) -> bool:
+        return module not in self._blocks and module not in self.parts
 
     def _need_of(self, choices: TileChoices, call: ModuleCall) -> TileNeed:
         weight_bytes = _weight_bytes(call.module)
