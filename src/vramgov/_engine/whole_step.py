@@ -11,40 +11,61 @@ from torch.optim import Optimizer
 from .._signals import uninterruptible
 
 
+class _ProtectedStep:
+    """All who protect an optimizer share one. It lives while anything can call it: a scheduler
+    wraps `step` in turn, and Accelerate keeps the one that it finds and puts it back."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.afterwards: list[Callable[[], object]] = []
+        self._own = own = vars(optimizer).get("step")
+        self._optimizer = reference = weakref.ref(optimizer)
+
+        def method(stepped: Any, *args: Any, **kwargs: Any) -> Any:
+            inner = own or functools.partial(type(stepped).step, stepped)
+            if torch.compiler.is_compiling() or not self.afterwards:
+                return inner(*args, **kwargs)
+            with uninterruptible():
+                result = inner(*args, **kwargs)
+                for function in [*self.afterwards]:
+                    function()
+                return result
+
+        # A bound method would be a cycle, which keeps the optimizer's state until a collection.
+        @functools.wraps(own or type(optimizer).step)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return method(reference(), *args, **kwargs)
+
+        vars(step)["__func__"] = method  # schedulers and Accelerate take it for a bound method
+        vars(optimizer)["step"], self._step = step, weakref.ref(step)
+        _protected[optimizer] = weakref.ref(self)
+
+    def remove(self, after: Callable[[], object]) -> None:
+        self.afterwards.remove(after)
+        optimizer, step = self._optimizer(), self._step()
+        if optimizer and step and not self.afterwards and vars(optimizer).get("step") is step:
+            del vars(optimizer)["step"], _protected[optimizer]
+            if self._own:
+                vars(optimizer)["step"] = self._own
+
+
+_protected: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[_ProtectedStep]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
 def protect_step(
     optimizer: Optimizer | None, after: Callable[[], object] = bool
 ) -> Callable[[], None]:
     """Until the result is called. Step hooks cannot do it, since none runs after an error."""
     if optimizer is None:
         return lambda: None
-    own, reference = vars(optimizer).get("step"), weakref.ref(optimizer)
-
-    afterwards = [after]  # a scheduler may wrap the step in turn, and so keep it in place
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        inner = own or functools.partial(type(self).step, self)
-        if torch.compiler.is_compiling():
-            return inner(*args, **kwargs)
-        with uninterruptible():
-            result = inner(*args, **kwargs)
-            for function in afterwards:
-                function()
-            return result
-
-    # A bound method would be a cycle, which keeps the optimizer's state until a collection.
-    @functools.wraps(own or type(optimizer).step)
-    def step(*args: Any, **kwargs: Any) -> Any:
-        return method(reference(), *args, **kwargs)
-
-    vars(step)["__func__"] = method  # schedulers and Accelerate take it for a bound method
-    vars(optimizer)["step"] = step
+    known = _protected.get(optimizer)
+    protected = (known() if known else None) or _ProtectedStep(optimizer)
+    protected.afterwards.append(after)
+    references = [weakref.ref(protected)]
 
     def remove() -> None:
-        afterwards.clear()
-        attributes = vars(alive) if (alive := reference()) else {}
-        if attributes.get("step") is step:
-            del attributes["step"]
-            if own:
-                attributes["step"] = own
+        if references and (alive := references.pop()()):
+            alive.remove(after)
 
     return remove

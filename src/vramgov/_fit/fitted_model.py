@@ -81,7 +81,8 @@ class FittedModel(WrappedModel):
         if executor.has_weights_away:
             self._report.note_streaming(self.name, executor)
         elif not executor.inference.has_tiled:
-            self._learn(False, self._input_bytes, executor.inference.need_bytes)
+            need_bytes = executor.inference.need_bytes + executor.inference.loss_bytes
+            self._learn(False, self._input_bytes, need_bytes)
             if self._state.profile is None or self._needs_no_savings:
                 self._rest_if_ample(trains=self._state.profile is not None)
 

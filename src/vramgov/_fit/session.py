@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from .. import _core, _torch
 from .._engine.around_ddp import before_ddp, ddp_patch
+from .._engine.whole_step import protect_step
 from .._memory import Memory
 from .._savings.executor import before_take_over
 from ..policy import Size
@@ -140,6 +141,8 @@ class Session:
     def _note_optimizer(self, optimizer: Optimizer) -> None:
         if self._is_listening:
             self._registry.add_optimizer(optimizer)
+            # Now, since the program may keep `step` from before its model's first call.
+            self._patches.callback(protect_step(optimizer))
             self._note_change()
 
     def _convert(self, module: nn.Module, convert: Any, apply: Callable[[], Any]) -> Any:

@@ -45,6 +45,7 @@ class Inference:
         self.room: InferenceRoom | None = None
         #: The most that the last pass took beside the weights, as far as its blocks showed it.
         self.need_bytes = 0
+        self.loss_bytes = 0  # what whole logits and their loss would take beside that
         self.has_tiled = False  # in that pass
         self.passes_in_a_row = 0
         self._weights, self._sizes, self._tiler, self._mover = weights, sizes, tiler, mover
@@ -82,7 +83,7 @@ class Inference:
         if is_away and not self._weights.trains:
             self._open_window(self._groups())
         self.passes_in_a_row += 1
-        self._elements, self.need_bytes, self.has_tiled = elements, 0, False
+        self._elements, self.need_bytes, self.loss_bytes, self.has_tiled = elements, 0, 0, False
         self._start_bytes = self._memory.usage().allocated_bytes
 
     def for_block(self, block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Forward:

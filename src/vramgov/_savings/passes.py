@@ -156,6 +156,7 @@ class Passes:
         if self._in_block and block is not products.block and block not in products.layers:
             logits = None
         elif not product.needs_gradient:
+            self._inference.loss_bytes = product.loss_bytes
             logits = products.without_gradient(product)
         elif running is None or block is None:
             logits = None
