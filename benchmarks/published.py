@@ -11,6 +11,8 @@ from vramgov._estimate.standard import JOBS, folder_with
 GIB = 2**30
 MIB = 2**20
 GPT2_WEIGHT_BYTES = 4 * 124_439_808
+# The smallest jobs of GPUMemNet's data on MLPs take 1,443 MiB. torch's segments are 22 of those.
+CONTEXTS = {"gpumemnet": (1443 - 22) * MIB}
 
 
 # Allocated GiB on an RTX 3090; None where it ran out of memory.
@@ -73,7 +75,8 @@ def rows() -> Iterator[tuple[str, str, str, float | None, vramgov.Estimate]]:
     script = Path(__file__).with_name("published_loops.py")
     for loop, card, measured in LOOPS:
         command = [sys.executable, script, *loop.split()]
-        found = vramgov.estimate(command=command, gpu=card, steps=10, search=False)
+        context = CONTEXTS.get(loop.split()[0])
+        found = vramgov.estimate(command=command, gpu=card, context=context, search=False)
         yield from ((loop, card, key, size_bytes, found) for key, size_bytes in measured.items())
 
 

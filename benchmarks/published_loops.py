@@ -87,6 +87,7 @@ def vit(precision: str, batch: int) -> None:
 
 
 def gpumemnet(name: str, batch: int) -> None:
+    """A summary on two images, then ImageNet's training and validation with their last batches."""
     import timm
     import torchvision
 
@@ -94,13 +95,19 @@ def gpumemnet(name: str, batch: int) -> None:
     options: dict[str, Any] = {"aux_logits": False, "init_weights": False} if is_inception else {}
     make = timm.create_model if "xception" in name else torchvision.models.get_model
     model = make(name, **options).cuda()
+    side = 299 if is_inception else 224
+    model(images(2, side)[0])
     optimizer = torch.optim.Adam(model.parameters())
-    for _ in range(4):
-        x, y = images(batch, 299 if is_inception else 224)
+    for size in batch, batch, batch, 1_281_167 % batch:
+        x, y = images(size, side)
         optimizer.zero_grad()
         outputs = model(x)
         F.cross_entropy(outputs, y).backward()
         optimizer.step()
+    for size in batch, batch, 50_000 % batch:
+        x, y = images(size, side)
+        with torch.no_grad():
+            outputs = model.eval()(x)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ NAMES = (
     "failures",
     "limits",
     "published",
+    "published_failures",
     "estimate",
     "savings",
     "host_memory",

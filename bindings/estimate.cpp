@@ -28,7 +28,7 @@ void bind_job(nb::module_& module) {
       .def_ro("minor", &Gpu::minor)
       .def_ro("memory_bytes", &Gpu::memory_bytes)
       .def_ro("usable_bytes", &Gpu::usable_bytes)
-      .def_ro("context_bytes", &Gpu::context_bytes)
+      .def_rw("context_bytes", &Gpu::context_bytes)
       .def_ro("usable_sourced", &Gpu::usable_sourced)
       .def_ro("approximate", &Gpu::approximate)
       .def_ro("rates", &Gpu::rates);

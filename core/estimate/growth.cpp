@@ -1,6 +1,7 @@
 #include "estimate/growth.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <span>
 #include <vector>
@@ -66,20 +67,27 @@ std::vector<Slope> kept(const Trace& trace, const std::array<Round, 3>& rounds) 
   return slopes;
 }
 
+// A loader may be some batches ahead of the loop, so the count of samples is a bound.
+bool holds_all_pairs(Bytes bytes, std::int64_t samples) {
+  return std::ranges::any_of(std::array{1, 2, 4, 8}, [&](int width) {
+    const std::int64_t side = std::llround(std::sqrt(bytes / static_cast<double>(width)));
+    return side * side * width == bytes && side <= samples && 4 * side >= 3 * samples;
+  });
+}
+
 // A join is larger than one round's share, and at most all of it in a type twice as wide. A table
 // of all pairs of samples grows with the square.
 void enlarge_joins(Trace& trace, const ShortenedLoop& loop, const Round& last, Bytes round_bytes,
                    double factor) {
   std::set<Bytes> usual;
   for (const int block : last.born) usual.insert(trace.blocks[block].bytes);
-  const Bytes pairs = loop.samples_run * loop.samples_run;
   for (std::size_t at = loop.bounds.back(); at < loop.until; ++at) {
     const Event& event = trace.events[at];
     if (event.action != Action::kAllocate || event.phase == Phase::kBackward) continue;
     Block& block = trace.blocks[event.block];
     if (block.layer != kNoLayer || usual.contains(block.bytes)) continue;
     double times = 1;
-    if (pairs > 0 && block.bytes % pairs == 0 && block.bytes / pairs <= 8) {
+    if (holds_all_pairs(block.bytes, loop.samples_run)) {
       times = factor * factor;
     } else if (block.bytes > round_bytes && block.bytes <= 2 * loop.rounds_run * round_bytes) {
       times = factor;

@@ -178,9 +178,11 @@ TEST(a_gap_or_fast_growth_takes_back_fits_but_not_does_not_fit) {
 namespace {
 
 // An evaluation that keeps 1 MiB of each batch, in a list or by `cat`, and then joins the list.
-Answer evaluated(int rounds, std::optional<std::int64_t> rounds_left, bool concatenates) {
+Answer evaluated(int rounds, std::optional<std::int64_t> rounds_left, bool concatenates,
+                 bool pairs = false) {
   Player job;
-  ShortenedLoop loop{.rounds_run = rounds, .rounds_left = rounds_left};
+  ShortenedLoop loop{
+      .rounds_run = rounds, .rounds_left = rounds_left, .samples_run = Bytes{9} * (rounds + 1)};
   Recording::Address so_far = 0;
   for (int round = 1; round <= rounds; ++round) {
     job.mark = job.recording.begin_pass();
@@ -192,6 +194,7 @@ Answer evaluated(int rounds, std::optional<std::int64_t> rounds_left, bool conca
     if (rounds - round < 4) loop.bounds.at(3 - (rounds - round)) = job.mark;
   }
   if (!concatenates) job.free(job.allocate(rounds * kMiB));
+  if (pairs) job.free(job.allocate(Bytes{4} * 9 * rounds * 9 * rounds));
   loop.until = job.mark = job.recording.mark();
   job.finish();
   const Question question{.gpu = find_gpu("900MiB"),
@@ -215,6 +218,11 @@ TEST(a_shortened_loop_takes_what_the_whole_one_does) {
     const Answer endless = evaluated(8, std::nullopt, concatenates);
     CHECK(!endless.fits && endless.gaps.size() == 1);
   }
+}
+
+TEST(a_table_of_all_pairs_grows_with_the_square) {
+  const Bytes bytes = evaluated(8, 99'992, false, true).as_run.peaks.allocated_bytes;
+  CHECK(std::abs(bytes - 100'000 * kMiB - Bytes{4} * 900'000 * 900'000) < kGiB);
 }
 
 TEST(a_job_runs_in_its_least_room_and_not_just_below) {

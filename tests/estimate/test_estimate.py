@@ -255,6 +255,7 @@ def test_a_count_is_a_floor_that_never_fits(cli):
         assert found["is_floor"]
         return status, found["fits"], found["peak_allocated_bytes"]
 
+    assert floor("1M", "-g", "1GiB", "--context", "1010MiB")[:2] == (1, False)
     assert floor("7e9") == (0, None, 16 * 7e9)
     assert floor(" 7 b", "-d", "Float16", "-g", "rtx3090") == (1, False, 8 * 7e9)
     assert floor("7B", "-d", "INT8", "--inference", "-g", "rtx3090") == (3, None, 7e9)

@@ -42,6 +42,7 @@ def estimate(
     command: Sequence[str | os.PathLike[str]] | None = None,
     params: int | float | str | None = None,
     gpu: str | int | None = None,
+    context: int | str | None = None,
     link: str | float | None = None,
     batch_size: int | str | None = None,
     seq_len: int | str | None = None,
@@ -101,6 +102,10 @@ def _answer(arguments: dict[str, Any], is_bench: bool) -> tuple[dict[str, Any], 
     request = EstimateRequest("script", "", settings_of(_job(asked)), search=bool(asked.search))
     if asked.gpu is not None:
         request.gpu = f"{asked.gpu} B" if _is_bytes(asked.gpu) else str(asked.gpu)
+    if asked.context is not None:
+        if asked.gpu is None:
+            raise InvalidInput("a context is a card's: name one with --gpu.")
+        request.context_bytes = read_size(asked.context, "context", zero_allowed=True)
     if asked.link is not None:
         request.link_bytes_per_second = parse_link(asked.link)
     card = request.card()
@@ -191,7 +196,7 @@ def _describe_model(request: EstimateRequest, asked: SimpleNamespace) -> None:
 
 def _given(arguments: dict[str, Any]) -> set[str]:
     """The arguments that describe the job and are not at their defaults."""
-    general = {"model", "command", "params", "gpu", "search", "allow_network", "timeout"}
+    general = {"model", "command", "params", "gpu", "context", "search", "allow_network", "timeout"}
     defaults = estimate.__kwdefaults__ or {}
     return {
         name

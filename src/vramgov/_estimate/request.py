@@ -33,6 +33,7 @@ class EstimateRequest:
     name: str
     settings: dict[str, Any]  # the fields of a JobOptions
     gpu: str | None = None
+    context_bytes: int | None = None  # in place of the card's allowance
     link_bytes_per_second: float | None = None
     seq_len: int | None = None
     input_shape: tuple[int, ...] | None = None
@@ -53,7 +54,10 @@ class EstimateRequest:
     live: bytes = b""  # a module, its inputs and its loss, without their large tensors
 
     def card(self) -> _core.Gpu | None:
-        return None if self.gpu is None else _core.find_gpu(self.gpu)
+        gpu = None if self.gpu is None else _core.find_gpu(self.gpu)
+        if gpu and self.context_bytes is not None:
+            gpu.context_bytes = self.context_bytes
+        return gpu
 
     def job(self) -> _core.JobOptions:
         job = _core.JobOptions()

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--params", metavar="COUNT", help="only a parameter count, such as 7e9 or 7B")
     add("-g", "--gpu", help="a card (see `vramgov gpus`) or a size, such as rtx3090 or 16GiB")
+    add("--context", metavar="SIZE", help="taken outside torch (default: the card's allowance)")
     add("--link", metavar="RATE", help="of the simulated bus, such as 12GB/s (default: the card's)")
     add("--json", action="store_true", default=False, help="print JSON and nothing else")
     add("--no-search", dest="search", action="store_false", help="skip what fits, and remedies")
