@@ -145,11 +145,13 @@ def beside_peers() -> None:
 
 
 def times() -> None:
-    print("| Job | One run | Searches | With imports |\n|---|---|---|---|")
+    print("| Job | One run | Searches | With imports | Longest sequence | Under wrap |")
+    print("|---" * 6 + "|")
     for name, config, options in TIMED:
         found, seconds = timed(estimate_config, config, **options)
-        run, searches = found.seconds.values()
-        print(f"| {name} | {run:.2f} s | {searches:.2f} s | {seconds:.1f} s |", flush=True)
+        later = [found.seconds.get(key, 0) for key in ("longest_sequence", "governed")]
+        times = found.seconds["run"], found.seconds["searches"], seconds - sum(later), *later
+        print(f"| {name} | {' | '.join(f'{part:.2f} s' for part in times)} |", flush=True)
     for words in ("estimate --params 7e9", "gpus"):
         command = [sys.executable, "-m", "vramgov", *words.split()]
         tries = [

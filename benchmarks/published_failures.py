@@ -76,7 +76,12 @@ REPORTS: list[tuple[str, str, dict[str, Any] | str, dict[str, Any]]] = [
     ("meta-llama/llama#67", "T4", LLAMA_7B, FULL_CACHE),
     ("meta-llama/llama#136", "RTX 3090 Ti", LLAMA_7B, FULL_CACHE),
     ("hiyouga/LlamaFactory#1191", "RTX 3090", LLAMA_7B, {"batch_size": 8, "new_tokens": 512}),
-    ("hiyouga/LlamaFactory#4559", "A10G", llama_70b("gptq"), QLORA | {"seq_len": 1024, "world_size": 4}),
+    (
+        "hiyouga/LlamaFactory#4559",
+        "A10G",
+        llama_70b("gptq"),
+        QLORA | {"seq_len": 1024, "world_size": 4},
+    ),
     ("hiyouga/LlamaFactory#6827", "L40S", llama_70b("awq"), QLORA | {"seq_len": 2048}),
     ("huggingface/diffusers#9156", "A100 40GB", "flux_lora", {}),
     ("huggingface/diffusers#9732", "RTX 3090 Ti", FLUX, {"dtype": "bf16"}),

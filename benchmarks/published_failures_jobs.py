@@ -17,7 +17,7 @@ def rows(count: int, length: int, label: Any = None) -> list[dict[str, Any]]:
 
 
 def run_clm(batch: int, accumulation: int) -> None:
-    """GPT-2 on blocks of WikiText-2, with the attention that transformers had before version 4.41."""
+    """GPT-2 on blocks of WikiText-2, with the attention that transformers had at the time."""
     with torch.device("cuda"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(attn_implementation="eager"))
     settings = transformers.TrainingArguments(

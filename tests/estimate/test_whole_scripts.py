@@ -40,6 +40,7 @@ def test_a_counted_loop_reaches_its_evaluation_and_takes_its_own_way_out(estimat
     assert found.peak_allocated_bytes == pytest.approx(2 * GIB, rel=0.01)
 
 
+@pytest.mark.exhaustive
 def test_an_endless_loop_of_steps_gets_a_verdict(estimate):
     found = estimate("steps.py", "endless", gpu="8GiB")
     assert found.fits and "never ends" in found.notes[-1]

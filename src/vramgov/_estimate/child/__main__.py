@@ -48,7 +48,12 @@ def main(folder: Path) -> None:
     seconds: list[float] = []
     for fields in estimator.answers():
         seconds.append(time.perf_counter() - began)
-        timings = {"run": seconds[0], "searches": seconds[-1] - seconds[0]}
+        searched = seconds[-2] if "longest_sequence" in fields else seconds[-1]
+        timings = {
+            "run": seconds[0],
+            "searches": searched - seconds[0],
+            "longest_sequence": seconds[-1] - searched,
+        }
         send(folder, {"fields": fields | {"seconds": timings}})
     if not isinstance(estimator, ModelEstimator):
         return
