@@ -41,6 +41,11 @@ def test_a_counted_loop_reaches_its_evaluation_and_takes_its_own_way_out(estimat
 
 
 @pytest.mark.exhaustive
+def test_a_loop_over_lengths_runs_the_longest(estimate):
+    assert estimate("steps.py", "lengths").peak_allocated_bytes > 2 * GIB
+
+
+@pytest.mark.exhaustive
 def test_an_endless_loop_of_steps_gets_a_verdict(estimate):
     found = estimate("steps.py", "endless", gpu="8GiB")
     assert found.fits and "never ends" in found.notes[-1]
@@ -106,8 +111,10 @@ assert log
 
 
 def test_a_script_that_does_not_fit_is_offered_run_fit(estimate):
-    found = estimate("governed.py", gpu="1GiB")
+    found = estimate("governed.py", gpu="1GiB", host_budget="2 GiB")
     ours = found.remedies[0]
-    assert found.fits is False and ours["options"].startswith("vramgov run --fit -- ")
+    assert found.fits is False and ours["options"].startswith(
+        "vramgov run --fit --host-budget 2GiB -- "
+    )
     assert ours["is_exact"] and ours["needed_bytes"] <= GIB and ours["simulated_slowdown"] > 1
     assert "With vramgov run --fit it FITS" in str(found)

@@ -33,7 +33,7 @@ _LENGTHS = {
     "seq_len": "the sequence length",
     "new_tokens": "the number of new tokens",
 }
-_FOR_SCRIPTS = {"batch_size", "steps", "world_size"}
+_FOR_SCRIPTS = {"batch_size", "steps", "world_size", "budget", "host_budget"}
 
 
 def estimate(
@@ -168,6 +168,9 @@ def _describe_script(request: EstimateRequest, asked: SimpleNamespace) -> list[s
         raise InvalidInput(f"a batch size goes with {BATCH} in the command: -b 8 -- ... {BATCH}")
     request.name = shlex.join(words)
     request.steps = whole_number(3 if asked.steps is None else asked.steps, "steps", 2)
+    if request.gpu is None and asked.budget is not None:
+        raise InvalidInput("a script is tried under a budget on a card: name one with --gpu.")
+    _read_budgets(request, asked)
     return words
 
 
@@ -180,6 +183,11 @@ def _describe_model(request: EstimateRequest, asked: SimpleNamespace) -> None:
     targets = asked.lora_targets
     names = targets if isinstance(targets, str) else " ".join(targets or ())
     request.lora_targets = tuple(names.replace(",", " ").split())
+    _read_budgets(request, asked)
+    _name_model(request, asked.model, asked.inputs, asked.loss, asked.batch_size)
+
+
+def _read_budgets(request: EstimateRequest, asked: SimpleNamespace) -> None:
     if asked.budget is not None or asked.compact:
         word = str(asked.budget or "auto").strip().lower()
         request.budget = (
@@ -188,10 +196,11 @@ def _describe_model(request: EstimateRequest, asked: SimpleNamespace) -> None:
             else _as_text(read_budget(asked.budget, partial(_usable_bytes, request)))
         )
     if asked.host_budget is not None:
-        if request.budget is None:
-            raise InvalidInput("a host budget is for a plan of savings: give a budget too.")
+        if request.budget is None and request.gpu is None:
+            raise InvalidInput(
+                "a host budget is for a plan of savings: give a budget too, or a card."
+            )
         request.host_budget = read_size(asked.host_budget, "host_budget", zero_allowed=True)
-    _name_model(request, asked.model, asked.inputs, asked.loss, asked.batch_size)
 
 
 def _given(arguments: dict[str, Any]) -> set[str]:

@@ -111,14 +111,22 @@ def with_our_remedy(
 
 
 def _line(way: str, request: EstimateRequest) -> str:
+    budget = None if request.budget == "auto" else request.budget
+    if budget and budget.endswith(" B"):
+        budget = _size_as_typed(int(budget.removesuffix(" B")))
+    host_budget = None if request.host_budget is None else _size_as_typed(request.host_budget)
     if way == "fit":
-        return f"vramgov run --fit -- {request.name}"
-    if way == "governor":
-        return "vramgov.Governor(model, optimizer).step(batch, loss_fn)"
-    budget = request.budget or "100%"
-    if budget.endswith(" B"):
-        budget = _core.format_size(int(budget.removesuffix(" B")))
+        given = {"--budget": budget, "--host-budget": host_budget}
+        options = "".join(f" {name} {value}" for name, value in given.items() if value)
+        return f"vramgov run --fit{options} -- {request.name}"
+    if way == "wrap" and request.budget is None:
+        budget = "100%"
+    named = {"budget": budget, "host_budget": host_budget, "device": "cuda"}
     arguments = ["model", *["optimizer"] * (not request.job().inference)]
-    arguments += [f'budget="{budget}"'] * (budget != "auto")
-    arguments += ['device="cuda"', *["compact=True"] * request.compact]
-    return f"vramgov.wrap({', '.join(arguments)})"
+    arguments += [f'{name}="{value}"' for name, value in named.items() if value]
+    call = f"{WAYS[way]}({', '.join(arguments + ['compact=True'] * request.compact)})"
+    return call + ".step(batch, loss_fn)" * (way == "governor")
+
+
+def _size_as_typed(size_bytes: int) -> str:
+    return _core.format_size(size_bytes).replace(".00", "").replace(" ", "")

@@ -46,14 +46,17 @@ class ScriptEstimator:
         plain = fields.pop("run")
         if any(BATCH in word for word in self._command):
             fields["settings"]["batch_size"] = job.batch_size
-        if self._gpu is None or not self._request.search:
+        gpu, searches = self._gpu, self._request.search
+        if gpu is None:
             return fields
-        is_ours_a_remedy = fields["fits"] is False and not fields.get("is_governed")
-        wrapped = self._under_fit(job, self._gpu, plain) if is_ours_a_remedy else None
-        fields = self._search(job, self._gpu, fields)
+        is_tried = self._request.budget or (searches and fields["fits"] is False)
+        is_plain = not fields.get("is_governed")
+        wrapped = self._under_fit(job, gpu, plain) if is_tried and is_plain else None
+        fields = self._search(job, gpu, fields) if searches and is_plain else fields
         if wrapped is None:
             return fields
-        fields.setdefault("remedies", [])
+        if searches and fields["fits"] is False:
+            fields.setdefault("remedies", [])
         name = self._request.name.replace(shlex.quote(BATCH), BATCH)
         named = dataclasses.replace(self._request, name=name.replace(BATCH, str(job.batch_size)))
         return with_our_remedy(fields, wrapped, named)
@@ -103,10 +106,10 @@ class ScriptEstimator:
 
         asked = _answer(fields)
         try:
-            if has_batch and not fields.get("is_governed"):
+            if has_batch:
                 largest = _core.largest_batch(job, asked, gpu, _EXACT_UP_TO, run)
                 fields |= largest_fields(largest, fields["notes"])
-            if fields["fits"] is False and not fields.get("is_governed"):
+            if fields["fits"] is False:
                 found = _core.remedies(job, asked, gpu, _core.ModelTraits(), 0, run)
                 fields["remedies"] = remedy_fields(found)
         except Error as error:

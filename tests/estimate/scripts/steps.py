@@ -45,6 +45,13 @@ def endless():
         step_once()
 
 
+def lengths():
+    for _, length in enumerate([8] * 10**5 + [GIB // 1024] + [8] * 10**5):
+        model(torch.empty(length, 256, device="cuda")).sum().backward()
+        optimizer.step()
+    return 1
+
+
 def waiting():
     error = step_once()
     while error > 1e-3:

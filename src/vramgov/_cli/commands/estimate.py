@@ -34,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", metavar="TIME", help="for the whole estimate (default: 120s)")
 
     add_job_options(parser)
-    add = parser.add_argument_group("a model under vramgov.wrap").add_argument
+    add = parser.add_argument_group(
+        "the job under vramgov.wrap, or a script under run --fit"
+    ).add_argument
     add("--budget", help='also show the plan of vramgov.wrap for this size, "min" or "auto"')
     add("--host-budget", metavar="SIZE", help="the most host memory that this plan may take")
     add("--compact", action="store_true", help="that plan with bf16 weights and 8-bit state")

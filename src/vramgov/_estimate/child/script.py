@@ -77,7 +77,8 @@ class _ScriptMonitor:
         if self._request.under_fit:
             from ...fitting import fit
 
-            fit(device="cuda")
+            budget = None if self._request.budget == "auto" else self._request.budget
+            fit(budget, host_budget=self._request.host_budget, device="cuda")
         call_at(self._request.stop_at, self._stop_at)
         atexit.register(self._at_exit)
         send(folder, {})

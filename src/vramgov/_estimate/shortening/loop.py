@@ -18,6 +18,7 @@ from .shortener import Shortener
 _LEAST_SECONDS = 0.5  # that a loop runs as it comes
 # A loop that ends so soon stays whole. Shortening epochs, or training on a loader, loses less.
 _WHOLE_SECONDS, _WHOLE_TRAINING_SECONDS = 4.0, 1.0
+_WHOLE_UNSCANNED_SECONDS = 15.0  # for a script's main loop, if it makes its batches itself
 _PATIENCE_SECONDS = 10.0  # for rounds that keep differing
 _MOST_BRANCH_ROUNDS = 12
 _GROWTH_ROUNDS, _MOST_GROWTH_ROUNDS, _GROWTH_SECONDS = 4, 32, 2.0
@@ -133,6 +134,8 @@ class Loop(LoopState):
             return True
         loses_little = history.is_of_epochs or (trains and self.main_feed)
         whole_seconds = _WHOLE_TRAINING_SECONDS if loses_little else _WHOLE_SECONDS
+        if trains and not (loses_little or self.feeds) and self._run.runs_of(self) == 1:
+            whole_seconds = _WHOLE_UNSCANNED_SECONDS
         return self._rounds_left() * history.round_seconds < whole_seconds
 
     def _scans_own_items(self) -> bool:
@@ -297,8 +300,11 @@ class _SourceEnded(Exception):
 
 
 def _largest_number(items: Iterator[Any]) -> Any:
-    """The last item, unless all are numbers: they may be lengths."""
-    found = [*items]
+    """The last item, unless all are numbers, also under `enumerate`: they may be lengths."""
+    found = [*items][::-1]
     if not found:
         raise _SourceEnded
-    return max(found) if all(isinstance(item, int | float) for item in found) else found[-1]
+    numbers = [item[-1] if isinstance(item, tuple) and item else item for item in found]
+    if not all(isinstance(number, int | float) for number in numbers):
+        return found[0]
+    return found[numbers.index(max(numbers))]
