@@ -13,11 +13,13 @@ from benchmarks.spills import noting_spills
 from examples.jobs import JOBS, Run
 from support.processes import on_card
 from support.savings_models import held_bytes, memory
+from support.tiling import room_for
 from support.training import DEVICE, cpu_only, gradients, mlp, sgd
 from vramgov._batch.batch import Batch
 
 transformers = pytest.importorskip("transformers")
 VOCABULARY = 256
+SLOW = "padding_free", "rnn", "vlm", "moe"
 
 
 class Outcome(NamedTuple):
@@ -38,7 +40,7 @@ def train(monkeypatch, tmp_path):
     def wrap(model, *args, **kwargs):
         wrapped.append(plain_wrap(model, *args, **kwargs))
 
-    def run(job, budget=None, is_small=True):
+    def run(job, budget=None, is_small=True, after_step=lambda: None):
         for library in job.libraries:
             pytest.importorskip(library)
         function = job.load()
@@ -49,7 +51,9 @@ def train(monkeypatch, tmp_path):
             state.AcceleratorState._reset_state(True)
         transformers.set_seed(0)
         memory().restart_peak()
-        models = function(Run(budget, is_small, device=DEVICE, folder=str(tmp_path)))
+        models = function(
+            Run(budget, is_small, device=DEVICE, after_step=after_step, folder=str(tmp_path))
+        )
         peak_bytes = memory().usage().peak_bytes
         weights = [weight for model in models for weight in model.parameters()]
         states = [it.state[weight] for weight in weights for it in optimizers if weight in it.state]
@@ -79,14 +83,23 @@ def plainly_and_in_its_share(train, job, is_small):
     gc.collect()
     overhead_bytes = memory().supply().overhead_bytes
     budget = held_bytes() + int(job.share * (plain.peak_bytes + overhead_bytes - before_bytes))
+    spilled = []
+
+    def after_step():
+        memory().restart_peak()
+        spilled.append(max(spills, default=0))
+        spills.clear()
+
     with noting_spills(memory()) as spills:
-        ours = train(job, budget, is_small)
-    assert not spills
+        ours = train(job, budget, is_small, after_step)
+    assert spilled[1:] == [0, 0] and not spills  # only the profiled step may
     return plain, ours
 
 
 @cpu_only
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOW)) for name in JOBS]
+)
 def test_a_job_matches_plain_training(train, name):
     plain, ours = plainly_and_in_its_share(train, JOBS[name], is_small=True)
     assert error(ours.tensors, plain.tensors) < 1e-5
@@ -143,3 +156,16 @@ def test_the_samples_of_a_detection_batch_are_counted(is_by_sample):
     rows = [target | {"image": image} for image, target in zip(images, targets, strict=True)]
     batch = Batch(rows if is_by_sample else (images, targets))
     assert batch.samples == 12 and "items of lists" in batch.obstacle
+
+
+@on_card(memory="24GiB")
+def test_generation_under_autocast_has_room_for_the_casts():
+    with torch.device(DEVICE):
+        model = torch.nn.Sequential(*(torch.nn.Linear(1 << 14, 1 << 14) for _ in range(3)))
+    vramgov.wrap(model, budget=room_for((3 << 30) + (500 << 20)))
+    try:
+        with noting_spills(memory()) as spills, torch.no_grad(), torch.autocast(DEVICE):
+            model(torch.ones(1, 1 << 14, device=DEVICE))
+    finally:
+        vramgov.unwrap(model)
+    assert not spills

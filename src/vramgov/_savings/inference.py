@@ -54,6 +54,10 @@ class Inference:
         self._weight_bytes = {
             block: sum(weight.nbytes for weight in weights.held_by(block)) for block in blocks
         }
+        self._cast_bytes = {
+            block: sum(it.nbytes // 2 for it in block.parameters() if it.dtype == torch.float32)
+            for block in blocks
+        }
         self._needs: dict[nn.Module, _core.CallNeed] = defaultdict(_core.CallNeed)
         self._footprints: dict[Hashable, _core.Footprint] = {}
         self._choices: TileChoices | None = None
@@ -94,6 +98,8 @@ class Inference:
         need_bytes = self._need_of(block, forward, args, kwargs, copy_bytes)
         if block in self._output_layers:  # lazy logits take a copy of the weights, and a chunk
             need_bytes = min(3 * need_bytes, 2 * weight_bytes)
+        if torch.is_autocast_enabled(self._mover.device.type):
+            need_bytes += self._cast_bytes.get(block, 0)
         rise_bytes = self._memory.usage().allocated_bytes - self._start_bytes
         self.need_bytes = max(self.need_bytes, rise_bytes + need_bytes)
         if (lack_bytes := need_bytes + copy_bytes - self._free_bytes()) > 0:
