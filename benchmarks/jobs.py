@@ -4,6 +4,7 @@ python benchmarks/jobs.py [JOB ...]
 """
 
 import contextlib
+import importlib
 import logging
 import multiprocessing
 import sys
@@ -16,31 +17,34 @@ from typing import NamedTuple
 import datasets
 import torch
 import transformers
-import triton
 from spills import noting_spills
 
 import vramgov
 from vramgov import _core, _memory, dryrun
-from vramgov._estimate.child.kernels import _skip_triton_kernels as skip_triton_kernels
+from vramgov._estimate.child import kernels
 
 sys.path.append(str(Path(__file__).parents[1]))
 from examples.jobs import JOBS, Run
 
+#: A search would take long, so they try one budget below a quarter.
+SLOW = "padding_free", "dpo", "grpo", "whisper", "vlm", "moe", "embeddings"
+
 
 class Result(NamedTuple):
-    peak_bytes: int  # reserved, with the context, once the first step has placed the weights
+    peak_bytes: int  # the budget, or without one the most reserved, with the context
     host_bytes: int
-    spilled_bytes: int
+    spilled_bytes: int  # in the last step; one that is profiled may spill
     seconds: float  # of the last step
 
 
 def measure(name: str, budget_bytes: int | None, uses_own_options: bool, steps: int) -> Result:
     memory = _memory.attach(torch.device("cuda", 0))
-    times, peaks = [0.0], []
+    times = [0.0]
 
     def after_step() -> None:
-        peaks.append(torch.cuda.max_memory_reserved())
-        torch.cuda.reset_peak_memory_stats()
+        if len(times) == steps - 1:
+            memory.restart_peak()
+            spills.clear()
         times.append(dryrun.counters().simulated_seconds)
 
     transformers.set_seed(0)
@@ -51,7 +55,7 @@ def measure(name: str, budget_bytes: int | None, uses_own_options: bool, steps: 
     ):
         run = Run(budget_bytes, False, steps, uses_own_options, "cuda", after_step, folder)
         JOBS[name].load()(run)
-    peak_bytes = max(peaks[1:]) + memory.supply().overhead_bytes
+    peak_bytes = budget_bytes or torch.cuda.max_memory_reserved() + memory.supply().overhead_bytes
     host_bytes = max(_core.lower_tier_usage().peak_host_bytes, dryrun.counters().peak_pinned_bytes)
     return Result(peak_bytes, host_bytes, max(spills, default=0), times[-1] - times[-2])
 
@@ -69,11 +73,11 @@ def in_child(
     return None if result.spilled_bytes else result
 
 
-def least(name: str, fitting: Result, budget_bytes: int) -> Result:
+def least(name: str, fitting: Result) -> Result:
     """Halves a budget that fits until it does not, and then tries once between the two."""
-    while result := in_child(name, budget_bytes // 2):
-        fitting, budget_bytes = result, budget_bytes // 2
-    return in_child(name, budget_bytes * 7 // 10) or fitting
+    while result := in_child(name, fitting.peak_bytes // 2):
+        fitting = result
+    return in_child(name, fitting.peak_bytes * 7 // 10) or fitting
 
 
 def row_of(name: str) -> list[str]:
@@ -82,7 +86,10 @@ def row_of(name: str) -> list[str]:
     own = in_child(name, uses_own_options=True) if job.own_options else None
     half, quarter = (in_child(name, plain.peak_bytes // divisor) for divisor in (2, 4))
     fitting = quarter or half
-    ours = fitting and least(name, fitting, plain.peak_bytes // (4 if quarter else 2))
+    if name in SLOW:
+        ours = in_child(name, int(plain.peak_bytes * min(job.share, 1 / 8))) or fitting
+    else:
+        ours = fitting and least(name, fitting)
 
     def size(result: Result | None, key: str = "peak_bytes") -> str:
         return f"{getattr(result, key) / 2**30:.2f}" if result else ""
@@ -99,7 +106,14 @@ def row_of(name: str) -> list[str]:
 def prepare() -> None:
     # No job needs these, and importing them starts CUDA.
     sys.modules.update(dict.fromkeys(["bitsandbytes", "torchao", "kernels"]))
-    skip_triton_kernels(triton)
+    for name in ("torch._dynamo", "vramgov.wrapping", "vramgov.hf"):  # once for all the forks
+        importlib.import_module(name)
+    kernels.prepare()
+    # The dry-run GPU would lose the values of a mask that TRL offloads.
+    offloading = importlib.import_module("trl.models.activation_offloading")
+    offloading.OffloadActivations.min_tensor_size_bytes = property(
+        lambda _: 1 << 20, lambda *_: None
+    )
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
@@ -116,7 +130,10 @@ def main(device: str, names: list[str] | None = None) -> None:
         return
     prepare()
     print("| Job | Plain peak | Step | Own options | Time | At a half | At a quarter |", end="")
-    print(" Least peak | Host | Time |\n|---|---|---|---|---|---|---|---|---|---|", flush=True)
+    print(
+        " Least budget | Host memory | Time |\n|---|---|---|---|---|---|---|---|---|---|",
+        flush=True,
+    )
     for name in names or JOBS:
         print(f"| {' | '.join(row_of(name))} |", flush=True)
 
