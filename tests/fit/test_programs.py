@@ -68,3 +68,14 @@ def test_a_step_that_was_kept_before_the_first_call_is_seen():
             optimizer.zero_grad()
         assert executor_of(model) is None  # it has stepped aside
     assert "step" not in vars(optimizer)
+
+
+def test_two_models_of_one_class_have_a_line_each(capsys):
+    with vramgov.fit("min", device=DEVICE):
+        models = [blocks(count).to(DEVICE) for count in (1, 2)]
+        optimizers = [momentum(model.parameters()) for model in models]
+        for _ in range(3):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                [*steps(lambda model=model: model(data(8)).mean(), optimizer, count=1)]
+    said = capsys.readouterr().err
+    assert said.count("Sequential: ") == said.count("Sequential 2: ") == 1, said

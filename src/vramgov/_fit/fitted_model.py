@@ -28,7 +28,7 @@ class FittedModel(WrappedModel):
         self._needs: dict[bool, tuple[_core.CallNeed, int]] = {}
         self._input_bytes = 0  # of the call that began the last pass
         model = found.roots[0] if len(found.roots) == 1 else nn.ModuleList(found.roots)
-        self.name = " and ".join(type(root).__name__ for root in found.roots)
+        self.name = report.name_of(found.roots)
         super().__init__(model, found.optimizers, budget, host, found.device, compact=False)
         self._entries: dict[nn.Module, Callable[[], None]] = {}
 

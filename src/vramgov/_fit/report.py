@@ -2,6 +2,10 @@
 
 import os
 import sys
+import weakref
+from itertools import count
+
+from torch import nn
 
 from .. import _core, dryrun
 from .._core import format_size
@@ -17,9 +21,16 @@ def say(text: str) -> None:
 
 class Report:
     def __init__(self) -> None:
+        self._named: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._said: dict[str, object] = {}  # by model
         self._plans: dict[str, _core.SavingsPlan] = {}
         self._plain_seconds = self._added_seconds = 0.0
+
+    def name_of(self, roots: list[nn.Module]) -> str:
+        """Their classes, and a number if another model has the same, as a reference model does."""
+        kind = " and ".join(type(root).__name__ for root in roots)
+        names = (f"{kind} {number}" if number > 1 else kind for number in count(1))
+        return next(name for name in names if self._named.setdefault(name, roots[0]) is roots[0])
 
     def note_step(self, name: str, executor: PlanExecutor | None) -> None:
         """Without an executor it has run plainly."""
