@@ -186,8 +186,8 @@ class ScriptEstimator:
         if not results or not (refusal or has_trained or (child.has_ended_well() and not is_idle)):
             raise self._failure(child)
         largest = max(results, key=lambda result: result["fields"]["smallest_bytes"])
-        fields: dict[str, Any] = largest["fields"]
-        fields["run"] = {key: value for key, value in largest.items() if key != "fields"}
+        run = {key: value for key, value in largest.items() if key != "fields"}
+        fields: dict[str, Any] = largest["fields"] | {"run": run}
         gaps = [gap for result in results for gap in result["fields"]["gaps"]]
         if child.has_traceback and not any(result["has_worked"] for result in results):
             cause = child.output.splitlines()[-1]

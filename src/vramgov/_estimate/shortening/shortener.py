@@ -179,6 +179,8 @@ class Shortener:
                 carried[growth.loop.name] = (
                     f"Each round of {growth.loop.name} leaves "
                     f"{_core.format_size(size_bytes // growth.period)} more in use. The figures "
-                    f"count that for the {left * growth.period:,} rounds that were left out."
+                    f"count that for the {left * growth.period:,} rounds that were left out. "
+                    "Results can go to the host as they come, in the Trainer by "
+                    "eval_accumulation_steps."
                 )
         return [*notes, *carried.values(), *self.remarks]
