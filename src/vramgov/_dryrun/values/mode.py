@@ -80,7 +80,10 @@ class Values(torch.overrides.TorchFunctionMode, abc.ABC):
             return self.reads.read(func, *args, **kwargs)
         if rule is Rule.CLASSES and args and is_on_device(args[0]) and len(args) + len(kwargs) == 1:
             kwargs = {"num_classes": self.reads.read(_largest, args[0]) + 1}
-        if rule is Rule.HOST_LENGTHS:  # the kernel would fetch them itself
+        # The kernel would fetch them itself. cuDNN's takes them on the GPU, if all are int32.
+        if rule is Rule.HOST_LENGTHS and any(
+            getattr(it, "dtype", None) is torch.int64 for it in args[1:4]
+        ):
             read = partial(self.reads.read, Tensor.clone)
             args = (*args[:2], *(read(it) if is_on_device(it) else it for it in args[2:]))
 
