@@ -136,10 +136,11 @@ class _Adapter:
         return float(1 / (batches * trainer.accelerator.gradient_accumulation_steps))
 
     def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._trainer.is_in_train or (self.governor and self._has_asked_for_loss):
+        is_plain = self.governor and not self.governor.infers_before_loss
+        if not self._trainer.is_in_train or (is_plain and self._has_asked_for_loss):
             return step(*args, **kwargs)
         self._has_asked_for_loss = False
-        with self._open(args[0] if args else kwargs["model"], trains=True).before_first_batch():
+        with self._open(args[0] if args else kwargs["model"], trains=True).before_loss():
             loss = step(*args, **kwargs)
         if not self._has_asked_for_loss:
             raise unsupported(

@@ -10,11 +10,11 @@ from torch import nn
 
 import vramgov
 from support import optimizers as own
+from support.offloading import count_races
 from support.optimizers import from_package
 from support.processes import also_on_card
 from support.savings_models import MIB, held_bytes, memory, wrapped
 from support.training import DEVICE, assert_match
-from vramgov import dryrun
 from vramgov._savings.executor import executor_of
 
 APART = {
@@ -121,12 +121,12 @@ def test_weights_and_state_leave_and_train_like_a_plain_loop(name):
         train(model, optimizer, 1)
 
     torch.optim.AdamW([torch.ones(1)])  # now its step runs the hooks, also as a base class's
-    expected = plain_outcome(APART[name], loop)
+    expected, races = plain_outcome(APART[name], loop), count_races()
     with wrap(APART[name]) as (model, optimizer, *_):
         loop(model, optimizer)
         assert is_away(model)
     assert_same(model, expected)
-    assert not dryrun.active() or dryrun.counters().races == 0
+    assert count_races() == races
 
 
 @pytest.mark.parametrize(("make", "reason"), COUPLED)

@@ -11,7 +11,7 @@ import torch
 from torch import nn, optim
 
 import vramgov
-from support.offloading import as_on_a_gpu, offloaded_and_plain, train  # noqa: F401
+from support.offloading import as_on_a_gpu, count_races, offloaded_and_plain, train  # noqa: F401
 from support.processes import also_on_card, on_card
 from support.training import DEVICE, assert_match, relative_error
 from vramgov import _memory, dryrun
@@ -90,14 +90,14 @@ def train_with_everything(model, optimizer, loss):
 @also_on_card
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_step_on_the_host_matches(name, fast_host, slow_queue):
-    results = []
+    results, races = [], count_races()
     for model, optimizer, loss in offloaded_and_plain(OPTIMIZERS[name]):
         assert results or ("step on the host" in savings_of(model) and host_queue._jobs)
         results.append(train_with_everything(model, optimizer, loss))
     assert_match(
         *(sorted(tensors, key=lambda it: (it.shape, float(it.sum()))) for tensors in results)
     )
-    assert not dryrun.active() or dryrun.counters().races == 0
+    assert count_races() == races
 
 
 @pytest.mark.cpu_only

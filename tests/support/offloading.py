@@ -8,6 +8,7 @@ from torch import nn
 
 import vramgov
 from support.training import DEVICE
+from vramgov import dryrun
 from vramgov._savings.executor import executor_of
 from vramgov._savings.mover import Mover
 
@@ -16,6 +17,11 @@ from vramgov._savings.mover import Mover
 def as_on_a_gpu(monkeypatch):
     """On the CPU too, offloaded tensors are fetched for each use, so that values can be checked."""
     monkeypatch.setattr(Mover, "has_own_memory", True)
+
+
+def count_races():
+    """In this process so far. Some tests write to a weight while it is being fetched."""
+    return dryrun.counters().races if dryrun.active() else 0
 
 
 def train(model, optimizer, loss):

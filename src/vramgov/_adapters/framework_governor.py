@@ -98,7 +98,8 @@ class FrameworkGovernor:
         #: How many samples the framework puts in a batch, if that is known.
         self.batch_size = 0
         self._has_rows_for_each_sample = False
-        self._before_first_batch = ExitStack()
+        self._before_loss = ExitStack()
+        self.infers_before_loss = False
         # Since the figures were last asked for: sizes, micro-batches and whether with savings.
         self._seen: set[tuple[int, int, bool]] = set()
         self._peak_bytes = 0
@@ -121,19 +122,19 @@ class FrameworkGovernor:
         self._engine.set_budget(value)
 
     @contextmanager
-    def before_first_batch(self) -> Iterator[None]:
-        """Keeps passes without gradients within the budget, as when a trainer generates its batch.
-        Later ones have the savings of the steps before them."""
+    def before_loss(self) -> Iterator[None]:
+        """Keeps passes without gradients within the budget, as when a trainer generates its batch."""
         modules = {*self._engine.model.modules()}
 
         def on_call(module: nn.Module, _: Any) -> None:
             if module in modules and not torch.is_grad_enabled():
                 hook.remove()
-                self._before_first_batch.enter_context(self._engine.serving_inference())
+                self.infers_before_loss = True
+                self._before_loss.enter_context(self._engine.serving_inference())
 
-        with self._before_first_batch:
+        with self._before_loss:
             hook = nn.modules.module.register_module_forward_pre_hook(on_call)
-            self._before_first_batch.callback(hook.remove)
+            self._before_loss.callback(hook.remove)
             yield
 
     def loss(
@@ -150,7 +151,7 @@ class FrameworkGovernor:
         be, and adds them to those that are there. If it `starts_anew`, the framework clears those
         between the forward and the backward pass."""
         engine, parallel = self._engine, self._engine.parallel
-        self._before_first_batch.close()
+        self._before_loss.close()
         if self._update is None:
             raise InvalidInput("This governor has no optimizer, so it can only map().")
         if parallel.native_feature:  # DDP's own reducer must see the framework's backward pass

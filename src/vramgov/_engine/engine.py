@@ -198,13 +198,15 @@ class GradientEngine:
 
     @contextmanager
     def serving_inference(self) -> Iterator[None]:
-        """For passes without gradients before any step has shown whether savings are needed."""
+        """For passes without gradients between steps. What does not fit spills."""
         is_new = self._may_save and self.savings.executor is None
         if is_new:
             self.savings.engage()
         self._serve_inference(self.budget.read_room())
         try:
-            yield
+            with self.limit.scope(self.budget.cap_bytes):
+                self.limit.allow_spill(self.limit.spill_room_bytes() * self._may_save)
+                yield
         finally:
             if is_new:
                 self.savings.disengage()

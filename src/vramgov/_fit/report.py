@@ -7,7 +7,7 @@ from itertools import count
 
 from torch import nn
 
-from .. import _core, dryrun
+from .. import _core
 from .._core import format_size
 from .._memory import Memory
 from .._savings.executor import PlanExecutor
@@ -68,8 +68,7 @@ class Report:
         host_bytes = _core.LowerTier.beneath(on_gpu).usage().peak_host_bytes
         spilled = f" and {format_size(heap.most_spilled_bytes)} spilled"
         share = self._added_seconds / max(self._plain_seconds, 1e-9)
-        source = "simulated" if on_gpu and dryrun.active() else "estimated"
-        time = f"Savings added {share:.0%} to the steps' time ({source})."
+        time = f"By the planner's estimate, savings added {share:.0%} to the steps' time."
         say(
             f"{memory.native.name}: peak {format_size(heap.most_on_device_bytes)}, with up to "
             f"{format_size(host_bytes)} offloaded{spilled * bool(heap.most_spilled_bytes)} to "
