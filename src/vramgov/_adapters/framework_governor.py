@@ -123,7 +123,7 @@ class FrameworkGovernor:
 
     @contextmanager
     def before_loss(self) -> Iterator[None]:
-        """Keeps passes without gradients within the budget, as when a trainer generates its batch."""
+        """Keeps passes without gradients within the budget, as when a trainer generates."""
         modules = {*self._engine.model.modules()}
 
         def on_call(module: nn.Module, _: Any) -> None:
