@@ -67,8 +67,8 @@ FULL_CACHE = {"dtype": "fp16", "batch_size": 32, "seq_len": 8, "new_tokens": 101
 # A report, its card, and a config with its options or a job of published_failures_jobs.py.
 REPORTS: list[tuple[str, str, dict[str, Any] | str, dict[str, Any]]] = [
     ("huggingface/transformers#13677", "RTX 2080 Ti", GPT_NEO, {"batch_size": 8, "seq_len": 1024}),
-    ("huggingface/transformers#10754", "V100 32GB", "run_clm 8 1", {}),
-    ("huggingface/transformers#1819", "GTX 1060 6GB", "run_clm 1 1024", {"context": "1.01GiB"}),
+    ("huggingface/transformers#10754", "V100 32GB", "run_clm 8 1", {"context": "1.01GiB"}),
+    ("huggingface/transformers#1819", "GTX 1060 6GB", "run_clm 1 1024", {}),
     ("huggingface/transformers#20348", "24GiB", WHISPER, {"autocast": "fp16", "checkpointing": 1}),
     ("ai-forever/ru-gpts#27", "T4", gpt2(1280, 36) | EAGER, {"seq_len": 256, "autocast": "fp16"}),
     ("karpathy/nanoGPT#88", "V100 16GB", "counted_steps", {}),

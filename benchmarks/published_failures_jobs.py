@@ -16,8 +16,29 @@ def rows(count: int, length: int, label: Any = None) -> list[dict[str, Any]]:
     return [{"input_ids": tokens, "labels": tokens if label is None else label}] * count
 
 
+class _Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(tensor)
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def save_inputs_of_softmax() -> None:
+    """As the torch of these reports did, beside the result. Today's saves only the input's type."""
+    softmax, cross_entropy = F.softmax, F.cross_entropy
+    F.softmax = lambda scores, *args, **kwargs: softmax(_Saving.apply(scores), *args, **kwargs)
+    F.cross_entropy = lambda logits, *args, **kwargs: cross_entropy(
+        _Saving.apply(logits), *args, **kwargs
+    )
+
+
 def run_clm(batch: int, accumulation: int) -> None:
     """GPT-2 on blocks of WikiText-2, with the attention that transformers had at the time."""
+    save_inputs_of_softmax()
     with torch.device("cuda"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(attn_implementation="eager"))
     settings = transformers.TrainingArguments(
