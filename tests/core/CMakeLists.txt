@@ -4,8 +4,10 @@ file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
-  # Optimizing a test under a sanitizer takes longer than running it.
-  target_compile_options(${name} PRIVATE ${VRAMGOV_WARNINGS} $<$<BOOL:${VRAMGOV_SANITIZE}>:-O0>)
+  target_compile_options(${name} PRIVATE ${VRAMGOV_WARNINGS})
+  if(VRAMGOV_SANITIZE)
+    target_compile_options(${name} PRIVATE -O0)  # optimizing it takes longer than running it
+  endif()
   target_link_libraries(${name} PRIVATE vramgov_core check_main)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
