@@ -202,8 +202,19 @@ def test_hooks_that_a_base_class_runs_again_see_the_parameters():
     assert_same(model, expected)
 
 
+def test_if_they_outgrow_the_budget_then_the_step_spills():
+    def loop(model, optimizer):
+        train(model, optimizer, 5)
+
+    expected = plain_outcome(own.ClipsAllLater, loop, count=5, width=512)
+    with wrap(own.ClipsAllLater, held_bytes() + 12 * MIB, count=5, width=512) as made:
+        loop(*made[:2])
+    assert_same(made[0], expected)
+
+
 def test_if_they_do_not_fit_then_no_weight_is_updated():
-    with wrap(own.ClipsAllLater, held_bytes() + 12 * MIB, count=8, width=512) as made:
+    budget = held_bytes() + 12 * MIB  # as much again may spill, and a layer takes 3 MiB
+    with wrap(own.ClipsAllLater, budget, count=budget // MIB, width=512) as made:
         model, optimizer, *_ = made
         with pytest.raises(vramgov.DoesNotFit, match="From this step on"):
             train(model, optimizer, 5)
