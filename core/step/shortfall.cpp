@@ -65,12 +65,12 @@ std::string advise(const Shortfall& shortfall, const Room& room, const Policy& p
   return text;
 }
 
-Shortage::Shortage(Shortfall shortfall, const Room& room, const Policy& policy,
-                   std::string obstacle, Bytes budget_bytes)
-    : DoesNotFit("This does not fit: " + describe(shortfall, room) + ". " +
-                 advise(shortfall, room, policy, obstacle, budget_bytes)),
-      shortfall(std::move(shortfall)),
-      obstacle(std::move(obstacle)) {}
+Shortage::Shortage(Shortfall lack, const Room& room, const Policy& policy, std::string why_whole,
+                   Bytes budget_bytes)
+    : DoesNotFit("This does not fit: " + describe(lack, room) + ". " +
+                 advise(lack, room, policy, why_whole, budget_bytes)),
+      shortfall(std::move(lack)),
+      obstacle(std::move(why_whole)) {}
 
 // A sixteenth is for fragments.
 Bytes StepFloor::budget_bytes(const Room& room) const {

@@ -28,7 +28,7 @@ std::string advise(const Shortfall& shortfall, const Room& room, const Policy& p
 
 // A shortfall that waiting cannot end.
 struct Shortage : DoesNotFit {
-  Shortage(Shortfall shortfall, const Room& room, const Policy& policy, std::string obstacle,
+  Shortage(Shortfall lack, const Room& room, const Policy& policy, std::string why_whole,
            Bytes budget_bytes = 0);
 
   Shortfall shortfall;
