@@ -25,9 +25,9 @@ def gpt2_large() -> tuple[nn.Module, Tensor]:
 
 JOBS = {
     "an MLP of 10,000 parameters": (mlp, 300),
-    "5,000 small tensors": (small_tensors, 11),
-    "ResNet-18, 8 images": (images, 21),
-    "GPT-2 Large, 512 tokens": (gpt2_large, 21),
+    "5,000 small tensors": (small_tensors, 41),
+    "ResNet-18, 8 images": (images, 301),
+    "GPT-2 Large, 512 tokens": (gpt2_large, 101),
 }
 
 
