@@ -13,6 +13,7 @@ from ... import _torch
 from ..._batch.tree import map_tensors
 from .evaluation import link, reduce
 from .head import Head, Product
+from .lazy import LazyTensor
 from .losses import LOSSES
 from .operators import Call, Unknown, only_reads, pointwise_rule, require, write_rule
 from .reductions import REDUCTIONS
@@ -30,7 +31,7 @@ METADATA = {
 }
 
 
-class Logits(Tensor):
+class Logits(LazyTensor):
     """What keeps its rows apart stays lazy, and what reduces its classes runs in tiles."""
 
     _formula: Formula
@@ -93,16 +94,6 @@ class Logits(Tensor):
             )
         args, kwargs = map_tensors(Logits, values_of, (args, kwargs))
         return func(*args, **kwargs)
-
-    @classmethod
-    @_torch.not_compiled(recursive=True)
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = map_tensors(
-            Logits, lambda logits: logits.real_values().detach(), (args, kwargs)
-        )
-        return func(*args, **kwargs or {})
 
 
 def name_of(function: Any) -> str:

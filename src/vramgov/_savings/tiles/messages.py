@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import _core, _torch
 from ..._batch.tree import map_tensors, tensors_in
+from ..heads.lazy import LazyTensor
 from ..heads.logits import METADATA, name_of
 from ..heads.operators import Call, Step, pointwise, pointwise_rule
 from .operator_tiles import OperatorTiles, is_plain
@@ -96,7 +97,7 @@ def _is_before_last(dim: int, ndim: int) -> bool:
     return -ndim <= dim < ndim - 1 and dim != -1
 
 
-class Messages(Tensor):
+class Messages(LazyTensor):
     """They are worked out whole only for a function that is neither pointwise nor their sum."""
 
     _formula: _Formula
@@ -145,14 +146,6 @@ class Messages(Tensor):
                     return result
         args, kwargs = _real((args, call.kwargs))
         return func(*args, **kwargs)
-
-    @classmethod
-    @_torch.not_compiled(recursive=True)
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = map_tensors(Messages, lambda it: it.real_values().detach(), (args, kwargs))
-        return func(*args, **kwargs or {})
 
 
 def _real(value: Any) -> Any:
