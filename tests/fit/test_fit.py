@@ -143,6 +143,15 @@ def run(program):
     return torch.tensor(values), peak_bytes - before_bytes, spilled[-1]
 
 
+def assert_fits_a_quarter(program):
+    expected, plain_bytes, _ = run(program)
+    with vramgov.fit(budget_for(plain_bytes // 4), device=DEVICE):
+        found, _, spilled_bytes = run(program)
+        gc.collect()
+    assert not spilled_bytes
+    assert_match([found], [expected], 1e-5)
+
+
 def budget_for(room_bytes):
     return held_bytes() + memory().supply().overhead_bytes + room_bytes
 
@@ -155,12 +164,7 @@ def budget_for(room_bytes):
     ],
 )
 def test_a_program_finishes_in_a_quarter_with_the_same_result(program, capsys):
-    expected, plain_bytes, _ = run(program)
-    with vramgov.fit(budget_for(plain_bytes // 4), device=DEVICE):
-        found, _, spilled_bytes = run(program)
-        gc.collect()
-    assert not spilled_bytes
-    assert_match([found], [expected], 1e-5)
+    assert_fits_a_quarter(program)
     said = capsys.readouterr().err
     assert "in place of" in said and "to the steps' time" in said and said.count("\n") < 10, said
 

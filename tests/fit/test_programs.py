@@ -1,7 +1,5 @@
 """What public training scripts do, in small. benchmarks/public_scripts.py runs the scripts."""
 
-import gc
-
 import pytest
 import torch
 from torch import nn
@@ -9,10 +7,10 @@ from torch.nn import functional as F
 
 import vramgov
 from support.savings_models import MIB, memory
-from support.training import DEVICE, assert_match, cpu_only
+from support.training import DEVICE, cpu_only
 from vramgov._savings.executor import executor_of
 
-from .test_fit import blocks, budget_for, data, momentum, run, steps
+from .test_fit import assert_fits_a_quarter, blocks, budget_for, data, momentum, steps
 
 
 class Mixing(nn.Module):
@@ -36,12 +34,7 @@ def few_rows_and_small_weights():
 @cpu_only
 @pytest.mark.parametrize("program", [few_rows_and_small_weights])
 def test_it_finishes_in_a_quarter_with_the_same_result(program):
-    expected, plain_bytes, _ = run(program)
-    with vramgov.fit(budget_for(plain_bytes // 4), device=DEVICE):
-        found, _, spilled_bytes = run(program)
-        gc.collect()
-    assert not spilled_bytes
-    assert_match([found], [expected], 1e-5)
+    assert_fits_a_quarter(program)
 
 
 def test_an_evaluation_before_training_goes_on_chunking_its_loss():
